@@ -1,0 +1,1 @@
+"""GTID sets, shared models and settings. Internal."""

@@ -1,0 +1,202 @@
+"""GTID sets, in MySQL's notation and in MariaDB's.
+
+Both are held as ranges of numbers per stream. A MySQL stream is (server UUID, tag). A MariaDB stream
+is (server id, domain), and since MariaDB records only the last number of each, `0-21-7` is the range
+1-7 and a difference is all of a stream or none of it.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tillerman_core.errors import UsageError
+
+Flavor = Literal["mysql", "mariadb"]
+Stream = tuple[str, str]
+Ranges = tuple[tuple[int, int], ...]
+
+MAX_TEXT_LENGTH = 1_000_000
+_MYSQL_MAX_NUMBER = 2**63 - 2
+_SPACE = " \t\r\n"
+_UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+_TAG = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,31}")
+_RANGE = re.compile(r"([1-9][0-9]{0,24})(?:[ \t\r\n]*-[ \t\r\n]*([1-9][0-9]{0,24}))?")
+_MARIADB_GTID = re.compile(r"([0-9]{1,10})-([0-9]{1,10})-([0-9]{1,20})")
+_MARIADB_START = re.compile(r"[\s,]*[0-9]+-[0-9]+-[0-9]+\s*(,|$)|[\s,]*[0-9]{1,7}-")
+
+
+class GtidError(UsageError):
+    """The text is not a GTID set."""
+
+
+@dataclass(frozen=True)
+class GtidSet:
+    """An immutable set of transactions. The empty set has no flavor, and mixes with both."""
+
+    flavor: Flavor | None = None
+    streams: tuple[tuple[Stream, Ranges], ...] = ()
+
+    @staticmethod
+    def parse(text: str, flavor: Flavor | None = None) -> "GtidSet":
+        if len(text) > MAX_TEXT_LENGTH:
+            raise GtidError(f"a GTID set may have at most {MAX_TEXT_LENGTH:,} characters")
+        if flavor is None:
+            flavor = "mariadb" if _MARIADB_START.match(text) else "mysql"
+        elements = [element for part in text.split(",") if (element := part.strip(_SPACE))]
+        read = _read_mysql if flavor == "mysql" else _read_mariadb
+        streams: dict[Stream, list[tuple[int, int]]] = {}
+        for element in elements:
+            for stream, numbers in read(element):
+                streams.setdefault(stream, []).append(numbers)
+        return _build(flavor, streams)
+
+    def __bool__(self) -> bool:
+        return bool(self.streams)
+
+    def __str__(self) -> str:
+        if self.flavor == "mariadb":
+            # The server takes the last entry of a domain as that domain's position.
+            entries = sorted((int(domain), r[-1][1], int(server)) for (server, domain), r in self.streams)
+            return ",".join(f"{domain}-{server}-{number}" for domain, number, server in entries)
+        by_uuid: dict[str, list[str]] = {}
+        for (uuid, tag), ranges in self.streams:
+            parts = by_uuid.setdefault(uuid, [uuid])
+            parts += [tag] if tag else []
+            parts += [str(low) if low == high else f"{low}-{high}" for low, high in ranges]
+        return ",".join(":".join(parts) for parts in by_uuid.values())
+
+    def __or__(self, other: "GtidSet") -> "GtidSet":
+        flavor = self._common_flavor(other)
+        streams = dict(self.streams)
+        for stream, ranges in other.streams:
+            streams[stream] = streams.get(stream, ()) + ranges
+        return _build(flavor, streams)
+
+    def __sub__(self, other: "GtidSet") -> "GtidSet":
+        flavor = self._common_flavor(other)
+        theirs = dict(other.streams)
+        left = {stream: _subtract(ranges, theirs.get(stream, ())) for stream, ranges in self.streams}
+        if flavor == "mariadb":
+            left = {stream: ranges for stream, ranges in self.streams if left[stream]}
+        return _build(flavor, left)
+
+    def __le__(self, other: "GtidSet") -> bool:
+        return not self - other
+
+    def reaches(self, other: "GtidSet") -> bool:
+        """Whether a server at this point of one shared history has got as far as `other`.
+
+        A MariaDB receiver reports only the last GTID of each domain, so there the numbers decide.
+        Take errant transactions out of both sides first.
+        """
+        if self._common_flavor(other) != "mariadb":
+            return other <= self
+        mine = self._last_by_domain()
+        return all(mine.get(domain, 0) >= last for domain, last in other._last_by_domain().items())
+
+    def without_origins(self, origins: Iterable[str]) -> "GtidSet":
+        """Leave out what was first written on these servers: UUIDs, or MariaDB server ids."""
+        dropped = set(origins)
+        return _build(self.flavor, {stream: r for stream, r in self.streams if stream[0] not in dropped})
+
+    def in_streams_of(self, other: "GtidSet") -> "GtidSet":
+        wanted = dict(other.streams)
+        return _build(self.flavor, {stream: r for stream, r in self.streams if stream in wanted})
+
+    def size(self) -> int:
+        """How many transactions. For MariaDB, the sum of each domain's last number."""
+        if self.flavor == "mariadb":
+            return sum(self._last_by_domain().values())
+        return sum(high - low + 1 for _, ranges in self.streams for low, high in ranges)
+
+    def each_mysql_gtid(self) -> Iterator[str]:
+        for (uuid, tag), ranges in self.streams:
+            prefix = f"{uuid}:{tag}" if tag else uuid
+            for low, high in ranges:
+                yield from (f"{prefix}:{number}" for number in range(low, high + 1))
+
+    def _last_by_domain(self) -> dict[str, int]:
+        last: dict[str, int] = {}
+        for (_, domain), ranges in self.streams:
+            last[domain] = max(last.get(domain, 0), ranges[-1][1])
+        return last
+
+    def _common_flavor(self, other: "GtidSet") -> Flavor | None:
+        if self.flavor and other.flavor and self.flavor != other.flavor:
+            raise GtidError("one GTID set is MySQL's and the other is MariaDB's; give two of one kind")
+        return self.flavor or other.flavor
+
+
+EMPTY = GtidSet()
+
+
+def _build(flavor: Flavor | None, streams: Mapping[Stream, Iterable[tuple[int, int]]]) -> GtidSet:
+    kept = tuple((stream, merged) for stream in sorted(streams) if (merged := _merge(streams[stream])))
+    return GtidSet(flavor, kept) if kept else GtidSet()
+
+
+def _merge(ranges: Iterable[tuple[int, int]]) -> Ranges:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(merged[-1][1], high))
+        else:
+            merged.append((low, high))
+    return tuple(merged)
+
+
+def _subtract(ranges: Ranges, holes: Ranges) -> Ranges:
+    left = []
+    index = 0
+    for low, high in ranges:
+        while index < len(holes) and holes[index][0] <= high:
+            hole_low, hole_high = holes[index]
+            if hole_low > low:
+                left.append((low, hole_low - 1))
+            low = max(low, hole_high + 1)
+            if hole_high > high:
+                break  # This hole may cut the next range too.
+            index += 1
+        if low <= high:
+            left.append((low, high))
+    return tuple(left)
+
+
+def _read_mysql(element: str) -> Iterator[tuple[Stream, tuple[int, int]]]:
+    uuid, *parts = (part.strip(_SPACE) for part in element.split(":"))
+    if not _UUID.fullmatch(uuid):
+        raise _malformed(uuid, "is not a server UUID")
+    tag = ""
+    for part in parts:
+        if _TAG.fullmatch(part):
+            tag = part.lower()
+        elif match := _RANGE.fullmatch(part):
+            low, high = int(match[1]), int(match[2] or match[1])
+            if high < low:
+                raise _malformed(part, "ends before it starts")
+            if high > _MYSQL_MAX_NUMBER:
+                raise _malformed(part, f"is above the largest number, {_MYSQL_MAX_NUMBER}")
+            yield (uuid.lower(), tag), (low, high)
+        elif part:
+            raise _malformed(part, "is neither a tag nor a range of numbers from 1 up")
+        else:
+            raise _malformed(element, "has a colon with nothing after it")
+
+
+def _read_mariadb(element: str) -> Iterator[tuple[Stream, tuple[int, int]]]:
+    match = _MARIADB_GTID.fullmatch(element)
+    if not match:
+        raise _malformed(element, "is not DOMAIN-SERVER-NUMBER")
+    domain, server, number = map(int, match.groups())
+    if max(domain, server) >= 2**32 or number >= 2**64:
+        raise _malformed(element, "has a number that is too large")
+    if number:
+        yield (str(server), str(domain)), (1, number)
+
+
+def _malformed(part: str, fault: str) -> GtidError:
+    shown = part if len(part) <= 60 else part[:57] + "..."
+    return GtidError(
+        f"malformed GTID set: {shown!r} {fault}. Write UUID:1-5:8,UUID:tag:1-3 for MySQL, or 0-1-100,1-2-5 for MariaDB"
+    )

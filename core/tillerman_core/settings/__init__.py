@@ -1,0 +1,1 @@
+"""The settings files: their types, and reading them."""

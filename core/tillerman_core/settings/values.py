@@ -1,0 +1,142 @@
+"""The kinds of value that settings files share."""
+
+import ipaddress
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    SecretStr,
+    ValidationInfo,
+)
+
+_UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_LONGEST_DURATION = 30 * 86400
+_LONGEST_SECRET = 4096
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, hide_input_in_errors=True)
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Timing:
+    failure_timeout: float
+    degrade_after: float
+    max_lag: float
+    frozen_after: float
+    advert_interval: float
+
+
+TimingName = Literal["steady", "fast"]
+TIMINGS: dict[TimingName, Timing] = {
+    "steady": Timing(failure_timeout=5, degrade_after=10, max_lag=5, frozen_after=2, advert_interval=0.5),
+    "fast": Timing(failure_timeout=1, degrade_after=5, max_lag=1, frozen_after=0.4, advert_interval=0.1),
+}
+
+
+def parse_duration(value: object) -> float:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = value
+    elif isinstance(value, str) and (match := re.fullmatch(r"\s*(\d*\.?\d+)\s*(ms|s|min|m|h)\s*", value)):
+        seconds = float(match[1]) * _UNITS[match[2]]
+    else:
+        raise ValueError('must be a duration, such as "500ms", "2s" or "10m"')
+    if not 0 <= seconds <= _LONGEST_DURATION:
+        raise ValueError("must be between 0 and 720h")
+    return float(seconds)
+
+
+def parse_host(host: str) -> str:
+    bare = host.removeprefix("[").removesuffix("]")
+    if re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,62}(\.[A-Za-z0-9_-]{1,63}){0,30}\.?", bare):
+        return bare
+    if re.fullmatch(r"[0-9A-Fa-f:.]+", bare):
+        try:
+            return str(ipaddress.IPv6Address(bare))
+        except ValueError:
+            pass
+    raise ValueError("must be a host name or an IP address, without a port")
+
+
+def parse_address(value: object) -> Address:
+    if isinstance(value, Address):
+        return value
+    match = re.fullmatch(r"(\[[^\]]+\]|[^:]+):([0-9]{1,5})", value) if isinstance(value, str) else None
+    if not match or not 0 < int(match[2]) < 65536:
+        raise ValueError('must be "HOST:PORT", such as "127.0.0.1:7480" or "[::1]:7480"')
+    return Address(parse_host(match[1]), int(match[2]))
+
+
+def parse_path(value: object, info: ValidationInfo) -> Path:
+    if not isinstance(value, str | Path) or not str(value) or not str(value).isprintable():
+        raise ValueError("must be a path")
+    folder: Path = (info.context or {}).get("folder", Path())
+    return folder / value
+
+
+def _read_secret(value: object, info: ValidationInfo) -> SecretStr:
+    match value:
+        case str():
+            text = value
+        case {"env": str(name), **rest} if not rest:
+            if name not in os.environ:
+                raise ValueError(f"names the environment variable {name}, which is not set")
+            text = os.environ[name]
+        case {"file": str(name), **rest} if not rest:
+            path = parse_path(name, info)
+            try:
+                with path.open(encoding="utf-8-sig") as file:
+                    text = file.read(_LONGEST_SECRET + 3).rstrip("\r\n")
+            except OSError as error:
+                raise ValueError(f"names the file {path}, which cannot be read: {error.strerror}") from None
+            except UnicodeError:
+                raise ValueError(f"names the file {path}, which is not UTF-8 text") from None
+        case _:
+            raise ValueError('must be text in quotes, { file = "PATH" } or { env = "NAME" }')
+    if len(text) > _LONGEST_SECRET:
+        raise ValueError(f"is longer than {_LONGEST_SECRET} characters")
+    return SecretStr(text)
+
+
+def _check_token(token: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]{16,}", token.get_secret_value()):
+        raise ValueError("needs 16 or more ASCII characters and no spaces; `openssl rand -hex 24` makes one")
+    return token
+
+
+def matching(pattern: str, description: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"must be {description}")
+        return value
+
+    return AfterValidator(check)
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+Host = Annotated[str, AfterValidator(parse_host)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+HostPort = Annotated[Address, PlainValidator(parse_address)]
+FilePath = Annotated[Path, PlainValidator(parse_path)]
+Secret = Annotated[SecretStr, PlainValidator(_read_secret)]
+Token = Annotated[Secret, AfterValidator(_check_token)]
+Name = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", "at most 63 letters, digits, '_', '.' or '-'")]
+TableName = Annotated[str, matching(r"[A-Za-z0-9_]{1,64}\.[A-Za-z0-9_]{1,64}", '"SCHEMA.TABLE"')]

@@ -1,0 +1,1 @@
+"""What both daemons need: logging, supervised tasks and chat delivery. Internal."""

@@ -1,0 +1,61 @@
+"""Running a daemon's tasks, and waking them."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+import uvloop
+
+from tillerman_service.logs import configure_logging
+
+Job = Coroutine[Any, Any, Any]
+
+
+def run_daemon(main: Callable[[], Job]) -> None:
+    """Run until SIGTERM or SIGINT. An error in any task ends the process, for its supervisor to see."""
+
+    async def until_signalled() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await first_of(main(), stop.wait())
+
+    configure_logging()
+    uvloop.run(until_signalled())
+
+
+async def first_of(*jobs: Awaitable[Any], timeout: float | None = None) -> None:
+    """Wait until one job ends or the time is up, then cancel the rest. A job's error is raised."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+
+
+class Bell:
+    """Wakes one loop. A ring that comes while the loop is at work ends its next wait."""
+
+    def __init__(self) -> None:
+        self._rung = asyncio.Event()
+
+    def ring(self) -> None:
+        self._rung.set()
+
+    async def wait(self, timeout: float | None = None) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._rung.wait()
+        self._rung.clear()
+
+
+def now() -> float:
+    """The event loop's monotonic clock."""
+    return asyncio.get_running_loop().time()
