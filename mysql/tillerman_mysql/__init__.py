@@ -1,0 +1,1 @@
+"""Talks to MySQL and MariaDB servers. All their SQL is here. Internal."""

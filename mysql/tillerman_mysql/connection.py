@@ -1,0 +1,146 @@
+"""One connection in the MySQL protocol, with a deadline on every call and failures sorted by kind."""
+
+import asyncio
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiomysql
+
+from tillerman_core.observation import ServerError
+from tillerman_core.settings.values import Address
+
+Row = dict[str, Any]
+
+_ACCESS_DENIED = {1044, 1045, 1130, 1142, 1227, 1698, 3118, 4151}
+_CONNECTION_ENDED = {0, 1927, 2006, 2013, 2055, 4031}
+
+# aiomysql repeats a server's notes, such as "replica is already stopped", as Python warnings.
+warnings.filterwarnings("ignore", category=aiomysql.Warning)
+
+
+@dataclass(frozen=True)
+class Login:
+    address: Address
+    user: str
+    password: str = field(repr=False)
+
+
+def quote(text: str) -> str:
+    """A string literal, for a session whose `sql_mode` is empty."""
+    return "'" + text.replace("\\", "\\\\").replace("'", "''").replace("\0", "\\0") + "'"
+
+
+class _Cursor(aiomysql.Cursor):  # type: ignore[misc]
+    async def _show_warnings(self, conn: Any) -> None:
+        """Saves the round trip that aiomysql spends on fetching warnings."""
+
+
+class Connection:
+    """For one task at a time. A call that times out or is cancelled closes it."""
+
+    def __init__(self, raw: Any, timeout: float) -> None:
+        self._raw = raw
+        self._timeout = timeout
+
+    @classmethod
+    async def open(cls, login: Login, timeout: float, connect_timeout: float | None = None) -> "Connection":
+        raw = aiomysql.Connection(
+            host=login.address.host,
+            port=login.address.port,
+            user=login.user,
+            # aiomysql sends a password as Latin-1, and servers hash it as UTF-8.
+            password=login.password.encode().decode("latin-1"),
+            charset="utf8mb4",
+            autocommit=None,
+            cursorclass=_Cursor,
+            connect_timeout=connect_timeout,
+            program_name="tillerman",
+        )
+        try:
+            async with asyncio.timeout(timeout):
+                try:
+                    await raw._connect()
+                finally:
+                    # aiomysql connects under `wait_for`, which in Python 3.11 can swallow a cancellation.
+                    if (task := asyncio.current_task()) and task.cancelling():
+                        raise asyncio.CancelledError
+        except BaseException as error:
+            raw.close()
+            if isinstance(error, Exception):
+                raise _classify(error, timeout) from None
+            raise
+        return cls(raw, timeout)
+
+    @property
+    def closed(self) -> bool:
+        return bool(self._raw.closed or self._raw._reader.at_eof() or self._raw._reader.exception())
+
+    async def query(self, sql: str, timeout: float | None = None) -> list[Row]:
+        return (await self.batch(sql, timeout=timeout))[0]
+
+    async def value(self, sql: str, timeout: float | None = None) -> Any:
+        rows = await self.query(sql, timeout)
+        return next(iter(rows[0].values())) if rows else None
+
+    async def batch(self, *statements: str, timeout: float | None = None) -> list[list[Row]]:
+        """Run statements in order, in one round trip. The first error ends the batch."""
+        timeout = timeout or self._timeout
+        try:
+            async with asyncio.timeout(timeout):
+                cursor = await self._raw.cursor()
+                await cursor.execute(";".join(statements))
+                results = [await _rows(cursor)]
+                while await cursor.nextset():
+                    results.append(await _rows(cursor))
+                return results
+        except asyncio.CancelledError:
+            self.close()
+            raise
+        except Exception as error:
+            failure = _classify(error, timeout)
+            if not failure.answered:
+                self.close()
+            raise failure from None
+
+    async def until_closed(self) -> None:
+        """Return when the other side hangs up. A server sends nothing else unasked."""
+        try:
+            if not self.closed:
+                await self._raw._reader.read(1)
+        except OSError:
+            pass
+        self.close()
+
+    def close(self) -> None:
+        self._raw.close()
+
+    def quit(self) -> None:
+        """Close an idle connection politely, so that the server logs no aborted client."""
+        if not self.closed and not self._raw._writer.is_closing():
+            self._raw._writer.write(b"\x01\x00\x00\x00\x01")
+        self.close()
+
+
+async def _rows(cursor: Any) -> list[Row]:
+    names = [column[0] for column in cursor.description or ()]
+    return [dict(zip(names, row, strict=True)) for row in await cursor.fetchall() or ()] if names else []
+
+
+def _classify(error: Exception, timeout: float) -> ServerError:
+    if isinstance(error, TimeoutError):
+        return ServerError("silent", f"no answer within {timeout:g} s")
+    if not isinstance(error, aiomysql.MySQLError):
+        # A socket error, or a peer that does not speak the protocol.
+        return ServerError("closed", f"the connection failed: {error}")
+    number = error.args[0] if error.args and isinstance(error.args[0], int) else 0
+    if number == 2003:
+        cause = error.__cause__
+        if isinstance(cause, ConnectionRefusedError):
+            return ServerError("refused", "connection refused", number)
+        if isinstance(cause, ConnectionError):
+            return ServerError("closed", "the connection was closed", number)
+        return ServerError("silent", f"cannot connect: {str(cause) or 'no answer'}", number)
+    if number in _CONNECTION_ENDED:
+        return ServerError("closed", "the connection was closed", number)
+    return ServerError("denied" if number in _ACCESS_DENIED else "error", f"{error.args[-1]} ({number})", number)

@@ -1,0 +1,211 @@
+"""What MySQL and MariaDB have in common. Each subclass holds the statements in which they differ."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from tillerman_core.database import Upstream
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import Receiver, SemiSync, ServerError, ServerStatus
+from tillerman_mysql.connection import Connection, Row, quote
+from tillerman_mysql.journal import newest_epoch
+
+# The longest semi-sync timeout that both servers take: 49 days.
+NO_TIMEOUT = 4294967295
+SEMI_SYNC_STATUS = "SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync%'"
+LOCK_WAIT_TIMEOUT = 1205
+_UNKNOWN_THREAD = 1094
+_FILTERS = (
+    "Replicate_Do_DB",
+    "Replicate_Ignore_DB",
+    "Replicate_Do_Table",
+    "Replicate_Ignore_Table",
+    "Replicate_Wild_Do_Table",
+    "Replicate_Wild_Ignore_Table",
+    "Replicate_Ignore_Server_Ids",
+    "Replicate_Rewrite_DB",
+    "Replicate_Do_Domain_Ids",
+    "Replicate_Ignore_Domain_Ids",
+)
+_SCHEMA_CHANGE = re.compile(
+    r"\s*(/\*.*?\*/\s*)*(ALTER|CREATE|DROP|RENAME|TRUNCATE|OPTIMIZE)\b", re.IGNORECASE | re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What holds for as long as a connection lasts."""
+
+    version: tuple[int, ...]
+    boot: int
+    journal_epoch: int
+    # The semi-sync variables' words for the two roles, or None without the plugins.
+    role_words: tuple[str, str] | None
+
+
+class Dialect(ABC):
+    wait_point: str
+
+    def __init__(self, connection: Connection, facts: Facts) -> None:
+        self.connection = connection
+        self.facts = facts
+        source, replica = facts.role_words or ("source", "replica")
+        self.source = f"rpl_semi_sync_{source}"
+        self.replica = f"rpl_semi_sync_{replica}"
+
+    @abstractmethod
+    async def status(self) -> ServerStatus: ...
+
+    @abstractmethod
+    async def executed(self) -> GtidSet: ...
+
+    @abstractmethod
+    async def stop_receiver(self) -> None: ...
+
+    @abstractmethod
+    async def stop_replication(self) -> None: ...
+
+    @abstractmethod
+    async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> None: ...
+
+    @abstractmethod
+    async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool) -> None: ...
+
+    @abstractmethod
+    async def wait_for_acks(self, acks: int) -> None: ...
+
+    @abstractmethod
+    async def allow_own_writes(self) -> None:
+        """Let tillerman's account write while applications still cannot."""
+
+    @abstractmethod
+    async def make_writable(self) -> None: ...
+
+    @abstractmethod
+    async def make_read_only(self) -> None: ...
+
+    @abstractmethod
+    async def fence(self) -> None: ...
+
+    async def set_acknowledging(self, on: bool) -> None:
+        if self.facts.role_words:
+            await self.connection.query(f"SET GLOBAL {self.replica}_enabled = {int(on)}")
+
+    async def stop_waiting_for_acks(self) -> None:
+        if self.facts.role_words:
+            await self.connection.query(f"SET GLOBAL {self.source}_enabled = 0")
+
+    async def clients(self) -> list[Row]:
+        """The connections that could write: not the server's own, nor replicas', nor already killed."""
+        return await self.connection.query(
+            "SELECT ID AS id, USER AS user, HOST AS host, LEFT(INFO, 2000) AS statement"
+            " FROM information_schema.PROCESSLIST"
+            " WHERE ID <> CONNECTION_ID() AND USER NOT IN ('system user', 'event_scheduler')"
+            " AND COMMAND NOT IN ('Killed', 'Daemon', 'Binlog Dump', 'Binlog Dump GTID')"
+        )
+
+    async def kill(self, connection_id: int) -> None:
+        try:
+            await self.connection.query(f"KILL CONNECTION {int(connection_id)}")
+        except ServerError as error:
+            if error.number != _UNKNOWN_THREAD:
+                raise
+
+    async def close_clients(self) -> int:
+        """Close every client but tillerman's watcher, which never writes. Returns how many there were."""
+        spared = await self.connection.value("SELECT SUBSTRING_INDEX(USER(), '@', 1)")
+        doomed = [row for row in await self.clients() if row["user"] not in (spared, "unauthenticated user")]
+        for row in doomed:
+            await self.kill(row["id"])
+        return len(doomed)
+
+    async def switchover_blockers(self, longer_than: float) -> list[str]:
+        # A statement's text may hold a secret, so only its first word is shown.
+        blockers = [
+            f"{match[2].upper()} is running in connection {row['id']} ({row['user']}@{row['host']})"
+            for row in await self.clients()
+            if (match := _SCHEMA_CHANGE.match(row["statement"] or ""))
+        ]
+        for row in await self.connection.query(
+            "SELECT trx_mysql_thread_id AS id, TIMESTAMPDIFF(SECOND, trx_started, NOW()) AS age"
+            " FROM information_schema.INNODB_TRX WHERE trx_rows_modified > 0 AND trx_mysql_thread_id > 0"
+        ):
+            if row["age"] > longer_than:
+                blockers.append(f"connection {row['id']} has had a write transaction open for {row['age']} s")
+        if prepared := await self.connection.query("XA RECOVER"):
+            blockers.append(f"{len(prepared)} XA transaction(s) are prepared; see XA RECOVER")
+        return blockers
+
+    async def change_source(self, statement: str, upstream: Upstream) -> None:
+        try:
+            await self.connection.query(statement)
+        except ServerError as error:
+            message = str(error)
+            for form in (quote(upstream.password)[1:-1], upstream.password):
+                message = message.replace(form, "***") if form else message
+            raise ServerError(error.kind, message, error.number) from None
+
+    def semi_sync_columns(self, wait_count: str) -> str:
+        if not self.facts.role_words:
+            return "NULL AS source_on"
+        return (
+            f"@@{self.source}_enabled AS source_on, @@{self.replica}_enabled AS replica_on,"
+            f" @@{self.source}_timeout AS timeout, @@{self.source}_wait_point AS wait_point,"
+            f" @@{self.source}_wait_no_{self.facts.role_words[1]} AS waits_alone, {wait_count} AS wait_count"
+        )
+
+    def read_semi_sync(self, variables: Row, status_rows: list[Row]) -> SemiSync:
+        if variables["source_on"] is None:
+            return SemiSync(installed=False)
+        status = {row["Variable_name"].lower(): row["Value"] for row in status_rows}
+        return SemiSync(
+            source_on=is_on(variables["source_on"]),
+            source_lossless=is_on(variables["source_on"])
+            and status[f"{self.source}_status"] == "ON"
+            and int(variables["timeout"]) >= NO_TIMEOUT
+            and variables["wait_point"] == self.wait_point
+            and is_on(variables["waits_alone"]),
+            wait_count=int(variables["wait_count"]),
+            clients=int(status[f"{self.source}_clients"]),
+            waiting_commits=int(status[f"{self.source}_wait_sessions"]),
+            acknowledged_commits=int(status[f"{self.source}_yes_tx"]),
+            unacknowledged_commits=int(status[f"{self.source}_no_tx"]),
+            replica_on=is_on(variables["replica_on"]),
+            replica_active=status[f"{self.replica}_status"] == "ON",
+        )
+
+
+def is_on(value: object) -> bool:
+    return value not in (0, "0", "OFF")
+
+
+def read_receiver(running: str) -> Receiver:
+    return "running" if running == "Yes" else "stopped" if running == "No" else "connecting"
+
+
+def is_filtered(row: Row) -> bool:
+    return any(row.get(column) for column in _FILTERS)
+
+
+def describe_error(number: int, text: str) -> str:
+    return f"{text[:300]} ({number})" if number else ""
+
+
+async def read_facts(connection: Connection, cluster: str) -> tuple[bool, Facts]:
+    """Whether the server is MariaDB, and the facts about it."""
+    _, [server], variables = await connection.batch(
+        "SET SESSION sql_mode = '', autocommit = 1, lock_wait_timeout = 1, innodb_lock_wait_timeout = 1",
+        "SELECT VERSION() AS version",
+        "SHOW GLOBAL VARIABLES LIKE 'rpl_semi_sync_%_enabled'",
+    )
+    mariadb = "mariadb" in server["version"].lower()
+    # Both terms are taken from the statement's start time, so the difference never wavers.
+    boot = await connection.value(
+        f"SELECT UNIX_TIMESTAMP() - VARIABLE_VALUE FROM {'information' if mariadb else 'performance'}"
+        "_schema.global_status WHERE VARIABLE_NAME = 'Uptime'"
+    )
+    present = {row["Variable_name"].split("_")[3] for row in variables}
+    pairs = [pair for pair in (("source", "replica"), ("master", "slave")) if present >= set(pair)]
+    epoch = await newest_epoch(connection, cluster)
+    version = tuple(int(part) for part in re.findall(r"\d+", server["version"])[:3])
+    return mariadb, Facts(version, int(boot), epoch, pairs[0] if pairs else None)

@@ -1,0 +1,64 @@
+"""tillerman's own replicated tables: the journal of promotions, and the barrier rows."""
+
+from tillerman_core.observation import ServerError
+from tillerman_mysql.connection import Connection, quote
+
+FORMAT_VERSION = 1
+KEPT_EPOCHS = 1000
+# A commit that waits for an acknowledgement keeps its row locked, and only a later commit can release
+# it. So barriers take turns over a few rows, which also bounds how many can wait.
+BARRIER_SLOTS = 16
+
+_NO_SUCH_TABLE = {1049, 1146}
+_CREATE = (
+    "CREATE DATABASE IF NOT EXISTS tillerman",
+    "CREATE TABLE IF NOT EXISTS tillerman.journal ("
+    " cluster VARBINARY(63) NOT NULL, epoch BIGINT UNSIGNED NOT NULL, primary_name VARCHAR(63) NOT NULL,"
+    " written_at DATETIME(6) NOT NULL, format_version SMALLINT UNSIGNED NOT NULL,"
+    " PRIMARY KEY (cluster, epoch)) ENGINE=InnoDB",
+    "CREATE TABLE IF NOT EXISTS tillerman.barrier ("
+    " cluster VARBINARY(63) NOT NULL, slot TINYINT UNSIGNED NOT NULL, written_at DATETIME(6) NOT NULL,"
+    " PRIMARY KEY (cluster, slot)) ENGINE=InnoDB",
+)
+
+
+async def newest_epoch(connection: Connection, cluster: str) -> int:
+    try:
+        epoch = await connection.value(f"SELECT MAX(epoch) FROM tillerman.journal WHERE cluster = {quote(cluster)}")
+    except ServerError as error:
+        if not error.answered:
+            raise
+        return 0
+    return int(epoch or 0)
+
+
+async def write_journal(connection: Connection, cluster: str, epoch: int, primary: str, timeout: float) -> None:
+    await _write(
+        connection,
+        "REPLACE INTO tillerman.journal (cluster, epoch, primary_name, written_at, format_version)"
+        f" VALUES ({quote(cluster)}, {epoch:d}, {quote(primary)}, UTC_TIMESTAMP(6), {FORMAT_VERSION})",
+        timeout,
+    )
+    if epoch > KEPT_EPOCHS:
+        await connection.query(
+            f"DELETE FROM tillerman.journal WHERE cluster = {quote(cluster)} AND epoch <= {epoch - KEPT_EPOCHS}",
+            timeout,
+        )
+
+
+async def write_barrier(connection: Connection, cluster: str, turn: int, timeout: float) -> None:
+    await _write(
+        connection,
+        "REPLACE INTO tillerman.barrier (cluster, slot, written_at)"
+        f" VALUES ({quote(cluster)}, {turn % BARRIER_SLOTS}, UTC_TIMESTAMP(6))",
+        timeout,
+    )
+
+
+async def _write(connection: Connection, statement: str, timeout: float) -> None:
+    try:
+        await connection.query(statement, timeout)
+    except ServerError as error:
+        if error.number not in _NO_SUCH_TABLE:
+            raise
+        await connection.batch(*_CREATE, statement, timeout=timeout)

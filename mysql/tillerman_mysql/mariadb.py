@@ -1,0 +1,167 @@
+"""MariaDB 10.11."""
+
+import asyncio
+
+from tillerman_core.database import Upstream
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ServerError, ServerStatus, Source
+from tillerman_mysql.connection import Row, quote
+from tillerman_mysql.dialect import (
+    LOCK_WAIT_TIMEOUT,
+    NO_TIMEOUT,
+    SEMI_SYNC_STATUS,
+    Dialect,
+    describe_error,
+    is_filtered,
+    is_on,
+    read_receiver,
+)
+
+_SOURCE_CANNOT_SEND = 1236
+_FENCE_ROUNDS = 200
+
+
+class Mariadb(Dialect):
+    # Under AFTER_SYNC, killing one waiting client acknowledges the rest of its commit group.
+    wait_point = "AFTER_COMMIT"
+
+    async def status(self) -> ServerStatus:
+        channels, [variables], semi_sync = await self.connection.batch(
+            "SHOW ALL SLAVES STATUS",
+            "SELECT @@gtid_binlog_state AS executed, @@server_id AS server_id, @@read_only AS read_only,"
+            f" {self.semi_sync_columns('1')}",
+            SEMI_SYNC_STATUS,
+        )
+        default = [row for row in channels if not row["Connection_name"]]
+        return ServerStatus(
+            flavor="mariadb",
+            version=self.facts.version,
+            origin=str(variables["server_id"]),
+            server_id=variables["server_id"],
+            boot=self.facts.boot,
+            read_only=is_on(variables["read_only"]),
+            executed=GtidSet.parse(variables["executed"], "mariadb"),
+            source=_read_source(default[0]) if default else None,
+            semi_sync=self.read_semi_sync(variables, semi_sync),
+            journal_epoch=self.facts.journal_epoch,
+        )
+
+    async def executed(self) -> GtidSet:
+        return GtidSet.parse(await self.connection.value("SELECT @@gtid_binlog_state"), "mariadb")
+
+    async def stop_receiver(self) -> None:
+        # A plain STOP first tries to say goodbye to the source, which takes 2 s if that is silent.
+        receivers = await self.connection.query(
+            "SELECT ID AS id FROM information_schema.PROCESSLIST"
+            " WHERE COMMAND = 'Slave_IO' AND STATE = 'Waiting for master to send event'"
+        )
+        if len(receivers) == 1:
+            await self.kill(receivers[0]["id"])
+            await asyncio.sleep(0.02)
+        await self.connection.query("STOP SLAVE IO_THREAD")
+
+    async def stop_replication(self) -> None:
+        await self.stop_receiver()
+        await self.connection.query("STOP SLAVE")
+
+    async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> None:
+        # The set is in order of number, so each domain ends up with its last entry.
+        position = {gtid.split("-")[0]: gtid for gtid in str(gtids).split(",")}
+        await self.connection.query(f"SELECT MASTER_GTID_WAIT({quote(','.join(position.values()))}, {seconds:.3f})")
+
+    async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool) -> None:
+        source = (await self.status()).source
+        if source:
+            await self.stop_replication()
+        else:
+            # A former primary goes on from its own last write.
+            await self.connection.query("SET GLOBAL gtid_slave_pos = @@gtid_current_pos")
+        await self.set_acknowledging(acknowledge)
+        await self.change_source(
+            f"CHANGE MASTER TO MASTER_HOST = {quote(upstream.host)}, MASTER_PORT = {upstream.port:d},"
+            f" MASTER_USER = {quote(upstream.user)}, MASTER_PASSWORD = {quote(upstream.password)},"
+            f" MASTER_HEARTBEAT_PERIOD = {upstream.heartbeat_period}, MASTER_CONNECT_RETRY = 1,"
+            " MASTER_USE_GTID = slave_pos",
+            upstream,
+        )
+        await self.connection.query("START SLAVE" if start_applier else "START SLAVE IO_THREAD")
+
+    async def wait_for_acks(self, acks: int) -> None:
+        if acks != 1:
+            raise ServerError("error", "MariaDB can wait for one replica only; set acks = 1")
+        await self.connection.batch(
+            f"SET GLOBAL {self.source}_timeout = {NO_TIMEOUT}",
+            f"SET GLOBAL {self.source}_wait_point = {self.wait_point}",
+            f"SET GLOBAL {self.source}_wait_no_slave = 1",
+            f"SET GLOBAL {self.source}_enabled = 1",
+        )
+
+    async def allow_own_writes(self) -> None:
+        """READ_ONLY ADMIN already writes through `read_only`."""
+
+    async def make_writable(self) -> None:
+        await self.connection.query("SET GLOBAL read_only = 0")
+
+    async def make_read_only(self) -> None:
+        await self.connection.query("SET GLOBAL read_only = 1")
+        # There is no super_read_only: the clients that could write regardless have to go.
+        rows = await self.connection.query(
+            "SELECT GRANTEE AS account FROM information_schema.USER_PRIVILEGES WHERE PRIVILEGE_TYPE = 'READ_ONLY ADMIN'"
+        )
+        privileged = {row["account"].rsplit("@", 1)[0][1:-1] for row in rows}
+        privileged.discard(await self.connection.value("SELECT SUBSTRING_INDEX(USER(), '@', 1)"))
+        for client in await self.clients():
+            if client["user"] in privileged:
+                await self.kill(client["id"])
+
+    async def fence(self) -> None:
+        # Semi-sync stays on until no client can be waiting behind it.
+        for _ in range(_FENCE_ROUNDS):
+            status = await self.status()
+            if status.read_only and not status.semi_sync.waiting_commits:
+                await self.stop_waiting_for_acks()
+                return
+            await self.close_clients()
+            await self._close_own_waiting_commits()
+            try:
+                await self.connection.query("SET STATEMENT lock_wait_timeout = 0 FOR SET GLOBAL read_only = 1")
+            except ServerError as error:
+                if error.number != LOCK_WAIT_TIMEOUT:
+                    raise
+        raise ServerError("error", "clients keep writing, so read_only does not hold and semi-sync stays on")
+
+    async def replace_binlog_state(self, gtids: GtidSet, primary: GtidSet, detached: bool) -> None:
+        await self.stop_replication()
+        executed = await self.executed()
+        if not executed.in_streams_of(gtids) <= gtids | primary:
+            raise ServerError("error", f"the errant set has changed to {executed - primary}")
+        kept = (executed - gtids) | primary.in_streams_of(gtids)
+        await self.connection.batch("RESET MASTER", f"SET GLOBAL gtid_binlog_state = {quote(str(kept))}")
+        if detached:
+            await self.connection.query("SET GLOBAL gtid_slave_pos = @@gtid_binlog_pos")
+
+    async def _close_own_waiting_commits(self) -> None:
+        for client in await self.clients():
+            if (client["statement"] or "").startswith("REPLACE INTO tillerman."):
+                await self.kill(client["id"])
+
+
+def _read_source(row: Row) -> Source:
+    return Source(
+        host=row["Master_Host"],
+        port=row["Master_Port"],
+        origin=str(row["Master_Server_Id"]),
+        receiver=read_receiver(row["Slave_IO_Running"]),
+        applier_running=row["Slave_SQL_Running"] == "Yes",
+        receiver_error=describe_error(row["Last_IO_Errno"], row["Last_IO_Error"]),
+        receiver_gave_up=row["Last_IO_Errno"] == _SOURCE_CANNOT_SEND,
+        applier_error=describe_error(row["Last_SQL_Errno"], row["Last_SQL_Error"]),
+        applier_state=row["Slave_SQL_Running_State"],
+        fetched=GtidSet.parse(row["Gtid_IO_Pos"], "mariadb") | GtidSet.parse(row["Gtid_Slave_Pos"], "mariadb"),
+        progress=f"{row['Master_Log_File']}:{row['Read_Master_Log_Pos']}:{row['Slave_received_heartbeats']}",
+        heartbeat_period=float(row["Slave_heartbeat_period"]),
+        uses_gtids=row["Using_Gtid"] == "Slave_Pos",
+        delay=row["SQL_Delay"],
+        filtered=is_filtered(row),
+        lag_seconds=row["Seconds_Behind_Master"],
+    )

@@ -1,0 +1,158 @@
+"""MySQL 8.0, 8.4 and 9."""
+
+import re
+
+from tillerman_core.database import Upstream
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ServerError, ServerStatus, Source
+from tillerman_mysql.connection import Row, quote
+from tillerman_mysql.dialect import (
+    NO_TIMEOUT,
+    SEMI_SYNC_STATUS,
+    Dialect,
+    describe_error,
+    is_filtered,
+    is_on,
+    read_receiver,
+)
+
+_SOURCE_CANNOT_SEND = {1236, 13114}
+_CLOSE_ROUNDS = 50
+
+
+class Mysql(Dialect):
+    wait_point = "AFTER_SYNC"
+
+    @property
+    def _wait_count(self) -> str:
+        return f"{self.source}_wait_for_{self.replica.rsplit('_', 1)[1]}_count"
+
+    async def status(self) -> ServerStatus:
+        # A transaction moves from owned to executed, so in this order none is missed.
+        channels, heartbeats, [owned], [variables], semi_sync = await self.connection.batch(
+            "SHOW REPLICA STATUS",
+            "SELECT HEARTBEAT_INTERVAL AS period, COUNT_RECEIVED_HEARTBEATS AS count"
+            " FROM performance_schema.replication_connection_configuration"
+            " JOIN performance_schema.replication_connection_status USING (CHANNEL_NAME)"
+            " WHERE CHANNEL_NAME = ''",
+            "SELECT @@global.gtid_owned AS gtids",
+            "SELECT @@global.gtid_executed AS executed, @@server_uuid AS uuid, @@server_id AS server_id,"
+            f" @@read_only AS read_only, {self.semi_sync_columns('@@' + self._wait_count)}",
+            SEMI_SYNC_STATUS,
+        )
+        default = [row for row in channels if not row["Channel_Name"]]
+        return ServerStatus(
+            flavor="mysql",
+            version=self.facts.version,
+            origin=variables["uuid"],
+            server_id=variables["server_id"],
+            boot=self.facts.boot,
+            read_only=is_on(variables["read_only"]),
+            executed=GtidSet.parse(variables["executed"], "mysql"),
+            in_flight=GtidSet.parse(re.sub(r"#\d+", "", owned["gtids"]), "mysql"),
+            source=_read_source(default[0], heartbeats[0]) if default and heartbeats else None,
+            semi_sync=self.read_semi_sync(variables, semi_sync),
+            journal_epoch=self.facts.journal_epoch,
+        )
+
+    async def executed(self) -> GtidSet:
+        return GtidSet.parse(await self.connection.value("SELECT @@global.gtid_executed"), "mysql")
+
+    async def stop_receiver(self) -> None:
+        await self.connection.query("STOP REPLICA IO_THREAD")
+
+    async def stop_replication(self) -> None:
+        # With half a transaction in the relay log, STOP REPLICA waits a minute for the rest.
+        # Killing the coordinator rolls that half back at once.
+        for row in await self.connection.query(
+            "SELECT ID AS id FROM information_schema.PROCESSLIST"
+            " WHERE USER = 'system user' AND STATE LIKE '% has read all relay log%'"
+        ):
+            await self.kill(row["id"])
+        await self.connection.query("STOP REPLICA")
+
+    async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> None:
+        await self.connection.query(f"SELECT WAIT_FOR_EXECUTED_GTID_SET({quote(str(gtids))}, {seconds:.3f})")
+
+    async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool) -> None:
+        source = (await self.status()).source
+        options = (
+            f"SOURCE_HOST = {quote(upstream.host)}, SOURCE_PORT = {upstream.port:d},"
+            f" SOURCE_USER = {quote(upstream.user)}, SOURCE_PASSWORD = {quote(upstream.password)},"
+            f" SOURCE_HEARTBEAT_PERIOD = {upstream.heartbeat_period}, GET_SOURCE_PUBLIC_KEY = 1,"
+            " SOURCE_CONNECT_RETRY = 1, SOURCE_RETRY_COUNT = 2592000"
+        )
+        if source and source.uses_gtids:
+            # With the applier left running this is quick, and the relay log is kept.
+            await self.stop_receiver()
+        else:
+            await self.connection.query("STOP REPLICA")
+            options += ", SOURCE_AUTO_POSITION = 1"
+        await self.set_acknowledging(acknowledge)
+        await self.change_source(f"CHANGE REPLICATION SOURCE TO {options}", upstream)
+        await self.connection.query("START REPLICA" if start_applier else "START REPLICA IO_THREAD")
+        if source is None:
+            # A fence that was cut short leaves it on.
+            await self.connection.query("SET GLOBAL offline_mode = 0")
+
+    async def wait_for_acks(self, acks: int) -> None:
+        await self.connection.batch(
+            f"SET GLOBAL {self.source}_timeout = {NO_TIMEOUT}",
+            f"SET GLOBAL {self.source}_wait_point = {self.wait_point}",
+            f"SET GLOBAL {self.source}_wait_no_{self.replica.rsplit('_', 1)[1]} = 1",
+            f"SET GLOBAL {self._wait_count} = {acks:d}",
+            f"SET GLOBAL {self.source}_enabled = 1",
+        )
+
+    async def allow_own_writes(self) -> None:
+        if is_on(await self.connection.value("SELECT @@super_read_only")):
+            await self.connection.query("SET GLOBAL super_read_only = 0")
+
+    async def make_writable(self) -> None:
+        await self.connection.batch("SET GLOBAL offline_mode = 0", "SET GLOBAL read_only = 0")
+
+    async def make_read_only(self) -> None:
+        await self.connection.query("SET GLOBAL super_read_only = 1")
+
+    async def fence(self) -> None:
+        if not is_on(await self.connection.value("SELECT @@super_read_only")):
+            await self.connection.query("SET GLOBAL offline_mode = 1")
+            await self._close_all_clients()
+        # Nobody is left to hear that the waiting commits succeeded.
+        await self.stop_waiting_for_acks()
+        await self.connection.batch("SET GLOBAL super_read_only = 1", "SET GLOBAL offline_mode = 0")
+
+    async def commit_empty_transactions(self, gtids: GtidSet) -> None:
+        try:
+            for gtid in gtids.each_mysql_gtid():
+                await self.connection.batch(f"SET gtid_next = {quote(gtid)}", "BEGIN", "COMMIT")
+        finally:
+            # The session's gtid_next must not reach a later write.
+            self.connection.close()
+
+    async def _close_all_clients(self) -> None:
+        for _ in range(_CLOSE_ROUNDS):
+            if not await self.close_clients():
+                return
+        raise ServerError("error", "privileged clients keep connecting, so semi-sync stays on")
+
+
+def _read_source(row: Row, heartbeat: Row) -> Source:
+    return Source(
+        host=row["Source_Host"],
+        port=row["Source_Port"],
+        origin=row["Source_UUID"],
+        receiver=read_receiver(row["Replica_IO_Running"]),
+        applier_running=row["Replica_SQL_Running"] == "Yes",
+        receiver_error=describe_error(row["Last_IO_Errno"], row["Last_IO_Error"]),
+        receiver_gave_up=row["Last_IO_Errno"] in _SOURCE_CANNOT_SEND,
+        applier_error=describe_error(row["Last_SQL_Errno"], row["Last_SQL_Error"]),
+        applier_state=row["Replica_SQL_Running_State"],
+        fetched=GtidSet.parse(row["Retrieved_Gtid_Set"], "mysql"),
+        progress=f"{row['Source_Log_File']}:{row['Read_Source_Log_Pos']}:{heartbeat['count']}",
+        heartbeat_period=float(heartbeat["period"]),
+        uses_gtids=bool(row["Auto_Position"]),
+        delay=row["SQL_Delay"],
+        filtered=is_filtered(row),
+        lag_seconds=row["Seconds_Behind_Source"],
+    )
