@@ -1,0 +1,1 @@
+"""The central daemon. Internal."""

@@ -1,0 +1,1 @@
+"""Carries verdicts out: repairs, and operations as recorded steps."""

@@ -1,0 +1,36 @@
+"""Clears a replica's errant transactions. It changes the record of them, and no row."""
+
+from tillerman_controller.act import steps
+from tillerman_controller.cluster import Cluster
+from tillerman_controller.decide import announce, errant, protection
+from tillerman_controller.state import Acker
+from tillerman_core.errors import Refused
+from tillerman_core.gtid import GtidSet
+
+
+async def run(cluster: Cluster) -> None:
+    operation = steps.running(cluster)
+    name, gtids = operation.target, GtidSet.parse(operation.request.accept_errant or "")
+    s = cluster.situation()
+    status, primary = s.status(name), s.primary
+    if name is None or status is None or primary is None or s.state.primary is None:
+        raise Refused("server_unreachable", f"{name} or the primary has stopped answering")
+
+    if gtids.flavor == "mysql":
+        await steps.begin(cluster, "commit_empty_transactions", f"{gtids} on {s.state.primary}")
+        await cluster.databases[s.state.primary].commit_empty_transactions(gtids)
+    else:
+        # Replication restarts without its relay log, so this replica proves nothing until a barrier.
+        ackers = {other: Acker() if other == name else acker for other, acker in s.state.ackers.items()}
+        s = protection.new_round(s, ackers=ackers, interrupted=s.state.interrupted | {name: True})
+        await steps.begin(cluster, "reset_binlog_state", f"{gtids} on {name}", s)
+        detached = not s.follows_primary(status)
+        await cluster.databases[name].replace_binlog_state(gtids, primary.executed, detached=detached)
+
+    await steps.begin(cluster, "verify")
+    await cluster.look_afresh()
+    s = errant.review(cluster.situation())
+    if left := s.errant(name):
+        raise Refused("errant_transactions", f"{name} still has errant transactions: {left}")
+    ended = steps.running(cluster).ended("succeeded", cluster.wall_clock())
+    await cluster.save(s.state.but(operation=None), [announce.outcome(ended, s.state)], ended)

@@ -1,0 +1,59 @@
+"""A failover, up to its commit point."""
+
+from dataclasses import replace
+
+from tillerman_controller.act import steps
+from tillerman_controller.cluster import Cluster
+from tillerman_controller.decide import candidates, errant, promotion, routing
+from tillerman_controller.decide.actions import Fence
+from tillerman_controller.decide.situation import Situation
+from tillerman_controller.decide.snapshot import Track
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ServerError, ServerStatus
+
+
+async def run(cluster: Cluster) -> None:
+    operation = steps.running(cluster)
+    await steps.begin(cluster, "bar_writes", s=routing.publish(cluster.situation(), writer=None))
+    if cluster.situation().primary and operation.old_primary:
+        cluster.repairs.start([Fence(operation.old_primary)], row=None)
+
+    # With enough ackers stopped, the old primary can acknowledge nothing new.
+    stopped = await steps.revoke(cluster, cluster.situation().storing(revoked=True))
+    s = _among(cluster.situation(), stopped)
+    s = errant.with_verdicts(
+        s, {name: errant.check_without_primary(s, name, one).errant for name, one in stopped.items()}
+    )
+    plan = promotion.choose_successor(s, operation.request)
+    chosen = steps.running(cluster).but(target=plan.candidate, reasons=[operation.reasons[0], *plan.reasons])
+
+    await steps.begin(cluster, "apply", plan.candidate, s.storing(operation=chosen))
+    status = await steps.apply(cluster, plan.candidate, candidates.received(s, plan.candidate))
+    if plan.donor:
+        await steps.begin(cluster, "catch_up", f"{plan.candidate} from {plan.donor}")
+        status = await _catch_up(cluster, plan.candidate, plan.donor, candidates.received(s, plan.donor))
+
+    s = _among(cluster.situation(), stopped | {plan.candidate: status})
+    await steps.commit(cluster, s, status, errant.check_without_primary(s, plan.candidate, status))
+
+
+async def _catch_up(cluster: Cluster, candidate: str, donor: str, gtids: GtidSet) -> ServerStatus:
+    await steps.apply(cluster, donor, gtids)
+    await cluster.save(cluster.state.but(interrupted=cluster.state.interrupted | {candidate: True}))
+    database = cluster.databases[candidate]
+    await database.attach(cluster.settings.upstream(candidate, donor), acknowledge=False, start_applier=True)
+    await steps.apply(cluster, candidate, gtids)
+    status = await steps.ask(cluster, candidate, database.stop_receiver())
+    return await steps.apply(cluster, candidate, status.received)
+
+
+def _among(s: Situation, stopped: dict[str, ServerStatus]) -> Situation:
+    """A replica counts only as it was when its receiver was seen stopped."""
+    tracks: dict[str, Track] = dict(s.snapshot.servers)
+    for name in s.others:
+        track = tracks[name]
+        if name in stopped and track.last:
+            tracks[name] = replace(track, last=replace(track.last, status=stopped[name]), failure=None)
+        elif track.status and s.follows_primary(track.status):
+            tracks[name] = track.failed(s.snapshot.now, ServerError("silent", "its receiver could not be stopped"))
+    return replace(s, snapshot=replace(s.snapshot, servers=tracks))

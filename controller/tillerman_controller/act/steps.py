@@ -1,0 +1,107 @@
+"""What the operations share: recording a step, and the steps that end in a promotion."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+
+from tillerman_controller.cluster import Cluster
+from tillerman_controller.decide import announce, promotion
+from tillerman_controller.decide.death import evidence_of_death
+from tillerman_controller.decide.errant import ErrantVerdict
+from tillerman_controller.decide.situation import Situation
+from tillerman_controller.state import Operation, OperationState
+from tillerman_core.errors import Refused
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ServerError, ServerStatus
+from tillerman_service.tasks import now
+
+_WAIT_SLICE = 0.5
+
+
+def running(cluster: Cluster) -> Operation:
+    assert cluster.state.operation is not None
+    return cluster.state.operation
+
+
+async def begin(cluster: Cluster, name: str, detail: str = "", s: Situation | None = None) -> None:
+    """Record a step before it starts, together with any change of state that it rests on."""
+    state = s.state if s else cluster.state
+    assert state.operation is not None
+    await cluster.save(state.but(operation=state.operation.in_step(name, cluster.wall_clock(), detail)))
+
+
+async def ask(cluster: Cluster, server: str, call: Awaitable[ServerStatus]) -> ServerStatus:
+    """Make a call whose answer is also the newest knowledge of the server."""
+    try:
+        status = await call
+    except ServerError as error:
+        cluster.observer.report(server, now(), error)
+        raise ServerError(error.kind, f"{server}: {error}", error.number) from None
+    cluster.observer.report(server, now(), status)
+    return status
+
+
+async def revoke(cluster: Cluster, s: Situation) -> dict[str, ServerStatus]:
+    """Stop every reachable receiver, and no applier. Returns those that are known to have stopped."""
+    replicas = {name: status.source for name, status in s.replicas() if status.source}
+    ours = {name: source.applier_running for name, source in replicas.items() if source.receiver != "stopped"}
+    await begin(cluster, "revoke", ", ".join(replicas), s.storing(interrupted=ours | s.state.interrupted))
+    return await _stop_receivers(cluster, replicas)
+
+
+async def _stop_receivers(cluster: Cluster, names: Iterable[str]) -> dict[str, ServerStatus]:
+    stopped = {}
+
+    async def stop(name: str) -> None:
+        try:
+            # A receiver that is trying to reach a silent host takes 2 s to stop.
+            async with asyncio.timeout(cluster.settings.failure_timeout + 2):
+                stopped[name] = await ask(cluster, name, cluster.databases[name].stop_receiver())
+        except (ServerError, TimeoutError):
+            return
+
+    await asyncio.gather(*map(stop, names))
+    return stopped
+
+
+async def apply(cluster: Cluster, server: str, gtids: GtidSet, deadline: float | None = None) -> ServerStatus:
+    """Wait until `server` has applied `gtids`, showing progress. Nothing is restarted or discarded."""
+    while True:
+        status = await ask(cluster, server, cluster.databases[server].wait_until_applied(gtids, _WAIT_SLICE))
+        if status.executed.reaches(gtids):
+            return status
+        source, left = status.source, max(1, gtids.size() - status.executed.size())
+        if source is None or not source.applier_running:
+            cause = source.applier_error if source and source.applier_error else "it was stopped"
+            raise Refused("applier_stopped", f"the applier of {server} is not running: {cause}")
+        if source.receiver == "stopped" and not status.received.reaches(gtids):
+            raise Refused(
+                "catch_up_failed", f"{server} cannot get the rest: {source.receiver_error or 'it is stopped'}"
+            )
+        progress = f"{server} has {left} transaction(s) to apply ({source.applier_state})"
+        if deadline is not None and now() > deadline:
+            raise Refused("target_lagging", progress)
+        if deadline is None and cluster.situation().primary and not evidence_of_death(cluster.situation()):
+            raise Refused("primary_alive", f"{cluster.state.primary} is back, and resumes")
+        await cluster.save(cluster.state.but(operation=running(cluster).with_detail(progress)))
+
+
+async def commit(cluster: Cluster, s: Situation, status: ServerStatus, verdict: ErrantVerdict) -> None:
+    """Store the new primary. Ordinary repair opens it."""
+    operation = running(cluster)
+    promoted = promotion.promote(s, operation.request, status, verdict)
+    at = cluster.wall_clock()
+    operation = operation.in_step("commit", at, f"{verdict.server} at {status.executed}").in_step("open", at)
+    state = promoted.state.but(operation=operation.but(committed=True))
+    if operation.kind == "failover":
+        state = state.but(last_failover_at=at)
+    await cluster.save(state, announce.changes(cluster.state, promoted))
+
+
+async def undo(cluster: Cluster, error: str, code: str) -> None:
+    """End an operation before its commit point. Ordinary repair restores the old primary if it lives."""
+    operation = running(cluster)
+    outcome: OperationState = "failed" if operation.kind == "errant_repair" else "rolled_back"
+    ended = operation.ended(outcome, cluster.wall_clock(), error, code)
+    closed_it = any(step.name in ("read_only", "revoke") for step in operation.steps)
+    state = cluster.state.but(operation=None, opened_boot=None if closed_it else cluster.state.opened_boot)
+    await cluster.save(state, [announce.outcome(ended, state)], ended)

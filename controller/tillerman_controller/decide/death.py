@@ -1,0 +1,67 @@
+"""Whether the primary is dead."""
+
+from tillerman_controller.decide.situation import Situation
+
+
+def evidence_of_death(s: Situation) -> str | None:
+    """Why the primary counts as dead, or None while it may be alive."""
+    name = s.state.primary
+    if name is None:
+        return None
+    failure = s.snapshot.servers[name].failure
+    if failure is None:
+        return _lost_transactions(s)
+    if failure.answered or failure.kind == "closed":
+        return None
+    if s.state.revoked:
+        return f"{name} is still unreachable ({failure}), and an earlier failover has stopped the receivers"
+    if failure.kind == "refused" and (evidence := _receivers_lost_it(s)):
+        return evidence
+    return _nobody_hears_it(s)
+
+
+def _lost_transactions(s: Situation) -> str | None:
+    """A restarted primary may resume only if it holds all that the replicas received."""
+    primary, name = s.primary, s.state.primary
+    if primary is None or name is None or not primary.read_only or s.primary_is_open:
+        return None
+    sample = s.snapshot.servers[name].last
+    for replica, status in s.replicas():
+        track = s.snapshot.servers[replica]
+        earlier = [one for one in (track.last, track.previous) if one and sample and one.answered_at <= sample.asked_at]
+        if earlier and replica in s.state.ackers and status.source:
+            received = s.clean_received(replica, earlier[0].status)
+            if not (primary.executed | primary.in_flight).reaches(received):
+                return f"{name} has come back without {received - primary.executed}, which {replica} received"
+    return None
+
+
+def _receivers_lost_it(s: Situation) -> str | None:
+    replicas = dict(s.replicas())
+    if not replicas or any(status.source and status.source.receiver == "running" for status in replicas.values()):
+        return None
+    return f"{s.state.primary} refuses connections, and the receivers of {', '.join(replicas)} have lost it"
+
+
+def _nobody_hears_it(s: Situation) -> str | None:
+    timeout = s.settings.failure_timeout
+    witnesses = []
+    for name, status in s.replicas():
+        track = s.snapshot.servers[name]
+        if status.source is None or status.source.receiver == "stopped" or track.last is None:
+            continue
+        if track.last.asked_at - track.quiet_since < timeout:
+            return None
+        # With rarer heartbeats, an idle primary is just as quiet.
+        if 0 < status.source.heartbeat_period <= timeout / 4:
+            witnesses.append(name)
+    for sighting in s.live_agents().values():
+        age = sighting.report.clusters[s.name].heartbeat_age
+        if age is not None and age + s.snapshot.now - sighting.heard_at < timeout:
+            return None
+    if not witnesses:
+        return None
+    return (
+        f"{s.state.primary} does not answer, {', '.join(witnesses)} heard nothing from it for {timeout:g} s, "
+        "and no agent saw its heartbeat advance"
+    )

@@ -1,0 +1,60 @@
+"""Who is who: the primary that tillerman did not choose, identities, and the address's holder."""
+
+from tillerman_controller.decide.situation import Situation
+from tillerman_controller.state import ClusterState
+
+
+def identity_clash(s: Situation) -> str | None:
+    """Two entries that are one server, copies of one, or of different kinds."""
+    seen: dict[object, str] = {}
+    flavors: dict[str, str] = {}
+    for name in s.settings.servers:
+        if status := s.status(name):
+            for label, value in (("server id", status.server_id), ("UUID", status.origin)):
+                if (twin := seen.setdefault((label, value), name)) != name:
+                    return f"{twin} and {name} have the same {label}, {value}; list each server once, with its own"
+            flavors[status.flavor] = name
+    if len(flavors) > 1:
+        return f"{flavors['mysql']} is MySQL and {flavors['mariadb']} is MariaDB; a cluster is of one kind"
+    return None
+
+
+def writable_roots(s: Situation) -> list[str]:
+    """The writable servers that replicate from no other member."""
+    return [
+        name
+        for name in s.settings.servers
+        if (status := s.status(name)) and not status.read_only and s.source_of(status) is None
+    ]
+
+
+def find_primary(s: Situation) -> Situation:
+    """Take the one writable server as the primary: at first sight, or whenever another tool leads."""
+    if s.state.primary not in s.settings.servers:
+        s = s.storing(primary=None, protected=False)
+    if s.settings.managed and s.state.primary is not None:
+        return s
+    roots = writable_roots(s)
+    if len(roots) != 1 or roots[0] == s.state.primary:
+        return s
+    journal = max(track.last.status.journal_epoch for track in s.snapshot.servers.values() if track.last)
+    fresh = ClusterState(epoch=max(s.state.epoch, journal) + 1, primary=roots[0], degraded=True)
+    keep = ("errant", "route", "announced", "last_failover_at", "server_ids", "barrier_round", "vip_holders")
+    return Situation(s.name, s.settings, fresh.but(**{key: getattr(s.state, key) for key in keep}), s.snapshot)
+
+
+def note_identities(s: Situation) -> Situation:
+    ids = {name: s.state.server_ids[name] for name in s.settings.servers if name in s.state.server_ids}
+    ids |= {name: status.server_id for name in s.settings.servers if (status := s.status(name))}
+    s = s.storing(server_ids=ids)
+    primary = s.settled(s.state.primary)
+    return s.storing(opened_boot=primary.boot, revoked=False) if primary and not primary.read_only else s
+
+
+def note_vip_holders(s: Situation) -> Situation:
+    claims: dict[str, list[str]] = {}
+    for name, sighting in s.live_agents().items():
+        if sighting.report.holds_vip and sighting.report.vip:
+            claims.setdefault(sighting.report.vip, []).append(name)
+    sole = {vip: names[0] for vip, names in claims.items() if len(names) == 1}
+    return s.storing(vip_holders=s.state.vip_holders | sole)

@@ -1,0 +1,201 @@
+"""The acker set, barriers and `degrade`.
+
+While the cluster is protected, two things hold:
+- every replica that can acknowledge a commit is in the stored set;
+- every acknowledged write has reached `acks` members of the set.
+So any `members - acks + 1` proven members hold all acknowledged writes between them.
+"""
+
+from tillerman_controller.decide.actions import CommitRow
+from tillerman_controller.decide.situation import Situation
+from tillerman_controller.decide.snapshot import Barrier
+from tillerman_controller.state import Acker
+from tillerman_core.observation import ServerStatus
+
+# A commit that has waited this long with ackers connected may have missed its acknowledgement.
+_NUDGE_AFTER_POLLS = 3
+
+
+def wanted_ackers(s: Situation) -> set[str]:
+    """The reachable replicas that should acknowledge."""
+    if not s.lossless:
+        return set()
+    able = {name for name in s.others if (status := s.status(name)) and _could_acknowledge(s, name, status)}
+    clean = {name for name in able if not s.errant(name)}
+    return clean if len(clean) >= s.settings.acks else able
+
+
+def _could_acknowledge(s: Situation, name: str, status: ServerStatus) -> bool:
+    if name in s.state.quarantined or not status.semi_sync.installed:
+        return False
+    source = status.source
+    if source is None:
+        return status.read_only
+    stopped_by_hand = source.receiver == "stopped" and not source.applier_running
+    if stopped_by_hand and name not in s.state.interrupted:
+        return False
+    return not (source.delay or source.filtered or (source.receiver_gave_up and s.follows_primary(status)))
+
+
+def connected_ackers(s: Situation) -> list[str]:
+    return [
+        name
+        for name, status in s.replicas()
+        if name in s.state.ackers
+        and status.source
+        and status.source.receiver == "running"
+        and status.semi_sync.replica_on
+    ]
+
+
+def is_proven(s: Situation, name: str) -> bool:
+    """Whether this acker still holds everything that it has acknowledged."""
+    acker, status = s.state.ackers.get(name), s.status(name)
+    if acker is None or status is None or acker.standing == "joining":
+        return False
+    lost_ground = s.snapshot.servers[name].lost_ground_at is not None
+    # Servers boot with semi-sync off, which shows even a restart within one second.
+    switched_off = acker.standing == "proven" and not status.semi_sync.replica_on
+    restarted = acker.boot != status.boot or (switched_off and name in wanted_ackers(s))
+    return not (restarted or lost_ground) and s.follows_primary(status)
+
+
+def review(s: Situation) -> Situation:
+    if not (s.settings.managed and s.lossless):
+        return s.storing(protected=False, ackers={}, degraded=True)
+    s = _review_members(s)
+    primary = s.settled(s.state.primary)
+    if primary is None:
+        return s
+    s = _review_semi_sync(s, primary)
+    s = _review_degrade(s, primary)
+    barrier = current_barrier(s)
+    return _pass_barrier(s, primary, barrier) if barrier and is_lossless(s, primary) else s
+
+
+def is_lossless(s: Situation, primary: ServerStatus) -> bool:
+    semi_sync = primary.semi_sync
+    return not s.state.degraded and semi_sync.source_lossless and semi_sync.wait_count == s.settings.acks
+
+
+def new_round(s: Situation, **changes: object) -> Situation:
+    return s.storing(barrier_round=s.state.barrier_round + 1, **changes)
+
+
+def _review_members(s: Situation) -> Situation:
+    wanted = wanted_ackers(s)
+    ackers = dict(s.state.ackers)
+    protected = s.state.protected
+    for name in ackers.keys() - set(s.others):
+        # Taken out of the settings. Whether it still acknowledges shows in the primary's client count.
+        ackers[name] = Acker(standing="leaving")
+    for name in s.others:
+        status, acker = s.settled(name), ackers.get(name)
+        if status is None:
+            continue
+        acknowledging = status.can_acknowledge and s.follows_primary(status)
+        if acker is None:
+            protected = protected and not acknowledging
+            if acknowledging or (name in wanted and s.primary):
+                ackers[name] = Acker()
+        elif name not in wanted and not acknowledging:
+            ackers[name] = Acker(standing="leaving", boot=acker.boot if is_proven(s, name) else None)
+        elif not is_proven(s, name) or (acker.standing == "leaving" and s.primary):
+            ackers[name] = Acker()
+    if ackers == s.state.ackers:
+        return s
+    return new_round(s, ackers=ackers, protected=protected)
+
+
+def _review_semi_sync(s: Situation, primary: ServerStatus) -> Situation:
+    """Protection is observed, not believed."""
+    semi_sync = primary.semi_sync
+    counter_moved = semi_sync.unacknowledged_commits != s.state.unacknowledged_commits
+    if primary.read_only and not s.primary_is_open:
+        # It has taken no client's write since it started, so the ackers still hold them all.
+        return new_round(s, unacknowledged_commits=semi_sync.unacknowledged_commits) if counter_moved else s
+    stranger = semi_sync.clients > len(s.state.ackers)
+    doubt = not is_lossless(s, primary) or stranger
+    if (counter_moved and not doubt) or (doubt and (s.state.protected or current_barrier(s))):
+        return new_round(s, protected=False, unacknowledged_commits=semi_sync.unacknowledged_commits)
+    return s
+
+
+def _review_degrade(s: Situation, primary: ServerStatus) -> Situation:
+    if s.state.degraded:
+        blocks = s.settings.without_ackers == "block" and s.state.journal_epoch > 0
+        enough = len([name for name in connected_ackers(s) if _keeps_up(s, name)]) >= s.settings.acks
+        return new_round(s, degraded=False) if primary.semi_sync.installed and (enough or blocks) else s
+    if s.settings.without_ackers == "degrade" and commits_have_waited(s) >= s.settings.degrade_after:
+        return new_round(s, degraded=True, protected=False)
+    return s
+
+
+def commits_have_waited(s: Situation) -> float:
+    track = s.snapshot.servers[s.state.primary or ""]
+    if track.status is None or track.last is None or track.waiting_since is None:
+        return 0.0
+    return track.last.answered_at - track.waiting_since
+
+
+def _keeps_up(s: Situation, name: str) -> bool:
+    """Waiting for this replica would not hold commits up."""
+    track, primary = s.snapshot.servers[name], s.snapshot.servers[s.state.primary or ""]
+    status = s.settled(name)
+    if status is None or primary.previous is None:
+        return False
+    heard_lately = s.snapshot.now - track.quiet_since < s.settings.failure_timeout / 2
+    return heard_lately and s.clean_received(name, status).reaches(primary.previous.status.executed)
+
+
+def current_barrier(s: Situation) -> Barrier | None:
+    barrier = s.snapshot.barrier
+    if barrier and (barrier.epoch, barrier.round) == (s.state.epoch, s.state.barrier_round):
+        return barrier
+    return None
+
+
+def _pass_barrier(s: Situation, primary: ServerStatus, barrier: Barrier) -> Situation:
+    sample = s.snapshot.servers[s.state.primary or ""].last
+    if sample is None or sample.asked_at < barrier.committed_at:
+        return s  # Semi-sync has to be seen on after the barrier too.
+    holders = {
+        name: status
+        for name, status in s.replicas()
+        if s.settled(name)
+        and (acker := s.state.ackers.get(name))
+        and acker.standing != "leaving"
+        and status.semi_sync.replica_on
+        and s.snapshot.servers[name].lost_ground_at is None
+        and s.clean_received(name, status).reaches(barrier.position)
+    }
+    if len(holders) < s.settings.acks:
+        return s
+    ackers = s.state.ackers | {name: Acker(standing="proven", boot=one.boot) for name, one in holders.items()}
+    staying = {name: acker for name, acker in ackers.items() if acker.standing != "leaving"}
+    if primary.semi_sync.clients > len(staying):
+        return s.storing(ackers=ackers)
+    return s.storing(ackers=staying, protected=True)
+
+
+def row_to_commit(s: Situation) -> CommitRow | None:
+    """The journal row once per epoch, and a barrier whenever something waits for one."""
+    primary, name = s.settled(s.state.primary), s.state.primary
+    if primary is None or name is None or (primary.read_only and _is_applying(primary)):
+        return None
+    if not (is_lossless(s, primary) if not s.state.degraded else not primary.semi_sync.source_on):
+        return None
+    row = CommitRow(name, s.state.epoch, s.state.barrier_round, s.state.journal_epoch < s.state.epoch)
+    if row.is_journal:
+        return row if not (primary.read_only and s.primary_is_open) else None
+    if s.state.degraded or len(connected_ackers(s)) < s.settings.acks:
+        return None
+    if commits_have_waited(s) >= _NUDGE_AFTER_POLLS * s.settings.poll_interval:
+        return row
+    unsettled = any(acker.standing != "proven" for acker in s.state.ackers.values())
+    wanted = (unsettled or not s.state.protected) and primary.semi_sync.clients <= len(s.state.ackers)
+    return row if wanted and not primary.read_only and current_barrier(s) is None else None
+
+
+def _is_applying(status: ServerStatus) -> bool:
+    return status.source is not None and (status.source.applier_running or status.source.receiver != "stopped")

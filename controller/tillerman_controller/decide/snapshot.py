@@ -1,0 +1,100 @@
+"""One moment's knowledge of a cluster. Times are the controller's monotonic clock unless named `wall`."""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ServerError, ServerStatus
+from tillerman_core.route import Report
+
+
+@dataclass(frozen=True)
+class Sample:
+    asked_at: float
+    answered_at: float
+    status: ServerStatus
+
+
+@dataclass(frozen=True)
+class Track:
+    """A server's latest answers, and what has stayed the same across them."""
+
+    # The latest answer and the one before, kept when the server stops answering.
+    last: Sample | None = None
+    previous: Sample | None = None
+    # Set when the latest attempt failed.
+    failure: ServerError | None = None
+    failing_since: float = 0.0
+    asked_at: float | None = None
+    # Since when, in an unbroken run of answers, the receiver has heard nothing.
+    quiet_since: float = 0.0
+    # Since when commits have waited and none has been acknowledged.
+    waiting_since: float | None = None
+    # Since when there has been a backlog and nothing has been applied.
+    stuck_since: float | None = None
+    # When the server was last found to hold less than it had before.
+    lost_ground_at: float | None = None
+
+    @property
+    def status(self) -> ServerStatus | None:
+        return self.last.status if self.last and not self.failure else None
+
+    def failed(self, asked_at: float, failure: ServerError) -> "Track":
+        since = self.failing_since if self.failure else asked_at
+        return replace(self, failure=failure, failing_since=since, asked_at=asked_at)
+
+    def answered(self, sample: Sample, longest_gap: float) -> "Track":
+        now, status = sample.answered_at, sample.status
+        before = self.status if self.last and now - self.last.answered_at <= longest_gap else None
+        quiet = bool(before and before.source and status.source and before.source.progress == status.source.progress)
+        acknowledged = status.semi_sync.acknowledged_commits
+        still_waiting = before is not None and before.semi_sync.acknowledged_commits == acknowledged
+        still_stuck = before is not None and before.executed == status.executed
+        same_kind = self.last is not None and self.last.status.flavor == status.flavor
+        lost_ground = self.last and same_kind and not status.received.reaches(self.last.status.received)
+        return Track(
+            last=sample,
+            previous=self.last if same_kind else None,
+            asked_at=sample.asked_at,
+            quiet_since=self.quiet_since if quiet else now,
+            waiting_since=_since(self.waiting_since, now, status.semi_sync.waiting_commits > 0, still_waiting),
+            stuck_since=_since(self.stuck_since, now, not status.executed.reaches(status.received), still_stuck),
+            lost_ground_at=now if lost_ground else self.lost_ground_at,
+        )
+
+
+def _since(since: float | None, now: float, holds: bool, unchanged: bool) -> float | None:
+    if not holds:
+        return None
+    return since if since is not None and unchanged else now
+
+
+@dataclass(frozen=True)
+class AgentSighting:
+    report: Report
+    heard_at: float
+    connected: bool = True
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """A row that was committed on the primary."""
+
+    round: int
+    epoch: int
+    committed_at: float
+    position: GtidSet
+    is_journal: bool = False
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    now: float
+    wall: datetime
+    servers: dict[str, Track]
+    agents: dict[str, AgentSighting] = field(default_factory=dict)
+    # Servers that a change may be reaching, or whose latest answer is older than the last change.
+    changing: frozenset[str] = frozenset()
+    barrier: Barrier | None = None
+    # Why the last repair of a server failed.
+    repair_errors: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Keeps a current picture of the servers and the agents."""
