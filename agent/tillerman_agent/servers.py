@@ -1,0 +1,57 @@
+"""The agent's own view of a cluster's database servers."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from tillerman_agent.policy.lag import Sighting
+from tillerman_core.observation import ServerError
+from tillerman_core.route import Route
+from tillerman_core.settings.agent import AgentClusterSettings
+from tillerman_core.settings.values import Address
+from tillerman_mysql.connection import Login
+from tillerman_mysql.heartbeat import HeartbeatReader
+from tillerman_service.tasks import first_of, now
+
+_LONGEST_INTERVAL = 0.5
+
+
+def reading_interval(route: Route) -> float:
+    return min(_LONGEST_INTERVAL, route.limits.max_lag / 5, route.failure_timeout / 5)
+
+
+def what_is_watched(route: Route) -> object:
+    """When this changes, the watchers have to start afresh."""
+    servers = {name: (server.host, server.port) for name, server in route.servers.items()}
+    return servers, route.heartbeat_table, reading_interval(route), route.failure_timeout
+
+
+async def watch(
+    route: Route,
+    settings: AgentClusterSettings,
+    sightings: dict[str, Sighting],
+    heartbeat_is_stale: Callable[[], bool],
+    on_reading: Callable[[], None],
+) -> None:
+    interval = reading_interval(route)
+
+    async def watch_one(name: str) -> None:
+        server = route.servers[name]
+        login = Login(Address(server.host, server.port), settings.user, settings.password.get_secret_value())
+        reader = HeartbeatReader(login, route.heartbeat_table, timeout=max(1.0, route.failure_timeout))
+        try:
+            while True:
+                try:
+                    reading = await reader.read(ask_replica=heartbeat_is_stale())
+                    sightings[name] = sightings[name].after(reading, now())
+                except ServerError as error:
+                    sightings[name] = replace(sightings[name], error=error)
+                on_reading()
+                # All servers are read on the same tick, so that their rows can be compared.
+                await asyncio.sleep(interval - (now() + 0.002) % interval + 0.002)
+        finally:
+            reader.close()
+
+    sightings.clear()
+    sightings.update({name: Sighting() for name in route.servers})
+    await first_of(*map(watch_one, route.servers))

@@ -1,0 +1,1 @@
+"""The HAProxy driver. Internal."""

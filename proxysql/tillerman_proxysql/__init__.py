@@ -1,0 +1,1 @@
+"""The ProxySQL driver. Internal."""
