@@ -1,0 +1,1 @@
+"""The `tillerman` command. Internal."""

@@ -1,0 +1,3 @@
+from tillerman_cli.main import main
+
+main()

@@ -1,0 +1,163 @@
+"""`tillerman lab` and `tillerman demo`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from tillerman_core.errors import TillermanError, UsageError
+
+if TYPE_CHECKING:
+    from tillerman_lab.model import Lab, Options
+
+lab = typer.Typer(help="A real cluster in network namespaces, to try things on. Needs root.", no_args_is_help=True)
+
+Flavor = Literal["mariadb", "mysql"]
+ProxyName = Literal["proxysql", "maxscale", "haproxy"]
+Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The lab's own folder.")]
+Database = Annotated[Flavor | None, typer.Option(help="By default mariadb, or mysql with --mysql-home.")]
+MysqlHome = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder that holds MySQL's bin/mysqld.")]
+Proxy = Annotated[ProxyName | None, typer.Option(help="By default proxysql if it is on PATH, else haproxy.")]
+Timing = Annotated[Literal["fast", "steady"], typer.Option()]
+NodeName = Annotated[str, typer.Argument(metavar="NODE")]
+
+
+def _options(database: Flavor | None, mysql_home: Path | None, proxy: ProxyName | None) -> "Options":
+    from tillerman_lab import programs
+    from tillerman_lab.model import Options
+
+    if proxy == "maxscale":
+        raise UsageError("there is no MaxScale driver yet; use --proxy proxysql or --proxy haproxy")
+    programs.require_root()
+    # Ending by an exception takes a half-built or temporary lab down again.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    flavor = database or ("mysql" if mysql_home else "mariadb")
+    return Options(database=flavor, proxy=programs.choose_proxy(proxy, print))
+
+
+def _load(folder: Path) -> "Lab":
+    from tillerman_lab import programs
+    from tillerman_lab.model import Lab
+
+    programs.require_root()
+    return Lab.load(folder)
+
+
+def demo(database: Database = None, mysql_home: MysqlHome = None, proxy: Proxy = None) -> None:
+    """Break a lab cluster five ways under load, and account for every write. Needs root."""
+    from tillerman_cli import demo_view
+    from tillerman_lab.measure import fresh_lab
+
+    options = _options(database, mysql_home, proxy)
+    print(f"Starting a lab: 3 {options.database} servers, 2 hosts with {options.proxy} and keepalived.", flush=True)
+    with fresh_lab(options, mysql_home, print) as started:
+        demo_view.show(started)
+
+
+@lab.command()
+def up(
+    folder: Folder,
+    database: Database = None,
+    mysql_home: MysqlHome = None,
+    proxy: Proxy = None,
+    servers: Annotated[int, typer.Option(min=2, max=9)] = 3,
+    proxies: Annotated[int, typer.Option(min=1, max=9)] = 2,
+    controllers: Annotated[int, typer.Option(min=1, max=1)] = 1,
+    timing: Timing = "fast",
+    alert_url: Annotated[str | None, typer.Option(metavar="URL", help="An Apprise URL for the alerts.")] = None,
+) -> None:
+    """Start a lab, and return when it is ready for a failover."""
+    from tillerman_lab import lifecycle
+
+    sizes = {"servers": servers, "proxies": proxies, "timing": timing, "alert_url": alert_url}
+    started = lifecycle.up(folder, _options(database, mysql_home, proxy).model_copy(update=sizes), mysql_home)
+    print(f"The lab is ready; {started.folder / 'lab.json'} describes it. To look at it, run")
+    print(f"  tillerman lab exec --dir {started.folder} client -- tillerman status")
+
+
+@lab.command()
+def start(folder: Folder, node: NodeName) -> None:
+    """Start whatever of a node is not running."""
+    from tillerman_lab import lifecycle
+
+    lifecycle.start(_load(folder), node)
+
+
+@lab.command()
+def fault(
+    folder: Folder,
+    kind: Annotated[Literal["kill", "freeze", "cut", "errant"], typer.Argument()],
+    node: NodeName,
+    process: Annotated[str | None, typer.Option(help="For kill and freeze; by default the node's main one.")] = None,
+    peers: Annotated[list[str] | None, typer.Option("--from", help="For cut; by default from everyone.")] = None,
+) -> None:
+    """Kill or freeze a process, cut a node off, or plant an errant transaction."""
+    from tillerman_lab import faults
+
+    running = _load(folder)
+    if kind == "cut":
+        faults.cut(running, node, peers or ())
+    elif kind == "errant":
+        faults.plant_errant(running, node)
+    else:
+        (faults.kill if kind == "kill" else faults.freeze)(running, node, process)
+
+
+@lab.command()
+def heal(folder: Folder) -> None:
+    """Mend every link and thaw every process."""
+    from tillerman_lab import faults
+
+    faults.heal(_load(folder))
+
+
+@lab.command("exec", context_settings={"ignore_unknown_options": True})
+def execute(
+    folder: Folder, node: NodeName, command: Annotated[list[str], typer.Argument(metavar="COMMAND...")]
+) -> None:
+    """Run a command on a node, or on `client`, with TILLERMAN_URL and TILLERMAN_TOKEN set."""
+    from tillerman_lab.network import inside
+
+    running = _load(folder)
+    search = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+    environment = os.environ | {"TILLERMAN_URL": running.api[0], "TILLERMAN_TOKEN": running.token, "PATH": search}
+    with inside(running.client_netns if node == "client" else running.node(node).netns):
+        try:
+            os.execvpe(command[0], command, environment)
+        except OSError as error:
+            raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
+
+
+@lab.command()
+def down(folder: Folder) -> None:
+    """End the lab's processes, and remove its namespaces and files."""
+    from tillerman_lab import lifecycle
+
+    print("The lab is gone." if lifecycle.down(folder) else f"There is no lab in {folder}.")
+
+
+@lab.command()
+def measure(
+    scenario: Annotated[Literal["kill-primary", "kill-proxy", "switchover"], typer.Argument()],
+    runs: Annotated[int, typer.Option(min=1, max=1000)] = 20,
+    database: Database = None,
+    mysql_home: MysqlHome = None,
+    proxy: Proxy = None,
+    timing: Timing = "fast",
+) -> None:
+    """Time the outage that a fault causes under load, on a fresh lab for each run."""
+    from tillerman_lab import measure
+
+    options = _options(database, mysql_home, proxy).model_copy(update={"timing": timing})
+    results = []
+    for number in range(1, runs + 1):
+        with measure.fresh_lab(options, mysql_home, print) as started:
+            results.append(measure.run_once(started, scenario))
+        print(f"run {number}: {measure.describe(results[-1])}", flush=True)
+    print(f"{scenario}, {options.database} behind {options.proxy}, {timing} timing, {measure.summarise(results)}")
+    if not all(result.account.balances for result in results):
+        raise TillermanError("a write was lost or doubled")

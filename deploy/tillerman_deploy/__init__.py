@@ -1,0 +1,1 @@
+"""What goes onto hosts: accounts, option files and proxy settings. Internal."""

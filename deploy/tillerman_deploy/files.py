@@ -1,0 +1,26 @@
+"""Renders the set-up files that a cluster needs. The lab runs on these same files."""
+
+import re
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from tillerman_mysql.connection import quote
+
+
+def _double_quoted(value: object) -> str:
+    """A string for an option file or for ProxySQL's settings."""
+    return '"' + re.sub(r'(["\\])', r"\\\1", str(value)).replace("\n", "\\n") + '"'
+
+
+_templates = Environment(
+    loader=PackageLoader(__package__),
+    undefined=StrictUndefined,
+    keep_trailing_newline=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters |= {"sql": quote, "quoted": _double_quoted}
+
+
+def render(name: str, **values: object) -> str:
+    return _templates.get_template(f"{name}.j2").render(values)

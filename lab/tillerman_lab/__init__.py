@@ -1,0 +1,1 @@
+"""Real clusters in network namespaces, their faults, the checking client and the demo. Internal."""

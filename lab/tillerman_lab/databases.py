@@ -1,0 +1,97 @@
+"""A lab's database servers, each with its pt-heartbeat."""
+
+import shutil
+from pathlib import Path
+
+from tillerman_deploy.files import render
+from tillerman_lab import access
+from tillerman_lab.model import Lab
+from tillerman_lab.programs import run
+from tillerman_mysql.connection import quote
+
+# Small enough for several labs on one machine. Paths are relative to the data folder.
+_LIGHT = """
+user = root
+socket = mysql.sock
+pid_file = server.pid
+skip_name_resolve = ON
+performance_schema = OFF
+innodb_buffer_pool_size = 64M
+innodb_log_buffer_size = 4M
+innodb_use_native_aio = OFF
+max_connections = 300
+"""
+_LIGHT_BY_FLAVOR = {
+    "mysql": "innodb_redo_log_capacity = 32M\nmysqlx = OFF\n",
+    "mariadb": "innodb_log_file_size = 32M\n",
+}
+LEDGER = (
+    "CREATE TABLE app.ledger (id BIGINT UNSIGNED AUTO_INCREMENT PRIMARY KEY,"
+    " run BIGINT NOT NULL, number BIGINT NOT NULL) ENGINE=InnoDB"
+)
+
+
+def prepare(lab: Lab) -> None:
+    """Initialise one data folder with every account in it, and copy it for each server."""
+    seed = lab.folder / "seed"
+    (seed / "tmp").mkdir(parents=True)
+    (seed / "init.sql").write_text(_first_statements(lab))
+    (seed / "my.cnf").write_text("[mysqld]\n" + _own_options(lab, seed))
+    if lab.options.database == "mysql":
+        options = ["--initialize-insecure", "--skip-log-bin", f"--init-file={seed / 'init.sql'}"]
+        run(lab.programs["mysqld"], f"--defaults-file={seed / 'my.cnf'}", *options)
+        (seed / "data" / "auto.cnf").unlink()
+    else:
+        options = ["--force", "--skip-name-resolve", "--skip-test-db", f"--extra-file={seed / 'init.sql'}"]
+        run(lab.programs["mariadb-install-db"], f"--defaults-file={seed / 'my.cnf'}", *options)
+    for number, name in enumerate(lab.names("database"), start=1):
+        folder = lab.folder / name
+        shutil.copytree(seed / "data", folder / "data")
+        (folder / "tmp").mkdir()
+        required = render("server.cnf", flavor=lab.options.database, server_id=number)
+        (folder / "my.cnf").write_text(required + _own_options(lab, folder))
+        account = lab.accounts["heartbeat"]
+        (folder / "heartbeat.cnf").write_text(f"[client]\nuser = {account.user}\npassword = {account.password}\n")
+    shutil.rmtree(seed)
+
+
+def _own_options(lab: Lab, folder: Path) -> str:
+    return f'{_LIGHT}{_LIGHT_BY_FLAVOR[lab.options.database]}datadir = "{folder}/data"\ntmpdir = "{folder}/tmp"\n'
+
+
+def _first_statements(lab: Lab) -> str:
+    accounts = render(
+        "accounts.sql",
+        flavor=lab.options.database,
+        controller=lab.accounts["tillerman"],
+        agent=lab.accounts["agent"],
+        monitor=lab.accounts["monitor"],
+        heartbeat=lab.accounts["heartbeat"],
+        replication=[lab.accounts[f"repl_{name}"] for name in lab.names("database")],
+    )
+    # While MariaDB initialises, it checks no privileges and so manages no accounts until they are loaded.
+    return f"""FLUSH PRIVILEGES;
+{accounts}
+CREATE DATABASE app;
+{LEDGER};
+CREATE USER app@'%' IDENTIFIED BY {quote(lab.app.password)};
+GRANT ALL ON app.* TO app@'%';
+CREATE USER admin@'%' IDENTIFIED BY {quote(lab.admin.password)};
+GRANT ALL ON *.* TO admin@'%' WITH GRANT OPTION;
+"""
+
+
+def server_command(lab: Lab, name: str) -> list[str | Path]:
+    program = lab.programs["mysqld" if lab.options.database == "mysql" else "mariadbd"]
+    return [program, f"--defaults-file={lab.folder / name / 'my.cnf'}"]
+
+
+def heartbeat_command(lab: Lab, name: str) -> list[str | Path]:
+    options = "--no-version-check --update --replace --utc --check-read-only --interval 0.1 --host 127.0.0.1"
+    table = "--database meta --table heartbeat --defaults-file heartbeat.cnf --sentinel heartbeat.stop"
+    return [lab.programs["pt-heartbeat"], *options.split(), *table.split(), "--port", str(lab.nodes[name].port)]
+
+
+def open_first_primary(lab: Lab) -> None:
+    """The controller finds the one writable server, and attaches the others to it."""
+    access.sql(lab, lab.names("database")[0], "SET GLOBAL read_only = 0")

@@ -1,0 +1,197 @@
+"""Brings a lab up, restarts its nodes, and takes it down."""
+
+import re
+import shutil
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from tillerman_core.errors import TillermanError, UsageError
+from tillerman_keepalived.track import track_path
+from tillerman_lab import access, databases, model, network, processes, programs, relay, settings
+from tillerman_lab.model import Lab, Options
+from tillerman_lab.processes import pid_of, wait_for
+
+# Written first, so that `down` knows the folder for a lab's even after a crash.
+PLAN_FILE = "plan.json"
+_OWN_ENTRY = re.compile(r"(db|proxy|ctl)\d+|seed|(lab|plan)\.json(\.new)?")
+_TILLERMAN = (sys.executable, "-m", "tillerman_cli")
+
+
+def up(folder: Path, options: Options, mysql_home: Path | None = None, say: Callable[[str], None] = print) -> Lab:
+    """Returns when the cluster is ready for a failover. A lab that fails to start is removed."""
+    folder = folder.resolve()
+    programs.require_root()
+    _check_folder(folder)
+    _check_alert_url(options.alert_url)
+    lab = model.plan(folder, options, programs.find(options.database, options.proxy, mysql_home, say))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    except OSError as error:
+        raise UsageError(f"cannot make {folder}: {error.strerror}; choose another --dir") from None
+    try:
+        lab.write(PLAN_FILE)
+        _build(lab)
+        wait_until_ready(lab)
+        lab.write("lab.json")
+    except BaseException:
+        down(folder)
+        raise
+    return lab
+
+
+def _check_folder(folder: Path) -> None:
+    if not re.fullmatch(r"[\w/.+=~-]+", str(folder)):
+        raise UsageError("the lab's programs cannot take spaces or signs in a path; choose a plainer --dir")
+    if network.namespaces(folder) or (folder / PLAN_FILE).exists():
+        raise UsageError(f"{folder} has a lab already; remove it with `tillerman lab down --dir {folder}`")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} is not an empty folder; choose a new one, since `lab down` removes it")
+
+
+def _check_alert_url(url: str | None) -> None:
+    if url is not None:
+        from tillerman_service.chat import Chat
+
+        try:
+            Chat([url])
+        except UsageError:
+            raise UsageError("--alert-url is not a URL that Apprise accepts, such as json://HOST:PORT/PATH") from None
+
+
+def _build(lab: Lab) -> None:
+    network.create(lab)
+    for name in lab.names("proxy"):
+        settings.write_proxy_host(lab, name)
+        _start_if_stopped(lab, name, "proxy")
+    settings.write_controller(lab, "ctl1")
+    databases.prepare(lab)
+    for name in lab.names("database"):
+        _start_if_stopped(lab, name, "database")
+    if relay.is_needed(lab.options.alert_url):
+        processes.spawn(
+            lab.folder / "ctl1" / "relay.pid", [sys.executable, "-m", relay.__name__, lab.folder / PLAN_FILE]
+        )
+    for name in lab.names("database"):
+        start(lab, name)
+    databases.open_first_primary(lab)
+    start(lab, "ctl1")
+    for name in lab.names("proxy"):
+        _start_if_stopped(lab, name, "agent")
+    # Started any sooner, keepalived would move the address about while the agents raise their claims.
+    _wait_while_running(lab, "the agents", lambda: _hosts_are_fit(lab), unstarted="keepalived")
+    for name in lab.names("proxy"):
+        start(lab, name)
+
+
+def start(lab: Lab, name: str) -> None:
+    """Start whatever of this node is not running."""
+    node = lab.node(name)
+    for process in node.pidfiles:
+        _start_if_stopped(lab, name, process)
+        # pt-heartbeat gives up if its server is not there yet.
+        if process == "database":
+            wait_for(f"{name} to start", lambda: not pid_of(node, "database") or _accepts_clients(lab, name))
+            _check_running(lab, name, process)
+
+
+def _accepts_clients(lab: Lab, name: str) -> bool:
+    """Asked from inside the node, so that it works across a fault of the network too."""
+    inner = lab.model_copy(update={"client_netns": lab.nodes[name].netns})
+    access.connect(inner, "127.0.0.1", lab.nodes[name].port or 0, lab.admin).close()
+    return True
+
+
+def _start_if_stopped(lab: Lab, name: str, process: str) -> None:
+    node = lab.nodes[name]
+    if pid_of(node, process):
+        return
+    if process == "keepalived":
+        _clear_after_keepalived(lab, name)
+    processes.start(node, process, _command(lab, name, process))
+
+
+def _clear_after_keepalived(lab: Lab, name: str) -> None:
+    """A killed keepalived leaves its pidfiles, on which the next one would give up."""
+    for pidfile in (lab.folder / name).glob("keepalived-*.pid"):
+        pidfile.unlink()
+
+
+def _command(lab: Lab, name: str, process: str) -> list[str | Path]:
+    folder = lab.folder / name
+    match process:
+        case "database":
+            return databases.server_command(lab, name)
+        case "heartbeat":
+            return databases.heartbeat_command(lab, name)
+        case "proxy" if lab.options.proxy == "proxysql":
+            places: list[str | Path] = ["-c", folder / "proxysql.cnf", "-D", folder / "proxysql"]
+            return [lab.programs["proxysql"], "--no-version-check", "-f", *places]
+        case "proxy":
+            return [lab.programs["haproxy"], "-db", "-f", folder / "haproxy.cfg"]
+        case "keepalived":
+            pidfiles: list[str | Path] = ["-p", folder / "keepalived-parent.pid", "-r", folder / "keepalived-vrrp.pid"]
+            flags = ["--dont-fork", "--dont-respawn", "--vrrp", "--log-console", "--no-syslog"]
+            return [lab.programs["keepalived"], *flags, "-f", folder / "keepalived.conf", *pidfiles]
+        case _:
+            return [*_TILLERMAN, process, "--config", folder / f"{process}.toml"]
+
+
+def _check_running(lab: Lab, name: str, process: str) -> None:
+    if not pid_of(lab.nodes[name], process):
+        raise TillermanError(f"the {process} of {name} has stopped:\n{processes.log_tail(lab.nodes[name], process)}")
+
+
+def wait_until_ready(lab: Lab) -> None:
+    _wait_while_running(lab, "the lab to be ready", lambda: _is_ready(lab))
+
+
+def _wait_while_running(lab: Lab, what: str, look: Callable[[], bool], unstarted: str = "") -> None:
+    """A process that has stopped ends the wait at once, with the end of its log."""
+    expected = [(name, one) for name, node in lab.nodes.items() for one in node.pidfiles if one != unstarted]
+    wait_for(what, lambda: not all(pid_of(lab.nodes[name], one) for name, one in expected) or look(), pause=0.1)
+    for name, process in expected:
+        _check_running(lab, name, process)
+
+
+def _hosts_are_fit(lab: Lab) -> bool:
+    tracks = [track_path(lab.folder / name / "run") for name in lab.names("proxy")]
+    if not all(track.exists() and int(track.read_text()) > 0 for track in tracks):
+        raise TillermanError(f"a proxy host is not fit for the address: {access.status(lab)['problems']}")
+    return True
+
+
+def _is_ready(lab: Lab) -> bool:
+    cluster = access.status(lab)
+    if not cluster["failover_ready"]["ready"]:
+        raise TillermanError("; ".join(cluster["failover_ready"]["reasons"] + cluster["problems"]))
+    replicas = [name for name in lab.names("database") if name != cluster["primary"]]
+    routed = [one for one in cluster["agents"] if (one["writer"], one["readers"]) == (cluster["primary"], replicas)]
+    ackers = [server["name"] for server in cluster["servers"] if server["acker"]]
+    if len(routed) < lab.options.proxies or ackers != replicas or access.holder(cluster) is None:
+        raise TillermanError(f"ackers {ackers}, agents {cluster['agents']}, problems {cluster['problems']}")
+    _hosts_are_fit(lab)
+    with access.connect(lab, lab.vip, lab.write_port, lab.app) as connection:
+        return bool(access.execute(connection, "SELECT COUNT(*) FROM app.ledger WHERE id = 0"))
+
+
+def down(folder: Path) -> bool:
+    """End every process in the lab's namespaces, and remove those and its files. False if there was none."""
+    folder = folder.resolve()
+    programs.require_root()
+    namespaces = network.namespaces(folder)
+    # Frozen first, so that no part of the lab reacts to the end of another.
+    processes.send(processes.pids_in(namespaces), signal.SIGSTOP)
+    processes.kill_all_in(namespaces)
+    for namespace in namespaces:
+        programs.run(programs.which("ip") or "ip", "netns", "delete", namespace.name)
+    if not (folder / PLAN_FILE).exists():
+        return bool(namespaces)
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == PLAN_FILE):
+        if _OWN_ENTRY.fullmatch(entry.name):
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    if not any(folder.iterdir()) and not folder.is_mount():
+        folder.rmdir()
+    return True

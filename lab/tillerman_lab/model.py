@@ -1,0 +1,143 @@
+"""A lab's description, which is also its `lab.json`."""
+
+import hashlib
+import secrets
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from tillerman_core.errors import UsageError
+from tillerman_core.gtid import Flavor
+from tillerman_core.settings.values import TimingName
+
+ProxyKind = Literal["proxysql", "haproxy"]
+NodeKind = Literal["database", "proxy", "controller"]
+
+SUBNET = "10.77.0"
+CLIENT_ADDRESS = f"{SUBNET}.41"
+API_PORT = 7480
+WRITER_HOSTGROUP, READER_HOSTGROUP = 10, 20
+PROXY_ADMIN_PORT = 6032
+# In the order in which a node starts them.
+PROCESSES: dict[NodeKind, tuple[str, ...]] = {
+    "database": ("database", "heartbeat"),
+    "proxy": ("proxy", "agent", "keepalived"),
+    "controller": ("controller",),
+}
+
+
+class Account(BaseModel):
+    user: str
+    password: str
+
+
+class AppAccount(Account):
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    schema_name: str = Field(default="app", alias="schema")
+
+
+class Node(BaseModel):
+    kind: NodeKind
+    netns: str
+    address: str
+    port: int | None = None
+    pidfiles: dict[str, Path]
+
+
+class Options(BaseModel):
+    database: Flavor = "mariadb"
+    proxy: ProxyKind = "haproxy"
+    servers: int = 3
+    proxies: int = 2
+    timing: TimingName = "fast"
+    alert_url: str | None = None
+
+
+class Lab(BaseModel):
+    cluster: str = "lab"
+    api: list[str]
+    token: str
+    client_netns: str
+    vip: str = f"{SUBNET}.100"
+    write_port: int = 6033
+    read_port: int = 6034
+    app: AppAccount
+    admin: Account
+    nodes: dict[str, Node]
+
+    # The rest is the lab's own business.
+    folder: Path
+    options: Options
+    programs: dict[str, Path]
+    agent_token: str
+    accounts: dict[str, Account]
+
+    def names(self, kind: NodeKind) -> list[str]:
+        return [name for name, node in self.nodes.items() if node.kind == kind]
+
+    def node(self, name: str, kind: NodeKind | None = None) -> Node:
+        choices = self.names(kind) if kind else list(self.nodes)
+        if name not in choices:
+            raise UsageError(f"{name!r} is no {kind or 'node'} of this lab; choose one of {', '.join(choices)}")
+        return self.nodes[name]
+
+    def write(self, name: str) -> None:
+        path = self.folder / f"{name}.new"
+        path.touch(0o600)
+        path.write_text(self.model_dump_json(indent=2, exclude_none=True) + "\n")
+        path.replace(self.folder / name)
+
+    @staticmethod
+    def load(folder: Path) -> "Lab":
+        try:
+            return Lab.model_validate_json((folder / "lab.json").read_bytes())
+        except (OSError, ValidationError):
+            raise UsageError(
+                f"{folder} holds no running lab; start one with `tillerman lab up --dir {folder}`"
+            ) from None
+
+
+def netns_prefix(folder: Path) -> str:
+    """Follows from the folder alone, so that a lab can be removed whatever became of its files."""
+    return f"tm-{hashlib.sha256(bytes(folder)).hexdigest()[:8]}-"
+
+
+def plan(folder: Path, options: Options, programs: dict[str, Path]) -> Lab:
+    prefix = netns_prefix(folder)
+    kinds: list[tuple[NodeKind, str, int, int]] = [
+        ("database", "db", 10, options.servers),
+        ("proxy", "proxy", 20, options.proxies),
+        ("controller", "ctl", 30, 1),
+    ]
+    nodes = {
+        f"{stem}{number}": Node(
+            kind=kind,
+            netns=f"{prefix}{stem}{number}",
+            address=f"{SUBNET}.{base + number}",
+            port=3306 if kind == "database" else None,
+            pidfiles={process: folder / f"{stem}{number}" / f"{process}.pid" for process in PROCESSES[kind]},
+        )
+        for kind, stem, base, count in kinds
+        for number in range(1, count + 1)
+    }
+    users = ["tillerman", "agent", "monitor", "heartbeat", "proxy_admin", "probe"]
+    users += [f"repl_{name}" for name, node in nodes.items() if node.kind == "database"]
+    return Lab(
+        api=[f"http://{nodes['ctl1'].address}:{API_PORT}"],
+        token=secrets.token_hex(16),
+        client_netns=f"{prefix}client",
+        app=AppAccount(user="app", password=secrets.token_hex(12)),
+        admin=_account("admin"),
+        nodes=nodes,
+        folder=folder,
+        options=options,
+        programs=programs,
+        agent_token=secrets.token_hex(16),
+        accounts={user: _account(user) for user in users},
+    )
+
+
+def _account(user: str) -> Account:
+    return Account(user=user, password=secrets.token_hex(12))
