@@ -83,6 +83,7 @@ def summarise(runs: list[Run]) -> str:
     return (
         f"{len(runs)} runs: median outage {statistics.median(outages):.0f} ms ({outages[0]:.0f} to {outages[-1]:.0f}) "
         f"at a median of {statistics.median(run.commits_per_second for run in runs):.0f} commits/s; "
-        f"{sum(run.account.acknowledged for run in runs)} acknowledged, {sum(run.failed_writes for run in runs)} failed, "
+        f"{sum(run.account.acknowledged for run in runs)} acknowledged, "
+        f"{sum(run.failed_writes for run in runs)} failed, "
         f"{sum(len(run.account.lost) for run in runs)} lost, {sum(len(run.account.doubled) for run in runs)} doubled"
     )

@@ -88,7 +88,8 @@ class ProxysqlDriver:
             )
         ours = f"IN ({groups.writer}, {groups.reader})"
         if await self._query(
-            f"SELECT 1 FROM runtime_mysql_replication_hostgroups WHERE writer_hostgroup {ours} OR reader_hostgroup {ours}"
+            "SELECT 1 FROM runtime_mysql_replication_hostgroups"
+            f" WHERE writer_hostgroup {ours} OR reader_hostgroup {ours}"
         ):
             problems.append(
                 f"ProxySQL's monitor moves servers between hostgroups {groups.writer} and {groups.reader} too; "

@@ -1,0 +1,94 @@
+"""Which real programs the tests run against, and labs made of them."""
+
+import os
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tillerman_lab import measure, programs
+from tillerman_lab.model import Options
+
+DATABASES = pytest.StashKey()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--mysql-home", action="append", type=Path, help="a folder with bin/mysqld; may be repeated")
+    parser.addoption("--require-all", action="store_true", help="fail unless the lab can run MariaDB and MySQL 8.4")
+
+
+def pytest_configure(config):
+    found = [programs.find_mysql_home(home, print) for home in config.getoption("--mysql-home") or [None]]
+    databases = {"mariadb": ("mariadb", None)}
+    for home in filter(None, found):
+        databases["mysql" + re.search(r"Ver (\d+\.\d+)", programs.mysql_version(home))[1]] = ("mysql", home)
+    if config.getoption("--require-all"):
+        if "mysql8.4" not in databases:
+            raise pytest.UsageError(f"MySQL 8.4 is required. {programs.HOW_TO_ADD_MYSQL}")
+        if os.geteuid() != 0:
+            raise pytest.UsageError("the lab tests are required, and need root")
+    config.stash[DATABASES] = databases
+
+
+def pytest_generate_tests(metafunc):
+    if "database" in metafunc.fixturenames:
+        cases = [pytest.param(value, id=name) for name, value in metafunc.config.stash[DATABASES].items()]
+        if len(cases) == 1:
+            cases.append(pytest.param(None, id="mysql", marks=pytest.mark.skip(reason=programs.HOW_TO_ADD_MYSQL)))
+        metafunc.parametrize("database", cases)
+
+
+@pytest.fixture(params=["proxysql", "haproxy"])
+def proxy(request):
+    if not programs.which(request.param):
+        pytest.skip(f"{request.param} is not on PATH")
+    return request.param
+
+
+@pytest.fixture
+def as_root():
+    if os.geteuid() != 0:
+        pytest.skip("the lab needs root")
+
+
+@pytest.fixture
+def make_lab(as_root, request):
+    """Starts labs, and removes them afterwards. A failed test shows the daemons' logs."""
+    with ExitStack() as labs:
+
+        def make(database=("mariadb", None), proxy=None, **options):
+            flavor, home = database
+            chosen = Options(database=flavor, proxy=programs.choose_proxy(proxy, print), **options)
+            lab = labs.enter_context(measure.fresh_lab(chosen, home, print))
+            labs.callback(print_logs, lab)
+            return lab
+
+        yield make
+
+
+def print_logs(lab):
+    tracebacks = []
+    for path in sorted([*lab.folder.glob("*/controller.log"), *lab.folder.glob("*/agent.log")]):
+        text = path.read_text()
+        print(f"--- {path}", *text.splitlines()[-60:], sep="\n")
+        tracebacks += [path] if "Traceback" in text else []
+    assert not tracebacks
+
+
+@pytest.fixture
+def lab(make_lab, database):
+    """On each database, behind ProxySQL if it is there."""
+    return make_lab(database)
+
+
+@pytest.fixture
+def routed_lab(make_lab, database, proxy):
+    """On each database, behind each proxy."""
+    return make_lab(database, proxy)
+
+
+@pytest.fixture
+def any_lab(make_lab):
+    """For what depends on neither."""
+    return make_lab()

@@ -1,0 +1,137 @@
+"""What the controller relies on, asked of each real server with no controller running."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from tests.support import stop
+from tillerman_controller.daemon import connect
+from tillerman_controller.decide.errant import against_live_primary
+from tillerman_core.observation import ServerError
+from tillerman_core.settings.controller import ControllerSettings
+from tillerman_core.settings.load import load_settings
+from tillerman_core.settings.values import Address
+from tillerman_lab import access, faults
+from tillerman_lab.network import inside
+from tillerman_mysql.connection import Connection, Login, quote
+from tillerman_mysql.server import Server
+
+INSERT = "INSERT INTO app.ledger (run, number) VALUES (0, 0)"
+
+
+@pytest.fixture
+def settings(lab):
+    stop(lab, "ctl1", "controller")
+    cluster = load_settings(lab.folder / "ctl1" / "controller.toml", ControllerSettings).clusters["lab"]
+    with inside(lab.client_netns):
+        yield cluster.model_copy(update={"failure_timeout": 3})
+
+
+@pytest.fixture
+async def servers(settings):
+    opened = connect("lab", settings)
+    yield opened
+    for server in opened.values():
+        server.close()
+
+
+def login(lab, name, account):
+    return Login(Address(lab.nodes[name].address, 3306), account.user, account.password)
+
+
+async def until(server, holds):
+    async with asyncio.timeout(60):
+        while not holds(status := await server.status()):
+            await asyncio.sleep(0.02)
+    return status
+
+
+async def test_status_and_kinds_of_failure(lab, servers):
+    primary, replica = await servers["db1"].status(), await servers["db2"].status()
+    assert (primary.flavor, primary.server_id, primary.read_only) == (lab.options.database, 1, False)
+    assert (primary.source, primary.journal_epoch) == (None, 1)
+    assert (primary.semi_sync.source_lossless, primary.semi_sync.clients) == (True, 2)
+    assert (replica.read_only, replica.semi_sync.replica_active, replica.semi_sync.source_on) == (True, True, False)
+    source = replica.source
+    assert (source.host, source.origin, source.receiver) == (lab.nodes["db1"].address, primary.origin, "running")
+    assert (source.uses_gtids, source.filtered, source.heartbeat_period) == (True, False, pytest.approx(0.2))
+
+    stop(lab, "db1", "heartbeat")
+    idle = await until(servers["db2"], lambda now: now.executed == now.received)
+    await until(servers["db2"], lambda now: now.source.progress.split(":")[2] != idle.source.progress.split(":")[2])
+
+    async def failure(server):
+        with pytest.raises(ServerError) as caught:
+            await server.status()
+        return caught.value.kind
+
+    assert await failure(Server("lab", replace(login(lab, "db3", lab.app), password="wrong"), 30)) == "denied"
+    faults.freeze(lab, "db3")
+    assert await failure(servers["db3"]) == "silent"
+    stop(lab, "db2", "database")
+    await servers["db2"].idle()
+    assert await failure(servers["db2"]) == "refused"
+
+
+async def test_fence_acknowledges_no_waiting_commit(lab, servers):
+    for name in ("db2", "db3"):
+        assert (await servers[name].stop_receiver()).source.applier_running
+    clients = [await Connection.open(login(lab, "db1", account), 60) for account in (lab.app, lab.admin) * 8]
+    writes = asyncio.gather(*(client.query(INSERT) for client in clients), return_exceptions=True)
+    waiting = f"SELECT COUNT(*) AS n FROM information_schema.PROCESSLIST WHERE INFO = {quote(INSERT)}"
+    while (await asyncio.to_thread(access.sql, lab, "db1", waiting))[0]["n"] < len(clients):
+        await asyncio.sleep(0.02)
+    await until(servers["db1"], lambda now: now.semi_sync.waiting_commits)
+
+    await servers["db1"].fence()
+    assert [type(outcome) for outcome in await writes] == [ServerError] * len(clients)
+    fenced = await servers["db1"].status()
+    assert (fenced.read_only, fenced.semi_sync.source_on, fenced.semi_sync.waiting_commits) == (True, False, 0)
+
+
+async def test_replica_ahead_of_a_waiting_commit_is_not_errant(lab, servers):
+    await servers["db2"].stop_receiver()
+    await servers["db3"].restart_receiver(acknowledge=False)
+    await until(servers["db1"], lambda now: now.semi_sync.waiting_commits)
+    primary = await servers["db1"].status()
+    replica = await until(servers["db3"], lambda now: now.executed.reaches(primary.executed | primary.in_flight))
+    if primary.flavor == "mysql":
+        assert replica.executed - primary.executed
+    assert not against_live_primary(replica.executed, await servers["db1"].status())
+
+
+async def test_revoking_keeps_the_relay_log(lab, servers):
+    with faults.lagging(lab, "db2"):
+        access.sql(lab, "db1", INSERT)
+        written = (await servers["db1"].status()).executed
+        await until(servers["db2"], lambda now: now.received.reaches(written))
+        stop(lab, "db1", "database")
+        stopped = await servers["db2"].stop_receiver()
+        assert not (await servers["db2"].wait_until_applied(stopped.received, 0.1)).executed.reaches(written)
+    assert (await servers["db2"].wait_until_applied(stopped.received, 9)).executed.reaches(written)
+    assert access.sql(lab, "db2", "SELECT COUNT(*) AS n FROM app.ledger") == [{"n": 1}]
+
+
+async def test_change_that_was_given_up_cannot_land_later(lab, servers):
+    stop(lab, "db1", "heartbeat")
+    await servers["db1"].claim()
+    with access.as_admin(lab, "db1") as blocker:
+        access.execute(blocker, "LOCK TABLES app.ledger WRITE")
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.2):
+                await servers["db1"].make_read_only()
+        await servers["db1"].claim()
+        pending = "SELECT ID FROM information_schema.PROCESSLIST WHERE INFO LIKE 'SET GLOBAL%'"
+        assert access.sql(lab, "db1", pending) == []
+    assert not (await servers["db1"].status()).read_only
+
+
+async def test_awkward_password_logs_in_and_replicates(lab, settings, servers):
+    password = "a'b\"c\\d%e/f!g;ü€"
+    access.sql(lab, "db1", f"CREATE USER odd IDENTIFIED BY {quote(password)}", "GRANT REPLICATION SLAVE ON *.* TO odd")
+    (await Connection.open(Login(Address(lab.nodes["db1"].address, 3306), "odd", password), 30)).close()
+    upstream = replace(settings.upstream("db2", "db1"), user="odd", password=password)
+    await servers["db2"].attach(upstream, acknowledge=True, start_applier=True)
+    attached = await until(servers["db2"], lambda now: now.source.receiver == "running" or now.source.receiver_error)
+    assert attached.source.receiver_error == ""

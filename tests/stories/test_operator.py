@@ -1,0 +1,127 @@
+"""What the person on call sees: alerts, the API, and the messages for their mistakes."""
+
+import json
+
+from tests.support import (
+    TILLERMAN,
+    cli,
+    configure,
+    edited,
+    event,
+    events,
+    one_message,
+    post,
+    tillerman,
+    until,
+    until_replaced,
+    webhook,
+)
+from tillerman_lab import access, faults, lifecycle
+from tillerman_lab.processes import wait_for
+
+
+def test_chat_hears_of_each_kind_of_incident_and_no_secret(make_lab):
+    with webhook() as (url, messages):
+        lab = make_lab(alert_url=url)
+
+        def heard(title):
+            return wait_for(title, lambda: [one for one in messages if one["title"] == f"tillerman lab: {title}"])[0]
+
+        holder = access.holder(access.status(lab))
+        faults.kill(lab, holder, "proxy")
+        assert f"{lab.vip} has moved from {holder}" in heard("address moved")["message"]
+        faults.plant_errant(lab, "db3")
+        assert "db3 has errant transactions" in heard("errant transactions")["message"]
+        post(lab, "switchover", to="db3")
+        assert "switchover that lab asked for was refused" in heard("promotion refused")["message"]
+        until(lab, lambda now: now["failover_ready"]["ready"])
+        faults.kill(lab, "db1")
+        assert "failover from db1 to db2" in heard("failover")["message"]
+        assert heard("failover")["type"] == "failure"
+
+    said = json.dumps([messages, access.status(lab), access.get(lab, "/v1/events")])
+    said += "".join(log.read_text() for name in ("controller", "agent") for log in lab.folder.glob(f"*/{name}.log"))
+    secrets = [lab.token, lab.agent_token, url, *(account.password for account in lab.accounts.values())]
+    assert [secret for secret in secrets if secret in said] == []
+
+
+def test_api_needs_a_token_of_the_right_role(any_lab):
+    lab = any_lab
+    calls = [("GET", path) for path in ("clusters", "clusters/lab", "operations/x", "events")]
+    calls += [("POST", f"clusters/lab/{action}") for action in ("switchover", "failover", "servers/db2/errant/repair")]
+    for method, path in calls:
+        for token, status, code in [("x" * 32, 401, "token_unknown"), (lab.agent_token, 403, "role_forbids")]:
+            response = access.call(lab, method, f"/v1/{path}", token=token)
+            assert (response.status_code, response.json()["code"]) == (status, code)
+
+    viewer = "a-token-that-only-reads"
+    with edited(lab, "ctl1", "controller") as settings:
+        settings["api"]["tokens"].append({"name": "dashboard", "role": "viewer", "token": viewer})
+    lifecycle.wait_until_ready(lab)
+    assert access.call(lab, "GET", "/v1/clusters/lab", token=viewer).status_code == 200
+    assert access.call(lab, "POST", "/v1/clusters/lab/switchover", token=viewer).status_code == 403
+
+    wrong = tillerman("lab", "exec", "--dir", lab.folder, "client", "env", "TILLERMAN_TOKEN=nope", *TILLERMAN, "status")
+    assert "check TILLERMAN_TOKEN" in one_message(wrong, 2)
+    assert access.status(lab)["epoch"] == 1
+
+
+def test_bad_requests_get_problem_documents(any_lab):
+    lab = any_lab
+    for response, status, code in [
+        (access.call(lab, "GET", "/v1/clusters/nope"), 404, "unknown_cluster"),
+        (access.call(lab, "GET", "/v1/operations/nope"), 404, "unknown_operation"),
+        (access.call(lab, "GET", "/v1/nope"), 404, "not_found"),
+        (access.call(lab, "GET", "/v1/events?limit=0"), 422, "invalid_request"),
+        (post(lab, "failover", accept_data_loss="yes"), 422, "invalid_request"),
+        (post(lab, "switchover", to="db2", accept_errant="junk"), 422, "invalid_gtid_set"),
+        (post(lab, "servers/db2/errant/repair", gtids="0-1-1"), 409, "nothing_to_repair"),
+        (post(lab, "switchover", accept_errant="," * 2**20), 413, "request_too_large"),
+    ]:
+        assert (response.status_code, response.json()["code"]) == (status, code)
+        assert response.headers["content-type"] == "application/problem+json"
+
+
+def test_status_and_history_outlive_the_controller(any_lab):
+    lab = any_lab
+    faults.kill(lab, "db1")
+    primary = until_replaced(lab, "db1")["primary"]
+    configure(lab)
+    assert f"primary {primary}, epoch 2" in cli(lab, "status").stdout
+    document = json.loads(cli(lab, "status", "lab", "--json").stdout)
+    assert [one["reachable"] for one in document["servers"]] == [False, True, True]
+
+    everything = access.get(lab, "/v1/events")["events"]
+    paged, page = [], {"next": everything[0]["id"] + 1}
+    while page["next"]:
+        page = access.get(lab, f"/v1/events?limit=2&before={page['next']}")
+        paged += page["events"]
+    assert paged == everything
+    assert len(events(lab, "failover")) == 1
+
+
+def test_wrong_database_password_is_one_message_and_no_failover(lab):
+    configure(lab, password="not-the-password")
+    event(lab, "login_refused")
+    [problem] = until(lab, lambda now: now["problems"])["problems"]
+    assert "db1, db2, db3 refused the account 'tillerman'" in problem
+    assert "check user and password in [clusters.lab]" in problem
+    log = (lab.folder / "ctl1" / "controller.log").read_text()
+    assert log.count("Access denied") == 1
+    assert "not-the-password" not in log
+    assert post(lab, "failover").json()["code"] == "primary_alive"
+
+
+def test_wrong_secrets_of_an_agent_are_one_message_each(any_lab):
+    lab = any_lab
+    with edited(lab, "proxy1", "agent") as settings:
+        settings["controller"]["token"] = "not-the-token-at-all"
+        settings["clusters"]["lab"]["password"] = "not-the-password"
+        expected = ["check controller.token", "check user and password in [clusters.lab]"]
+        if "proxysql" in settings:
+            settings["proxysql"]["admin_password"] = "not-the-password"
+            expected.append("check admin_user and admin_password")
+    log = lab.folder / "proxy1" / "agent.log"
+    wait_for("the complaints", lambda: all(text in log.read_text() for text in expected))
+    assert [log.read_text().count(text) for text in expected] == [1] * len(expected)
+    assert "not-the" not in log.read_text()

@@ -1,0 +1,102 @@
+from tests.support import (
+    ackers,
+    assert_nothing_lost,
+    configure,
+    event,
+    events,
+    post,
+    server,
+    stop,
+    until,
+    until_replaced,
+)
+from tillerman_lab import access, faults, lifecycle
+from tillerman_lab.client import CheckingClient
+from tillerman_lab.processes import wait_for
+
+
+def source_semi_sync(lab):
+    return "rpl_semi_sync_source" if lab.options.database == "mysql" else "rpl_semi_sync_master"
+
+
+def variable(lab, name, which):
+    return access.sql(lab, name, f"SELECT @@{which} AS value")[0]["value"]
+
+
+def test_losing_every_acker_degrades_and_their_return_protects(lab):
+    semi_sync = source_semi_sync(lab)
+    wait_point = "AFTER_SYNC" if lab.options.database == "mysql" else "AFTER_COMMIT"
+    assert variable(lab, "db1", f"{semi_sync}_wait_point") == wait_point
+    assert variable(lab, "db1", f"{semi_sync}_timeout") == 4294967295
+
+    with CheckingClient(lab) as client:
+        client.wait_for_writes()
+        stop(lab, "db2", "database")
+        stop(lab, "db3", "database")
+        client.wait_for_writes()
+        cluster = access.status(lab)
+        assert not cluster["protected"]
+        assert "unprotected" in cluster["failover_ready"]["reasons"][0]
+        assert event(lab, "unprotected")["severity"] == "page"
+
+        lifecycle.start(lab, "db2")
+        lifecycle.start(lab, "db3")
+        lifecycle.wait_until_ready(lab)
+        assert variable(lab, "db1", f"{semi_sync}_enabled") in (1, "ON")
+        assert not events(lab, "errant_transactions")
+        faults.kill(lab, "db1")
+        until_replaced(lab, "db1")
+        client.wait_for_writes()
+        assert_nothing_lost(client)
+
+
+def test_unprotected_cluster_does_not_fail_over(any_lab):
+    lab = any_lab
+    configure(lab, degrade_after="1s")
+    faults.cut(lab, "db1", ["db2", "db3"])
+    event(lab, "unprotected")
+    access.sql(lab, "db1", "INSERT INTO app.ledger (run, number) VALUES (0, 0)")
+    faults.kill(lab, "db1")
+    assert "unprotected" in event(lab, "promotion_refused")["message"]
+    assert post(lab, "failover").json()["code"] == "unprotected"
+    assert access.status(lab)["primary"] == "db1"
+
+
+def test_semi_sync_turned_off_by_hand_is_noticed_and_restored(lab):
+    access.sql(lab, "db1", f"SET GLOBAL {source_semi_sync(lab)}_enabled = 0")
+    event(lab, "unprotected")
+    until(lab, lambda now: now["protected"])
+    assert variable(lab, "db1", f"{source_semi_sync(lab)}_enabled") in (1, "ON")
+    assert access.sql(lab, "db2", "SELECT * FROM tillerman.barrier")
+
+
+def test_replica_that_a_person_stops_leaves_the_ackers_and_stays_stopped(lab):
+    access.sql(lab, "db3", "STOP REPLICA")
+    until(lab, lambda now: ackers(now) == ["db2"] and now["protected"])
+    until(lab, lambda now: all(agent["readers"] == ["db2"] for agent in now["agents"]))
+    [status] = access.sql(lab, "db3", "SHOW REPLICA STATUS")
+    assert status.get("Replica_IO_Running", status.get("Slave_IO_Running")) == "No"
+    access.sql(lab, "db3", "START REPLICA")
+    lifecycle.wait_until_ready(lab)
+
+
+def test_writable_replica_is_made_read_only(lab):
+    stop(lab, "db3", "heartbeat")
+    access.sql(lab, "db3", "SET GLOBAL read_only = 0")
+    wait_for("read_only", lambda: variable(lab, "db3", "read_only") in (1, "ON"))
+    assert server(access.status(lab), "db3")["role"] == "replica"
+
+
+def test_observe_mode_changes_nothing(any_lab):
+    lab = any_lab
+    configure(lab, mode="observe")
+    access.sql(lab, "db1", f"SET GLOBAL {source_semi_sync(lab)}_enabled = 0")
+    assert post(lab, "switchover").json()["code"] == "mode_forbids"
+    assert variable(lab, "db1", f"{source_semi_sync(lab)}_enabled") in (0, "OFF")
+    faults.kill(lab, "db3")
+    event(lab, "server_unreachable")
+    faults.kill(lab, "db1")
+    assert "The replica to promote is db2" in event(lab, "promotion_refused")["message"]
+    cluster = access.status(lab)
+    assert cluster["primary"] == "db1"
+    assert [(agent["writer"], agent["readers"]) for agent in cluster["agents"]] == [("db1", ["db2", "db3"])] * 2

@@ -1,0 +1,165 @@
+"""What the tests that run real programs share."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import tomllib
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import tomli_w
+
+from tillerman_core.errors import TillermanError
+from tillerman_lab import access, faults, lifecycle, processes
+from tillerman_lab.model import PROXY_ADMIN_PORT
+from tillerman_lab.processes import wait_for
+
+DATA = Path(__file__).parent / "data"
+TILLERMAN = [sys.executable, "-m", "tillerman_cli"]
+
+
+def recorded(name):
+    return [json.loads(line) for line in (DATA / name).read_text().splitlines()]
+
+
+def tillerman(*arguments, timeout=200, **environment):
+    command = [*TILLERMAN, *map(str, arguments)]
+    env = {key: value for key, value in os.environ.items() if key not in ("TILLERMAN_URL", "TILLERMAN_TOKEN")}
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=timeout, env=env | environment, stdin=subprocess.DEVNULL
+    )
+
+
+def cli(lab, *arguments):
+    return tillerman("lab", "exec", "--dir", lab.folder, "client", "--", *TILLERMAN, *arguments)
+
+
+def one_message(done, status):
+    """The command failed with `status` and a single line, which is returned."""
+    assert done.returncode == status, done.stderr
+    [line] = done.stderr.splitlines()
+    return line
+
+
+def until(lab, holds, what="the cluster to change"):
+    def look():
+        cluster = access.status(lab)
+        if not holds(cluster):
+            raise TillermanError(json.dumps(cluster))
+        return cluster
+
+    return wait_for(what, look, pause=0.1)
+
+
+def until_replaced(lab, old_primary):
+    return until(lab, lambda cluster: cluster["primary"] != old_primary and not cluster["operation"], "a promotion")
+
+
+def server(cluster, name):
+    return next(entry for entry in cluster["servers"] if entry["name"] == name)
+
+
+def ackers(cluster):
+    return [entry["name"] for entry in cluster["servers"] if entry["acker"]]
+
+
+def events(lab, kind):
+    return [event for event in access.get(lab, "/v1/events?limit=1000")["events"] if event["kind"] == kind]
+
+
+def event(lab, kind):
+    return wait_for(f"an event of kind {kind}", lambda: events(lab, kind), pause=0.1)[0]
+
+
+def post(lab, action, **body):
+    return access.call(lab, "POST", f"/v1/clusters/{lab.cluster}/{action}", body)
+
+
+def assert_nothing_lost(client, on=None):
+    account = client.account(on)
+    assert account.acknowledged > 0
+    assert (account.lost, account.doubled, account.invented) == ([], [], [])
+
+
+def wait_until_equal(lab, names):
+    def equal():
+        sums = [access.sql(lab, name, "CHECKSUM TABLE app.ledger")[0]["Checksum"] for name in names]
+        return len(set(sums)) == 1
+
+    wait_for(f"{names} to have equal rows", equal, pause=0.2)
+
+
+def stop(lab, node, process):
+    faults.kill(lab, node, process)
+    wait_for(f"the {process} of {node} to end", lambda: not processes.pid_of(lab.nodes[node], process))
+
+
+@contextmanager
+def edited(lab, node, process):
+    """Change a daemon's settings, and restart it."""
+    path = lab.folder / node / f"{process}.toml"
+    settings = tomllib.loads(path.read_text())
+    yield settings
+    path.write_text(tomli_w.dumps(settings))
+    stop(lab, node, process)
+    lifecycle.start(lab, node)
+
+
+def configure(lab, **changes):
+    with edited(lab, "ctl1", "controller") as settings:
+        cluster = settings["clusters"][lab.cluster]
+        for name, entry in changes.pop("servers", {}).items():
+            cluster["servers"][name] |= entry
+        cluster |= changes
+    until(lab, lambda cluster: all(one["reachable"] or one["error"] for one in cluster["servers"]))
+
+
+def proxysql_admin(lab, node, *statements):
+    inner = lab.model_copy(update={"client_netns": lab.nodes[node].netns})
+    with access.connect(inner, "127.0.0.1", PROXY_ADMIN_PORT, lab.accounts["proxy_admin"]) as connection:
+        return access.execute(connection, *statements)
+
+
+def who_serves(lab, node, port, clients=6):
+    """The servers that really answer new clients of this proxy host."""
+    connections = [access.connect(lab, lab.nodes[node].address, port, lab.app) for _ in range(clients)]
+    try:
+        return {f"db{access.execute(one, 'SELECT @@server_id AS id')[0]['id']}" for one in connections}
+    finally:
+        for connection in connections:
+            connection.close()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        return holder.getsockname()[1]
+
+
+@contextmanager
+def webhook(failures=0):
+    """A chat service on loopback. Yields its Apprise URL and the messages that it has taken."""
+    messages = []
+    refusals = iter(range(failures))
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            refused = next(refusals, None) is not None
+            if not refused:
+                messages.append(message)
+            self.send_response(500 if refused else 200)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as listener:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        try:
+            yield f"json://127.0.0.1:{listener.server_port}/hook", messages
+        finally:
+            listener.shutdown()

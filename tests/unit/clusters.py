@@ -1,0 +1,78 @@
+"""Builds situations for the rules to judge. The default is a healthy, protected MySQL cluster."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from tillerman_controller.decide import routing
+from tillerman_controller.decide.situation import Situation
+from tillerman_controller.decide.snapshot import Sample, Snapshot, Track
+from tillerman_controller.state import Acker, ClusterState, PrimaryRecord
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import SemiSync, ServerError, ServerStatus, Source
+from tillerman_core.settings.controller import ClusterSettings
+
+NOW = 1000.0
+WALL = datetime(2026, 1, 1, tzinfo=UTC)
+BOOT = 7
+A, B, C = (f"{digit * 8}-0000-0000-0000-000000000000" for digit in "abc")
+ORIGINS = {"db1": A, "db2": B, "db3": C}
+gtids = GtidSet.parse
+
+
+def track(status, at=NOW, **changes):
+    samples = {"last": Sample(at, at, status), "previous": Sample(at - 0.1, at - 0.1, status)}
+    return replace(Track(asked_at=at, quiet_since=at, **samples), **changes)
+
+
+def status(name, executed, **changes):
+    plain = ServerStatus("mysql", (8, 4, 2), ORIGINS[name], int(name[-1]), BOOT, True, gtids(executed))
+    return replace(plain, **changes)
+
+
+def primary(executed=f"{A}:1-10", semi_sync=None, waited=None, **changes):
+    lossless = replace(SemiSync(source_on=True, source_lossless=True, clients=2), **semi_sync or {})
+    answer = status("db1", executed, **{"read_only": False} | changes, semi_sync=lossless)
+    return track(answer, waiting_since=None if waited is None else NOW - waited)
+
+
+def replica(name, executed=f"{A}:1-10", fetched="", *, acks=True, quiet=0.0, boot=BOOT, version=(8, 4, 2), **source):
+    channel = replace(Source("db1", 3306, fetched=gtids(fetched), heartbeat_period=0.2), **source)
+    semi_sync = SemiSync(replica_on=acks, replica_active=acks)
+    answer = status(name, executed, source=channel, semi_sync=semi_sync, boot=boot, version=version)
+    return track(answer, at=NOW - 0.01, quiet_since=NOW - 0.01 - quiet)
+
+
+def orphan(name, *arguments, **changes):
+    """A replica that has noticed the primary's death."""
+    return replica(name, *arguments, **{"receiver": "connecting"} | changes)
+
+
+def failing(before, kind="refused"):
+    return before.failed(NOW - 2, ServerError(kind, kind))
+
+
+def cluster(db1=None, db2=None, db3=None, settings=None, snapshot=None, priorities=None, **state):
+    tracks = {"db1": db1 or primary(), "db2": db2 or replica("db2"), "db3": db3 or replica("db3")}
+    servers = {name: {"host": name, "priority": (priorities or {}).get(name, 100)} for name in tracks}
+    accounts = {"user": "u", "password": "p", "replication_user": "r", "replication_password": "p"}
+    stored = ClusterState(
+        epoch=1,
+        journal_epoch=1,
+        primary="db1",
+        primary_record=PrimaryRecord(origins=[A], gtids=f"{A}:1-3"),
+        opened_boot=BOOT,
+        protected=True,
+        ackers={name: Acker(standing="proven", boot=BOOT) for name in ("db2", "db3")},
+        server_ids={"db1": 1, "db2": 2, "db3": 3},
+    )
+    s = Situation(
+        "main",
+        ClusterSettings(**{"mode": "auto", "timing": "fast", "servers": servers} | accounts | (settings or {})),
+        stored.but(**state),
+        Snapshot(NOW, WALL, tracks, **snapshot or {}),
+    )
+    return routing.publish(s, s.state.primary) if s.state.primary else s
+
+
+def bereaved(db2=None, db3=None, **rest):
+    return cluster(failing(primary()), db2 or orphan("db2"), db3 or orphan("db3"), **rest)

@@ -1,0 +1,12 @@
+import pytest
+
+from tillerman_core.errors import UsageError
+from tillerman_deploy.files import render
+from tillerman_lab.model import Account
+
+
+@pytest.mark.parametrize("password", ['a"b', "a;b", "a:b"])
+def test_password_that_would_leave_proxysql_with_its_default_is_refused(password):
+    with pytest.raises(UsageError, match="ProxySQL cannot take") as caught:
+        render("proxysql.cnf", admin=Account(user="agent", password=password))
+    assert password not in str(caught.value)

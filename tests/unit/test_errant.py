@@ -1,0 +1,51 @@
+from dataclasses import replace
+
+from tests.unit.clusters import NOW, A, B, C, bereaved, cluster, gtids, primary, replica, status, track
+from tillerman_controller.decide import errant
+from tillerman_controller.decide.snapshot import Sample
+from tillerman_controller.decide.verdict import decide
+from tillerman_controller.state import PrimaryRecord
+
+
+def verdicts(s):
+    return errant.review(s).state.errant
+
+
+def test_commits_that_await_their_acknowledgement_are_not_errant():
+    live = primary(f"{A}:1-29", in_flight=gtids(f"{A}:30-33"))
+    assert verdicts(cluster(live, replica("db2", f"{A}:1-33"))) == {}
+
+
+def test_only_the_extra_transaction_of_a_lagging_replica_is_named():
+    assert verdicts(cluster(db2=replica("db2", f"{A}:1-4,{B}:1"))) == {"db2": f"{B}:1"}
+
+
+def test_replica_read_after_the_primary_is_judged_by_its_earlier_answer():
+    earlier, later = replica("db2"), replica("db2", f"{A}:1-15")
+    fresh = replace(later, last=Sample(NOW + 1, NOW + 1, later.status), previous=earlier.last)
+    assert verdicts(cluster(db2=fresh)) == {}
+
+
+def test_only_a_live_primary_clears_a_verdict():
+    assert verdicts(bereaved(errant={"db2": f"{B}:1"})) == {"db2": f"{B}:1"}
+    assert verdicts(cluster(errant={"db2": f"{B}:1"})) == {}
+
+
+def test_dead_primary_accounts_for_its_own_and_its_feeds_transactions():
+    record = PrimaryRecord(origins=[A, C], gtids=f"{A}:1-3,{B}:1-5")
+    assert str(errant.against_dead_primary(gtids(f"{A}:1-90,{B}:1-6,{C}:1-40"), record)) == f"{B}:6"
+    record = PrimaryRecord(origins=["1"], gtids="0-2-50,0-1-60")
+    assert str(errant.against_dead_primary(gtids("0-2-50,0-3-70,0-1-99"), record)) == "0-3-70"
+
+
+def test_record_of_the_primary_is_stored_only_when_it_matters():
+    assert errant.review(cluster()).state.primary_record.gtids == f"{A}:1-3"
+    assert B in errant.review(cluster(primary(f"{A}:1-10,{B}:1"))).state.primary_record.gtids
+
+
+def test_former_primary_with_transactions_of_its_own_is_quarantined():
+    verdict = decide(cluster(db3=track(status("db3", f"{A}:1-10,{C}:1-2"), at=NOW - 1), ackers={}, protected=False))
+    assert (verdict.state.quarantined, verdict.state.errant) == (["db3"], {"db3": f"{C}:1-2"})
+    assert "db3" not in verdict.state.route.readers
+    assert "db3" not in verdict.state.ackers
+    assert [change for change in verdict.changes if change.server == "db3"] == []

@@ -1,0 +1,126 @@
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from tests.unit.clusters import NOW, WALL, A, B, C, bereaved, cluster, failing, gtids, orphan, primary, replica
+from tillerman_controller.decide import errant, promotion
+from tillerman_controller.decide.errant import ErrantVerdict
+from tillerman_controller.decide.verdict import decide
+from tillerman_controller.state import Acker, Request
+from tillerman_core.errors import Refused
+
+AHEAD = orphan("db3", fetched=f"{A}:1-12")
+ERRANT_AHEAD = orphan("db3", f"{A}:1-12,{C}:1")
+ONLY_DB2 = {"db2": Acker(standing="proven", boot=7)}
+
+PROMOTED = {
+    "it has received most": (bereaved(db3=AHEAD, priorities={"db2": 500}), "db3", None),
+    "priority breaks a tie": (bereaved(priorities={"db3": 101}), "db3", None),
+    "no newer than its followers": (bereaved(db2=orphan("db2", version=(9, 6, 0))), "db3", None),
+    "a stopped applier is the last choice": (bereaved(db2=orphan("db2", applier_running=False)), "db3", None),
+    "so is a blocked one": (bereaved(db2=replace(orphan("db2"), stuck_since=NOW - 9)), "db3", None),
+    "the fullest may not lead": (bereaved(db3=AHEAD, priorities={"db3": "never"}), "db2", "db3"),
+    "errant transactions do not count": (bereaved(db2=orphan("db2", f"{A}:1-10,{B}:1-50")), "db3", None),
+    "an errant non-acker blocks nobody": (
+        bereaved(db3=orphan("db3", f"{A}:1-12,{C}:1", acks=False), ackers=ONLY_DB2),
+        "db2",
+        None,
+    ),
+    "a delayed replica": (bereaved(db3=orphan("db3", delay=60, acks=False), ackers=ONLY_DB2), "db2", None),
+    "ahead of the last sample is not errant": (bereaved(db3=orphan("db3", f"{A}:1-999")), "db3", None),
+}
+REFUSED = {
+    "unprotected": (bereaved(protected=False), "unprotected"),
+    "asynchronous": (bereaved(settings={"durability": "async"}), "unprotected"),
+    "an acker is dead too": (bereaved(db3=failing(replica("db3"))), "ackers_missing"),
+    "an acker restarted": (bereaved(db3=orphan("db3", boot=8)), "ackers_missing"),
+    "an acker lost its relay log": (bereaved(db3=replace(orphan("db3"), lost_ground_at=NOW)), "ackers_missing"),
+    "an acker was re-pointed": (bereaved(db3=orphan("db3", host="elsewhere")), "ackers_missing"),
+    "only an errant acker has a write": (bereaved(db3=ERRANT_AHEAD), "writes_out_of_reach"),
+    "only a stopped applier has a write": (
+        bereaved(db3=orphan("db3", fetched=f"{A}:1-12", applier_running=False)),
+        "writes_out_of_reach",
+    ),
+    "nobody may lead": (bereaved(priorities={"db2": "never", "db3": "never"}), "no_candidate"),
+    "cooldown": (bereaved(last_failover_at=WALL - timedelta(minutes=9)), "cooldown"),
+    "manual mode": (bereaved(settings={"mode": "manual"}), "mode_forbids"),
+}
+
+
+@pytest.mark.parametrize("name", PROMOTED)
+def test_automatic_failover_chooses(name):
+    situation, candidate, donor = PROMOTED[name]
+    plan = decide(situation).failover
+    assert (plan.candidate, plan.donor) == (candidate, donor)
+    assert any("was passed over" in reason for reason in plan.reasons)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_automatic_failover_refuses_and_pages_once(name):
+    situation, code = REFUSED[name]
+    verdict = decide(situation)
+    assert (verdict.failover, verdict.changes) == (None, [])
+    assert f"refused:{code}" in verdict.state.announced
+    assert [event.severity for event in verdict.events if event.kind == "promotion_refused"] == ["page"]
+    assert decide(replace(situation, state=verdict.state)).events == []
+
+
+def test_refusal_shows_how_far_behind_the_last_replica_is():
+    s = bereaved(orphan("db2", f"{A}:1-4"), failing(replica("db3")))
+    with pytest.raises(Refused, match=r"db2 lacks at least 6 transaction.*--accept-data-loss"):
+        promotion.plan_failover(s, Request(by="dba"))
+    assert promotion.plan_failover(s, Request(by="dba", accept_data_loss=True)).candidate == "db2"
+
+
+def test_accepting_data_loss_does_not_waive_the_errant_check():
+    s = errant.review(bereaved(db3=ERRANT_AHEAD))
+    with pytest.raises(Refused) as caught:
+        promotion.plan_failover(s, Request(by="dba", to="db3", accept_data_loss=True))
+    assert (caught.value.code, caught.value.facts["errant"]) == ("errant_transactions", f"{C}:1")
+
+
+@pytest.mark.parametrize(
+    ("checked", "found", "accepted", "code"),
+    [
+        (f"{A}:1-9", "", None, "errant_check_stale"),
+        (f"{A}:1-10", f"{B}:1", None, "errant_transactions"),
+        (f"{A}:1-10", f"{B}:1", f"{B}:1-2", "errant_transactions"),
+    ],
+)
+def test_commit_point_needs_a_verdict_for_the_exact_set(checked, found, accepted, code):
+    s = bereaved()
+    request = Request(by="dba", to="db2", accept_errant=accepted)
+    with pytest.raises(Refused) as caught:
+        promotion.promote(s, request, s.status("db2"), ErrantVerdict("db2", gtids(checked), gtids(found)))
+    assert caught.value.code == code
+
+
+def test_commit_point_starts_an_epoch_that_is_unprotected_until_its_barrier():
+    s = bereaved()
+    status = s.status("db2")
+    state = promotion.promote(s, Request(by="dba"), status, errant.check_without_primary(s, "db2", status)).state
+    assert (state.primary, state.epoch, state.ackers) == ("db2", 2, {"db3": Acker()})
+    assert (state.protected, state.degraded) == (False, False)
+
+
+@pytest.mark.parametrize(
+    ("s", "code"),
+    [
+        (bereaved(), "primary_unavailable"),
+        (cluster(primary(waited=3)), "primary_stalled"),
+        (cluster(db2=replica("db2", lag_seconds=30)), "target_lagging"),
+        (cluster(db2=replica("db2", filtered=True)), "target_not_eligible"),
+        (cluster(db2=replica("db2", receiver="connecting")), "target_not_eligible"),
+    ],
+)
+def test_switchover_refuses(s, code):
+    with pytest.raises(Refused) as caught:
+        promotion.plan_switchover(s, Request(by="dba", to="db2"))
+    assert caught.value.code == code
+
+
+def test_readiness_says_what_is_missing():
+    assert promotion.reasons_not_ready(cluster()) == []
+    [reason] = promotion.reasons_not_ready(cluster(db3=failing(replica("db3"))))
+    assert "db3 is unreachable" in reason

@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.unit.clusters import BOOT, NOW, A, C, cluster, failing, gtids, primary, replica, status, track
+from tillerman_controller.decide.actions import Degrade, Fence, Lead, MakeWritable, RestartReceiver
+from tillerman_controller.decide.snapshot import Barrier
+from tillerman_controller.decide.verdict import decide
+from tillerman_controller.state import Acker, ClusterState
+from tillerman_core.observation import SemiSync
+
+PROVEN = Acker(standing="proven", boot=BOOT)
+
+
+def barrier(round=0, position=f"{A}:1-10"):
+    return {"barrier": Barrier(round, epoch=1, committed_at=NOW - 1, position=gtids(position))}
+
+
+def test_healthy_cluster_is_left_alone():
+    s = cluster()
+    verdict = decide(s)
+    assert (verdict.state, verdict.changes, verdict.row, verdict.events) == (s.state, [], None, [])
+
+
+def test_replica_is_stored_in_the_set_by_the_verdict_that_lets_it_acknowledge():
+    verdict = decide(cluster(primary(semi_sync={"clients": 1}), db3=replica("db3", acks=False), ackers={"db2": PROVEN}))
+    assert verdict.state.ackers["db3"] == Acker()
+    assert verdict.changes == [RestartReceiver("db3", acknowledge=True)]
+    assert verdict.state.protected
+
+
+def test_errant_acker_leaves_only_after_it_is_off_and_a_barrier_has_followed():
+    dirty = f"{A}:1-10,{C}:1"
+    first = decide(cluster(db3=replica("db3", dirty)))
+    assert (first.state.ackers["db3"], first.changes) == (PROVEN, [RestartReceiver("db3", acknowledge=False)])
+
+    off = cluster(primary(semi_sync={"clients": 1}), db3=replica("db3", dirty, acks=False), snapshot=barrier(round=0))
+    second = decide(replace(off, state=first.state))
+    assert second.state.ackers["db3"].standing == "leaving"
+    assert second.row.round == 1
+
+    passed = replace(off, state=second.state, snapshot=replace(off.snapshot, **barrier(round=1)))
+    assert decide(passed).state.ackers == {"db2": PROVEN}
+
+
+def test_unreachable_acker_stays_in_the_set():
+    assert decide(cluster(db3=failing(replica("db3")), snapshot=barrier())).state.ackers.keys() == {"db2", "db3"}
+
+
+def test_nothing_is_concluded_about_a_server_that_a_change_may_still_reach():
+    dirty = replica("db3", f"{A}:1-10,{C}:1", acks=False)
+    verdict = decide(cluster(db3=dirty, snapshot={"changing": frozenset({"db3"})}))
+    assert (verdict.state.ackers["db3"], verdict.changes) == (PROVEN, [])
+
+
+@pytest.mark.parametrize(
+    "s",
+    [
+        cluster(primary(semi_sync={"source_on": False, "source_lossless": False})),
+        cluster(primary(semi_sync={"source_lossless": False})),
+        cluster(primary(semi_sync={"clients": 3})),
+        cluster(primary(semi_sync={"unacknowledged_commits": 1})),
+        cluster(ackers={"db2": PROVEN}),
+    ],
+    ids=["off", "with a timeout", "a stranger acknowledges", "a commit went unacknowledged", "outside the set"],
+)
+def test_protection_is_observed_and_no_earlier_barrier_restores_it(s):
+    assert not decide(replace(s, snapshot=replace(s.snapshot, **barrier()))).state.protected
+
+
+@pytest.mark.parametrize(("position", "protected"), [(f"{A}:1-10", True), (f"{A}:1-11", False)])
+def test_barrier_protects_once_it_is_received(position, protected):
+    s = cluster(protected=False, ackers={"db2": Acker(), "db3": Acker()}, snapshot=barrier(position=position))
+    assert decide(s).state.protected == protected
+
+
+def test_degrade_is_stored_and_paged_by_the_verdict_that_turns_semi_sync_off():
+    assert decide(cluster(primary(waited=4.9))).changes == []
+    verdict = decide(cluster(primary(waited=5.1)))
+    assert (verdict.state.protected, verdict.changes) == (False, [Degrade("db1")])
+    assert [(event.kind, event.severity) for event in verdict.events] == [("unprotected", "page")]
+
+
+def test_block_keeps_commits_waiting():
+    verdict = decide(cluster(primary(waited=60), settings={"without_ackers": "block"}))
+    assert (verdict.state.protected, verdict.changes) == (True, [])
+    assert [event.kind for event in verdict.events] == ["writes_blocked"]
+
+
+def test_restarted_primary_gets_semi_sync_before_it_takes_writes():
+    off = {"source_on": False, "source_lossless": False}
+    assert decide(cluster(primary(read_only=True, boot=8, semi_sync=off))).changes == [Lead("db1", 1)]
+    assert decide(cluster(primary(read_only=True, boot=8))).changes == [MakeWritable("db1")]
+
+
+def test_primary_that_a_person_made_read_only_is_paged_and_left():
+    verdict = decide(cluster(primary(read_only=True)))
+    assert (verdict.changes, [event.kind for event in verdict.events]) == ([], ["primary_read_only"])
+
+
+def test_second_writable_server_is_fenced_unless_the_primary_is_down():
+    rival = track(status("db3", f"{A}:1-10", read_only=False, semi_sync=SemiSync(source_on=True)), at=NOW - 1)
+    assert Fence("db3") in decide(cluster(db3=rival)).changes
+    verdict = decide(cluster(failing(primary()), replica("db2", receiver="connecting"), rival))
+    assert (verdict.changes, verdict.failover) == ([], None)
+    assert "refused:promoted_by_hand" in verdict.state.announced
+
+
+@pytest.mark.parametrize("mode", ["observe", "follow"])
+def test_unmanaged_modes_change_no_server(mode):
+    verdict = decide(cluster(primary(waited=60), replica("db2", acks=False), settings={"mode": mode}))
+    assert (verdict.changes, verdict.row) == ([], None)
+
+
+def test_copies_that_share_an_identity_stop_all_changes():
+    twin = replica("db2", acks=False)
+    verdict = decide(cluster(db2=twin, db3=twin))
+    assert verdict.changes == []
+    assert "db2 and db3 have the same server id" in verdict.events[0].message
+
+
+def test_new_store_takes_an_epoch_above_the_journals():
+    state = decide(replace(cluster(primary(journal_epoch=41)), state=ClusterState())).state
+    assert (state.primary, state.epoch, state.protected) == ("db1", 42, False)
