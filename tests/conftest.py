@@ -2,12 +2,14 @@
 
 import os
 import re
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from tillerman_lab import measure, programs
+from tillerman_lab.databases import Seeds
 from tillerman_lab.model import Options
 
 DATABASES = pytest.StashKey()
@@ -52,15 +54,21 @@ def as_root():
         pytest.skip("the lab needs root")
 
 
+@pytest.fixture(scope="session")
+def seeds():
+    with tempfile.TemporaryDirectory(prefix="tillerman-") as folder:
+        yield Seeds(Path(folder))
+
+
 @pytest.fixture
-def make_lab(as_root, request):
+def make_lab(as_root, seeds):
     """Starts labs, and removes them afterwards. A failed test shows the daemons' logs."""
     with ExitStack() as labs:
 
         def make(database=("mariadb", None), proxy=None, **options):
             flavor, home = database
             chosen = Options(database=flavor, proxy=programs.choose_proxy(proxy, print), **options)
-            lab = labs.enter_context(measure.fresh_lab(chosen, home, print))
+            lab = labs.enter_context(measure.fresh_lab(chosen, home, print, seeds))
             labs.callback(print_logs, lab)
             return lab
 

@@ -1,5 +1,6 @@
 """`tillerman lab` and `tillerman demo`."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -50,9 +51,12 @@ def _load(folder: Path) -> "Lab":
 def demo(database: Database = None, mysql_home: MysqlHome = None, proxy: Proxy = None) -> None:
     """Break a lab cluster five ways under load, and account for every write. Needs root."""
     from tillerman_cli import demo_view
+    from tillerman_lab import programs
     from tillerman_lab.measure import fresh_lab
 
     options = _options(database, mysql_home, proxy)
+    if database is None and mysql_home is None:
+        print(f"The demo uses MariaDB. For MySQL, add --database mysql. {programs.HOW_TO_ADD_MYSQL}.")
     print(f"Starting a lab: 3 {options.database} servers, 2 hosts with {options.proxy} and keepalived.", flush=True)
     with fresh_lab(options, mysql_home, print) as started:
         demo_view.show(started)
@@ -154,10 +158,10 @@ def measure(
 
     options = _options(database, mysql_home, proxy).model_copy(update={"timing": timing})
     results = []
-    for number in range(1, runs + 1):
-        with measure.fresh_lab(options, mysql_home, print) as started:
+    with contextlib.closing(measure.fresh_labs(runs, options, mysql_home, print)) as labs:
+        for number, started in enumerate(labs, start=1):
             results.append(measure.run_once(started, scenario))
-        print(f"run {number}: {measure.describe(results[-1])}", flush=True)
+            print(f"run {number}: {measure.describe(results[-1])}", flush=True)
     print(f"{scenario}, {options.database} behind {options.proxy}, {timing} timing, {measure.summarise(results)}")
     if not all(result.account.balances for result in results):
         raise TillermanError("a write was lost or doubled")

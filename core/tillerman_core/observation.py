@@ -39,6 +39,8 @@ class Source:
     applier_error: str = ""
     applier_state: str = ""
     fetched: GtidSet = EMPTY
+    # MariaDB's position in the replicated history. Unlike its binlog's, no local write moves it.
+    applied: GtidSet = EMPTY
     # Changes with every event and every replication heartbeat, also within a large transaction.
     progress: str = ""
     heartbeat_period: float = 0.0
@@ -81,10 +83,24 @@ class ServerStatus:
     semi_sync: SemiSync = SemiSync()
     # The newest journal row's epoch when the connection was opened.
     journal_epoch: int = 0
+    # It writes what it replicates to its own binlog, and so can pass it on.
+    logs_updates: bool = True
+    # The server ids of the replicas that are connected to it.
+    followers: tuple[int, ...] = ()
 
     @property
     def received(self) -> GtidSet:
         return self.executed | self.source.fetched if self.source else self.executed
+
+    def has_applied(self, gtids: GtidSet) -> bool:
+        return (self.source.applied if self.source else EMPTY).reaches(gtids - self.executed)
+
+    def has_received(self, gtids: GtidSet) -> bool:
+        return (self.source.fetched if self.source else EMPTY).reaches(gtids - self.executed)
+
+    @property
+    def has_backlog(self) -> bool:
+        return not self.has_applied(self.received)
 
     @property
     def can_acknowledge(self) -> bool:

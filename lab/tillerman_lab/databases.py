@@ -1,6 +1,9 @@
 """A lab's database servers, each with its pt-heartbeat."""
 
+import hashlib
+import secrets
 import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tillerman_deploy.files import render
@@ -31,9 +34,32 @@ LEDGER = (
 )
 
 
-def prepare(lab: Lab) -> None:
-    """Initialise one data folder with every account in it, and copy it for each server."""
-    seed = lab.folder / "seed"
+@dataclass(frozen=True)
+class Seeds:
+    """A place to keep initialised data folders, which saves a series of labs most of their start-up time."""
+
+    folder: Path
+    secret: str = field(default_factory=secrets.token_hex)
+
+
+def prepare(lab: Lab, seeds: Seeds) -> None:
+    """Give each server a copy of one data folder that has every account in it."""
+    recipe = f"{lab.programs.get('mysqld')}{_first_statements(lab)}"
+    seed = seeds.folder / hashlib.sha256(recipe.encode()).hexdigest()[:8]
+    if not (seed / "complete").exists():
+        _initialise(lab, seed)
+    for number, name in enumerate(lab.names("database"), start=1):
+        folder = lab.folder / name
+        shutil.copytree(seed / "data", folder / "data")
+        (folder / "tmp").mkdir()
+        required = render("server.cnf", flavor=lab.options.database, server_id=number)
+        (folder / "my.cnf").write_text(required + _own_options(lab, folder))
+        account = lab.accounts["heartbeat"]
+        (folder / "heartbeat.cnf").write_text(f"[client]\nuser = {account.user}\npassword = {account.password}\n")
+
+
+def _initialise(lab: Lab, seed: Path) -> None:
+    shutil.rmtree(seed, ignore_errors=True)
     (seed / "tmp").mkdir(parents=True)
     (seed / "init.sql").write_text(_first_statements(lab))
     (seed / "my.cnf").write_text("[mysqld]\n" + _own_options(lab, seed))
@@ -44,15 +70,7 @@ def prepare(lab: Lab) -> None:
     else:
         options = ["--force", "--skip-name-resolve", "--skip-test-db", f"--extra-file={seed / 'init.sql'}"]
         run(lab.programs["mariadb-install-db"], f"--defaults-file={seed / 'my.cnf'}", *options)
-    for number, name in enumerate(lab.names("database"), start=1):
-        folder = lab.folder / name
-        shutil.copytree(seed / "data", folder / "data")
-        (folder / "tmp").mkdir()
-        required = render("server.cnf", flavor=lab.options.database, server_id=number)
-        (folder / "my.cnf").write_text(required + _own_options(lab, folder))
-        account = lab.accounts["heartbeat"]
-        (folder / "heartbeat.cnf").write_text(f"[client]\nuser = {account.user}\npassword = {account.password}\n")
-    shutil.rmtree(seed)
+    (seed / "complete").touch()
 
 
 def _own_options(lab: Lab, folder: Path) -> str:

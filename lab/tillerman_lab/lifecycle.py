@@ -10,6 +10,7 @@ from pathlib import Path
 from tillerman_core.errors import TillermanError, UsageError
 from tillerman_keepalived.track import track_path
 from tillerman_lab import access, databases, model, network, processes, programs, relay, settings
+from tillerman_lab.databases import Seeds
 from tillerman_lab.model import Lab, Options
 from tillerman_lab.processes import pid_of, wait_for
 
@@ -19,13 +20,20 @@ _OWN_ENTRY = re.compile(r"(db|proxy|ctl)\d+|seed|(lab|plan)\.json(\.new)?")
 _TILLERMAN = (sys.executable, "-m", "tillerman_cli")
 
 
-def up(folder: Path, options: Options, mysql_home: Path | None = None, say: Callable[[str], None] = print) -> Lab:
+def up(
+    folder: Path,
+    options: Options,
+    mysql_home: Path | None = None,
+    say: Callable[[str], None] = print,
+    seeds: Seeds | None = None,
+) -> Lab:
     """Returns when the cluster is ready for a failover. A lab that fails to start is removed."""
     folder = folder.resolve()
     programs.require_root()
     _check_folder(folder)
     _check_alert_url(options.alert_url)
-    lab = model.plan(folder, options, programs.find(options.database, options.proxy, mysql_home, say))
+    seeds = seeds or Seeds(folder / "seed")
+    lab = model.plan(folder, options, programs.find(options.database, options.proxy, mysql_home, say), seeds.secret)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)
@@ -33,7 +41,7 @@ def up(folder: Path, options: Options, mysql_home: Path | None = None, say: Call
         raise UsageError(f"cannot make {folder}: {error.strerror}; choose another --dir") from None
     try:
         lab.write(PLAN_FILE)
-        _build(lab)
+        _build(lab, seeds)
         wait_until_ready(lab)
         lab.write("lab.json")
     except BaseException:
@@ -61,13 +69,14 @@ def _check_alert_url(url: str | None) -> None:
             raise UsageError("--alert-url is not a URL that Apprise accepts, such as json://HOST:PORT/PATH") from None
 
 
-def _build(lab: Lab) -> None:
+def _build(lab: Lab, seeds: Seeds) -> None:
     network.create(lab)
     for name in lab.names("proxy"):
         settings.write_proxy_host(lab, name)
         _start_if_stopped(lab, name, "proxy")
     settings.write_controller(lab, "ctl1")
-    databases.prepare(lab)
+    databases.prepare(lab, seeds)
+    shutil.rmtree(lab.folder / "seed", ignore_errors=True)
     for name in lab.names("database"):
         _start_if_stopped(lab, name, "database")
     if relay.is_needed(lab.options.alert_url):

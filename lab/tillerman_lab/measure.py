@@ -4,13 +4,14 @@ import secrets
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from tillerman_lab import access, faults, lifecycle
 from tillerman_lab.client import CheckingClient
+from tillerman_lab.databases import Seeds
 from tillerman_lab.ledger import Account
 from tillerman_lab.model import Lab, Options
 
@@ -48,12 +49,25 @@ SCENARIOS: dict[str, Callable[[Lab], Callable[[], object]]] = {
 
 
 @contextmanager
-def fresh_lab(options: Options, mysql_home: Path | None, say: Callable[[str], None]) -> Iterator[Lab]:
-    lab = lifecycle.up(Path(tempfile.gettempdir(), f"tillerman-{secrets.token_hex(4)}"), options, mysql_home, say)
+def fresh_lab(
+    options: Options, mysql_home: Path | None, say: Callable[[str], None], seeds: Seeds | None = None
+) -> Iterator[Lab]:
+    folder = Path(tempfile.gettempdir(), f"tillerman-{secrets.token_hex(4)}")
+    lab = lifecycle.up(folder, options, mysql_home, say, seeds)
     try:
         yield lab
     finally:
         lifecycle.down(lab.folder)
+
+
+def fresh_labs(
+    count: int, options: Options, mysql_home: Path | None, say: Callable[[str], None]
+) -> Generator[Lab, None, None]:
+    with tempfile.TemporaryDirectory(prefix="tillerman-") as folder:
+        seeds = Seeds(Path(folder))
+        for _ in range(count):
+            with fresh_lab(options, mysql_home, say, seeds) as lab:
+                yield lab
 
 
 def run_once(lab: Lab, scenario: str) -> Run:

@@ -104,7 +104,12 @@ def netns_prefix(folder: Path) -> str:
     return f"tm-{hashlib.sha256(bytes(folder)).hexdigest()[:8]}-"
 
 
-def plan(folder: Path, options: Options, programs: dict[str, Path]) -> Lab:
+def plan(folder: Path, options: Options, programs: dict[str, Path], secret: str) -> Lab:
+    """The passwords follow from `secret`, so labs that share it can share a first data folder."""
+
+    def account(user: str) -> Account:
+        return Account(user=user, password=hashlib.sha256(f"{secret}{user}".encode()).hexdigest()[:24])
+
     prefix = netns_prefix(folder)
     kinds: list[tuple[NodeKind, str, int, int]] = [
         ("database", "db", 10, options.servers),
@@ -128,16 +133,12 @@ def plan(folder: Path, options: Options, programs: dict[str, Path]) -> Lab:
         api=[f"http://{nodes['ctl1'].address}:{API_PORT}"],
         token=secrets.token_hex(16),
         client_netns=f"{prefix}client",
-        app=AppAccount(user="app", password=secrets.token_hex(12)),
-        admin=_account("admin"),
+        app=AppAccount(**account("app").model_dump()),
+        admin=account("admin"),
         nodes=nodes,
         folder=folder,
         options=options,
         programs=programs,
         agent_token=secrets.token_hex(16),
-        accounts={user: _account(user) for user in users},
+        accounts={user: account(user) for user in users},
     )
-
-
-def _account(user: str) -> Account:
-    return Account(user=user, password=secrets.token_hex(12))

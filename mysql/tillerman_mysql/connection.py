@@ -1,6 +1,8 @@
 """One connection in the MySQL protocol, with a deadline on every call and failures sorted by kind."""
 
 import asyncio
+import contextlib
+import socket
 import warnings
 from dataclasses import dataclass, field
 from typing import Any
@@ -70,11 +72,13 @@ class Connection:
             if isinstance(error, Exception):
                 raise _classify(error, timeout) from None
             raise
+        _keep_alive(raw._writer.get_extra_info("socket"))
         return cls(raw, timeout)
 
     @property
     def closed(self) -> bool:
-        return bool(self._raw.closed or self._raw._reader.at_eof() or self._raw._reader.exception())
+        # Not `at_eof`: a server may send a last error before it hangs up.
+        return bool(self._raw.closed or self._raw._reader.eof_received or self._raw._reader.exception())
 
     async def query(self, sql: str, timeout: float | None = None) -> list[Row]:
         return (await self.batch(sql, timeout=timeout))[0]
@@ -120,6 +124,13 @@ class Connection:
         if not self.closed and not self._raw._writer.is_closing():
             self._raw._writer.write(b"\x01\x00\x00\x00\x01")
         self.close()
+
+
+def _keep_alive(sock: socket.socket) -> None:
+    """A connection may idle for months before the failover that needs it. No firewall may forget it."""
+    for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 3)):
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 async def _rows(cursor: Any) -> list[Row]:

@@ -188,13 +188,16 @@ def is_filtered(row: Row) -> bool:
 
 
 def describe_error(number: int, text: str) -> str:
-    return f"{text[:300]} ({number})" if number else ""
+    """The server quotes the statement that failed, and that may hold a password."""
+    cause = re.split(r" on query|\bQuery:| near '", text)[0]
+    return f"{cause[:300]} ({number})" if number else ""
 
 
 async def read_facts(connection: Connection, cluster: str) -> tuple[bool, Facts]:
     """Whether the server is MariaDB, and the facts about it."""
     _, [server], variables = await connection.batch(
-        "SET SESSION sql_mode = '', autocommit = 1, lock_wait_timeout = 1, innodb_lock_wait_timeout = 1",
+        "SET SESSION sql_mode = '', autocommit = 1, lock_wait_timeout = 1, innodb_lock_wait_timeout = 1,"
+        " wait_timeout = 2147483",
         "SELECT VERSION() AS version",
         "SHOW GLOBAL VARIABLES LIKE 'rpl_semi_sync_%_enabled'",
     )

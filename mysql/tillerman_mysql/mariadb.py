@@ -26,11 +26,12 @@ class Mariadb(Dialect):
     wait_point = "AFTER_COMMIT"
 
     async def status(self) -> ServerStatus:
-        channels, [variables], semi_sync = await self.connection.batch(
+        channels, [variables], semi_sync, followers = await self.connection.batch(
             "SHOW ALL SLAVES STATUS",
             "SELECT @@gtid_binlog_state AS executed, @@server_id AS server_id, @@read_only AS read_only,"
-            f" {self.semi_sync_columns('1')}",
+            f" @@log_bin AND @@log_slave_updates AS logs_updates, {self.semi_sync_columns('1')}",
             SEMI_SYNC_STATUS,
+            "SHOW SLAVE HOSTS",
         )
         default = [row for row in channels if not row["Connection_name"]]
         return ServerStatus(
@@ -44,6 +45,8 @@ class Mariadb(Dialect):
             source=_read_source(default[0]) if default else None,
             semi_sync=self.read_semi_sync(variables, semi_sync),
             journal_epoch=self.facts.journal_epoch,
+            logs_updates=is_on(variables["logs_updates"]),
+            followers=tuple(row["Server_id"] for row in followers),
         )
 
     async def executed(self) -> GtidSet:
@@ -159,6 +162,7 @@ def _read_source(row: Row) -> Source:
         applier_state=row["Slave_SQL_Running_State"],
         fetched=GtidSet.parse(row["Gtid_IO_Pos"], "mariadb") | GtidSet.parse(row["Gtid_Slave_Pos"], "mariadb"),
         progress=f"{row['Master_Log_File']}:{row['Read_Master_Log_Pos']}:{row['Slave_received_heartbeats']}",
+        applied=GtidSet.parse(row["Gtid_Slave_Pos"], "mariadb"),
         heartbeat_period=float(row["Slave_heartbeat_period"]),
         uses_gtids=row["Using_Gtid"] == "Slave_Pos",
         delay=row["SQL_Delay"],

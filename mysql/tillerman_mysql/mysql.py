@@ -29,7 +29,7 @@ class Mysql(Dialect):
 
     async def status(self) -> ServerStatus:
         # A transaction moves from owned to executed, so in this order none is missed.
-        channels, heartbeats, [owned], [variables], semi_sync = await self.connection.batch(
+        channels, heartbeats, [owned], [variables], semi_sync, followers = await self.connection.batch(
             "SHOW REPLICA STATUS",
             "SELECT HEARTBEAT_INTERVAL AS period, COUNT_RECEIVED_HEARTBEATS AS count"
             " FROM performance_schema.replication_connection_configuration"
@@ -37,8 +37,10 @@ class Mysql(Dialect):
             " WHERE CHANNEL_NAME = ''",
             "SELECT @@global.gtid_owned AS gtids",
             "SELECT @@global.gtid_executed AS executed, @@server_uuid AS uuid, @@server_id AS server_id,"
-            f" @@read_only AS read_only, {self.semi_sync_columns('@@' + self._wait_count)}",
+            " @@read_only AS read_only, @@log_bin AND @@log_replica_updates AS logs_updates,"
+            f" {self.semi_sync_columns('@@' + self._wait_count)}",
             SEMI_SYNC_STATUS,
+            "SHOW REPLICAS",
         )
         default = [row for row in channels if not row["Channel_Name"]]
         return ServerStatus(
@@ -53,6 +55,8 @@ class Mysql(Dialect):
             source=_read_source(default[0], heartbeats[0]) if default and heartbeats else None,
             semi_sync=self.read_semi_sync(variables, semi_sync),
             journal_epoch=self.facts.journal_epoch,
+            logs_updates=is_on(variables["logs_updates"]),
+            followers=tuple(row["Server_Id"] for row in followers),
         )
 
     async def executed(self) -> GtidSet:

@@ -30,6 +30,7 @@ class Server:
         self._login = login
         self._watch_timeout = watch_timeout
         self._sessions: dict[Purpose, Dialect] = {}
+        self._boot: int | None = None
         self._barriers = 0
 
     async def status(self) -> ServerStatus:
@@ -52,8 +53,8 @@ class Server:
 
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> ServerStatus:
         session = await self._session("change")
-        if not (await session.executed()).reaches(gtids):
-            await session.wait_until_applied(gtids, seconds)
+        if missing := gtids - await session.executed():
+            await session.wait_until_applied(missing, seconds)
         return await session.status()
 
     async def attach(self, upstream: Upstream, *, acknowledge: bool, start_applier: bool) -> None:
@@ -136,10 +137,12 @@ class Server:
 
     async def _session(self, purpose: Purpose) -> Dialect:
         session = self._sessions.get(purpose)
-        if session is None or session.connection.closed:
+        # A host that lost power has closed no connection, so one from before a restart may look open.
+        if session is None or session.connection.closed or session.facts.boot != self._boot:
             if session:
                 session.connection.close()
             session = self._sessions[purpose] = await self._open(purpose)
+            self._boot = session.facts.boot
         return session
 
     async def _open(self, purpose: Purpose) -> Dialect:

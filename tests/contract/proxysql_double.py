@@ -13,14 +13,16 @@ SERVERS = """(
     max_replication_lag INT CHECK (max_replication_lag >= 0 AND max_replication_lag <= 126144000) DEFAULT 0,
     use_ssl INT DEFAULT 0, max_latency_ms INT DEFAULT 0, comment VARCHAR DEFAULT '',
     PRIMARY KEY (hostgroup_id, hostname, port))"""
-PAIRS = """(writer_hostgroup INT, reader_hostgroup INT CHECK (reader_hostgroup<>writer_hostgroup AND reader_hostgroup>=0),
+PAIRS = """(writer_hostgroup INT,
+    reader_hostgroup INT CHECK (reader_hostgroup<>writer_hostgroup AND reader_hostgroup>=0),
     check_type DEFAULT 'read_only', comment DEFAULT '')"""
 SCHEMA = f"""
     ATTACH ':memory:' AS disk; ATTACH ':memory:' AS monitor;
     CREATE TABLE mysql_servers {SERVERS}; CREATE TABLE disk.mysql_servers {SERVERS};
     CREATE TABLE loaded {SERVERS}; CREATE TABLE runtime_mysql_servers {SERVERS};
     CREATE TABLE mysql_replication_hostgroups {PAIRS}; CREATE TABLE runtime_mysql_replication_hostgroups {PAIRS};
-    CREATE TABLE runtime_checksums_values (name, version); INSERT INTO runtime_checksums_values VALUES ('mysql_servers', 1);
+    CREATE TABLE runtime_checksums_values (name, version);
+    INSERT INTO runtime_checksums_values VALUES ('mysql_servers', 1);
     CREATE TABLE runtime_global_variables (variable_name, variable_value);
     INSERT INTO runtime_global_variables VALUES ('mysql-query_retries_on_failure', '0');
     CREATE TABLE stats_mysql_connection_pool (hostgroup, ConnUsed);

@@ -14,6 +14,7 @@ from tillerman_core.settings.load import load_settings
 from tillerman_core.settings.values import Address
 from tillerman_lab import access, faults
 from tillerman_lab.network import inside
+from tillerman_lab.processes import wait_for
 from tillerman_mysql.connection import Connection, Login, quote
 from tillerman_mysql.server import Server
 
@@ -50,7 +51,7 @@ async def until(server, holds):
 async def test_status_and_kinds_of_failure(lab, servers):
     primary, replica = await servers["db1"].status(), await servers["db2"].status()
     assert (primary.flavor, primary.server_id, primary.read_only) == (lab.options.database, 1, False)
-    assert (primary.source, primary.journal_epoch) == (None, 1)
+    assert (primary.source, primary.journal_epoch, sorted(primary.followers)) == (None, 1, [2, 3])
     assert (primary.semi_sync.source_lossless, primary.semi_sync.clients) == (True, 2)
     assert (replica.read_only, replica.semi_sync.replica_active, replica.semi_sync.source_on) == (True, True, False)
     source = replica.source
@@ -135,3 +136,24 @@ async def test_awkward_password_logs_in_and_replicates(lab, settings, servers):
     await servers["db2"].attach(upstream, acknowledge=True, start_applier=True)
     attached = await until(servers["db2"], lambda now: now.source.receiver == "running" or now.source.receiver_error)
     assert attached.source.receiver_error == ""
+
+
+async def test_idle_connections_outlive_wait_timeout_and_a_kill(lab, servers):
+    access.sql(lab, "db2", "SET GLOBAL wait_timeout = 1")
+    await servers["db2"].claim()
+    [held] = access.sql(lab, "db2", "SELECT IS_USED_LOCK('tillerman.change') AS id")
+    with access.as_admin(lab, "db2") as idle:
+        listed = "SELECT ID FROM information_schema.PROCESSLIST WHERE ID = {}".format
+        wait_for("an idle client to be dropped", lambda: not access.sql(lab, "db2", listed(idle.thread_id())))
+    access.sql(lab, "db2", f"KILL {held['id']}")
+    wait_for("the kill", lambda: not access.sql(lab, "db2", listed(held["id"])))
+    await servers["db2"].status()
+    assert (await servers["db2"].stop_receiver()).source.receiver == "stopped"
+
+
+async def test_applier_error_shows_no_password(lab, servers):
+    access.sql(lab, "db2", "SET GLOBAL read_only = 0", "SET sql_log_bin = 0", "CREATE USER twice")
+    access.sql(lab, "db1", "CREATE USER twice IDENTIFIED BY 'hunter2'")
+    error = (await until(servers["db2"], lambda now: now.source.applier_error)).source.applier_error
+    assert "(1396)" in error
+    assert "IDENTIFIED" not in error

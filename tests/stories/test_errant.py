@@ -94,3 +94,18 @@ def test_override_names_the_exact_set_and_is_recorded(lab):
     assert (operation["request"]["by"], operation["request"]["accept_errant"]) == ("lab", gtid)
     lifecycle.wait_until_ready(lab)
     assert server(access.status(lab), "db2")["role"] == "primary"
+
+
+def test_accepted_errant_set_with_a_high_number_hides_no_backlog(make_lab):
+    lab = make_lab(("mariadb", None), servers=2)
+    configure(lab, mode="manual")
+    access.sql(lab, "db2", "SET gtid_seq_no = 9000000", "FLUSH PRIVILEGES")
+    with CheckingClient(lab) as client:
+        with faults.lagging(lab, "db2"):
+            client.wait_for_writes()
+            faults.kill(lab, "db1")
+            event(lab, "promotion_refused")
+            started = post(lab, "failover", to="db2", accept_errant="0-2-9000000").json()
+            assert "transaction(s) to apply" in event(lab, "failover_waiting")["message"]
+        assert access.outcome(lab, started["id"])["state"] == "succeeded"
+        assert_nothing_lost(client)

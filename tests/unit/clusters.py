@@ -31,7 +31,7 @@ def status(name, executed, **changes):
 
 def primary(executed=f"{A}:1-10", semi_sync=None, waited=None, **changes):
     lossless = replace(SemiSync(source_on=True, source_lossless=True, clients=2), **semi_sync or {})
-    answer = status("db1", executed, **{"read_only": False} | changes, semi_sync=lossless)
+    answer = status("db1", executed, **{"read_only": False, "followers": (2, 3)} | changes, semi_sync=lossless)
     return track(answer, waiting_since=None if waited is None else NOW - waited)
 
 
@@ -48,7 +48,7 @@ def orphan(name, *arguments, **changes):
 
 
 def failing(before, kind="refused"):
-    return before.failed(NOW - 2, ServerError(kind, kind))
+    return before.failed(NOW - 2, ServerError(kind, kind), NOW - 2)
 
 
 def cluster(db1=None, db2=None, db3=None, settings=None, snapshot=None, priorities=None, **state):

@@ -22,6 +22,10 @@ DEAD = {
     "an unreachable replica has no say": bereaved(db3=failing(replica("db3"))),
     "receivers say Yes but hear nothing": cluster(SILENT, *quiet(1.1)),
     "the agents lost its heartbeat too": cluster(SILENT, *quiet(1.1), snapshot=agent_saw_a_beat(1.2)),
+    "its port takes connections and closes them": cluster(failing(primary(), "closed"), *quiet(1.1)),
+    "it restarted without what a replica outside the set received": cluster(
+        primary(f"{A}:1-9", read_only=True, boot=8), settings={"durability": "async"}, ackers={}
+    ),
     "it restarted without what a replica received": cluster(primary(f"{A}:1-9", read_only=True, boot=8)),
 }
 ALIVE = {

@@ -3,12 +3,28 @@ from datetime import timedelta
 
 import pytest
 
-from tests.unit.clusters import NOW, WALL, A, B, C, bereaved, cluster, failing, gtids, orphan, primary, replica
+from tests.unit.clusters import (
+    NOW,
+    WALL,
+    A,
+    B,
+    C,
+    bereaved,
+    cluster,
+    failing,
+    gtids,
+    orphan,
+    primary,
+    replica,
+    status,
+    track,
+)
 from tillerman_controller.decide import errant, promotion
 from tillerman_controller.decide.errant import ErrantVerdict
 from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import Acker, Request
+from tillerman_controller.state import Acker, Operation, Request
 from tillerman_core.errors import Refused
+from tillerman_core.observation import Source
 
 AHEAD = orphan("db3", fetched=f"{A}:1-12")
 ERRANT_AHEAD = orphan("db3", f"{A}:1-12,{C}:1")
@@ -28,6 +44,18 @@ PROMOTED = {
         None,
     ),
     "a delayed replica": (bereaved(db3=orphan("db3", delay=60, acks=False), ackers=ONLY_DB2), "db2", None),
+    "a catch-up that was cut short": (
+        bereaved(
+            orphan("db2", host="db3", acks=False),
+            AHEAD,
+            priorities={"db3": "never"},
+            revoked=True,
+            interrupted={"db2": True, "db3": True},
+        ),
+        "db2",
+        "db3",
+    ),
+    "no binlog to pass on": (bereaved(db2=track(replace(orphan("db2").status, logs_updates=False))), "db3", None),
     "ahead of the last sample is not errant": (bereaved(db3=orphan("db3", f"{A}:1-999")), "db3", None),
 }
 REFUSED = {
@@ -124,3 +152,49 @@ def test_readiness_says_what_is_missing():
     assert promotion.reasons_not_ready(cluster()) == []
     [reason] = promotion.reasons_not_ready(cluster(db3=failing(replica("db3"))))
     assert "db3 is unreachable" in reason
+
+
+def test_silence_that_nobody_can_confirm_is_paged_and_left_to_a_person():
+    s = cluster(failing(primary(), "silent"), *(replica(name, quiet=9, heartbeat_period=30) for name in ("db2", "db3")))
+    verdict = decide(s)
+    assert verdict.failover is None
+    assert ("primary_unreachable", "page") in [(event.kind, event.severity) for event in verdict.events]
+    assert promotion.plan_failover(s, Request(by="dba")).candidate == "db2"
+
+
+def test_new_primary_that_dies_before_it_has_a_follower_can_be_replaced_by_the_old_one():
+    operation = Operation(
+        id="x",
+        cluster="main",
+        kind="switchover",
+        request=Request(by="dba"),
+        old_primary="db2",
+        started_at=WALL,
+        committed=True,
+    )
+    s = bereaved(
+        track(status("db2", f"{A}:1-10")),
+        orphan("db3", f"{A}:1-9", host="db2", receiver="stopped"),
+        interrupted={"db3": True},
+        protected=False,
+        operation=operation.in_step("open", WALL),
+    )
+    verdict = decide(s)
+    assert (verdict.finished.state, verdict.finished.code) == ("failed", "primary_died")
+    plan = promotion.plan_failover(replace(s, state=verdict.state), Request(by="dba", accept_data_loss=True))
+    assert plan.candidate == "db2"
+
+
+def test_commit_point_refuses_a_candidate_that_lacks_what_an_acker_received():
+    s = bereaved(db3=AHEAD)
+    status = s.status("db2")
+    with pytest.raises(Refused, match=f"{A}:11-12, which db3 received"):
+        promotion.promote(s, Request(by="dba"), status, errant.check_without_primary(s, "db2", status))
+
+
+def test_high_errant_number_on_mariadb_hides_no_backlog():
+    source = Source("db1", 3306, fetched=gtids("0-1-50"), applied=gtids("0-1-40"))
+    behind = status("db2", "0-1-40,0-2-1000", flavor="mariadb", source=source)
+    assert behind.has_backlog
+    assert not behind.has_received(gtids("0-1-51"))
+    assert not replace(behind, source=replace(source, applied=gtids("0-1-50"))).has_backlog

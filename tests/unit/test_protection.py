@@ -3,11 +3,12 @@ from dataclasses import replace
 import pytest
 
 from tests.unit.clusters import BOOT, NOW, A, C, cluster, failing, gtids, primary, replica, status, track
-from tillerman_controller.decide.actions import Degrade, Fence, Lead, MakeWritable, RestartReceiver
-from tillerman_controller.decide.snapshot import Barrier
+from tillerman_controller.decide.actions import Attach, Degrade, Fence, Lead, MakeWritable, RestartReceiver
+from tillerman_controller.decide.snapshot import AgentSighting, Barrier
 from tillerman_controller.decide.verdict import decide
 from tillerman_controller.state import Acker, ClusterState
 from tillerman_core.observation import SemiSync
+from tillerman_core.route import ClusterReport, Report
 
 PROVEN = Acker(standing="proven", boot=BOOT)
 
@@ -61,8 +62,16 @@ def test_nothing_is_concluded_about_a_server_that_a_change_may_still_reach():
         cluster(primary(semi_sync={"clients": 3})),
         cluster(primary(semi_sync={"unacknowledged_commits": 1})),
         cluster(ackers={"db2": PROVEN}),
+        cluster(primary(followers=(2, 99)), db3=failing(replica("db3"))),
     ],
-    ids=["off", "with a timeout", "a stranger acknowledges", "a commit went unacknowledged", "outside the set"],
+    ids=[
+        "off",
+        "with a timeout",
+        "a stranger acknowledges",
+        "a commit went unacknowledged",
+        "outside the set",
+        "in a dead acker's place",
+    ],
 )
 def test_protection_is_observed_and_no_earlier_barrier_restores_it(s):
     assert not decide(replace(s, snapshot=replace(s.snapshot, **barrier()))).state.protected
@@ -122,3 +131,35 @@ def test_copies_that_share_an_identity_stop_all_changes():
 def test_new_store_takes_an_epoch_above_the_journals():
     state = decide(replace(cluster(primary(journal_epoch=41)), state=ClusterState())).state
     assert (state.primary, state.epoch, state.protected) == ("db1", 42, False)
+
+
+def test_old_copy_of_the_store_gives_way_to_the_journal():
+    promoted = track(status("db2", f"{A}:1-10", read_only=False, journal_epoch=5))
+    verdict = decide(cluster(primary(read_only=True, boot=8), promoted))
+    assert (verdict.state.primary, verdict.state.epoch) == ("db2", 6)
+
+
+def test_new_store_overtakes_the_routes_that_agents_have_kept():
+    report = Report(proxy_healthy=True, holds_vip=True, clusters={"main": ClusterReport(epoch=7, revision=30)})
+    s = cluster(settings={"mode": "follow"}, snapshot={"agents": {"proxy1": AgentSighting(report, NOW)}})
+    assert decide(s).state.route.version > (7, 30)
+
+
+def test_acker_loses_its_proof_in_the_verdict_that_re_points_it():
+    verdict = decide(cluster(db3=replica("db3", heartbeat_period=30)))
+    assert (verdict.changes, verdict.state.ackers["db3"]) == ([Attach("db3", "db1", True, True)], Acker())
+
+
+def test_replica_that_missed_a_forced_failover_and_is_ahead_is_quarantined():
+    gone = "dddddddd-0000-0000-0000-000000000000"
+    verdict = decide(cluster(db3=replica("db3", f"{A}:1-10", f"{gone}:5", host="db2", acks=False)))
+    assert (verdict.state.quarantined, verdict.changes) == (["db3"], [])
+
+
+def test_asynchronous_cluster_writes_its_journal_row_under_someone_elses_semi_sync():
+    assert decide(cluster(settings={"durability": "async"}, journal_epoch=0)).row.is_journal
+
+
+def test_asynchronous_clusters_former_primary_stops_waiting_for_acks_before_it_follows():
+    demoted = track(status("db3", f"{A}:1-10", semi_sync=SemiSync(source_on=True)), at=NOW - 1)
+    assert decide(cluster(db3=demoted, settings={"durability": "async"})).changes == [Fence("db3")]

@@ -3,7 +3,6 @@
 from tillerman_controller.act import steps
 from tillerman_controller.cluster import Cluster
 from tillerman_controller.decide import announce, errant, protection
-from tillerman_controller.state import Acker
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 
@@ -20,9 +19,7 @@ async def run(cluster: Cluster) -> None:
         await steps.begin(cluster, "commit_empty_transactions", f"{gtids} on {s.state.primary}")
         await cluster.databases[s.state.primary].commit_empty_transactions(gtids)
     else:
-        # Replication restarts without its relay log, so this replica proves nothing until a barrier.
-        ackers = {other: Acker() if other == name else acker for other, acker in s.state.ackers.items()}
-        s = protection.new_round(s, ackers=ackers, interrupted=s.state.interrupted | {name: True})
+        s = protection.without_proof(s, [name]).storing(interrupted=s.state.interrupted | {name: True})
         await steps.begin(cluster, "reset_binlog_state", f"{gtids} on {name}", s)
         detached = not s.follows_primary(status)
         await cluster.databases[name].replace_binlog_state(gtids, primary.executed, detached=detached)

@@ -54,6 +54,7 @@ def _among(s: Situation, stopped: dict[str, ServerStatus]) -> Situation:
         track = tracks[name]
         if name in stopped and track.last:
             tracks[name] = replace(track, last=replace(track.last, status=stopped[name]), failure=None)
-        elif track.status and s.follows_primary(track.status):
-            tracks[name] = track.failed(s.snapshot.now, ServerError("silent", "its receiver could not be stopped"))
+        elif track.status and track.status.source and s.in_replica_role(name, track.status):
+            failure = ServerError("silent", "its receiver could not be stopped")
+            tracks[name] = track.failed(s.snapshot.now, failure, s.snapshot.now)
     return replace(s, snapshot=replace(s.snapshot, servers=tracks))

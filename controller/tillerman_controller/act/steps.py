@@ -42,7 +42,11 @@ async def ask(cluster: Cluster, server: str, call: Awaitable[ServerStatus]) -> S
 
 async def revoke(cluster: Cluster, s: Situation) -> dict[str, ServerStatus]:
     """Stop every reachable receiver, and no applier. Returns those that are known to have stopped."""
-    replicas = {name: status.source for name, status in s.replicas() if status.source}
+    replicas = {
+        name: status.source
+        for name in s.others
+        if (status := s.status(name)) and status.source and s.in_replica_role(name, status)
+    }
     ours = {name: source.applier_running for name, source in replicas.items() if source.receiver != "stopped"}
     await begin(cluster, "revoke", ", ".join(replicas), s.storing(interrupted=ours | s.state.interrupted))
     return await _stop_receivers(cluster, replicas)
@@ -65,15 +69,19 @@ async def _stop_receivers(cluster: Cluster, names: Iterable[str]) -> dict[str, S
 
 async def apply(cluster: Cluster, server: str, gtids: GtidSet, deadline: float | None = None) -> ServerStatus:
     """Wait until `server` has applied `gtids`, showing progress. Nothing is restarted or discarded."""
+    page_at: float | None = now() + 2 * cluster.settings.failure_timeout
     while True:
         status = await ask(cluster, server, cluster.databases[server].wait_until_applied(gtids, _WAIT_SLICE))
-        if status.executed.reaches(gtids):
+        if status.has_applied(gtids):
             return status
-        source, left = status.source, max(1, gtids.size() - status.executed.size())
+        source, left = (
+            status.source,
+            max(1, gtids.size() - (status.executed - cluster.situation().errant(server)).size()),
+        )
         if source is None or not source.applier_running:
             cause = source.applier_error if source and source.applier_error else "it was stopped"
             raise Refused("applier_stopped", f"the applier of {server} is not running: {cause}")
-        if source.receiver == "stopped" and not status.received.reaches(gtids):
+        if source.receiver == "stopped" and not status.has_received(gtids):
             raise Refused(
                 "catch_up_failed", f"{server} cannot get the rest: {source.receiver_error or 'it is stopped'}"
             )
@@ -82,7 +90,10 @@ async def apply(cluster: Cluster, server: str, gtids: GtidSet, deadline: float |
             raise Refused("target_lagging", progress)
         if deadline is None and cluster.situation().primary and not evidence_of_death(cluster.situation()):
             raise Refused("primary_alive", f"{cluster.state.primary} is back, and resumes")
-        await cluster.save(cluster.state.but(operation=running(cluster).with_detail(progress)))
+        events = []
+        if deadline is None and page_at is not None and now() > page_at:
+            events, page_at = [announce.slow_failover(running(cluster), progress)], None
+        await cluster.save(cluster.state.but(operation=running(cluster).with_detail(progress)), events)
 
 
 async def commit(cluster: Cluster, s: Situation, status: ServerStatus, verdict: ErrantVerdict) -> None:

@@ -28,7 +28,7 @@ async def run(cluster: Cluster) -> None:
     # The candidate was read first and the primary second, so the difference either way is exact.
     status = stopped[new]
     primary = await steps.ask(cluster, old, cluster.databases[old].make_read_only())
-    if primary.boot != closed.boot or not primary.executed <= status.executed:
+    if primary.boot != closed.boot or not status.has_applied(primary.executed):
         raise Refused("primary_still_written", f"{old} restarted or took a write after it was made read-only")
     verdict = ErrantVerdict(new, status.executed, errant.against_live_primary(status.executed, primary))
     await steps.commit(cluster, cluster.situation(), status, verdict)

@@ -168,3 +168,14 @@ def outcome(operation: Operation, state: ClusterState) -> Event:
     return Event.model_validate(
         {"kind": kind, "severity": severity, "message": message, "server": target, "operation": operation.id}
     )
+
+
+def slow_failover(operation: Operation, progress: str) -> Event:
+    message = f"there is no writer, and the failover from {operation.old_primary} has to wait: {progress}"
+    return Event(kind="failover_waiting", severity="page", message=message, operation=operation.id)
+
+
+def unconfirmed_death(s: Situation, grounds: str) -> Event:
+    advice = f". If it is, run `tillerman failover {s.name}`" if s.settings.managed else ""
+    message = f"{grounds}. No replica is placed to confirm that it is dead, so nothing is promoted{advice}"
+    return Event(kind="primary_unreachable", severity="page", message=message, server=s.state.primary)

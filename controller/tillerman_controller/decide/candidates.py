@@ -43,8 +43,12 @@ def cannot_pass_on(s: Situation, name: str, request: Request) -> str | None:
         return "is quarantined"
     if not accepts(request, name, s.errant(name)):
         return f"has errant transactions: {s.errant(name)}"
+    if not status.logs_updates:
+        return "keeps no binlog of what it replicates; set log_bin and log_slave_updates"
     source = status.source
-    if source is None or not (s.follows_primary(status) or name in s.state.interrupted):
+    if source is None and status.read_only and s.primary is None:
+        return None  # A former primary that has not been attached yet.
+    if source is None or not s.in_replica_role(name, status):
         return f"does not replicate from {s.state.primary}"
     if source.delay:
         return f"is delayed by {source.delay} s on purpose"
@@ -52,7 +56,7 @@ def cannot_pass_on(s: Situation, name: str, request: Request) -> str | None:
         return "has a replication filter"
     if not source.uses_gtids:
         return "does not replicate by GTID"
-    if not source.applier_running and not status.executed.reaches(status.received):
+    if not source.applier_running and status.has_backlog:
         return f"has a backlog and a stopped applier ({source.applier_error or 'start it: START REPLICA SQL_THREAD'})"
     return None
 
@@ -80,16 +84,21 @@ def best_first(s: Situation, names: list[str], by_received: bool) -> list[str]:
 
     def rank(name: str) -> tuple[int, ...]:
         status, priority = s.status(name), s.settings.servers[name].priority
-        assert status is not None and status.source is not None
+        assert status is not None
         return (
             received(s, name).size() if by_received else 0,
-            status.source.applier_running and not s.is_stuck(name),
+            _is_applying(s, name),
             priority if isinstance(priority, int) else -1,
             status.version[:2] <= oldest,
             (status.executed - s.errant(name)).size(),
         )
 
     return sorted(names, key=rank, reverse=True)
+
+
+def _is_applying(s: Situation, name: str) -> bool:
+    status = s.status(name)
+    return bool(status and status.source and status.source.applier_running and not s.is_stuck(name))
 
 
 def choose(s: Situation, request: Request, by_received: bool) -> tuple[str, list[str]]:
@@ -112,10 +121,10 @@ def choose(s: Situation, request: Request, by_received: bool) -> tuple[str, list
 
 def _why_second(s: Situation, name: str, chosen: str, by_received: bool) -> str:
     status, winner = s.status(name), s.status(chosen)
-    assert status is not None and status.source is not None and winner is not None
+    assert status is not None and winner is not None
     if by_received and (behind := received(s, chosen).size() - received(s, name).size()) > 0:
         return f"has received {behind} transaction(s) fewer"
-    if not status.source.applier_running or s.is_stuck(name):
+    if not _is_applying(s, name):
         return "is not applying what it receives"
     if s.settings.servers[name].priority != s.settings.servers[chosen].priority:
         return "has a lower priority"

@@ -1,6 +1,7 @@
 """Whether the primary is dead."""
 
 from tillerman_controller.decide.situation import Situation
+from tillerman_core.observation import Source
 
 
 def evidence_of_death(s: Situation) -> str | None:
@@ -11,13 +12,23 @@ def evidence_of_death(s: Situation) -> str | None:
     failure = s.snapshot.servers[name].failure
     if failure is None:
         return _lost_transactions(s)
-    if failure.answered or failure.kind == "closed":
+    if failure.answered or (failure.kind == "closed" and not s.is_down(name)):
         return None
     if s.state.revoked:
         return f"{name} is still unreachable ({failure}), and an earlier failover has stopped the receivers"
     if failure.kind == "refused" and (evidence := _receivers_lost_it(s)):
         return evidence
     return _nobody_hears_it(s)
+
+
+def grounds_for_failover(s: Situation) -> str | None:
+    """Death, or a silence that no replica can confirm. The second is for a person to judge."""
+    if evidence := evidence_of_death(s):
+        return evidence
+    name = s.state.primary
+    if name is None or not s.is_down(name) or _somebody_hears_it(s):
+        return None
+    return f"{name} is unreachable ({s.snapshot.servers[name].failure}), and no replica or agent hears it"
 
 
 def _lost_transactions(s: Situation) -> str | None:
@@ -29,7 +40,7 @@ def _lost_transactions(s: Situation) -> str | None:
     for replica, status in s.replicas():
         track = s.snapshot.servers[replica]
         earlier = [one for one in (track.last, track.previous) if one and sample and one.answered_at <= sample.asked_at]
-        if earlier and replica in s.state.ackers and status.source:
+        if earlier and status.source:
             received = s.clean_received(replica, earlier[0].status)
             if not (primary.executed | primary.in_flight).reaches(received):
                 return f"{name} has come back without {received - primary.executed}, which {replica} received"
@@ -43,23 +54,28 @@ def _receivers_lost_it(s: Situation) -> str | None:
     return f"{s.state.primary} refuses connections, and the receivers of {', '.join(replicas)} have lost it"
 
 
-def _nobody_hears_it(s: Situation) -> str | None:
+def _listeners(s: Situation) -> dict[str, Source]:
+    return {name: one.source for name, one in s.replicas() if one.source and one.source.receiver != "stopped"}
+
+
+def _somebody_hears_it(s: Situation) -> bool:
     timeout = s.settings.failure_timeout
-    witnesses = []
-    for name, status in s.replicas():
+    for name in _listeners(s):
         track = s.snapshot.servers[name]
-        if status.source is None or status.source.receiver == "stopped" or track.last is None:
-            continue
-        if track.last.asked_at - track.quiet_since < timeout:
-            return None
-        # With rarer heartbeats, an idle primary is just as quiet.
-        if 0 < status.source.heartbeat_period <= timeout / 4:
-            witnesses.append(name)
+        if track.last and track.last.asked_at - track.quiet_since < timeout:
+            return True
     for sighting in s.live_agents().values():
         age = sighting.report.clusters[s.name].heartbeat_age
         if age is not None and age + s.snapshot.now - sighting.heard_at < timeout:
-            return None
-    if not witnesses:
+            return True
+    return False
+
+
+def _nobody_hears_it(s: Situation) -> str | None:
+    timeout = s.settings.failure_timeout
+    # With rarer heartbeats, an idle primary is just as quiet.
+    witnesses = [name for name, source in _listeners(s).items() if 0 < source.heartbeat_period <= timeout / 4]
+    if not witnesses or _somebody_hears_it(s):
         return None
     return (
         f"{s.state.primary} does not answer, {', '.join(witnesses)} heard nothing from it for {timeout:g} s, "

@@ -50,26 +50,35 @@ def with_verdicts(s: Situation, verdicts: dict[str, GtidSet]) -> Situation:
 
 def review(s: Situation) -> Situation:
     """Bring the stored verdicts up to date. Only a live primary can clear one."""
-    primary = s.primary
-    if primary is None or not s.primary_is_open:
-        found = {name: check_without_primary(s, name, status).errant for name, status in s.replicas()}
-        return with_verdicts(s, found)
-    s = _keep_record_current(s, primary)
+    primary = s.primary if s.primary_is_open else None
+    if primary:
+        s = _keep_record_current(s, primary)
     verdicts = {}
     quarantined = list(s.state.quarantined)
     for name in s.others:
-        if (status := read_before_primary(s, name)) is None:
+        if (status := read_before_primary(s, name) if primary else s.status(name)) is None:
             continue
-        if s.follows_primary(status) and name not in quarantined:
-            verdicts[name] = against_live_primary(status.executed, primary)
-            continue
-        verdicts[name] = against_live_primary(status.received, primary)
-        # What was known while it followed a primary is its own fault, and no bar to replicating.
-        # Anything more is a history that the cluster has left behind.
-        diverged = verdicts[name] - s.errant(name)
-        if diverged and s.settings.managed and name not in quarantined and s.source_of(status) is None:
+        follows = s.follows_primary(status) and name not in quarantined
+        # The relay log of a server that follows another holds what that one sent.
+        held = status.executed if follows else status.received
+        if primary:
+            verdicts[name] = against_live_primary(held, primary)
+        elif record := s.state.primary_record:
+            verdicts[name] = against_dead_primary(held, record) | s.errant(name)
+        if (
+            name in verdicts
+            and not follows
+            and name not in quarantined
+            and _has_diverged(s, name, status, verdicts[name])
+        ):
             quarantined.append(name)
     return with_verdicts(s.storing(quarantined=quarantined), verdicts)
+
+
+def _has_diverged(s: Situation, name: str, status: ServerStatus, errant: GtidSet) -> bool:
+    """A replica's own slips are no bar to replicating. A history that the cluster has left behind is."""
+    new = errant - s.errant(name)
+    return s.settings.managed and bool(new.without_origins([status.origin]) if s.source_of(status) else new)
 
 
 def read_before_primary(s: Situation, server: str) -> ServerStatus | None:

@@ -30,17 +30,27 @@ def writable_roots(s: Situation) -> list[str]:
 
 def find_primary(s: Situation) -> Situation:
     """Take the one writable server as the primary: at first sight, or whenever another tool leads."""
-    if s.state.primary not in s.settings.servers:
+    journal = max((track.status.journal_epoch for track in s.snapshot.servers.values() if track.status), default=0)
+    # A journal that is ahead shows that the store is an old copy.
+    if s.state.primary not in s.settings.servers or journal > s.state.epoch:
         s = s.storing(primary=None, protected=False)
     if s.settings.managed and s.state.primary is not None:
         return s
     roots = writable_roots(s)
     if len(roots) != 1 or roots[0] == s.state.primary:
         return s
-    journal = max(track.last.status.journal_epoch for track in s.snapshot.servers.values() if track.last)
     fresh = ClusterState(epoch=max(s.state.epoch, journal) + 1, primary=roots[0], degraded=True)
     keep = ("errant", "route", "announced", "last_failover_at", "server_ids", "barrier_round", "vip_holders")
     return Situation(s.name, s.settings, fresh.but(**{key: getattr(s.state, key) for key in keep}), s.snapshot)
+
+
+def overtake_agents(s: Situation) -> Situation:
+    """Agents ignore a route older than their own. After the loss of the store, every route may be."""
+    reports = [sighting.report.clusters[s.name] for sighting in s.live_agents().values()]
+    newest = max(((report.epoch, report.revision) for report in reports), default=(0, 0))
+    if s.state.route and newest > s.state.route.version and writable_roots(s) == [s.state.primary]:
+        return s.storing(epoch=max(s.state.epoch, newest[0]) + 1)
+    return s
 
 
 def note_identities(s: Situation) -> Situation:

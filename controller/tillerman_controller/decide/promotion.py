@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from tillerman_controller.decide import candidates, errant, protection
-from tillerman_controller.decide.death import evidence_of_death
+from tillerman_controller.decide.death import grounds_for_failover
 from tillerman_controller.decide.errant import ErrantVerdict
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import Acker, PrimaryRecord, Request
 from tillerman_core.errors import Refused
-from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus
 
 AUTOMATIC = Request(by="tillerman")
@@ -37,7 +36,7 @@ def check_may_operate(s: Situation) -> None:
 def plan_failover(s: Situation, request: Request) -> Plan:
     candidates.check_target(s, request)
     check_may_operate(s)
-    evidence = evidence_of_death(s)
+    evidence = grounds_for_failover(s)
     failure = s.snapshot.servers[s.state.primary or ""].failure
     if evidence is None:
         seen = (
@@ -193,6 +192,7 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
         raise Refused("errant_check_stale", f"{name} has changed since its errant check")
     if not candidates.accepts(request, name, verdict.errant):
         raise candidates.errant_refusal(errant.with_verdicts(s, {name: verdict.errant}), name)
+    _check_all_is_applied(s, request, status)
     s = s.storing(
         epoch=s.state.epoch + 1,
         primary=name,
@@ -202,7 +202,7 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
         protected=False,
         interrupted={other: start for other, start in s.state.interrupted.items() if other != name},
     )
-    s = _quarantine_those_ahead(errant.with_verdicts(s, {}), status.executed)
+    s = _quarantine_those_ahead(errant.with_verdicts(s, {}), status)
     ackers = protection.wanted_ackers(s)
     too_few = len(ackers) < s.settings.acks and s.settings.without_ackers == "degrade"
     return protection.new_round(
@@ -210,11 +210,21 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
     )
 
 
-def _quarantine_those_ahead(s: Situation, kept: GtidSet) -> Situation:
+def _check_all_is_applied(s: Situation, request: Request, status: ServerStatus) -> None:
+    """The last line of defence, whatever the steps before have done."""
+    for name in s.state.ackers:
+        counts = protection.is_proven(s, name) and name not in s.state.quarantined and not request.accept_data_loss
+        if counts and not status.has_applied(candidates.received(s, name)):
+            missing = candidates.received(s, name) - status.executed
+            raise Refused("writes_out_of_reach", f"the candidate has not applied {missing}, which {name} received")
+
+
+def _quarantine_those_ahead(s: Situation, leader: ServerStatus) -> Situation:
     """A server with more of the old primary's history than the new one has cannot follow it."""
     ahead = {
         name: extra | s.errant(name)
         for name in s.others
-        if (status := s.status(name)) and (extra := s.clean_received(name, status) - kept)
+        if (status := s.status(name))
+        and not leader.has_applied(extra := s.clean_received(name, status) - leader.executed)
     }
     return errant.with_verdicts(s.storing(quarantined=sorted({*s.state.quarantined, *ahead})), ahead)

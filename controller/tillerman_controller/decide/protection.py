@@ -6,6 +6,8 @@ While the cluster is protected, two things hold:
 So any `members - acks + 1` proven members hold all acknowledged writes between them.
 """
 
+from collections.abc import Iterable
+
 from tillerman_controller.decide.actions import CommitRow
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.decide.snapshot import Barrier
@@ -26,7 +28,7 @@ def wanted_ackers(s: Situation) -> set[str]:
 
 
 def _could_acknowledge(s: Situation, name: str, status: ServerStatus) -> bool:
-    if name in s.state.quarantined or not status.semi_sync.installed:
+    if name in s.state.quarantined or not status.semi_sync.installed or not status.logs_updates:
         return False
     source = status.source
     if source is None:
@@ -54,6 +56,9 @@ def is_proven(s: Situation, name: str) -> bool:
     if acker is None or status is None or acker.standing == "joining":
         return False
     lost_ground = s.snapshot.servers[name].lost_ground_at is not None
+    if s.state.revoked and name in s.state.interrupted:
+        # The failover itself may have pointed it at a donor, with semi-sync off.
+        return acker.boot == status.boot and not lost_ground
     # Servers boot with semi-sync off, which shows even a restart within one second.
     switched_off = acker.standing == "proven" and not status.semi_sync.replica_on
     restarted = acker.boot != status.boot or (switched_off and name in wanted_ackers(s))
@@ -80,6 +85,14 @@ def is_lossless(s: Situation, primary: ServerStatus) -> bool:
 
 def new_round(s: Situation, **changes: object) -> Situation:
     return s.storing(barrier_round=s.state.barrier_round + 1, **changes)
+
+
+def without_proof(s: Situation, names: Iterable[str]) -> Situation:
+    """These replicas are about to lose their relay logs, so they prove nothing until a barrier."""
+    ackers = dict(s.state.ackers)
+    for name in ackers.keys() & set(names):
+        ackers[name] = ackers[name].but(boot=None) if ackers[name].standing == "leaving" else Acker()
+    return s if ackers == s.state.ackers else new_round(s, ackers=ackers)
 
 
 def _review_members(s: Situation) -> Situation:
@@ -114,11 +127,19 @@ def _review_semi_sync(s: Situation, primary: ServerStatus) -> Situation:
     if primary.read_only and not s.primary_is_open:
         # It has taken no client's write since it started, so the ackers still hold them all.
         return new_round(s, unacknowledged_commits=semi_sync.unacknowledged_commits) if counter_moved else s
-    stranger = semi_sync.clients > len(s.state.ackers)
+    # A replica that reconnects is counted twice for a moment, so one look is not enough.
+    before = s.snapshot.servers[s.state.primary or ""].previous
+    stranger = all(_has_strangers(s, one, s.state.ackers) for one in (primary, before.status if before else primary))
     doubt = not is_lossless(s, primary) or stranger
     if (counter_moved and not doubt) or (doubt and (s.state.protected or current_barrier(s))):
         return new_round(s, protected=False, unacknowledged_commits=semi_sync.unacknowledged_commits)
     return s
+
+
+def _has_strangers(s: Situation, primary: ServerStatus, members: Iterable[str]) -> bool:
+    """More replicas acknowledge than there are members connected."""
+    ids = {s.state.server_ids.get(name) for name in members}
+    return primary.semi_sync.clients > sum(follower in ids for follower in primary.followers)
 
 
 def _review_degrade(s: Situation, primary: ServerStatus) -> Situation:
@@ -173,7 +194,7 @@ def _pass_barrier(s: Situation, primary: ServerStatus, barrier: Barrier) -> Situ
         return s
     ackers = s.state.ackers | {name: Acker(standing="proven", boot=one.boot) for name, one in holders.items()}
     staying = {name: acker for name, acker in ackers.items() if acker.standing != "leaving"}
-    if primary.semi_sync.clients > len(staying):
+    if _has_strangers(s, primary, staying):
         return s.storing(ackers=ackers)
     return s.storing(ackers=staying, protected=True)
 
@@ -183,7 +204,7 @@ def row_to_commit(s: Situation) -> CommitRow | None:
     primary, name = s.settled(s.state.primary), s.state.primary
     if primary is None or name is None or (primary.read_only and _is_applying(primary)):
         return None
-    if not (is_lossless(s, primary) if not s.state.degraded else not primary.semi_sync.source_on):
+    if s.lossless and not (not primary.semi_sync.source_on if s.state.degraded else is_lossless(s, primary)):
         return None
     row = CommitRow(name, s.state.epoch, s.state.barrier_round, s.state.journal_epoch < s.state.epoch)
     if row.is_journal:
@@ -193,7 +214,7 @@ def row_to_commit(s: Situation) -> CommitRow | None:
     if commits_have_waited(s) >= _NUDGE_AFTER_POLLS * s.settings.poll_interval:
         return row
     unsettled = any(acker.standing != "proven" for acker in s.state.ackers.values())
-    wanted = (unsettled or not s.state.protected) and primary.semi_sync.clients <= len(s.state.ackers)
+    wanted = (unsettled or not s.state.protected) and not _has_strangers(s, primary, s.state.ackers)
     return row if wanted and not primary.read_only and current_barrier(s) is None else None
 
 

@@ -34,7 +34,14 @@ def plan(s: Situation) -> tuple[Situation, list[AnyChange]]:
         if other in s.others and not _is_replicating_again(s, other)
     }
     interrupted |= {change.server: change.start_applier for change in wanted if isinstance(change, Attach)}
+    s = protection.without_proof(s, [change.server for change in wanted if _may_discard_relay_log(s, change)])
     return s.storing(interrupted=interrupted), wanted
+
+
+def _may_discard_relay_log(s: Situation, change: AnyChange) -> bool:
+    status = s.status(change.server)
+    applying = status is not None and status.source is not None and status.source.applier_running
+    return isinstance(change, Attach) or (isinstance(change, RestartReceiver) and not applying)
 
 
 def closed_by_hand(s: Situation) -> bool:
@@ -68,15 +75,15 @@ def _for_primary(s: Situation, name: str, primary: ServerStatus) -> AnyChange | 
 
 
 def _replicas_were_compared(s: Situation) -> bool:
-    """A restarted primary resumes only after it was seen to hold what the ackers received."""
+    """A restarted primary resumes only after it was seen to hold what the replicas received."""
     if s.state.operation is not None:
         return True
-    return all(read_before_primary(s, name) for name, _ in s.replicas() if name in s.state.ackers)
+    return all(read_before_primary(s, name) for name, _ in s.replicas())
 
 
 def _for_replica(s: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> AnyChange | None:
     source = status.source
-    if status.semi_sync.source_on and s.lossless:
+    if status.semi_sync.source_on and (s.lossless or source is None):
         return Fence(name)
     if not status.read_only:
         return MakeReadOnly(name) if source else Fence(name)

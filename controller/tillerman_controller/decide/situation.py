@@ -56,6 +56,10 @@ class Situation:
             if (status := self.status(name)) and self.follows_primary(status):
                 yield name, status
 
+    def in_replica_role(self, name: str, status: ServerStatus) -> bool:
+        """It follows the primary, or tillerman has taken it off that to move it."""
+        return self.follows_primary(status) or name in self.state.interrupted
+
     def source_of(self, status: ServerStatus) -> str | None:
         """The member of the cluster that this server replicates from."""
         if status.source is None:
@@ -87,7 +91,7 @@ class Situation:
         if track.failure is None or track.failure.answered:
             return False
         waited = self.snapshot.now - track.failing_since
-        return track.failure.kind == "refused" or waited >= self.settings.failure_timeout
+        return track.failure.kind == "refused" or waited >= self.settings.failure_timeout / 2
 
     def is_stuck(self, server: str) -> bool:
         track = self.snapshot.servers[server]

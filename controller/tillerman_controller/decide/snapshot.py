@@ -39,8 +39,8 @@ class Track:
     def status(self) -> ServerStatus | None:
         return self.last.status if self.last and not self.failure else None
 
-    def failed(self, asked_at: float, failure: ServerError) -> "Track":
-        since = self.failing_since if self.failure else asked_at
+    def failed(self, asked_at: float, failure: ServerError, now: float) -> "Track":
+        since = self.failing_since if self.failure else now
         return replace(self, failure=failure, failing_since=since, asked_at=asked_at)
 
     def answered(self, sample: Sample, longest_gap: float) -> "Track":
@@ -51,14 +51,14 @@ class Track:
         still_waiting = before is not None and before.semi_sync.acknowledged_commits == acknowledged
         still_stuck = before is not None and before.executed == status.executed
         same_kind = self.last is not None and self.last.status.flavor == status.flavor
-        lost_ground = self.last and same_kind and not status.received.reaches(self.last.status.received)
+        lost_ground = self.last and same_kind and not status.has_received(self.last.status.received)
         return Track(
             last=sample,
             previous=self.last if same_kind else None,
             asked_at=sample.asked_at,
             quiet_since=self.quiet_since if quiet else now,
             waiting_since=_since(self.waiting_since, now, status.semi_sync.waiting_commits > 0, still_waiting),
-            stuck_since=_since(self.stuck_since, now, not status.executed.reaches(status.received), still_stuck),
+            stuck_since=_since(self.stuck_since, now, status.has_backlog, still_stuck),
             lost_ground_at=now if lost_ground else self.lost_ground_at,
         )
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tillerman_controller.decide import announce, errant, membership, promotion, protection, repair, routing
 from tillerman_controller.decide.actions import AnyChange, CommitRow
-from tillerman_controller.decide.death import evidence_of_death
+from tillerman_controller.decide.death import evidence_of_death, grounds_for_failover
 from tillerman_controller.decide.promotion import Plan
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState, Event, Operation
@@ -37,13 +37,15 @@ def decide(s: Situation) -> Verdict:
     if not membership.identity_clash(s):
         s = membership.find_primary(s)
     if s.state.primary in s.settings.servers and not membership.identity_clash(s):
-        s = membership.note_identities(s)
+        s = membership.overtake_agents(membership.note_identities(s))
         s = errant.review(s)
         s = protection.review(_note_journal(s))
         s = routing.review(s)
         s, finished = _follow_operation(s)
         if evidence := evidence_of_death(s):
             failover, conditions = _respond_to_death(s, evidence)
+        elif grounds := grounds_for_failover(s):
+            conditions = {"unconfirmed": announce.unconfirmed_death(s, grounds)}
         elif s.settings.managed:
             s, changes = repair.plan(s)
             row = protection.row_to_commit(s)
@@ -68,7 +70,7 @@ def _follow_operation(s: Situation) -> tuple[Situation, Operation | None]:
     operation, route = s.state.operation, s.state.route
     if operation is None or route is None:
         return s, None
-    if evidence := evidence_of_death(s):
+    if evidence := grounds_for_failover(s):
         return s.storing(operation=None), operation.ended("failed", s.snapshot.wall, evidence, "primary_died")
     if route.writer != s.state.primary or route.epoch != s.state.epoch:
         return s, None

@@ -52,7 +52,7 @@ class Observer:
         if track.asked_at is not None and asked_at < track.asked_at:
             return
         if isinstance(outcome, ServerError):
-            self.tracks[name] = track.failed(asked_at, outcome)
+            self.tracks[name] = track.failed(asked_at, outcome, now())
         else:
             sample = Sample(asked_at, now(), outcome)
             self.tracks[name] = track.answered(sample, longest_gap=self._settings.failure_timeout / 2)
