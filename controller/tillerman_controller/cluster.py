@@ -15,6 +15,8 @@ from tillerman_core.database import Database
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_service.tasks import Bell, now
 
+_CALM_TRIES, _CALM_PAUSE = 20, 0.025
+
 
 class Cluster:
     def __init__(
@@ -76,3 +78,14 @@ class Cluster:
         """Read the replicas first and the primary second, as the errant check requires."""
         await self.observer.refresh(name for name in self.settings.servers if name != self.state.primary)
         await self.observer.refresh([self.state.primary])
+
+    async def look_when_calm(self) -> None:
+        """A request is not refused for a receiver that one of our own repairs is restarting."""
+        for _ in range(_CALM_TRIES):
+            await self.look_afresh()
+            s = self.situation()
+            unsettled = any(s.status(name) for name in s.snapshot.changing)
+            connecting = any(one.source and one.source.receiver == "connecting" for _, one in s.replicas())
+            if s.primary is None or not (unsettled or connecting):
+                return
+            await asyncio.sleep(_CALM_PAUSE)

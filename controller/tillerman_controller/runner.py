@@ -91,7 +91,7 @@ class Runner:
                 promotion.check_may_operate(cluster.situation())
             await asyncio.sleep(0.005)
         async with cluster.turn:
-            await cluster.look_afresh()
+            await cluster.look_when_calm()
             s = cluster.situation()
             if clash := membership.identity_clash(s):
                 raise Refused("identity_clash", clash)

@@ -73,6 +73,6 @@ class Database(Protocol):
         """MySQL's errant repair, run on the primary."""
 
     async def replace_binlog_state(self, gtids: GtidSet, primary: GtidSet, *, detached: bool) -> None:
-        """MariaDB's errant repair, run on the replica: forget `gtids`. Replication is left stopped."""
+        """MariaDB's errant repair, run on the replica: forget `gtids`, and restart replication unless detached."""
 
     def close(self) -> None: ...

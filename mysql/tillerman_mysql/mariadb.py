@@ -26,8 +26,10 @@ class Mariadb(Dialect):
     wait_point = "AFTER_COMMIT"
 
     async def status(self) -> ServerStatus:
-        channels, [variables], semi_sync, followers = await self.connection.batch(
+        channels, [applied], [variables], semi_sync, followers = await self.connection.batch(
             "SHOW ALL SLAVES STATUS",
+            # Not the column Gtid_Slave_Pos: in spite of its name, a local write moves that.
+            "SELECT @@gtid_slave_pos AS gtids",
             "SELECT @@gtid_binlog_state AS executed, @@server_id AS server_id, @@read_only AS read_only,"
             f" @@log_bin AND @@log_slave_updates AS logs_updates, {self.semi_sync_columns('1')}",
             SEMI_SYNC_STATUS,
@@ -42,7 +44,7 @@ class Mariadb(Dialect):
             boot=self.facts.boot,
             read_only=is_on(variables["read_only"]),
             executed=GtidSet.parse(variables["executed"], "mariadb"),
-            source=_read_source(default[0]) if default else None,
+            source=_read_source(default[0], GtidSet.parse(applied["gtids"], "mariadb")) if default else None,
             semi_sync=self.read_semi_sync(variables, semi_sync),
             journal_epoch=self.facts.journal_epoch,
             logs_updates=is_on(variables["logs_updates"]),
@@ -142,6 +144,8 @@ class Mariadb(Dialect):
         await self.connection.batch("RESET MASTER", f"SET GLOBAL gtid_binlog_state = {quote(str(kept))}")
         if detached:
             await self.connection.query("SET GLOBAL gtid_slave_pos = @@gtid_binlog_pos")
+        else:
+            await self.connection.query("START SLAVE")
 
     async def _close_own_waiting_commits(self) -> None:
         for client in await self.clients():
@@ -149,7 +153,7 @@ class Mariadb(Dialect):
                 await self.kill(client["id"])
 
 
-def _read_source(row: Row) -> Source:
+def _read_source(row: Row, applied: GtidSet) -> Source:
     return Source(
         host=row["Master_Host"],
         port=row["Master_Port"],
@@ -160,9 +164,9 @@ def _read_source(row: Row) -> Source:
         receiver_gave_up=row["Last_IO_Errno"] == _SOURCE_CANNOT_SEND,
         applier_error=describe_error(row["Last_SQL_Errno"], row["Last_SQL_Error"]),
         applier_state=row["Slave_SQL_Running_State"],
-        fetched=GtidSet.parse(row["Gtid_IO_Pos"], "mariadb") | GtidSet.parse(row["Gtid_Slave_Pos"], "mariadb"),
+        fetched=GtidSet.parse(row["Gtid_IO_Pos"], "mariadb") | applied,
         progress=f"{row['Master_Log_File']}:{row['Read_Master_Log_Pos']}:{row['Slave_received_heartbeats']}",
-        applied=GtidSet.parse(row["Gtid_Slave_Pos"], "mariadb"),
+        applied=applied,
         heartbeat_period=float(row["Slave_heartbeat_period"]),
         uses_gtids=row["Using_Gtid"] == "Slave_Pos",
         delay=row["SQL_Delay"],

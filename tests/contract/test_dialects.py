@@ -72,7 +72,9 @@ async def test_status_and_kinds_of_failure(lab, servers):
     assert await failure(servers["db3"]) == "silent"
     stop(lab, "db2", "database")
     await servers["db2"].idle()
-    assert await failure(servers["db2"]) == "refused"
+    while (kind := await failure(servers["db2"])) == "closed":
+        pass  # The port outlives the process by a moment.
+    assert kind == "refused"
 
 
 async def test_fence_acknowledges_no_waiting_commit(lab, servers):

@@ -38,7 +38,7 @@ def test_errant_replica_is_refused_and_passed_over(routed_lab):
             assert f"db2 has errant transactions: {gtid}." in line
         cluster = until(lab, lambda now: ackers(now) == ["db3"] and now["failover_ready"]["ready"])
         assert [one["errant"] for one in cluster["servers"]] == ["", gtid, ""]
-        assert all("db2" in agent["readers"] for agent in cluster["agents"])
+        until(lab, lambda now: all("db2" in agent["readers"] for agent in now["agents"]))
 
         # Otherwise it might hold a last, unacknowledged commit that db3 lacks, and be quarantined for that.
         faults.cut(lab, "db2", ["db1"])

@@ -74,10 +74,8 @@ async def apply(cluster: Cluster, server: str, gtids: GtidSet, deadline: float |
         status = await ask(cluster, server, cluster.databases[server].wait_until_applied(gtids, _WAIT_SLICE))
         if status.has_applied(gtids):
             return status
-        source, left = (
-            status.source,
-            max(1, gtids.size() - (status.executed - cluster.situation().errant(server)).size()),
-        )
+        source = status.source
+        left = max(1, gtids.size() - (status.executed - cluster.situation().errant(server)).size())
         if source is None or not source.applier_running:
             cause = source.applier_error if source and source.applier_error else "it was stopped"
             raise Refused("applier_stopped", f"the applier of {server} is not running: {cause}")
