@@ -67,12 +67,13 @@ def ackers(cluster):
     return [entry["name"] for entry in cluster["servers"] if entry["acker"]]
 
 
-def events(lab, kind):
-    return [event for event in access.get(lab, "/v1/events?limit=1000")["events"] if event["kind"] == kind]
+def events(lab, kind=None, **fields):
+    wanted = (fields | ({"kind": kind} if kind else {})).items()
+    return [event for event in access.get(lab, "/v1/events?limit=1000")["events"] if wanted <= event.items()]
 
 
-def event(lab, kind):
-    return wait_for(f"an event of kind {kind}", lambda: events(lab, kind), pause=0.1)[0]
+def event(lab, kind, **fields):
+    return wait_for(f"an event of kind {kind}", lambda: events(lab, kind, **fields), pause=0.1)[0]
 
 
 def post(lab, action, **body):

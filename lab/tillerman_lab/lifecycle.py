@@ -153,6 +153,18 @@ def _check_running(lab: Lab, name: str, process: str) -> None:
         raise TillermanError(f"the {process} of {name} has stopped:\n{processes.log_tail(lab.nodes[name], process)}")
 
 
+def last_words(lab: Lab) -> str:
+    """The end of the log of each of tillerman's daemons that has stopped."""
+    daemons = [
+        (name, one) for name, node in lab.nodes.items() for one in node.pidfiles if one in ("controller", "agent")
+    ]
+    return "".join(
+        f"\nThe {daemon} of {name} has stopped:\n{processes.log_tail(lab.nodes[name], daemon, lines=60)}"
+        for name, daemon in daemons
+        if not pid_of(lab.nodes[name], daemon)
+    )
+
+
 def wait_until_ready(lab: Lab) -> None:
     _wait_while_running(lab, "the lab to be ready", lambda: _is_ready(lab))
 

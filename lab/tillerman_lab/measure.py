@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tillerman_core.errors import TillermanError
 from tillerman_lab import access, faults, lifecycle
 from tillerman_lab.client import CheckingClient
 from tillerman_lab.databases import Seeds
@@ -56,6 +57,9 @@ def fresh_lab(
     lab = lifecycle.up(folder, options, mysql_home, say, seeds)
     try:
         yield lab
+    except TillermanError as error:
+        # The logs go with the lab, and a daemon that has crashed is the likeliest cause.
+        raise TillermanError(f"{error}{lifecycle.last_words(lab)}") from None
     finally:
         lifecycle.down(lab.folder)
 

@@ -57,9 +57,9 @@ def pid_of(node: Node, process: str) -> int | None:
         return None
 
 
-def log_tail(node: Node, process: str) -> str:
+def log_tail(node: Node, process: str, lines: int = 8) -> str:
     path = node.pidfiles[process].with_suffix(".log")
-    return "\n".join(path.read_text(errors="replace").splitlines()[-8:]) if path.exists() else ""
+    return "\n".join(path.read_text(errors="replace").splitlines()[-lines:]) if path.exists() else ""
 
 
 def pids_in(namespaces: Iterable[Path]) -> list[int]:

@@ -92,7 +92,7 @@ def test_folder_with_other_files_is_left_alone(folder):
 
 def test_without_root_it_says_so(tmp_path):
     # The privileges go after the imports, since the code may lie where only root can read it.
-    drop = "import os, tillerman_lab.programs, tillerman_cli.main as cli; os.geteuid() or os.setuid(65534); cli.main()"
+    drop = "import os, tillerman_lab.lifecycle, tillerman_cli.main as cli; os.geteuid() or os.setuid(65534); cli.main()"
     done = subprocess.run([sys.executable, "-c", drop, "lab", "up", "--dir", tmp_path], capture_output=True, text=True)
     assert "needs root; run the command under sudo" in one_message(done, 1)
 

@@ -86,7 +86,7 @@ def test_manual_mode_waits_to_be_asked(any_lab):
     with CheckingClient(lab) as client:
         client.wait_for_writes()
         faults.kill(lab, "db1")
-        assert "tillerman failover lab" in event(lab, "promotion_refused")["message"]
+        assert "tillerman failover lab" in event(lab, "promotion_refused", severity="page")["message"]
         assert "dry run" in cli(lab, "failover", "lab", "--dry-run").stdout
         assert access.status(lab)["primary"] == "db1"
         done = cli(lab, "failover", "lab", "--to", "db3", "--yes")

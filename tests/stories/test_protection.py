@@ -96,7 +96,7 @@ def test_observe_mode_changes_nothing(any_lab):
     faults.kill(lab, "db3")
     event(lab, "server_unreachable")
     faults.kill(lab, "db1")
-    assert "The replica to promote is db2" in event(lab, "promotion_refused")["message"]
+    assert "The replica to promote is db2" in event(lab, "promotion_refused", severity="page")["message"]
     cluster = access.status(lab)
     assert cluster["primary"] == "db1"
     assert [(agent["writer"], agent["readers"]) for agent in cluster["agents"]] == [("db1", ["db2", "db3"])] * 2
