@@ -24,8 +24,15 @@ innodb_log_buffer_size = 4M
 innodb_use_native_aio = OFF
 max_connections = 300
 """
+# Without larger commit groups, three MySQL servers on two cores cannot keep up with the checking client.
 _LIGHT_BY_FLAVOR = {
-    "mysql": "innodb_redo_log_capacity = 32M\nmysqlx = OFF\n",
+    "mysql": """
+innodb_redo_log_capacity = 32M
+mysqlx = OFF
+replica_parallel_workers = 16
+loose_binlog_transaction_dependency_tracking = WRITESET
+binlog_group_commit_sync_delay = 3000
+""",
     "mariadb": "innodb_log_file_size = 32M\n",
 }
 LEDGER = (
