@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +14,8 @@ from tillerman_lab.databases import Seeds
 from tillerman_lab.model import Options
 
 DATABASES = pytest.StashKey()
+MEMORY = Path("/dev/shm")
+NO_MYSQL = pytest.param(None, id="mysql", marks=pytest.mark.skip(reason=programs.HOW_TO_ADD_MYSQL))
 
 
 def pytest_addoption(parser):
@@ -21,6 +24,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # No test cuts the power or asserts a time, and in memory the servers' syncs cost nothing.
+    if "TMPDIR" not in os.environ and MEMORY.is_dir() and shutil.disk_usage(MEMORY).free > 6 << 30:
+        os.environ["TMPDIR"] = tempfile.tempdir = str(MEMORY)
     found = [programs.find_mysql_home(home, print) for home in config.getoption("--mysql-home") or [None]]
     databases = {"mariadb": ("mariadb", None)}
     for home in filter(None, found):
@@ -37,8 +43,17 @@ def pytest_generate_tests(metafunc):
     if "database" in metafunc.fixturenames:
         cases = [pytest.param(value, id=name) for name, value in metafunc.config.stash[DATABASES].items()]
         if len(cases) == 1:
-            cases.append(pytest.param(None, id="mysql", marks=pytest.mark.skip(reason=programs.HOW_TO_ADD_MYSQL)))
+            cases.append(NO_MYSQL)
         metafunc.parametrize("database", cases)
+    if "mysql" in metafunc.fixturenames:
+        found = metafunc.config.stash[DATABASES].items()
+        cases = [pytest.param(value, id=name) for name, value in found if name != "mariadb"]
+        metafunc.parametrize("mysql", cases or [NO_MYSQL])
+
+
+@pytest.fixture
+def mysql_homes(request):
+    return {name.removeprefix("mysql"): home for name, (_, home) in request.config.stash[DATABASES].items() if home}
 
 
 @pytest.fixture(params=["proxysql", "haproxy"])

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import tomllib
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -19,6 +20,7 @@ from tillerman_lab.model import PROXY_ADMIN_PORT
 from tillerman_lab.processes import wait_for
 
 DATA = Path(__file__).parent / "data"
+INSERT = "INSERT INTO app.ledger (run, number) VALUES (0, 0)"
 TILLERMAN = [sys.executable, "-m", "tillerman_cli"]
 
 
@@ -59,8 +61,7 @@ def until_replaced(lab, old_primary):
     return until(lab, lambda cluster: cluster["primary"] != old_primary and not cluster["operation"], "a promotion")
 
 
-def server(cluster, name):
-    return next(entry for entry in cluster["servers"] if entry["name"] == name)
+server = access.server
 
 
 def ackers(cluster):
@@ -80,6 +81,75 @@ def post(lab, action, **body):
     return access.call(lab, "POST", f"/v1/clusters/{lab.cluster}/{action}", body)
 
 
+def refusal(response):
+    assert response.status_code == 409, response.text
+    return response.json()["code"]
+
+
+def run(lab, *arguments):
+    """The command succeeded, and printed this."""
+    done = cli(lab, *arguments)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def until_whole(lab):
+    """Do nothing but restart what has stopped, until every server is in service."""
+
+    def is_whole():
+        lifecycle.start_all(lab)
+        return lifecycle.is_ready(lab)
+
+    wait_for("every server to be in service", is_whole, 120, pause=0.2)
+    return access.status(lab)
+
+
+def problem(lab, text):
+    def found():
+        return [one for one in access.status(lab)["problems"] if text in one]
+
+    return wait_for(f"a problem that says {text!r}", found, pause=0.1)[0]
+
+
+def replication(lab, name):
+    """SHOW REPLICA STATUS, in MySQL's words."""
+    [row] = access.sql(lab, name, "SHOW REPLICA STATUS")
+    return {key.replace("Master", "Source").replace("Slave", "Replica"): value for key, value in row.items()}
+
+
+def change_source(lab, name, options):
+    mysql = f"CHANGE REPLICATION SOURCE TO {options}"
+    mariadb = f"CHANGE MASTER TO {options.replace('SOURCE', 'MASTER')}"
+    statement = mysql if lab.options.database == "mysql" else mariadb
+    # Repair may start a thread between these two.
+    wait_for("the change", lambda: access.sql(lab, name, "STOP REPLICA", statement, "START REPLICA") == [])
+
+
+def write_on_replica(lab, name, *statements):
+    """As an administrator who goes round read_only."""
+    lift = ["SET GLOBAL super_read_only = 0"] if lab.options.database == "mysql" else []
+    access.sql(lab, name, *lift, *statements)
+
+
+def purge_binlogs(lab, name):
+    def only_one_is_left():
+        newest = access.sql(lab, name, "SHOW BINARY LOGS")[-1]["Log_name"]
+        return len(access.sql(lab, name, f"PURGE BINARY LOGS TO '{newest}'", "SHOW BINARY LOGS")) == 1
+
+    access.sql(lab, name, "FLUSH LOCAL BINARY LOGS")
+    wait_for("the binlogs to go", only_one_is_left, pause=0.2)
+
+
+def waiting_commits(lab, name):
+    [row] = access.sql(lab, name, "SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_%_wait_sessions'")
+    return int(row["Value"])
+
+
+def outlast(seconds):
+    """For what must not happen: there is no condition to wait for."""
+    time.sleep(seconds)
+
+
 def assert_nothing_lost(client, on=None):
     account = client.account(on)
     assert account.acknowledged > 0
@@ -87,11 +157,7 @@ def assert_nothing_lost(client, on=None):
 
 
 def wait_until_equal(lab, names):
-    def equal():
-        sums = [access.sql(lab, name, "CHECKSUM TABLE app.ledger")[0]["Checksum"] for name in names]
-        return len(set(sums)) == 1
-
-    wait_for(f"{names} to have equal rows", equal, pause=0.2)
+    wait_for(f"{names} to have equal rows", lambda: access.have_equal_rows(lab, names), pause=0.2)
 
 
 def stop(lab, node, process):

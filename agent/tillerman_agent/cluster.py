@@ -24,6 +24,10 @@ CHECK_EVERY = 10.0
 ADMIN_PORT_GRACE = 2.0
 
 
+def is_older(route: Route, than: Route) -> bool:
+    return route.version < than.version
+
+
 class ClusterAgent:
     def __init__(self, name: str, settings: AgentClusterSettings, on_change: Callable[[], None]) -> None:
         self.name = name
@@ -50,6 +54,16 @@ class ClusterAgent:
     @property
     def enforced(self) -> bool:
         return self.route is not None and self.route.mode != "observe"
+
+    def offer(self, route: Route, boot: str) -> bool:
+        """Take a controller's route unless it is out of date. Returns whether there is anything new to keep."""
+        kept = self.kept
+        if kept and is_older(route, kept.route):
+            log.warning("an older route is ignored", cluster=self.name, got=route.version, kept=kept.route.version)
+            return False
+        last_writer = route.writer or (kept.last_writer if kept else None)
+        self.take(KeptRoute(route=route, last_writer=last_writer, confirmed_in_boot=boot))
+        return self.kept != kept
 
     def take(self, kept: KeptRoute) -> None:
         if self.kept is None or self.kept.last_writer != kept.last_writer:

@@ -8,7 +8,7 @@ from tillerman_agent.cluster import ClusterAgent
 from tillerman_agent.floating_ip import FloatingIp
 from tillerman_agent.link import Link
 from tillerman_agent.policy.fitness import Condition
-from tillerman_agent.state import AgentState, KeptRoute, StateFile, this_boot
+from tillerman_agent.state import AgentState, StateFile, this_boot
 from tillerman_core.errors import ProxyError
 from tillerman_core.proxy import ProxyDriver
 from tillerman_core.route import Report, Route
@@ -71,17 +71,7 @@ class Agent:
     def _take_routes(self, routes: list[Route]) -> None:
         for route in routes:
             cluster = self._clusters.get(route.cluster)
-            if cluster is None:
-                continue
-            kept = cluster.kept
-            if kept and route.version < kept.route.version:
-                log.warning(
-                    "an older route is ignored", cluster=route.cluster, got=route.version, kept=kept.route.version
-                )
-                continue
-            last_writer = route.writer or (kept.last_writer if kept else None)
-            cluster.take(KeptRoute(route=route, last_writer=last_writer, confirmed_in_boot=self._boot))
-            if cluster.kept != kept:
+            if cluster and cluster.offer(route, self._boot):
                 self._save_bell.ring()
         self._reconcile_bell.ring()
 

@@ -1,20 +1,14 @@
 """The command's side of the REST API."""
 
 import os
-from typing import Any
-from urllib.parse import quote
 
 import httpx
 
+from tillerman_cli.talk import Document
 from tillerman_core.errors import Refused, TillermanError, UsageError
 
-Document = dict[str, Any]
 DEFAULT_URL = "http://127.0.0.1:7480"
 TIMEOUT = 30
-
-
-def path(*parts: str) -> str:
-    return "/v1/" + "/".join(quote(part, safe="", errors="replace") for part in parts)
 
 
 class Api:
@@ -42,15 +36,18 @@ class Api:
     def get(self, path: str) -> Document:
         return self._call("GET", path, None)
 
-    def post(self, path: str, body: Document) -> Document:
+    def post(self, path: str, body: Document | None = None) -> Document:
         return self._call("POST", path, body)
+
+    def delete(self, path: str) -> Document:
+        return self._call("DELETE", path, None)
 
     def _call(self, method: str, path: str, body: Document | None) -> Document:
         try:
             response = self._client.request(method, path, json=body)
             document = response.json()
         except httpx.HTTPError as error:
-            sent = body is not None and not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+            sent = method != "GET" and not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
             advice = (
                 "it may have acted, so look at `tillerman status`" if sent else "check TILLERMAN_URL, and that it runs"
             )

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tillerman_cli import cluster_commands, lab_commands
+from tillerman_cli import cluster_commands, errant_commands, lab_commands, server_commands
 from tillerman_core.errors import Refused, TillermanError, UsageError
 
 app = typer.Typer(
@@ -88,9 +88,22 @@ def render(
     print(f"Add `include {into.absolute() / INCLUDE_NAME}` to keepalived.conf, and reload keepalived.")
 
 
-for command in (cluster_commands.status, cluster_commands.switchover, cluster_commands.failover, lab_commands.demo):
+for command in (
+    cluster_commands.status,
+    cluster_commands.switchover,
+    cluster_commands.failover,
+    cluster_commands.adopt,
+    cluster_commands.cancel,
+    cluster_commands.pause,
+    cluster_commands.resume,
+    server_commands.rebuild,
+    lab_commands.demo,
+):
     app.command()(command)
-app.add_typer(cluster_commands.errant, name="errant")
+app.add_typer(cluster_commands.cooldown, name="cooldown")
+app.add_typer(errant_commands.errant, name="errant")
+app.add_typer(server_commands.maintenance, name="maintenance")
+app.add_typer(server_commands.servers, name="server")
 app.add_typer(gtid, name="gtid")
 app.add_typer(keepalived, name="keepalived")
 app.add_typer(lab_commands.lab, name="lab")

@@ -3,13 +3,15 @@
 import contextlib
 import socket
 from collections.abc import Iterator
+from functools import partial
 
 import structlog
 import uvicorn
 
 from tillerman_controller.alerts import Alerts
 from tillerman_controller.api.app import create_app
-from tillerman_controller.cluster import Cluster
+from tillerman_controller.api.context import Context
+from tillerman_controller.cluster import Cluster, Surroundings
 from tillerman_controller.runner import Runner
 from tillerman_controller.store.sqlite import SqliteStore
 from tillerman_core.errors import TillermanError
@@ -33,14 +35,16 @@ class _ApiServer(uvicorn.Server):
 async def serve(settings: ControllerSettings) -> None:
     alerts = Alerts(settings.alerts)
     with contextlib.closing(SqliteStore(settings.store.path)) as store, _listen(settings.api.listen) as listener:
-        runners = {
-            name: Runner(Cluster(name, cluster, connect(name, cluster), store, alerts.tell))
+        folder = settings.store.path.parent
+        clusters = {
+            name: Cluster(name, cluster, Surroundings(store, partial(connect, name, cluster), alerts.tell, folder))
             for name, cluster in settings.clusters.items()
         }
+        runners = {name: Runner(cluster) for name, cluster in clusters.items()}
         for runner in runners.values():
             await runner.recover()
         config = uvicorn.Config(
-            create_app(runners, store, settings.api.tokens),
+            create_app(Context(clusters, store, settings.api.tokens)),
             log_config=None,
             access_log=False,
             server_header=False,
@@ -55,14 +59,11 @@ async def serve(settings: ControllerSettings) -> None:
         )
 
 
-def connect(name: str, cluster: ClusterSettings) -> dict[str, Server]:
-    password = cluster.password.get_secret_value()
+def connect(name: str, cluster: ClusterSettings, address: Address) -> Server:
     # A silent primary has to count as unreachable by the time that the replicas' silence is evidence.
-    timeout = cluster.failure_timeout * 0.8
-    return {
-        server: Server(name, Login(entry.address, cluster.user, password), timeout)
-        for server, entry in cluster.servers.items()
-    }
+    return Server(
+        name, Login(address, cluster.user, cluster.password.get_secret_value()), cluster.failure_timeout * 0.8
+    )
 
 
 def _listen(address: Address) -> socket.socket:

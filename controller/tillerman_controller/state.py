@@ -6,9 +6,10 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from tillerman_core.route import Route
-from tillerman_core.settings.controller import Severity
+from tillerman_core.settings.controller import Priority, Severity
+from tillerman_core.transactions import Effect
 
-OperationKind = Literal["failover", "switchover", "errant_repair"]
+OperationKind = Literal["failover", "switchover", "errant_repair", "adopt", "rebuild"]
 OperationState = Literal["running", "succeeded", "failed", "rolled_back"]
 
 
@@ -83,6 +84,47 @@ class PrimaryRecord(Record):
     gtids: str
 
 
+class Finding(Record):
+    """What a server's binlogs said about its errant set."""
+
+    gtids: str
+    effect: Effect = "data"
+    summary: str = ""
+    # Some of it is in no binlog any more.
+    incomplete: bool = False
+    saved_to: str | None = None
+    error: str | None = None
+
+
+class ErrantNote(Record):
+    gtids: str
+    since: datetime
+    changed_at: datetime
+    finding: Finding | None = None
+
+
+class Hold(Record):
+    """A person's word to leave something alone."""
+
+    by: str
+    reason: str
+    until: datetime
+
+
+class Maintenance(Hold):
+    # returning: repair is back at work, and the server waits to have caught up. removing: it will not return.
+    phase: Literal["away", "returning", "removing"] = "away"
+
+
+class AddedServer(Record):
+    host: str
+    port: int = 3306
+    replication_host: str | None = None
+    replication_user: str | None = None
+    priority: Priority = 100
+    weight: int = 1
+
+
 class ClusterState(Record):
     epoch: int = 0
     primary: str | None = None
@@ -100,12 +142,36 @@ class ClusterState(Record):
     # The primary's count of commits released without an acknowledgement, when the round began.
     unacknowledged_commits: int = 0
 
+    # By server: the replicas that are, or are about to be, locked out there, and their accounts.
+    locks: dict[str, dict[str, str]] = {}
+
     errant: dict[str, str] = {}
+    errant_notes: dict[str, ErrantNote] = {}
+    # Errant on purpose: no alert, and still no promotion.
+    silenced_errant: str = ""
     quarantined: list[str] = []
+    # For each server that was unreachable during a failover: what was kept of the old primary's history.
+    missed: dict[str, PrimaryRecord] = {}
+    # Replaced primaries that have not been seen read-only since, with the start time of their process.
+    unfenced: dict[str, int | None] = {}
+    rebuilds: dict[str, Operation] = {}
+    # Servers whose data a rebuild has begun to replace.
+    half_rebuilt: list[str] = []
+    rebuild_failed_at: dict[str, datetime] = {}
     # Replicas whose threads tillerman has stopped or is about to, and whether to start the applier again.
     interrupted: dict[str, bool] = {}
     # A failover has stopped the receivers, so their silence is no longer evidence.
     revoked: bool = False
+
+    pause: Hold | None = None
+    # Repair has yet to finish or undo an operation, which it does in spite of a pause.
+    finishing: bool = False
+    # Who cancelled the last failover. No automatic one follows until there is a primary again.
+    cancelled_by: str | None = None
+    maintenance: dict[str, Maintenance] = {}
+    # Where the membership differs from the settings file's.
+    added: dict[str, AddedServer] = {}
+    removed: list[str] = []
 
     server_ids: dict[str, int] = {}
     route: Route | None = None
@@ -113,6 +179,7 @@ class ClusterState(Record):
     vip_holders: dict[str, str] = {}
     operation: Operation | None = None
     last_failover_at: datetime | None = None
+    not_ready_since: datetime | None = None
     # The conditions that have been announced and still hold.
     announced: list[str] = []
 

@@ -1,10 +1,12 @@
 """What the controller can ask of one database server. Every call is safe to repeat."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
-from tillerman_core.gtid import GtidSet
+from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
+from tillerman_core.transactions import Extract
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,16 @@ class Upstream:
     user: str
     password: str = field(repr=False)
     heartbeat_period: float
+
+
+@dataclass(frozen=True)
+class Housekeeping:
+    """The rows that one server wrote, as primary, into pt-heartbeat's table and tillerman's own."""
+
+    heartbeat: list[dict[str, object]]
+    barriers: list[dict[str, object]]
+    # The whole journal, as (cluster, epoch).
+    epochs: set[tuple[str, int]]
 
 
 class Database(Protocol):
@@ -35,27 +47,35 @@ class Database(Protocol):
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> ServerStatus:
         """Wait at most `seconds`. The answer shows how far the server got."""
 
-    async def attach(self, upstream: Upstream, *, acknowledge: bool, start_applier: bool) -> None:
-        """Replicate from `upstream`. This may discard the relay log."""
+    async def attach(
+        self, upstream: Upstream, *, acknowledge: bool, start_applier: bool, history: GtidSet = EMPTY
+    ) -> None:
+        """Replicate from `upstream`, which has executed `history`. This may discard the relay log."""
+
+    async def drop_relay_log(self) -> None:
+        """Stop replicating, and discard what has not been applied."""
 
     async def restart_receiver(self, *, acknowledge: bool) -> None:
         """Reconnect to the same source, keeping the relay log while the applier runs."""
 
     async def stop_acknowledging(self) -> None:
-        """Turn replica-side semi-sync off on a server whose receiver is stopped."""
+        """Stop the receiver, and turn replica-side semi-sync off."""
 
-    async def lead(self, acks: int) -> None:
+    async def lock_out(self, account: str) -> None:
+        """Lock a replication account on this server alone, and see its connections gone."""
+
+    async def let_in(self, account: str) -> None: ...
+
+    async def lead(self, acks: int, *, forget_source: bool) -> None:
         """Stop replicating, then have commits wait for `acks` replicas. With 0 they wait for none."""
 
     async def stop_waiting_for_acks(self) -> None:
         """Turn source-side semi-sync off. Waiting commits succeed."""
 
-    async def forget_source(self) -> None: ...
-
     async def write_journal(self, cluster: str, epoch: int, primary: str) -> GtidSet:
         """Commit the journal row, and return a position that includes it."""
 
-    async def write_barrier(self, cluster: str) -> GtidSet:
+    async def write_barrier(self) -> GtidSet:
         """Commit a barrier row, and return a position that includes it."""
 
     async def make_writable(self) -> None: ...
@@ -74,5 +94,23 @@ class Database(Protocol):
 
     async def replace_binlog_state(self, gtids: GtidSet, primary: GtidSet, *, detached: bool) -> None:
         """MariaDB's errant repair, run on the replica: forget `gtids`, and restart replication unless detached."""
+
+    async def read_transactions(
+        self, gtids: GtidSet, known: GtidSet, heartbeat_table: str, save_to: Path | None = None
+    ) -> Extract:
+        """Read `gtids` from the binlogs. MariaDB names only the last of a stream, so `known` says where they begin."""
+
+    async def read_housekeeping(self, heartbeat_table: str, server_id: int) -> Housekeeping: ...
+
+    async def write_housekeeping(self, heartbeat_table: str, server_id: int, rows: Housekeeping) -> None:
+        """Make this server's rows equal to `rows`, unlogged."""
+
+    async def clone_from(self, donor: Upstream, seconds: float) -> None:
+        """MySQL: replace all data with the donor's. The server then restarts, or stops."""
+
+    async def clone_progress(self) -> str: ...
+
+    async def start_afresh(self) -> None:
+        """After a rebuild: forget any source, and on MariaDB the binlogs of the data that was replaced."""
 
     def close(self) -> None: ...

@@ -39,6 +39,8 @@ class GtidSet:
 
     @staticmethod
     def parse(text: str, flavor: Flavor | None = None) -> "GtidSet":
+        if not text:
+            return EMPTY
         if len(text) > MAX_TEXT_LENGTH:
             raise GtidError(f"a GTID set may have at most {MAX_TEXT_LENGTH:,} characters")
         if flavor is None:
@@ -67,6 +69,8 @@ class GtidSet:
         return ",".join(":".join(parts) for parts in by_uuid.values())
 
     def __or__(self, other: "GtidSet") -> "GtidSet":
+        if not (self.streams and other.streams):
+            return self if self.streams else other
         flavor = self._common_flavor(other)
         streams = dict(self.streams)
         for stream, ranges in other.streams:
@@ -74,12 +78,19 @@ class GtidSet:
         return _build(flavor, streams)
 
     def __sub__(self, other: "GtidSet") -> "GtidSet":
+        if not (self.streams and other.streams):
+            return self
         flavor = self._common_flavor(other)
         theirs = dict(other.streams)
-        left = {stream: _subtract(ranges, theirs.get(stream, ())) for stream, ranges in self.streams}
-        if flavor == "mariadb":
-            left = {stream: ranges for stream, ranges in self.streams if left[stream]}
-        return _build(flavor, left)
+        left = tuple(
+            (stream, ranges if flavor == "mariadb" else rest)
+            for stream, ranges in self.streams
+            if (rest := _subtract(ranges, theirs.get(stream, ())))
+        )
+        return GtidSet(flavor, left) if left else EMPTY
+
+    def __and__(self, other: "GtidSet") -> "GtidSet":
+        return self - (self - other)
 
     def __le__(self, other: "GtidSet") -> bool:
         return not self - other
@@ -90,6 +101,8 @@ class GtidSet:
         A MariaDB receiver reports only the last GTID of each domain, so there the numbers decide.
         Take errant transactions out of both sides first.
         """
+        if not other.streams:
+            return True
         if self._common_flavor(other) != "mariadb":
             return other <= self
         mine = self._last_by_domain()
@@ -103,6 +116,10 @@ class GtidSet:
     def in_streams_of(self, other: "GtidSet") -> "GtidSet":
         wanted = dict(other.streams)
         return _build(self.flavor, {stream: r for stream, r in self.streams if stream in wanted})
+
+    def reached_by(self, position: "GtidSet") -> "GtidSet":
+        """The MariaDB streams that end at or before `position`."""
+        return _build(self.flavor, {s: r for s, r in self.streams if position.reaches(_build(self.flavor, {s: r}))})
 
     def size(self) -> int:
         """How many transactions. For MariaDB, the sum of each domain's last number."""

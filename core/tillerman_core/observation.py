@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import Literal
 
 from tillerman_core.errors import TillermanError
@@ -30,6 +31,7 @@ class Source:
 
     host: str
     port: int
+    user: str = ""
     origin: str = ""
     receiver: Receiver = "running"
     applier_running: bool = True
@@ -87,18 +89,25 @@ class ServerStatus:
     logs_updates: bool = True
     # The server ids of the replicas that are connected to it.
     followers: tuple[int, ...] = ()
+    # What it has executed and no longer has in a binlog.
+    purged: GtidSet = EMPTY
+    # The position of a MariaDB server that was restored from a backup, and has neither source nor binlog.
+    restored_at: GtidSet = EMPTY
+    # What holds commits up. Looked for only once a writable server has committed nothing for a while.
+    commits_wait_for: str = ""
+    connections_full: bool = False
 
-    @property
+    @cached_property
     def received(self) -> GtidSet:
-        return self.executed | self.source.fetched if self.source else self.executed
+        return self.executed | self.source.fetched if self.source else self.executed | self.restored_at
 
     def has_applied(self, gtids: GtidSet) -> bool:
-        return (self.source.applied if self.source else EMPTY).reaches(gtids - self.executed)
+        return (self.source.applied if self.source else self.restored_at).reaches(gtids - self.executed)
 
     def has_received(self, gtids: GtidSet) -> bool:
-        return (self.source.fetched if self.source else EMPTY).reaches(gtids - self.executed)
+        return (self.source.fetched if self.source else self.restored_at).reaches(gtids - self.executed)
 
-    @property
+    @cached_property
     def has_backlog(self) -> bool:
         return not self.has_applied(self.received)
 

@@ -1,11 +1,14 @@
 """Renders the set-up files that a cluster needs. The lab runs on these same files."""
 
 import re
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tillerman_core.errors import UsageError
 from tillerman_mysql.connection import quote
+
+REBUILD_MARIADB = Path(__file__).with_name("rebuild-mariadb")
 
 
 def _double_quoted(value: object) -> str:

@@ -5,6 +5,7 @@ reader by giving it weight 0, so the `drain` state stays free for people to use.
 """
 
 import csv
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -73,6 +74,9 @@ class HaproxyDriver:
         # HAProxy cannot hold a client, so a hold disconnects the writer's.
         writer = {routing.writer: 1} if routing.writer and not routing.hold else {}
         weights = {name: 0 if reader.draining else reader.weight for name, reader in routing.readers.items()}
+        added = await self._declare(route, backends.writer, writers, writer) + await self._declare(
+            route, backends.reader, readers, weights
+        )
         commands = [
             *_commands(backends.writer, writers, writer, False),
             *_commands(backends.reader, readers, weights, True),
@@ -80,16 +84,29 @@ class HaproxyDriver:
         for command in commands:
             if complaint := await self._admin.command(command):
                 raise ProxyError(f"HAProxy refused `{command}`: {complaint}")
-        if writer.keys() - writers.keys():
-            raise ProxyError(_undeclared(route, backends.writer, routing.writer or ""))
+        return added + commands
+
+    async def _declare(
+        self, route: Route, backend: str, present: dict[str, _Server], wanted: dict[str, int]
+    ) -> list[str]:
+        """Add the servers that joined the cluster after HAProxy's settings were written. They start disabled."""
+        commands = []
+        for name in sorted(wanted.keys() - present.keys()):
+            server = route.servers[name]
+            commands.append(f"add server {backend}/{name} {server.host}:{server.port}")
+            if "registered" not in (answer := await self._admin.command(commands[-1])):
+                raise ProxyError(f"{_undeclared(route, backend, name)} ({answer[:80]})")
+            present[name] = _Server(enabled=False, parked=False, weight=1, sessions=0)
         return commands
 
     async def check(self, route: Route) -> list[str]:
         backends = self._backends[route.cluster]
         problems = []
+        # A server that is given by its IP address can be added at run time.
+        by_name = [name for name, server in route.servers.items() if not re.fullmatch(r"[0-9.]+|.*:.*", server.host)]
         for backend in (backends.writer, backends.reader):
             declared = await self._servers(backend)
-            problems += [_undeclared(route, backend, name) for name in route.servers if name not in declared]
+            problems += [_undeclared(route, backend, name) for name in by_name if name not in declared]
         if await self._admin.command("show cli level") != "admin":
             problems.append("HAProxy's stats socket cannot change servers; give it `level admin`")
         return problems

@@ -16,11 +16,13 @@ Document = dict[str, Any]
 TIMEOUT = 30
 
 
-def call(lab: Lab, method: str, path: str, body: Document | None = None, token: str | None = None) -> httpx.Response:
+def call(
+    lab: Lab, method: str, path: str, body: Document | None = None, token: str | None = None, seconds: float = TIMEOUT
+) -> httpx.Response:
     headers = {"Authorization": f"Bearer {token or lab.token}"}
     try:
         # The lab's API is plain HTTP, and loading the system's certificates for each call is slow.
-        with inside(lab.client_netns), httpx.Client(trust_env=False, verify=False, timeout=TIMEOUT) as client:
+        with inside(lab.client_netns), httpx.Client(trust_env=False, verify=False, timeout=seconds) as client:
             return client.request(method, lab.api[0] + path, json=body, headers=headers)
     except httpx.HTTPError as error:
         raise TillermanError(f"the lab's controller does not answer: {error}") from None
@@ -57,12 +59,17 @@ def outcome(lab: Lab, operation_id: str) -> Document:
     return wait_for(f"operation {operation_id} to end", ended)
 
 
+def server(cluster: Document, name: str) -> Document:
+    entry: Document = next(one for one in cluster["servers"] if one["name"] == name)
+    return entry
+
+
 def holder(cluster: Document) -> str | None:
     holders = [agent["name"] for agent in cluster["agents"] if agent["holds_vip"]]
     return holders[0] if len(holders) == 1 else None
 
 
-def connect(lab: Lab, host: str, port: int, account: Account) -> "Connection[DictCursor]":
+def connect(lab: Lab, host: str, port: int, account: Account, seconds: float = TIMEOUT) -> "Connection[DictCursor]":
     try:
         with inside(lab.client_netns):
             return pymysql.connect(
@@ -73,16 +80,16 @@ def connect(lab: Lab, host: str, port: int, account: Account) -> "Connection[Dic
                 autocommit=True,
                 cursorclass=DictCursor,
                 connect_timeout=2,
-                read_timeout=TIMEOUT,
-                write_timeout=TIMEOUT,
+                read_timeout=seconds,
+                write_timeout=seconds,
             )
     except pymysql.MySQLError as error:
         raise TillermanError(f"{host}:{port}: {error}") from None
 
 
-def as_admin(lab: Lab, server: str) -> "Connection[DictCursor]":
+def as_admin(lab: Lab, server: str, seconds: float = TIMEOUT) -> "Connection[DictCursor]":
     node = lab.node(server, "database")
-    return connect(lab, node.address, node.port or 0, lab.admin)
+    return connect(lab, node.address, node.port or 0, lab.admin, seconds)
 
 
 def execute(connection: "Connection[DictCursor]", *statements: str) -> list[Document]:
@@ -99,3 +106,7 @@ def execute(connection: "Connection[DictCursor]", *statements: str) -> list[Docu
 def sql(lab: Lab, server: str, *statements: str) -> list[Document]:
     with as_admin(lab, server) as connection:
         return execute(connection, *statements)
+
+
+def have_equal_rows(lab: Lab, servers: list[str]) -> bool:
+    return len({sql(lab, name, "CHECKSUM TABLE app.ledger")[0]["Checksum"] for name in servers}) == 1

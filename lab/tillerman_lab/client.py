@@ -35,9 +35,10 @@ RETRY_AFTER = 0.02
 class CheckingClient:
     """Runs in a thread of its own for as long as its `with` block lasts. Times are `time.monotonic`."""
 
-    def __init__(self, lab: Lab, writers: int = WRITERS, target: Address | None = None) -> None:
+    def __init__(self, lab: Lab, writers: int = WRITERS, readers: int = READERS, target: Address | None = None) -> None:
         self._lab = lab
         self._writers = writers
+        self._readers = readers
         self._target = target or Address(lab.vip, lab.write_port)
         self._stopping = False
         self._ended: Future[None] = Future()
@@ -93,7 +94,7 @@ class CheckingClient:
         write_pace, read_pace = WRITERS / WRITES_PER_SECOND, READERS / READS_PER_SECOND
         await asyncio.gather(
             *(self._repeat(self._write, self._target, write_pace, n / self._writers) for n in range(self._writers)),
-            *(self._repeat(self._read, reads, read_pace, n / READERS) for n in range(READERS)),
+            *(self._repeat(self._read, reads, read_pace, n / READERS) for n in range(self._readers)),
         )
 
     async def _repeat(
@@ -108,10 +109,12 @@ class CheckingClient:
                 connection = connection or await Connection.open(login, ANSWER_TIMEOUT, CONNECT_TIMEOUT)
                 await work(connection)
                 due = max(due + pace, time.monotonic())
-            except ServerError:
-                if connection:
+            except ServerError as error:
+                due = time.monotonic() + RETRY_AFTER
+                # A writer that is aimed at one server has nowhere else to go.
+                if connection and not (error.answered and address.host != self._lab.vip):
                     connection.close()
-                connection, due = None, time.monotonic() + RETRY_AFTER
+                    connection = None
         if connection:
             connection.quit()
 

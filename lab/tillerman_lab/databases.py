@@ -107,7 +107,10 @@ GRANT ALL ON *.* TO admin@'%' WITH GRANT OPTION;
 
 
 def server_command(lab: Lab, name: str) -> list[str | Path]:
-    program = lab.programs["mysqld" if lab.options.database == "mysql" else "mariadbd"]
+    program = (
+        lab.programs.get(f"mysqld of {name}")
+        or lab.programs["mysqld" if lab.options.database == "mysql" else "mariadbd"]
+    )
     return [program, f"--defaults-file={lab.folder / name / 'my.cnf'}"]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tillerman_core.errors import UsageError
 from tillerman_lab import access, network, processes
-from tillerman_lab.model import CLIENT_ADDRESS, Lab
+from tillerman_lab.model import CLIENT_ADDRESS, Lab, both_families
 from tillerman_lab.programs import run
 
 _TABLE = "table inet tillerman_lab"
@@ -17,8 +17,22 @@ def kill(lab: Lab, name: str, process: str | None = None) -> None:
     processes.send([_pid(lab, name, process)], signal.SIGKILL)
 
 
+def shut_down(lab: Lab, name: str, process: str | None = None) -> None:
+    """SIGTERM, as a service manager sends. Returns when the process has ended."""
+    pid = _pid(lab, name, process)
+    processes.send([pid], signal.SIGTERM)
+    processes.wait_for(
+        f"a process of {name} to end",
+        lambda: pid not in processes.pids_in([network.NETNS_FOLDER / lab.nodes[name].netns]),
+    )
+
+
 def freeze(lab: Lab, name: str, process: str | None = None) -> None:
     processes.send([_pid(lab, name, process)], signal.SIGSTOP)
+
+
+def thaw(lab: Lab, name: str, process: str | None = None) -> None:
+    processes.send([_pid(lab, name, process)], signal.SIGCONT)
 
 
 def _pid(lab: Lab, name: str, process: str | None) -> int:
@@ -35,19 +49,24 @@ def _pid(lab: Lab, name: str, process: str | None) -> int:
 def cut(lab: Lab, name: str, peers: Sequence[str] = ()) -> None:
     """Drop every packet between a node and `peers`, or everyone. No connection is closed."""
     node = lab.node(name)
-    addresses = ", ".join(CLIENT_ADDRESS if peer == "client" else lab.node(peer).address for peer in peers)
+    others = [
+        (lab.client_netns, CLIENT_ADDRESS) if peer == "client" else (lab.node(peer).netns, lab.node(peer).address)
+        for peer in peers
+    ]
     if not peers:
         # At the bridge, so that ARP stops too, as when a cable is pulled at the far end.
         run(lab.programs["ip"], "-n", network.switch_netns(lab), "link", "set", name, "nomaster")
         return
-    rules = f"""{_TABLE} {{
-        chain inbound {{ type filter hook input priority 0; ip saddr {{ {addresses} }} drop; }}
-    }}"""
-    back = f"{_TABLE} {{ chain inbound {{ type filter hook input priority 0; ip saddr {node.address} drop; }}; }}"
     # Each side drops what arrives. A drop on the way out would show the sender an error.
-    _nft(lab, node.netns, rules)
-    for peer in peers:
-        _nft(lab, lab.client_netns if peer == "client" else lab.nodes[peer].netns, back)
+    _drop_from(lab, node.netns, [address for _, address in others])
+    for netns, _ in others:
+        _drop_from(lab, netns, [node.address])
+
+
+def _drop_from(lab: Lab, netns: str, addresses: list[str]) -> None:
+    four, six = (", ".join(family) for family in zip(*map(both_families, addresses), strict=True))
+    drops = f"ip saddr {{ {four} }} drop; ip6 saddr {{ {six} }} drop;"
+    _nft(lab, netns, f"{_TABLE} {{ chain inbound {{ type filter hook input priority 0; {drops} }}; }}")
 
 
 def heal(lab: Lab) -> None:
@@ -65,9 +84,9 @@ def _nft(lab: Lab, netns: str, rules: str) -> None:
 
 
 @contextlib.contextmanager
-def lagging(lab: Lab, name: str) -> Iterator[None]:
+def lagging(lab: Lab, name: str, seconds: float = access.TIMEOUT) -> Iterator[None]:
     """Hold the applier up behind a lock, as a backup would. Both replication threads keep running."""
-    with access.as_admin(lab, name) as connection:
+    with access.as_admin(lab, name, seconds) as connection:
         access.execute(connection, "FLUSH TABLES WITH READ LOCK")
         yield
 

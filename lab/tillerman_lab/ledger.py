@@ -20,6 +20,9 @@ class Account:
     unanswered_present: int
     unanswered_absent: int
 
+    def __add__(self, other: "Account") -> "Account":
+        return Account(**{key: value + getattr(other, key) for key, value in vars(self).items()})
+
     @property
     def balances(self) -> bool:
         return not (self.lost or self.doubled or self.invented)

@@ -32,6 +32,8 @@ def up(
     programs.require_root()
     _check_folder(folder)
     _check_alert_url(options.alert_url)
+    if options.acks >= options.servers or (options.acks > 1 and options.database == "mariadb"):
+        raise UsageError("--acks must be less than --servers, and MariaDB can wait for one replica only")
     seeds = seeds or Seeds(folder / "seed")
     lab = model.plan(folder, options, programs.find(options.database, options.proxy, mysql_home, say), seeds.secret)
     try:
@@ -106,6 +108,20 @@ def start(lab: Lab, name: str) -> None:
             _check_running(lab, name, process)
 
 
+def install_mysql(lab: Lab, name: str, home: Path) -> None:
+    """From its next start, this node runs another MySQL, as after an upgrade of the package."""
+    lab.node(name, "database")
+    if lab.options.database != "mysql":
+        raise UsageError("--mysql-home is for a lab of MySQL servers")
+    lab.programs[f"mysqld of {name}"] = programs.find("mysql", lab.options.proxy, home, print)["mysqld"]
+    lab.write("lab.json")
+
+
+def start_all(lab: Lab) -> None:
+    for name in lab.nodes:
+        start(lab, name)
+
+
 def _accepts_clients(lab: Lab, name: str) -> bool:
     """Asked from inside the node, so that it works across a fault of the network too."""
     inner = lab.model_copy(update={"client_netns": lab.nodes[name].netns})
@@ -154,19 +170,19 @@ def _check_running(lab: Lab, name: str, process: str) -> None:
 
 
 def last_words(lab: Lab) -> str:
-    """The end of the log of each of tillerman's daemons that has stopped."""
+    """The end of the controller's log, and of any agent's that has stopped."""
     daemons = [
         (name, one) for name, node in lab.nodes.items() for one in node.pidfiles if one in ("controller", "agent")
     ]
     return "".join(
-        f"\nThe {daemon} of {name} has stopped:\n{processes.log_tail(lab.nodes[name], daemon, lines=60)}"
+        f"\nThe log of the {daemon} of {name} ends:\n{processes.log_tail(lab.nodes[name], daemon, lines=60)}"
         for name, daemon in daemons
-        if not pid_of(lab.nodes[name], daemon)
+        if daemon == "controller" or not pid_of(lab.nodes[name], daemon)
     )
 
 
 def wait_until_ready(lab: Lab) -> None:
-    _wait_while_running(lab, "the lab to be ready", lambda: _is_ready(lab))
+    _wait_while_running(lab, "the lab to be ready", lambda: is_ready(lab))
 
 
 def _wait_while_running(lab: Lab, what: str, look: Callable[[], bool], unstarted: str = "") -> None:
@@ -184,12 +200,13 @@ def _hosts_are_fit(lab: Lab) -> bool:
     return True
 
 
-def _is_ready(lab: Lab) -> bool:
+def is_ready(lab: Lab) -> bool:
     cluster = access.status(lab)
     if not cluster["failover_ready"]["ready"]:
         raise TillermanError("; ".join(cluster["failover_ready"]["reasons"] + cluster["problems"]))
-    replicas = [name for name in lab.names("database") if name != cluster["primary"]]
-    routed = [one for one in cluster["agents"] if (one["writer"], one["readers"]) == (cluster["primary"], replicas)]
+    replicas = [one["name"] for one in cluster["servers"] if one["name"] != cluster["primary"]]
+    readers = [one["name"] for one in cluster["servers"] if one["name"] in replicas and not one["spare"]]
+    routed = [one for one in cluster["agents"] if (one["writer"], one["readers"]) == (cluster["primary"], readers)]
     ackers = [server["name"] for server in cluster["servers"] if server["acker"]]
     if len(routed) < lab.options.proxies or ackers != replicas or access.holder(cluster) is None:
         raise TillermanError(f"ackers {ackers}, agents {cluster['agents']}, problems {cluster['problems']}")

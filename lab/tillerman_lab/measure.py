@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tillerman_core.errors import TillermanError
+from tillerman_core.settings.values import Address
 from tillerman_lab import access, faults, lifecycle
 from tillerman_lab.client import CheckingClient
 from tillerman_lab.databases import Seeds
 from tillerman_lab.ledger import Account
 from tillerman_lab.model import Lab, Options
+from tillerman_lab.processes import wait_for
 
 WARM_UP = 2.0
 
@@ -27,26 +29,21 @@ class Run:
     account: Account
 
 
-def kill_primary(lab: Lab) -> Callable[[], None]:
-    primary = access.status(lab)["primary"]
-    return lambda: faults.kill(lab, primary, "database")
+def _others(lab: Lab, primary: str) -> list[str]:
+    return [name for name in lab.nodes if name != primary and lab.nodes[name].kind != "proxy"]
 
 
-def kill_proxy(lab: Lab) -> Callable[[], None]:
-    holder = access.holder(access.status(lab)) or ""
-    return lambda: faults.kill(lab, holder, "proxy")
-
-
-def switchover(lab: Lab) -> Callable[[], object]:
-    return lambda: access.operate(lab, "switchover")
-
-
-# Each finds its target beforehand, and returns the fault itself.
-SCENARIOS: dict[str, Callable[[Lab], Callable[[], object]]] = {
-    "kill-primary": kill_primary,
-    "kill-proxy": kill_proxy,
-    "switchover": switchover,
+# Each is given the primary, and the host that holds the address.
+SCENARIOS: dict[str, Callable[[Lab, str, str], object]] = {
+    "kill-primary": lambda lab, primary, _: faults.kill(lab, primary),
+    "freeze-primary": lambda lab, primary, _: faults.freeze(lab, primary),
+    "silence-primary": lambda lab, primary, _: faults.cut(lab, primary),
+    "isolate-primary": lambda lab, primary, _: faults.cut(lab, primary, _others(lab, primary)),
+    "kill-proxy": lambda lab, _, holder: faults.kill(lab, holder, "proxy"),
+    "switchover": lambda lab, *_: access.operate(lab, "switchover"),
 }
+# The old primary lives on, and must acknowledge nothing that the new one lacks.
+_LEAVE_A_ZOMBIE = ("freeze-primary", "silence-primary", "isolate-primary")
 
 
 @contextmanager
@@ -57,9 +54,6 @@ def fresh_lab(
     lab = lifecycle.up(folder, options, mysql_home, say, seeds)
     try:
         yield lab
-    except TillermanError as error:
-        # The logs go with the lab, and a daemon that has crashed is the likeliest cause.
-        raise TillermanError(f"{error}{lifecycle.last_words(lab)}") from None
     finally:
         lifecycle.down(lab.folder)
 
@@ -74,18 +68,34 @@ def fresh_labs(
                 yield lab
 
 
+@contextmanager
+def explained(lab: Lab) -> Iterator[None]:
+    """A temporary lab takes its logs with it, so a failure quotes them."""
+    try:
+        yield
+    except TillermanError as error:
+        raise TillermanError(f"{error}{lifecycle.last_words(lab)}") from None
+
+
 def run_once(lab: Lab, scenario: str) -> Run:
-    strike = SCENARIOS[scenario](lab)
-    with CheckingClient(lab) as client:
+    cluster = access.status(lab)
+    primary, leaves_a_zombie = cluster["primary"], scenario in _LEAVE_A_ZOMBIE
+    direct = CheckingClient(
+        lab, writers=int(leaves_a_zombie), readers=0, target=Address(lab.nodes[primary].address, 3306)
+    )
+    with explained(lab), CheckingClient(lab) as client, direct:
         client.wait_for_writes()
         before, began = len(client.acknowledged), time.monotonic()
         time.sleep(WARM_UP)
         struck = time.monotonic()
         rate = (len(client.acknowledged) - before) / (struck - began)
-        strike()
+        SCENARIOS[scenario](lab, primary, access.holder(cluster) or "")
         client.wait_for_writes(600)
         outage = client.write_outage(struck)
-        return Run(outage, rate, client.failed_writes, client.account())
+        if leaves_a_zombie:
+            faults.heal(lab)
+            wait_for("the old primary to be fenced", lambda: access.server(access.status(lab), primary)["read_only"])
+        return Run(outage, rate, client.failed_writes, client.account() + direct.account())
 
 
 def describe(run: Run) -> str:

@@ -53,6 +53,10 @@ class Options(BaseModel):
     proxies: int = 2
     timing: TimingName = "fast"
     alert_url: str | None = None
+    acks: int = 1
+    rejoin: Literal["quarantine", "rebuild"] = "quarantine"
+    # The database servers are known by IPv6 addresses.
+    ipv6: bool = False
 
 
 class Lab(BaseModel):
@@ -99,6 +103,12 @@ class Lab(BaseModel):
             ) from None
 
 
+def both_families(address: str) -> tuple[str, str]:
+    """A host's IPv4 and IPv6 addresses, from either. They end in the same digits."""
+    number = address.replace(":", ".").rsplit(".", 1)[1]
+    return f"{SUBNET}.{number}", f"fd77::{number}"
+
+
 def netns_prefix(folder: Path) -> str:
     """Follows from the folder alone, so that a lab can be removed whatever became of its files."""
     return f"tm-{hashlib.sha256(bytes(folder)).hexdigest()[:8]}-"
@@ -120,15 +130,16 @@ def plan(folder: Path, options: Options, programs: dict[str, Path], secret: str)
         f"{stem}{number}": Node(
             kind=kind,
             netns=f"{prefix}{stem}{number}",
-            address=f"{SUBNET}.{base + number}",
+            address=both_families(f"{SUBNET}.{base + number}")[options.ipv6 and kind == "database"],
             port=3306 if kind == "database" else None,
             pidfiles={process: folder / f"{stem}{number}" / f"{process}.pid" for process in PROCESSES[kind]},
         )
         for kind, stem, base, count in kinds
         for number in range(1, count + 1)
     }
-    users = ["tillerman", "agent", "monitor", "heartbeat", "proxy_admin", "probe"]
-    users += [f"repl_{name}" for name, node in nodes.items() if node.kind == "database"]
+    accounts = {user: account(user) for user in ("tillerman", "agent", "monitor", "heartbeat", "proxy_admin", "probe")}
+    for name in (name for name, node in nodes.items() if node.kind == "database"):
+        accounts[f"repl_{name}"] = Account(user=f"repl_{name}", password=account("repl").password)
     return Lab(
         api=[f"http://{nodes['ctl1'].address}:{API_PORT}"],
         token=secrets.token_hex(16),
@@ -140,5 +151,5 @@ def plan(folder: Path, options: Options, programs: dict[str, Path], secret: str)
         options=options,
         programs=programs,
         agent_token=secrets.token_hex(16),
-        accounts={user: account(user) for user in users},
+        accounts=accounts,
     )

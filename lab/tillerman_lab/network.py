@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tillerman_core.errors import TillermanError
-from tillerman_lab.model import CLIENT_ADDRESS, Lab, netns_prefix
+from tillerman_lab.model import CLIENT_ADDRESS, Lab, both_families, netns_prefix
 from tillerman_lab.programs import run
 
 NETNS_FOLDER = Path("/run/netns")
@@ -37,7 +37,11 @@ def create(lab: Lab) -> None:
     )
     run(ip, "-n", switch, "-batch", "-", stdin=f"link add bridge0 type bridge\nlink set bridge0 up\n{ports}")
     for netns, address in hosts.values():
-        run(ip, "-n", netns, "-batch", "-", stdin=f"link set lo up\naddr add {address}/24 dev eth0\nlink set eth0 up\n")
+        four, six = both_families(address)
+        addresses = f"addr add {four}/24 dev eth0\n" + (
+            f"addr add {six}/64 dev eth0 nodad\n" if lab.options.ipv6 else ""
+        )
+        run(ip, "-n", netns, "-batch", "-", stdin=f"link set lo up\n{addresses}link set eth0 up\n")
 
 
 def join(descriptor: int) -> None:

@@ -23,6 +23,7 @@ _PACKAGES = {
     "haproxy": "haproxy",
     "mariadbd": "mariadb-server-core",
     "mariadb-install-db": "mariadb-server-core",
+    "mariadb-dump": "mariadb-client",
 }
 
 
@@ -47,7 +48,7 @@ def choose_proxy(asked: ProxyKind | None, say: Callable[[str], None]) -> ProxyKi
 
 def find(database: Flavor, proxy: ProxyKind, mysql_home: Path | None, say: Callable[[str], None]) -> dict[str, Path]:
     names = ["ip", "nft", "keepalived", "pt-heartbeat", proxy]
-    names += ["mariadbd", "mariadb-install-db"] if database == "mariadb" else []
+    names += ["mariadbd", "mariadb-install-db", "mariadb-dump"] if database == "mariadb" else []
     found = {name: path for name in names if (path := which(name))}
     if proxy == "proxysql" and proxy not in found:
         raise TillermanError("proxysql is not on PATH; install it from its makers' packages, or use --proxy haproxy")

@@ -8,7 +8,7 @@ import tomli_w
 from tillerman_core.settings.agent import AgentSettings
 from tillerman_core.settings.load import load_settings
 from tillerman_core.settings.values import Address
-from tillerman_deploy.files import render
+from tillerman_deploy.files import REBUILD_MARIADB, render
 from tillerman_keepalived import render as keepalived
 from tillerman_lab import relay
 from tillerman_lab.model import API_PORT, PROXY_ADMIN_PORT, READER_HOSTGROUP, WRITER_HOSTGROUP, Lab
@@ -16,11 +16,7 @@ from tillerman_lab.model import API_PORT, PROXY_ADMIN_PORT, READER_HOSTGROUP, WR
 
 def write_controller(lab: Lab, name: str) -> None:
     servers = {
-        server: {
-            "host": lab.nodes[server].address,
-            "replication_user": lab.accounts[f"repl_{server}"].user,
-            "replication_password": lab.accounts[f"repl_{server}"].password,
-        }
+        server: {"host": lab.nodes[server].address, "replication_user": lab.accounts[f"repl_{server}"].user}
         for server in lab.names("database")
     }
     url = lab.options.alert_url
@@ -40,11 +36,22 @@ def write_controller(lab: Lab, name: str) -> None:
                 "timing": lab.options.timing,
                 "failover_cooldown": "0s",
                 **lab.accounts["tillerman"].model_dump(),
+                "replication_password": lab.accounts["repl_db1"].password,
+                "acks": lab.options.acks,
+                "rejoin": lab.options.rejoin,
+                **(_write_rebuild_command(lab, name) if lab.options.database == "mariadb" else {}),
                 "servers": servers,
             }
         },
     }
     _write_toml(lab.folder / name / "controller.toml", settings)
+
+
+def _write_rebuild_command(lab: Lab, name: str) -> dict[str, list[str]]:
+    login = lab.folder / name / "rebuild.cnf"
+    login.parent.mkdir(exist_ok=True)
+    login.write_text(f"[client]\nuser = {lab.admin.user}\npassword = {lab.admin.password}\n")
+    return {"rebuild_command": ["bash", str(REBUILD_MARIADB), str(login)]}
 
 
 def write_proxy_host(lab: Lab, name: str) -> None:

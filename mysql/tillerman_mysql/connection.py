@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import warnings
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,16 @@ class Login:
 def quote(text: str) -> str:
     """A string literal, for a session whose `sql_mode` is empty."""
     return "'" + text.replace("\\", "\\\\").replace("'", "''").replace("\0", "\\0") + "'"
+
+
+def literal(value: object) -> str:
+    if value is None:
+        return "NULL"
+    return f"X'{value.hex()}'" if isinstance(value, bytes) else quote(str(value))
+
+
+def identifier(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
 
 
 class _Cursor(aiomysql.Cursor):  # type: ignore[misc]
@@ -106,6 +117,19 @@ class Connection:
             if not failure.answered:
                 self.close()
             raise failure from None
+
+    async def stream(self, command: int, body: bytes) -> AsyncIterator[bytes]:
+        """Send a command of the replication protocol, and yield each packet of the answer."""
+        try:
+            await self._raw._execute_command(command, body)
+            while True:
+                async with asyncio.timeout(self._timeout):
+                    packet = await self._raw._read_packet()
+                if packet.is_eof_packet():
+                    return
+                yield packet.get_all_data()[1:]
+        except Exception as error:
+            raise _classify(error, self._timeout) from None
 
     async def until_closed(self) -> None:
         """Return when the other side hangs up. A server sends nothing else unasked."""

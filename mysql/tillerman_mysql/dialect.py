@@ -1,18 +1,22 @@
 """What MySQL and MariaDB have in common. Each subclass holds the statements in which they differ."""
 
+import asyncio
+import contextlib
 import re
+import struct
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tillerman_core.database import Upstream
-from tillerman_core.gtid import GtidSet
+from tillerman_core.gtid import GtidError, GtidSet
 from tillerman_core.observation import Receiver, SemiSync, ServerError, ServerStatus
 from tillerman_mysql.connection import Connection, Row, quote
 from tillerman_mysql.journal import newest_epoch
 
 # The longest semi-sync timeout that both servers take: 49 days.
 NO_TIMEOUT = 4294967295
-SEMI_SYNC_STATUS = "SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync%'"
+SEMI_SYNC_STATUS = "SHOW GLOBAL STATUS WHERE Variable_name LIKE 'Rpl_semi_sync%' OR Variable_name = 'Threads_connected'"
 LOCK_WAIT_TIMEOUT = 1205
 _UNKNOWN_THREAD = 1094
 _FILTERS = (
@@ -27,6 +31,18 @@ _FILTERS = (
     "Replicate_Do_Domain_Ids",
     "Replicate_Ignore_Domain_Ids",
 )
+# By a part of the waiting thread's state, the most telling first.
+_COMMIT_OBSTACLES = {
+    "disk space": "space on its disk, which is full",
+    "free space": "space on its disk, which is full",
+    "semi-sync": "a replica's acknowledgement",
+    "global read lock": "a global read lock, such as a backup takes",
+    "commit lock": "a global read lock, such as a backup takes",
+    "backup lock": "a global read lock, such as a backup takes",
+    "commit": "its disk, which may be full or hung",
+    "query end": "its disk, which may be full or hung",
+}
+_KILL_ROUNDS, _KILL_PAUSE = 200, 0.01
 _SCHEMA_CHANGE = re.compile(
     r"\s*(/\*.*?\*/\s*)*(ALTER|CREATE|DROP|RENAME|TRUNCATE|OPTIMIZE)\b", re.IGNORECASE | re.DOTALL
 )
@@ -54,7 +70,7 @@ class Dialect(ABC):
         self.replica = f"rpl_semi_sync_{replica}"
 
     @abstractmethod
-    async def status(self) -> ServerStatus: ...
+    async def read_status(self) -> ServerStatus: ...
 
     @abstractmethod
     async def executed(self) -> GtidSet: ...
@@ -69,14 +85,24 @@ class Dialect(ABC):
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> None: ...
 
     @abstractmethod
-    async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool) -> None: ...
+    async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool, history: GtidSet) -> None: ...
+
+    @abstractmethod
+    async def drop_relay_log(self) -> None: ...
+
+    @abstractmethod
+    async def start_of(self, binlog: str) -> GtidSet:
+        """What had been logged before this file."""
+
+    @abstractmethod
+    async def hosts_of(self, account: str) -> list[str]: ...
 
     @abstractmethod
     async def wait_for_acks(self, acks: int) -> None: ...
 
     @abstractmethod
-    async def allow_own_writes(self) -> None:
-        """Let tillerman's account write while applications still cannot."""
+    async def allow_own_writes(self) -> list[str]:
+        """Let tillerman's account write while applications still cannot. Returns the statements that undo it."""
 
     @abstractmethod
     async def make_writable(self) -> None: ...
@@ -87,6 +113,10 @@ class Dialect(ABC):
     @abstractmethod
     async def fence(self) -> None: ...
 
+    async def status(self) -> ServerStatus:
+        with making_sense():
+            return await self.read_status()
+
     async def set_acknowledging(self, on: bool) -> None:
         if self.facts.role_words:
             await self.connection.query(f"SET GLOBAL {self.replica}_enabled = {int(on)}")
@@ -94,6 +124,59 @@ class Dialect(ABC):
     async def stop_waiting_for_acks(self) -> None:
         if self.facts.role_words:
             await self.connection.query(f"SET GLOBAL {self.source}_enabled = 0")
+
+    async def run_unlogged(self, *statements: str) -> None:
+        undo = await self.allow_own_writes()
+        try:
+            await self.connection.batch("SET sql_log_bin = 0", *statements)
+        finally:
+            if not self.connection.closed:
+                await self.connection.batch("ROLLBACK", "SET sql_log_bin = 1", *undo)
+
+    async def set_account_lock(self, account: str, locked: bool) -> None:
+        hosts = await self.hosts_of(account)
+        if locked and not hosts:
+            raise ServerError("error", f"there is no account {account!r} to lock")
+        action = "LOCK" if locked else "UNLOCK"
+        await self.run_unlogged(*(f"ALTER USER {quote(account)}@{quote(host)} ACCOUNT {action}" for host in hosts))
+
+    async def close_connections_of(self, account: str) -> None:
+        for _ in range(_KILL_ROUNDS):
+            rows = await self.connection.query(
+                f"SELECT ID AS id FROM information_schema.PROCESSLIST WHERE USER = {quote(account)}"
+            )
+            if not rows:
+                return
+            for row in rows:
+                await self.kill(row["id"])
+            await asyncio.sleep(_KILL_PAUSE)
+        raise ServerError("error", f"a connection of {account!r} does not end")
+
+    async def commit_obstacle(self) -> str:
+        rows = await self.connection.query(
+            "SELECT DISTINCT LOWER(STATE) AS state FROM information_schema.PROCESSLIST"
+            " WHERE COMMAND IN ('Query', 'Execute', 'Killed') AND STATE <> ''"
+        )
+        states = "\n".join(row["state"] for row in rows)
+        return next((cause for part, cause in _COMMIT_OBSTACLES.items() if part in states), "")
+
+    async def applier_obstacle(self) -> str:
+        """The replica status shows the coordinator's state, and a lock holds up one of its workers."""
+        return str(
+            await self.connection.value(
+                "SELECT STATE FROM information_schema.PROCESSLIST WHERE USER = 'system user' AND STATE LIKE '% lock%'"
+            )
+            or ""
+        )
+
+    async def binlog_starts(self, most: int | None = None) -> list[tuple[str, GtidSet]]:
+        with making_sense():
+            names = [row["Log_name"] for row in await self.connection.query("SHOW BINARY LOGS")]
+            return [(name, await self.start_of(name)) for name in names[:most]]
+
+    async def first_event(self, binlog: str, kind: str) -> str:
+        rows = await self.connection.query(f"SHOW BINLOG EVENTS IN {quote(binlog)} LIMIT 3")
+        return next((row["Info"] for row in rows if row["Event_type"] == kind), "")
 
     async def clients(self) -> list[Row]:
         """The connections that could write: not the server's own, nor replicas', nor already killed."""
@@ -136,9 +219,9 @@ class Dialect(ABC):
             blockers.append(f"{len(prepared)} XA transaction(s) are prepared; see XA RECOVER")
         return blockers
 
-    async def change_source(self, statement: str, upstream: Upstream) -> None:
+    async def run_with_password(self, statement: str, upstream: Upstream, timeout: float | None = None) -> None:
         try:
-            await self.connection.query(statement)
+            await self.connection.query(statement, timeout)
         except ServerError as error:
             message = str(error)
             for form in (quote(upstream.password)[1:-1], upstream.password):
@@ -173,6 +256,20 @@ class Dialect(ABC):
             replica_on=is_on(variables["replica_on"]),
             replica_active=status[f"{self.replica}_status"] == "ON",
         )
+
+
+@contextlib.contextmanager
+def making_sense() -> Iterator[None]:
+    """An answer in a form that nobody foresaw is that server's failure, and never the whole controller's."""
+    try:
+        yield
+    except (GtidError, LookupError, TypeError, ValueError, struct.error) as error:
+        raise ServerError("error", f"its answer is not understood ({error!r}); please report this") from None
+
+
+def is_full(variables: Row, status_rows: list[Row]) -> bool:
+    [connected] = (int(row["Value"]) for row in status_rows if row["Variable_name"] == "Threads_connected")
+    return connected >= int(variables["max_connections"])
 
 
 def is_on(value: object) -> bool:

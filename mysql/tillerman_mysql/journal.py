@@ -9,7 +9,7 @@ KEPT_EPOCHS = 1000
 # it. So barriers take turns over a few rows, which also bounds how many can wait.
 BARRIER_SLOTS = 16
 
-_NO_SUCH_TABLE = {1049, 1146}
+NO_SUCH_TABLE = {1049, 1146}
 _CREATE = (
     "CREATE DATABASE IF NOT EXISTS tillerman",
     "CREATE TABLE IF NOT EXISTS tillerman.journal ("
@@ -17,8 +17,8 @@ _CREATE = (
     " written_at DATETIME(6) NOT NULL, format_version SMALLINT UNSIGNED NOT NULL,"
     " PRIMARY KEY (cluster, epoch)) ENGINE=InnoDB",
     "CREATE TABLE IF NOT EXISTS tillerman.barrier ("
-    " cluster VARBINARY(63) NOT NULL, slot TINYINT UNSIGNED NOT NULL, written_at DATETIME(6) NOT NULL,"
-    " PRIMARY KEY (cluster, slot)) ENGINE=InnoDB",
+    " server_id INT UNSIGNED NOT NULL, slot TINYINT UNSIGNED NOT NULL, written_at DATETIME(6) NOT NULL,"
+    " PRIMARY KEY (server_id, slot)) ENGINE=InnoDB",
 )
 
 
@@ -40,17 +40,21 @@ async def write_journal(connection: Connection, cluster: str, epoch: int, primar
         timeout,
     )
     if epoch > KEPT_EPOCHS:
-        await connection.query(
+        # As a statement, so that it stops no replica that lacks one of the rows.
+        await connection.batch(
+            "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ",
+            "SET SESSION binlog_format = STATEMENT",
             f"DELETE FROM tillerman.journal WHERE cluster = {quote(cluster)} AND epoch <= {epoch - KEPT_EPOCHS}",
-            timeout,
+            "SET SESSION binlog_format = DEFAULT",
+            timeout=timeout,
         )
 
 
-async def write_barrier(connection: Connection, cluster: str, turn: int, timeout: float) -> None:
+async def write_barrier(connection: Connection, turn: int, timeout: float) -> None:
     await _write(
         connection,
-        "REPLACE INTO tillerman.barrier (cluster, slot, written_at)"
-        f" VALUES ({quote(cluster)}, {turn % BARRIER_SLOTS}, UTC_TIMESTAMP(6))",
+        "REPLACE INTO tillerman.barrier (server_id, slot, written_at)"
+        f" VALUES (@@server_id, {turn % BARRIER_SLOTS}, UTC_TIMESTAMP(6))",
         timeout,
     )
 
@@ -59,6 +63,6 @@ async def _write(connection: Connection, statement: str, timeout: float) -> None
     try:
         await connection.query(statement, timeout)
     except ServerError as error:
-        if error.number not in _NO_SUCH_TABLE:
+        if error.number not in NO_SUCH_TABLE:
             raise
         await connection.batch(*_CREATE, statement, timeout=timeout)

@@ -3,7 +3,7 @@
 import asyncio
 
 from tillerman_core.database import Upstream
-from tillerman_core.gtid import GtidSet
+from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus, Source
 from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
@@ -13,6 +13,7 @@ from tillerman_mysql.dialect import (
     Dialect,
     describe_error,
     is_filtered,
+    is_full,
     is_on,
     read_receiver,
 )
@@ -25,17 +26,19 @@ class Mariadb(Dialect):
     # Under AFTER_SYNC, killing one waiting client acknowledges the rest of its commit group.
     wait_point = "AFTER_COMMIT"
 
-    async def status(self) -> ServerStatus:
+    async def read_status(self) -> ServerStatus:
         channels, [applied], [variables], semi_sync, followers = await self.connection.batch(
             "SHOW ALL SLAVES STATUS",
             # Not the column Gtid_Slave_Pos: in spite of its name, a local write moves that.
             "SELECT @@gtid_slave_pos AS gtids",
             "SELECT @@gtid_binlog_state AS executed, @@server_id AS server_id, @@read_only AS read_only,"
+            " @@max_connections AS max_connections,"
             f" @@log_bin AND @@log_slave_updates AS logs_updates, {self.semi_sync_columns('1')}",
             SEMI_SYNC_STATUS,
             "SHOW SLAVE HOSTS",
         )
         default = [row for row in channels if not row["Connection_name"]]
+        position = GtidSet.parse(applied["gtids"], "mariadb")
         return ServerStatus(
             flavor="mariadb",
             version=self.facts.version,
@@ -44,11 +47,13 @@ class Mariadb(Dialect):
             boot=self.facts.boot,
             read_only=is_on(variables["read_only"]),
             executed=GtidSet.parse(variables["executed"], "mariadb"),
-            source=_read_source(default[0], GtidSet.parse(applied["gtids"], "mariadb")) if default else None,
+            source=_read_source(default[0], position) if default else None,
+            restored_at=EMPTY if default or variables["executed"] else position,
             semi_sync=self.read_semi_sync(variables, semi_sync),
             journal_epoch=self.facts.journal_epoch,
             logs_updates=is_on(variables["logs_updates"]),
             followers=tuple(row["Server_id"] for row in followers),
+            connections_full=is_full(variables, semi_sync),
         )
 
     async def executed(self) -> GtidSet:
@@ -74,15 +79,19 @@ class Mariadb(Dialect):
         position = {gtid.split("-")[0]: gtid for gtid in str(gtids).split(",")}
         await self.connection.query(f"SELECT MASTER_GTID_WAIT({quote(','.join(position.values()))}, {seconds:.3f})")
 
-    async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool) -> None:
-        source = (await self.status()).source
-        if source:
+    async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool, history: GtidSet) -> None:
+        status = await self.status()
+        if status.source:
             await self.stop_replication()
+        elif not status.executed and status.restored_at:
+            # As a primary it would take the past for errant, and send a replica on from a gap.
+            past = history.reached_by(status.restored_at) | status.restored_at
+            await self.connection.query(f"SET GLOBAL gtid_binlog_state = {quote(str(past))}")
         else:
             # A former primary goes on from its own last write.
             await self.connection.query("SET GLOBAL gtid_slave_pos = @@gtid_current_pos")
         await self.set_acknowledging(acknowledge)
-        await self.change_source(
+        await self.run_with_password(
             f"CHANGE MASTER TO MASTER_HOST = {quote(upstream.host)}, MASTER_PORT = {upstream.port:d},"
             f" MASTER_USER = {quote(upstream.user)}, MASTER_PASSWORD = {quote(upstream.password)},"
             f" MASTER_HEARTBEAT_PERIOD = {upstream.heartbeat_period}, MASTER_CONNECT_RETRY = 1,"
@@ -101,8 +110,21 @@ class Mariadb(Dialect):
             f"SET GLOBAL {self.source}_enabled = 1",
         )
 
-    async def allow_own_writes(self) -> None:
-        """READ_ONLY ADMIN already writes through `read_only`."""
+    async def drop_relay_log(self) -> None:
+        await self.stop_replication()
+        # Only a reset takes Gtid_IO_Pos back too, and it forgets the delay.
+        if source := (await self.status()).source:
+            await self.connection.batch("RESET SLAVE", f"CHANGE MASTER TO MASTER_DELAY = {source.delay:d}")
+
+    async def start_of(self, binlog: str) -> GtidSet:
+        return GtidSet.parse((await self.first_event(binlog, "Gtid_list")).strip("[]"), "mariadb")
+
+    async def hosts_of(self, account: str) -> list[str]:
+        rows = await self.connection.query(f"SELECT Host AS host FROM mysql.user WHERE User = {quote(account)}")
+        return [row["host"] for row in rows]
+
+    async def allow_own_writes(self) -> list[str]:
+        return []  # READ_ONLY ADMIN already writes through `read_only`.
 
     async def make_writable(self) -> None:
         await self.connection.query("SET GLOBAL read_only = 0")
@@ -157,6 +179,7 @@ def _read_source(row: Row, applied: GtidSet) -> Source:
     return Source(
         host=row["Master_Host"],
         port=row["Master_Port"],
+        user=row["Master_User"],
         origin=str(row["Master_Server_Id"]),
         receiver=read_receiver(row["Slave_IO_Running"]),
         applier_running=row["Slave_SQL_Running"] == "Yes",

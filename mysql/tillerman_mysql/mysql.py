@@ -12,12 +12,15 @@ from tillerman_mysql.dialect import (
     Dialect,
     describe_error,
     is_filtered,
+    is_full,
     is_on,
     read_receiver,
 )
 
 _SOURCE_CANNOT_SEND = {1236, 13114}
 _CLOSE_ROUNDS = 50
+# The clone succeeded, and the server stops because it has no supervisor.
+_NOBODY_RESTARTS_IT = 3707
 
 
 class Mysql(Dialect):
@@ -27,7 +30,7 @@ class Mysql(Dialect):
     def _wait_count(self) -> str:
         return f"{self.source}_wait_for_{self.replica.rsplit('_', 1)[1]}_count"
 
-    async def status(self) -> ServerStatus:
+    async def read_status(self) -> ServerStatus:
         # A transaction moves from owned to executed, so in this order none is missed.
         channels, heartbeats, [owned], [variables], semi_sync, followers = await self.connection.batch(
             "SHOW REPLICA STATUS",
@@ -37,6 +40,7 @@ class Mysql(Dialect):
             " WHERE CHANNEL_NAME = ''",
             "SELECT @@global.gtid_owned AS gtids",
             "SELECT @@global.gtid_executed AS executed, @@server_uuid AS uuid, @@server_id AS server_id,"
+            " @@global.gtid_purged AS purged, @@max_connections AS max_connections,"
             " @@read_only AS read_only, @@log_bin AND @@log_replica_updates AS logs_updates,"
             f" {self.semi_sync_columns('@@' + self._wait_count)}",
             SEMI_SYNC_STATUS,
@@ -51,12 +55,14 @@ class Mysql(Dialect):
             boot=self.facts.boot,
             read_only=is_on(variables["read_only"]),
             executed=GtidSet.parse(variables["executed"], "mysql"),
-            in_flight=GtidSet.parse(re.sub(r"#\d+", "", owned["gtids"]), "mysql"),
+            in_flight=read_owned(owned["gtids"]),
             source=_read_source(default[0], heartbeats[0]) if default and heartbeats else None,
             semi_sync=self.read_semi_sync(variables, semi_sync),
             journal_epoch=self.facts.journal_epoch,
             logs_updates=is_on(variables["logs_updates"]),
             followers=tuple(row["Server_Id"] for row in followers),
+            purged=GtidSet.parse(variables["purged"], "mysql"),
+            connections_full=is_full(variables, semi_sync),
         )
 
     async def executed(self) -> GtidSet:
@@ -78,7 +84,7 @@ class Mysql(Dialect):
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> None:
         await self.connection.query(f"SELECT WAIT_FOR_EXECUTED_GTID_SET({quote(str(gtids))}, {seconds:.3f})")
 
-    async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool) -> None:
+    async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool, history: GtidSet) -> None:
         source = (await self.status()).source
         options = (
             f"SOURCE_HOST = {quote(upstream.host)}, SOURCE_PORT = {upstream.port:d},"
@@ -93,7 +99,7 @@ class Mysql(Dialect):
             await self.connection.query("STOP REPLICA")
             options += ", SOURCE_AUTO_POSITION = 1"
         await self.set_acknowledging(acknowledge)
-        await self.change_source(f"CHANGE REPLICATION SOURCE TO {options}", upstream)
+        await self.run_with_password(f"CHANGE REPLICATION SOURCE TO {options}", upstream)
         await self.connection.query("START REPLICA" if start_applier else "START REPLICA IO_THREAD")
         if source is None:
             # A fence that was cut short leaves it on.
@@ -108,9 +114,24 @@ class Mysql(Dialect):
             f"SET GLOBAL {self.source}_enabled = 1",
         )
 
-    async def allow_own_writes(self) -> None:
-        if is_on(await self.connection.value("SELECT @@super_read_only")):
-            await self.connection.query("SET GLOBAL super_read_only = 0")
+    async def drop_relay_log(self) -> None:
+        # With both threads stopped, any change does it.
+        await self.connection.batch("STOP REPLICA", "CHANGE REPLICATION SOURCE TO SOURCE_CONNECT_RETRY = 1")
+
+    async def start_of(self, binlog: str) -> GtidSet:
+        return GtidSet.parse(await self.first_event(binlog, "Previous_gtids"), "mysql")
+
+    async def hosts_of(self, account: str) -> list[str]:
+        rows = await self.connection.query(
+            f"SELECT HOST AS host FROM information_schema.USER_ATTRIBUTES WHERE USER = {quote(account)}"
+        )
+        return [row["host"] for row in rows]
+
+    async def allow_own_writes(self) -> list[str]:
+        if not is_on(await self.connection.value("SELECT @@super_read_only")):
+            return []
+        await self.connection.query("SET GLOBAL super_read_only = 0")
+        return ["SET GLOBAL super_read_only = 1"]
 
     async def make_writable(self) -> None:
         await self.connection.batch("SET GLOBAL offline_mode = 0", "SET GLOBAL read_only = 0")
@@ -127,12 +148,29 @@ class Mysql(Dialect):
         await self.connection.batch("SET GLOBAL super_read_only = 1", "SET GLOBAL offline_mode = 0")
 
     async def commit_empty_transactions(self, gtids: GtidSet) -> None:
+        for gtid in gtids.each_mysql_gtid():
+            await self.connection.batch(f"SET gtid_next = {quote(gtid)}", "BEGIN", "COMMIT")
+
+    async def clone_from(self, donor: Upstream, seconds: float) -> None:
+        await self.stop_replication()
+        await self.connection.query(f"SET GLOBAL clone_valid_donor_list = {quote(f'{donor.host}:{donor.port}')}")
+        await self.allow_own_writes()
         try:
-            for gtid in gtids.each_mysql_gtid():
-                await self.connection.batch(f"SET gtid_next = {quote(gtid)}", "BEGIN", "COMMIT")
-        finally:
-            # The session's gtid_next must not reach a later write.
-            self.connection.close()
+            await self.run_with_password(
+                f"CLONE INSTANCE FROM {quote(donor.user)}@{quote(donor.host)}:{donor.port:d}"
+                f" IDENTIFIED BY {quote(donor.password)}",
+                donor,
+                seconds,
+            )
+        except ServerError as error:
+            if error.number != _NOBODY_RESTARTS_IT:
+                raise
+
+    async def clone_progress(self) -> str:
+        [row] = await self.connection.query(
+            "SELECT SUM(DATA) AS copied, SUM(ESTIMATE) AS total FROM performance_schema.clone_progress"
+        )
+        return f"{int(row['copied']) >> 20} of {int(row['total']) >> 20} MiB" if row["total"] else ""
 
     async def _close_all_clients(self) -> None:
         for _ in range(_CLOSE_ROUNDS):
@@ -141,10 +179,17 @@ class Mysql(Dialect):
         raise ServerError("error", "privileged clients keep connecting, so semi-sync stays on")
 
 
+def read_owned(text: str) -> GtidSet:
+    """`gtid_owned` has a thread id after each number, and nothing between that and the next UUID."""
+    apart = re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-", r",\g<0>", text)
+    return GtidSet.parse(re.sub(r"#\d+", "", apart), "mysql")
+
+
 def _read_source(row: Row, heartbeat: Row) -> Source:
     return Source(
         host=row["Source_Host"],
         port=row["Source_Port"],
+        user=row["Source_User"],
         origin=row["Source_UUID"],
         receiver=read_receiver(row["Replica_IO_Running"]),
         applier_running=row["Replica_SQL_Running"] == "Yes",

@@ -56,6 +56,38 @@ class Bell:
         self._rung.clear()
 
 
+class Lanes:
+    """Background jobs, one at a time in each lane. A job's error is raised at the next use."""
+
+    def __init__(self, on_end: Callable[[], None]) -> None:
+        self._on_end = on_end
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def busy(self) -> set[str]:
+        for lane in [lane for lane, task in self._tasks.items() if task.done()]:
+            if not (task := self._tasks.pop(lane)).cancelled():
+                task.result()
+        return set(self._tasks)
+
+    def start(self, lane: str, job: Job) -> None:
+        """Does nothing if the lane is busy."""
+        if lane in self.busy():
+            job.close()
+        else:
+            self._tasks[lane] = asyncio.create_task(job)
+            self._tasks[lane].add_done_callback(lambda _: self._on_end())
+
+    def cancel(self, lane: str) -> None:
+        if lane in self._tasks:
+            self._tasks[lane].cancel()
+
+    async def stop(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        self.busy()
+
+
 def now() -> float:
     """The event loop's monotonic clock."""
     return asyncio.get_running_loop().time()

@@ -31,7 +31,7 @@ def settings(lab):
 
 @pytest.fixture
 async def servers(settings):
-    opened = connect("lab", settings)
+    opened = {name: connect("lab", settings, entry.address) for name, entry in settings.servers.items()}
     yield opened
     for server in opened.values():
         server.close()

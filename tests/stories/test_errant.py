@@ -1,4 +1,12 @@
+import contextlib
+import json
+import threading
+from datetime import UTC, datetime
+
+import pytest
+
 from tests.support import (
+    INSERT,
     ackers,
     assert_nothing_lost,
     cli,
@@ -6,14 +14,22 @@ from tests.support import (
     event,
     events,
     one_message,
+    outlast,
     post,
+    problem,
+    purge_binlogs,
+    refusal,
+    run,
     server,
     until,
     until_replaced,
     wait_until_equal,
+    write_on_replica,
 )
+from tillerman_core.errors import TillermanError
 from tillerman_lab import access, faults, lifecycle
 from tillerman_lab.client import CheckingClient
+from tillerman_lab.processes import wait_for
 
 
 def plant(lab, name):
@@ -57,15 +73,15 @@ def test_errant_target_is_refused_while_the_primary_is_dead(lab):
     faults.kill(lab, "db1")
     gtid = plant(lab, "db2")
     for kind in ("failover", "switchover"):
-        refusal = post(lab, kind, to="db2").json()
-        assert (refusal["code"], refusal["errant"]) == ("errant_transactions", gtid)
+        answer = post(lab, kind, to="db2").json()
+        assert (answer["code"], answer["errant"]) == ("errant_transactions", gtid)
 
 
 def test_repair_takes_the_exact_set_and_makes_a_candidate_again(lab):
     with CheckingClient(lab) as client:
         client.wait_for_writes()
         gtid = plant(lab, "db3")
-        assert f"tillerman errant repair lab db3 --gtids '{gtid}'" in event(lab, "errant_transactions")["message"]
+        assert gtid in event(lab, "errant_transactions")["message"]
         wrong = cli(lab, "errant", "repair", "lab", "db3", "--gtids", gtid + "0", "--yes")
         assert "errant_set_differs" in one_message(wrong, 3)
         done = cli(lab, "errant", "repair", "lab", "db3", "--gtids", gtid, "--yes")
@@ -109,3 +125,116 @@ def test_accepted_errant_set_with_a_high_number_hides_no_backlog(make_lab):
             assert "transaction(s) to apply" in event(lab, "failover_waiting")["message"]
         assert access.outcome(lab, started["id"])["state"] == "succeeded"
         assert_nothing_lost(client)
+
+
+def shown(lab, name):
+    return json.loads(run(lab, "errant", "show", "lab", name, "--json"))["servers"][0]
+
+
+def test_flush_on_every_replica_changes_no_data_and_one_command_repairs_it(lab):
+    for name in ("db2", "db3"):
+        plant(lab, name)
+    for name in ("db2", "db3"):
+        alert = event(lab, "errant_transactions", server=name)["message"]
+        assert "No data changed (1 transaction(s); FLUSH PRIVILEGES)" in alert
+        assert "`tillerman errant repair lab`" in alert
+    cluster = access.status(lab)
+    assert [agent["readers"] for agent in cluster["agents"]] == [["db2", "db3"]] * 2
+    assert cluster["failover_ready"]["candidate"] is None
+    assert run(lab, "errant", "show").count("no data changed") == 2
+    run(lab, "errant", "repair", "lab", "--yes")
+    lifecycle.wait_until_ready(lab)
+
+
+def test_show_lists_time_tables_and_statements_and_repair_wants_the_exact_set(lab):
+    began = datetime.now(UTC).replace(microsecond=0)
+    with_statements = ["SET binlog_rows_query_log_events = ON"] if lab.options.database == "mysql" else []
+    write_on_replica(
+        lab,
+        "db3",
+        *with_statements,
+        "INSERT INTO app.ledger VALUES (900, 1, 1)",
+        "FLUSH LOCAL BINARY LOGS",
+        "CREATE USER stray IDENTIFIED BY 'hunter2'",
+        "ANALYZE TABLE app.ledger",
+    )
+    found = shown(lab, "db3")
+    assert [(one["tables"], one["effect"]) for one in found["transactions"]] == [
+        (["app.ledger"], "data"),
+        ([], "data"),
+        ([], "no_data"),
+    ]
+    insert, create, _ = found["transactions"]
+    assert insert["statements"] == ["INSERT INTO app.ledger VALUES (900, 1, 1)"]
+    assert create["statements"][0].endswith("IDENTIFIED ...")
+    assert began <= datetime.fromisoformat(insert["time"]) <= datetime.now(UTC)
+    assert "rows in app.ledger" in event(lab, "errant_transactions")["message"]
+
+    wait_for("it to be at rest", lambda: not shown(lab, "db3")["growing"])
+    assert "errant_changed_data" in one_message(cli(lab, "errant", "repair", "lab", "--yes"), 3)
+    said = run(lab, "errant", "repair", "lab", "db3", "--gtids", found["errant"], "--yes")
+    assert "does not make its data equal" in said
+    assert access.sql(lab, "db3", "SELECT id FROM app.ledger") == [{"id": 900}]
+
+
+def test_tagged_gtid_is_read_and_repaired(make_lab, mysql):
+    lab = make_lab(mysql)
+    if "8.0" in server(access.status(lab), "db1")["version"]:
+        pytest.skip("MySQL 8.0 has no tags")
+    gtid = "ffffffff-80ff-7f00-0001-0123456789ab:hotfix:70000"
+    access.sql(lab, "db3", f"SET gtid_next = '{gtid}'", "BEGIN", "COMMIT")
+    assert [(one["gtid"], one["effect"]) for one in shown(lab, "db3")["transactions"]] == [(gtid, "no_data")]
+    run(lab, "errant", "repair", "lab", "--yes")
+    lifecycle.wait_until_ready(lab)
+
+
+def test_purged_errant_transaction_is_still_errant_and_show_says_that_it_is_gone(lab):
+    gtid = plant(lab, "db3")
+    purge_binlogs(lab, "db3")
+    found = shown(lab, "db3")
+    assert (found["errant"], found["gone"], found["transactions"]) == (gtid, gtid, [])
+    assert "is gone, so its promotion would break the other replicas" in run(lab, "errant", "show", "lab")
+    assert post(lab, "switchover", to="db3").json()["errant"] == gtid
+
+
+def test_candidate_that_is_both_errant_and_behind_has_only_its_own_transaction_named(lab):
+    access.sql(lab, "db3", "STOP REPLICA")
+    access.sql(lab, "db1", INSERT, INSERT)
+    gtid = plant(lab, "db3")
+    assert post(lab, "switchover", to="db3").json()["errant"] == gtid
+
+
+def test_acknowledged_set_raises_no_alert_and_still_bars_promotion(any_lab):
+    lab = any_lab
+    gtid = plant(lab, "db3")
+    problem(lab, gtid)
+    assert "errant_set_differs" in one_message(cli(lab, "errant", "ack", "lab", gtid + "0"), 3)
+    run(lab, "errant", "ack", gtid)
+    until(lab, lambda now: not now["problems"])
+    assert refusal(post(lab, "switchover", to="db3")) == "errant_transactions"
+    problem(lab, plant(lab, "db3"))
+
+
+def test_account_that_bypasses_read_only_keeps_writing_to_the_demoted_server(lab):
+    done = threading.Event()
+
+    def keep_writing():
+        while not done.wait(0.05):
+            with contextlib.suppress(TillermanError):
+                access.sql(lab, "db1", "UPDATE app.ledger SET number = number + 1")
+
+    access.sql(lab, "db1", INSERT)
+    access.operate(lab, "switchover", to="db2")
+    (writer := threading.Thread(target=keep_writing)).start()
+    try:
+        if lab.options.database == "mysql":
+            outlast(1)
+            lifecycle.wait_until_ready(lab)
+            assert access.sql(lab, "db1", "SELECT number FROM app.ledger") == [{"number": 0}]
+        else:
+            assert "errant repair" not in problem(lab, "The set still grows")
+            errant = server(access.status(lab), "db1")["errant"]
+            assert refusal(post(lab, "servers/db1/errant/repair", gtids=errant)) == "errant_set_growing"
+    finally:
+        done.set()
+        writer.join()

@@ -39,19 +39,6 @@ def test_primary_killed_under_load_loses_no_write(routed_lab):
     assert [tuple(row.values()) for row in journal] == [(1, "db1"), (2, cluster["primary"])]
 
 
-def test_silent_primary_is_replaced_and_fenced_on_its_return(lab):
-    with CheckingClient(lab) as client:
-        client.wait_for_writes()
-        faults.cut(lab, "db1")
-        until_replaced(lab, "db1")
-        client.wait_for_writes()
-        faults.heal(lab)
-        # Its last commits reached no replica, so it cannot rejoin.
-        until(lab, lambda now: server(now, "db1")["read_only"] and server(now, "db1")["role"] == "quarantined")
-        assert_nothing_lost(client)
-    assert "heard nothing from it" in event(lab, "failover")["message"]
-
-
 def test_clean_old_primary_rejoins(lab):
     stop(lab, "db1", "heartbeat")
     wait_for("the last beat to arrive", lambda: len({one["gtids"] for one in access.status(lab)["servers"]}) == 1)

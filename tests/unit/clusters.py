@@ -36,7 +36,7 @@ def primary(executed=f"{A}:1-10", semi_sync=None, waited=None, **changes):
 
 
 def replica(name, executed=f"{A}:1-10", fetched="", *, acks=True, quiet=0.0, boot=BOOT, version=(8, 4, 2), **source):
-    channel = replace(Source("db1", 3306, fetched=gtids(fetched), heartbeat_period=0.2), **source)
+    channel = replace(Source("db1", 3306, f"repl_{name}", fetched=gtids(fetched), heartbeat_period=0.2), **source)
     semi_sync = SemiSync(replica_on=acks, replica_active=acks)
     answer = status(name, executed, source=channel, semi_sync=semi_sync, boot=boot, version=version)
     return track(answer, at=NOW - 0.01, quiet_since=NOW - 0.01 - quiet)
@@ -53,7 +53,10 @@ def failing(before, kind="refused"):
 
 def cluster(db1=None, db2=None, db3=None, settings=None, snapshot=None, priorities=None, **state):
     tracks = {"db1": db1 or primary(), "db2": db2 or replica("db2"), "db3": db3 or replica("db3")}
-    servers = {name: {"host": name, "priority": (priorities or {}).get(name, 100)} for name in tracks}
+    servers = {
+        name: {"host": name, "replication_user": f"repl_{name}", "priority": (priorities or {}).get(name, 100)}
+        for name in tracks
+    }
     accounts = {"user": "u", "password": "p", "replication_user": "r", "replication_password": "p"}
     stored = ClusterState(
         epoch=1,

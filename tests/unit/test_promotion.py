@@ -19,7 +19,7 @@ from tests.unit.clusters import (
     status,
     track,
 )
-from tillerman_controller.decide import errant, promotion
+from tillerman_controller.decide import errant, promotion, readiness
 from tillerman_controller.decide.errant import ErrantVerdict
 from tillerman_controller.decide.verdict import decide
 from tillerman_controller.state import Acker, Operation, Request
@@ -149,8 +149,8 @@ def test_switchover_refuses(s, code):
 
 
 def test_readiness_says_what_is_missing():
-    assert promotion.reasons_not_ready(cluster()) == []
-    [reason] = promotion.reasons_not_ready(cluster(db3=failing(replica("db3"))))
+    assert readiness.assess(cluster()) == readiness.Readiness("db2", [], [])
+    [reason] = readiness.assess(cluster(db3=failing(replica("db3")))).reasons
     assert "db3 is unreachable" in reason
 
 

@@ -3,7 +3,15 @@ from dataclasses import replace
 import pytest
 
 from tests.unit.clusters import BOOT, NOW, A, C, cluster, failing, gtids, primary, replica, status, track
-from tillerman_controller.decide.actions import Attach, Degrade, Fence, Lead, MakeWritable, RestartReceiver
+from tillerman_controller.decide.actions import (
+    Attach,
+    Degrade,
+    Fence,
+    Lead,
+    MakeWritable,
+    RestartReceiver,
+    StopAcknowledging,
+)
 from tillerman_controller.decide.snapshot import AgentSighting, Barrier
 from tillerman_controller.decide.verdict import decide
 from tillerman_controller.state import Acker, ClusterState
@@ -112,7 +120,7 @@ def test_second_writable_server_is_fenced_unless_the_primary_is_down():
     assert Fence("db3") in decide(cluster(db3=rival)).changes
     verdict = decide(cluster(failing(primary()), replica("db2", receiver="connecting"), rival))
     assert (verdict.changes, verdict.failover) == ([], None)
-    assert "refused:promoted_by_hand" in verdict.state.announced
+    assert "promoted_by_hand:db3" in verdict.state.announced
 
 
 @pytest.mark.parametrize("mode", ["observe", "follow"])
@@ -153,7 +161,7 @@ def test_acker_loses_its_proof_in_the_verdict_that_re_points_it():
 def test_replica_that_missed_a_forced_failover_and_is_ahead_is_quarantined():
     gone = "dddddddd-0000-0000-0000-000000000000"
     verdict = decide(cluster(db3=replica("db3", f"{A}:1-10", f"{gone}:5", host="db2", acks=False)))
-    assert (verdict.state.quarantined, verdict.changes) == (["db3"], [])
+    assert (verdict.state.quarantined, verdict.changes) == (["db3"], [StopAcknowledging("db3")])
 
 
 def test_asynchronous_cluster_writes_its_journal_row_under_someone_elses_semi_sync():

@@ -26,7 +26,9 @@ async def run(cluster: Cluster) -> None:
 
     await steps.begin(cluster, "verify")
     await cluster.look_afresh()
-    s = errant.review(cluster.situation())
+    s = cluster.situation()
+    # A quarantined server's verdict outlasts a comparison, and this is the word that lifts it.
+    s = errant.review(errant.with_verdicts(s, {name: s.errant(name) - gtids}))
     if left := s.errant(name):
         raise Refused("errant_transactions", f"{name} still has errant transactions: {left}")
     ended = steps.running(cluster).ended("succeeded", cluster.wall_clock())

@@ -8,15 +8,22 @@ from tillerman_controller.decide import candidates, errant, promotion, routing
 from tillerman_controller.decide.actions import Fence
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.decide.snapshot import Track
+from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
+from tillerman_service.commands import CommandError
 
 
 async def run(cluster: Cluster) -> None:
     operation = steps.running(cluster)
     await steps.begin(cluster, "bar_writes", s=routing.publish(cluster.situation(), writer=None))
     if cluster.situation().primary and operation.old_primary:
+        if cluster.situation().primary_is_open:
+            await steps.begin(cluster, "fence_stalled", operation.old_primary)
         cluster.repairs.start([Fence(operation.old_primary)], row=None)
+    s = cluster.situation()
+    if s.settings.fence and operation.old_primary and not (s.lossless and promotion.doubt_about_data(s) is None):
+        await _run_fence_command(cluster, s.settings.fence, operation.old_primary)
 
     # With enough ackers stopped, the old primary can acknowledge nothing new.
     stopped = await steps.revoke(cluster, cluster.situation().storing(revoked=True))
@@ -35,6 +42,19 @@ async def run(cluster: Cluster) -> None:
 
     s = _among(cluster.situation(), stopped | {plan.candidate: status})
     await steps.commit(cluster, s, status, errant.check_without_primary(s, plan.candidate, status))
+
+
+async def _run_fence_command(cluster: Cluster, command: list[str], server: str) -> None:
+    """Where stopping the receivers does not stop the old primary, this has to."""
+    await steps.begin(cluster, "fence", server)
+    try:
+        await cluster.run_command(command, server, cluster.settings.fence_timeout)
+    except CommandError as error:
+        operation = steps.running(cluster)
+        if not operation.request.accept_data_loss:
+            way_on = f"To go on regardless, run `tillerman failover {cluster.name} --accept-data-loss`"
+            raise Refused("fence_failed", f"{server} could not be fenced: {error}. {way_on}") from None
+        await cluster.save(cluster.state.but(operation=operation.with_detail(f"failed: {error}")))
 
 
 async def _catch_up(cluster: Cluster, candidate: str, donor: str, gtids: GtidSet) -> ServerStatus:

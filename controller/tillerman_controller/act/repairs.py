@@ -11,9 +11,9 @@ from tillerman_controller.decide.actions import AnyChange, CommitRow
 from tillerman_controller.decide.snapshot import Barrier
 from tillerman_controller.observe.servers import Observer
 from tillerman_core.database import Database
-from tillerman_core.observation import ServerError
+from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.settings.controller import ClusterSettings
-from tillerman_service.tasks import Job, now
+from tillerman_service.tasks import Lanes, now
 
 log = structlog.get_logger()
 
@@ -25,59 +25,52 @@ class Repairs:
     def __init__(
         self,
         cluster: str,
-        settings: ClusterSettings,
+        settings: Callable[[], ClusterSettings],
         databases: Mapping[str, Database],
         observer: Observer,
         on_change: Callable[[], None],
     ) -> None:
         self._cluster = cluster
-        self._settings = settings
+        self._settings_now = settings
         self._databases = databases
         self._observer = observer
-        self._on_change = on_change
-        self._lanes: dict[str, asyncio.Task[None]] = {}
+        self._lanes = Lanes(on_change)
         self._changed_at: dict[str, float] = {}
         self._last_change: dict[str, tuple[AnyChange, float]] = {}
         self.barrier: Barrier | None = None
+        self.locked: dict[tuple[int, str, str], bool] = {}
         self.errors: dict[str, str] = {}
 
+    @property
+    def _settings(self) -> ClusterSettings:
+        return self._settings_now()
+
     def changing(self) -> frozenset[str]:
-        self._reap()
         tracks = self._observer.tracks
         stale = {name for name, at in self._changed_at.items() if (tracks[name].asked_at or 0.0) < at}
-        return frozenset(stale | self._lanes.keys() - {_ROW_LANE})
+        return frozenset(stale | self._lanes.busy() - {_ROW_LANE})
 
     def claim_all(self) -> None:
         """No server counts as settled until every earlier change to it is known to be over."""
         for name in self._databases:
-            self._start(name, self._claim(name))
+            self._lanes.start(name, self._claim(name))
+
+    def forget(self, name: str) -> None:
+        self._lanes.cancel(name)
+        for known in (self._changed_at, self._last_change, self.errors):
+            known.pop(name, None)
 
     def start(self, changes: list[AnyChange], row: CommitRow | None) -> None:
         for name in self.errors.keys() - {change.server for change in changes} - self.changing():
             del self.errors[name]
         for change in changes:
-            self._start(change.server, self._make(change))
+            if change.server in self._databases:
+                self._lanes.start(change.server, self._make(change))
         if row:
-            self._start(_ROW_LANE, self._commit(row))
+            self._lanes.start(_ROW_LANE, self._commit(row))
 
     async def stop(self) -> None:
-        self._reap()
-        for task in self._lanes.values():
-            task.cancel()
-        await asyncio.gather(*self._lanes.values(), return_exceptions=True)
-        self._lanes.clear()
-
-    def _start(self, lane: str, job: Job) -> None:
-        self._reap()
-        if lane in self._lanes:
-            job.close()
-        else:
-            self._lanes[lane] = asyncio.create_task(job)
-            self._lanes[lane].add_done_callback(lambda _: self._on_change())
-
-    def _reap(self) -> None:
-        for lane in [lane for lane, task in self._lanes.items() if task.done()]:
-            self._lanes.pop(lane).result()
+        await self._lanes.stop()
 
     async def _claim(self, name: str) -> None:
         while True:
@@ -116,13 +109,16 @@ class Repairs:
         match change:
             case actions.Attach():
                 upstream = self._settings.upstream(change.server, change.source)
-                await database.attach(upstream, acknowledge=change.acknowledge, start_applier=change.start_applier)
+                history = self._last_status(change.source).executed
+                await database.attach(
+                    upstream, acknowledge=change.acknowledge, start_applier=change.start_applier, history=history
+                )
             case actions.RestartReceiver():
                 await database.restart_receiver(acknowledge=change.acknowledge)
             case actions.StopAcknowledging():
                 await database.stop_acknowledging()
             case actions.Lead():
-                await database.lead(change.acks)
+                await database.lead(change.acks, forget_source=change.forget_source)
             case actions.Degrade():
                 await database.stop_waiting_for_acks()
             case actions.MakeWritable():
@@ -131,10 +127,39 @@ class Repairs:
                 await database.make_read_only()
             case actions.Fence():
                 await database.fence()
-            case actions.ForgetSource():
-                await database.forget_source()
+            case actions.DropRelayLog():
+                await database.drop_relay_log()
+            case actions.SetLock():
+                await self._set_lock(change, database)
+            case actions.Heal():
+                await self._heal(change, database)
             case _:
                 assert_never(change)
+
+    def _last_status(self, name: str) -> ServerStatus:
+        last = self._observer.tracks[name].last
+        assert last is not None
+        return last.status
+
+    async def _set_lock(self, change: actions.SetLock, database: Database) -> None:
+        key = (change.epoch, change.server, change.replica)
+        self.locked = {
+            other: is_so for other, is_so in self.locked.items() if other != key and other[0] == change.epoch
+        }
+        await (database.lock_out if change.locked else database.let_in)(change.account)
+        self.locked[key] = change.locked
+
+    async def _heal(self, change: actions.Heal, database: Database) -> None:
+        """The rows first: once the GTIDs are repaired, nothing would show that they are wrong."""
+        primary, table = self._databases[change.primary], self._settings.heartbeat_table
+        server_id = self._last_status(change.server).server_id
+        await database.write_housekeeping(table, server_id, await primary.read_housekeeping(table, server_id))
+        if change.gtids.flavor == "mysql":
+            await primary.commit_empty_transactions(change.gtids)
+        else:
+            await database.replace_binlog_state(change.gtids, self._last_status(change.primary).executed, detached=True)
+        await self._observer.refresh([change.server])
+        await self._observer.refresh([change.primary])
 
     async def _commit(self, row: CommitRow) -> None:
         database = self._databases[row.server]
@@ -142,7 +167,7 @@ class Repairs:
             if row.is_journal:
                 position = await database.write_journal(self._cluster, row.epoch, row.server)
             else:
-                position = await database.write_barrier(self._cluster)
+                position = await database.write_barrier()
         except ServerError as error:
             if error.kind == "denied":
                 self.errors[row.server] = f"{error}; grant the account all privileges on tillerman.*"

@@ -38,6 +38,7 @@ async def _let_transactions_end(cluster: Cluster) -> None:
     """An agent that does not confirm the hold cannot make it unsafe: read-only comes next."""
     started = now()
     while True:
+        steps.stop_if_cancelled(cluster, steps.running(cluster))
         s = cluster.situation()
         assert s.state.route is not None
         reports = {

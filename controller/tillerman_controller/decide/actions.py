@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tillerman_core.gtid import GtidSet
+
 
 @dataclass(frozen=True)
 class Change:
@@ -28,6 +30,7 @@ class StopAcknowledging(Change):
 @dataclass(frozen=True)
 class Lead(Change):
     acks: int
+    forget_source: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,36 @@ class Fence(Change):
 
 
 @dataclass(frozen=True)
-class ForgetSource(Change):
+class DropRelayLog(Change):
     pass
+
+
+@dataclass(frozen=True)
+class SetLock(Change):
+    """Lock a replica's account on `server`, or lift the lock."""
+
+    epoch: int
+    replica: str
+    account: str
+    locked: bool
+
+
+@dataclass(frozen=True)
+class Heal(Change):
+    """Set a former primary's housekeeping rows right, and repair the GTIDs that wrote them."""
+
+    primary: str
+    gtids: GtidSet
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Read a server's errant transactions. It changes no server."""
+
+    server: str
+    gtids: GtidSet
+    known: GtidSet
+    save: bool
 
 
 @dataclass(frozen=True)
@@ -66,5 +97,15 @@ class CommitRow:
 
 
 AnyChange = (
-    Attach | RestartReceiver | StopAcknowledging | Lead | Degrade | MakeWritable | MakeReadOnly | Fence | ForgetSource
+    Attach
+    | RestartReceiver
+    | StopAcknowledging
+    | Lead
+    | Degrade
+    | MakeWritable
+    | MakeReadOnly
+    | Fence
+    | DropRelayLog
+    | SetLock
+    | Heal
 )

@@ -1,6 +1,6 @@
 """Who may be promoted, and who is best."""
 
-from tillerman_controller.decide.errant import repair_command
+from tillerman_controller.decide import healing
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import Request
 from tillerman_core.errors import Refused
@@ -16,8 +16,8 @@ def errant_refusal(s: Situation, server: str) -> Refused:
     errant = s.errant(server)
     return Refused(
         "errant_transactions",
-        f"{server} has errant transactions: {errant}. Choose another server, or clear them with "
-        f"`{repair_command(s, server)}`, or go on regardless with `--to {server} --accept-errant '{errant}'`",
+        f"{server} has errant transactions: {errant}. {healing.advice(s, server)}. "
+        f"To promote it regardless, name it and add `--accept-errant '{errant}'`",
         server=server,
         errant=str(errant),
     )
@@ -39,7 +39,9 @@ def cannot_pass_on(s: Situation, name: str, request: Request) -> str | None:
     status = s.status(name)
     if status is None:
         return f"is unreachable ({s.snapshot.servers[name].failure or 'not yet asked'})"
-    if name in s.state.quarantined:
+    if name in s.state.rebuilds:
+        return "is being rebuilt"
+    if s.is_quarantined(name):
         return "is quarantined"
     if not accepts(request, name, s.errant(name)):
         return f"has errant transactions: {s.errant(name)}"
@@ -57,13 +59,20 @@ def cannot_pass_on(s: Situation, name: str, request: Request) -> str | None:
     if not source.uses_gtids:
         return "does not replicate by GTID"
     if not source.applier_running and status.has_backlog:
-        return f"has a backlog and a stopped applier ({source.applier_error or 'start it: START REPLICA SQL_THREAD'})"
+        rescue = (
+            "to keep its relay log, start it as the manual says"
+            if status.flavor == "mariadb" and source.receiver == "stopped"
+            else "start it: START REPLICA SQL_THREAD"
+        )
+        return f"has a backlog and a stopped applier ({source.applier_error or rescue})"
     return None
 
 
 def cannot_lead(s: Situation, name: str, request: Request) -> str | None:
     if obstacle := cannot_pass_on(s, name, request):
         return obstacle
+    if maintenance := s.state.maintenance.get(name):
+        return f"is in maintenance ({maintenance.reason})"
     if s.settings.servers[name].priority == "never":
         return "has priority never"
     status = s.status(name)

@@ -22,13 +22,25 @@ def evidence_of_death(s: Situation) -> str | None:
 
 
 def grounds_for_failover(s: Situation) -> str | None:
-    """Death, or a silence that no replica can confirm. The second is for a person to judge."""
+    """Death; or, for a person to judge, a stall or a silence that no replica can confirm."""
     if evidence := evidence_of_death(s):
         return evidence
     name = s.state.primary
+    if cause := stall(s):
+        return cause
     if name is None or not s.is_down(name) or _somebody_hears_it(s):
         return None
     return f"{name} is unreachable ({s.snapshot.servers[name].failure}), and no replica or agent hears it"
+
+
+def stall(s: Situation) -> str | None:
+    """Why the primary counts as stalled: it answers, and commits nothing."""
+    track = s.snapshot.servers.get(s.state.primary or "")
+    if track is None or track.status is None or track.last is None or track.stalled_since is None:
+        return None
+    if track.last.answered_at - track.stalled_since < s.settings.failure_timeout:
+        return None
+    return f"{s.state.primary} is stalled: its commits wait for {track.status.commits_wait_for}"
 
 
 def _lost_transactions(s: Situation) -> str | None:
@@ -40,7 +52,7 @@ def _lost_transactions(s: Situation) -> str | None:
     for replica, status in s.replicas():
         track = s.snapshot.servers[replica]
         earlier = [one for one in (track.last, track.previous) if one and sample and one.answered_at <= sample.asked_at]
-        if earlier and status.source:
+        if earlier and status.source and not s.is_quarantined(replica):
             received = s.clean_received(replica, earlier[0].status)
             if not (primary.executed | primary.in_flight).reaches(received):
                 return f"{name} has come back without {received - primary.executed}, which {replica} received"

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
+from tillerman_controller.decide.membership import promoted_by_hand
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import PrimaryRecord
-from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
-
-MAX_EMPTY_TRANSACTIONS = 10_000
 
 
 @dataclass(frozen=True)
@@ -32,8 +30,16 @@ def against_dead_primary(replica: GtidSet, record: PrimaryRecord) -> GtidSet:
 def check_without_primary(s: Situation, server: str, status: ServerStatus) -> ErrantVerdict:
     """The verdict when the primary cannot be asked. A stored verdict stands."""
     record = s.state.primary_record
-    found = against_dead_primary(status.executed, record) if record else EMPTY
+    found = against_dead_primary(status.executed, record or _record_from_replicas(s, server, status))
     return ErrantVerdict(server, status.executed, found | s.errant(server))
+
+
+def _record_from_replicas(s: Situation, server: str, status: ServerStatus) -> PrimaryRecord:
+    """For a primary that was never seen: what another replica has too, or the source wrote, came through it."""
+    shared = EMPTY
+    for name, other in s.replicas():
+        shared |= other.executed if name != server else EMPTY
+    return PrimaryRecord(origins=[status.source.origin] if status.source else [], gtids=str(shared))
 
 
 def record_of(s: Situation, primary: ServerStatus) -> PrimaryRecord:
@@ -50,35 +56,49 @@ def with_verdicts(s: Situation, verdicts: dict[str, GtidSet]) -> Situation:
 
 def review(s: Situation) -> Situation:
     """Bring the stored verdicts up to date. Only a live primary can clear one."""
+    if promoted_by_hand(s):
+        return s  # What the stored primary lacks may be the new history.
     primary = s.primary if s.primary_is_open else None
     if primary:
         s = _keep_record_current(s, primary)
     verdicts = {}
-    quarantined = list(s.state.quarantined)
+    quarantined, missed = list(s.state.quarantined), dict(s.state.missed)
     for name in s.others:
-        if (status := read_before_primary(s, name) if primary else s.status(name)) is None:
+        status = read_before_primary(s, name) if primary else s.status(name)
+        if status is None or name in s.state.half_rebuilt:
             continue
         follows = s.follows_primary(status) and name not in quarantined
         # The relay log of a server that follows another holds what that one sent.
         held = status.executed if follows else status.received
         if primary:
-            verdicts[name] = against_live_primary(held, primary)
+            found = against_live_primary(held, primary)
         elif record := s.state.primary_record:
-            verdicts[name] = against_dead_primary(held, record) | s.errant(name)
-        if (
-            name in verdicts
-            and not follows
-            and name not in quarantined
-            and _has_diverged(s, name, status, verdicts[name])
-        ):
+            found = against_dead_primary(held, record) | s.errant(name)
+        else:
+            continue  # What the replicas' sets show of one another is too weak to keep.
+        if name in quarantined:
+            # A rebuilt server numbers its transactions again from where its copy ends. So the primary may
+            # come to have these GTIDs, for other transactions.
+            found |= (s.errant(name) & held).without_origins([status.origin])
+        left_behind = _left_behind(status, missed.pop(name)) if name in missed else EMPTY
+        verdicts[name] = found | left_behind
+        diverged = left_behind or (not follows and _has_diverged(s, name, status, found))
+        if diverged and s.settings.managed and name not in quarantined:
             quarantined.append(name)
-    return with_verdicts(s.storing(quarantined=quarantined), verdicts)
+    missed = {name: record for name, record in missed.items() if name in s.others}
+    return with_verdicts(s.storing(quarantined=quarantined, missed=missed), verdicts)
+
+
+def _left_behind(status: ServerStatus, kept: PrimaryRecord) -> GtidSet:
+    """What a server got from a primary that was replaced in its absence, and the next one did not."""
+    extra = status.received - GtidSet.parse(kept.gtids)
+    return extra - extra.without_origins(kept.origins)
 
 
 def _has_diverged(s: Situation, name: str, status: ServerStatus, errant: GtidSet) -> bool:
     """A replica's own slips are no bar to replicating. A history that the cluster has left behind is."""
     new = errant - s.errant(name)
-    return s.settings.managed and bool(new.without_origins([status.origin]) if s.source_of(status) else new)
+    return bool(new.without_origins([status.origin]) if s.source_of(status) else new)
 
 
 def read_before_primary(s: Situation, server: str) -> ServerStatus | None:
@@ -99,23 +119,6 @@ def _keep_record_current(s: Situation, primary: ServerStatus) -> Situation:
     if old and old.origins == new.origins and not against_dead_primary(primary.executed, old):
         return s
     return s.storing(primary_record=new)
-
-
-def check_repair(s: Situation, server: str, gtids: GtidSet) -> None:
-    """Refuse unless `gtids` is exactly what is errant on `server` now."""
-    errant = s.errant(server)
-    if not s.primary_is_open:
-        raise Refused("primary_unavailable", "a repair needs a working primary to compare with")
-    if s.status(server) is None:
-        raise Refused("server_unreachable", f"{server} does not answer")
-    if not errant:
-        raise Refused("nothing_to_repair", f"{server} has no errant transactions")
-    if gtids != errant:
-        message = f"the errant set of {server} is {errant}; a repair must name exactly that set"
-        raise Refused("errant_set_differs", message, server=server, errant=str(errant))
-    if errant.flavor == "mysql" and errant.size() > MAX_EMPTY_TRANSACTIONS:
-        message = f"a repair covers at most {MAX_EMPTY_TRANSACTIONS:,} transactions; rebuild {server} instead"
-        raise Refused("errant_set_too_large", message)
 
 
 def repair_command(s: Situation, server: str) -> str:

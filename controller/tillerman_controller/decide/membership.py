@@ -1,19 +1,31 @@
-"""Who is who: the primary that tillerman did not choose, identities, and the address's holder."""
+"""Who is who: the members, the primary that tillerman did not choose, identities, and the address's holder."""
 
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState
+from tillerman_core.observation import ServerStatus
+from tillerman_core.settings.controller import ClusterSettings, ServerSettings
+
+
+def in_force(from_file: ClusterSettings, state: ClusterState) -> ClusterSettings:
+    """The file's settings with the servers that were added or removed at run time. The file's entry wins."""
+    added = {name: ServerSettings(**dict(entry)) for name, entry in state.added.items()}
+    servers = from_file.servers | {name: one for name, one in added.items() if name not in from_file.servers}
+    return from_file.model_copy(update={"servers": {n: one for n, one in servers.items() if n not in state.removed}})
 
 
 def identity_clash(s: Situation) -> str | None:
+    return clash_among({name: status for name in s.settings.servers if (status := s.status(name))})
+
+
+def clash_among(statuses: dict[str, ServerStatus]) -> str | None:
     """Two entries that are one server, copies of one, or of different kinds."""
     seen: dict[object, str] = {}
     flavors: dict[str, str] = {}
-    for name in s.settings.servers:
-        if status := s.status(name):
-            for label, value in (("server id", status.server_id), ("UUID", status.origin)):
-                if (twin := seen.setdefault((label, value), name)) != name:
-                    return f"{twin} and {name} have the same {label}, {value}; list each server once, with its own"
-            flavors[status.flavor] = name
+    for name, status in statuses.items():
+        for label, value in (("server id", status.server_id), ("UUID", status.origin)):
+            if (twin := seen.setdefault((label, value), name)) != name:
+                return f"{twin} and {name} have the same {label}, {value}; list each server once, with its own"
+        flavors[status.flavor] = name
     if len(flavors) > 1:
         return f"{flavors['mysql']} is MySQL and {flavors['mariadb']} is MariaDB; a cluster is of one kind"
     return None
@@ -28,6 +40,23 @@ def writable_roots(s: Situation) -> list[str]:
     ]
 
 
+def is_zombie(s: Situation, name: str) -> bool:
+    """A replaced primary that is still the process which was replaced, and was never fenced."""
+    status = s.status(name)
+    return status is not None and name in s.state.unfenced and s.state.unfenced[name] == status.boot
+
+
+def promoted_by_hand(s: Situation) -> list[str]:
+    """The servers that are writable while the stored primary is not."""
+    if not s.settings.managed or s.state.operation or (s.primary and not s.primary.read_only):
+        return []
+    return [
+        name
+        for name in s.others
+        if (status := s.status(name)) and not (status.read_only or is_zombie(s, name) or s.is_left_alone(name))
+    ]
+
+
 def find_primary(s: Situation) -> Situation:
     """Take the one writable server as the primary: at first sight, or whenever another tool leads."""
     journal = max((track.status.journal_epoch for track in s.snapshot.servers.values() if track.status), default=0)
@@ -39,9 +68,19 @@ def find_primary(s: Situation) -> Situation:
     roots = writable_roots(s)
     if len(roots) != 1 or roots[0] == s.state.primary:
         return s
-    fresh = ClusterState(epoch=max(s.state.epoch, journal) + 1, primary=roots[0], degraded=True)
-    keep = ("errant", "route", "announced", "last_failover_at", "server_ids", "barrier_round", "vip_holders")
-    return Situation(s.name, s.settings, fresh.but(**{key: getattr(s.state, key) for key in keep}), s.snapshot)
+    of_the_old_primary = (
+        "primary_record",
+        "opened_boot",
+        "journal_epoch",
+        "ackers",
+        "protected",
+        "quarantined",
+        "interrupted",
+        "revoked",
+        "operation",
+    )
+    blank = {key: getattr(ClusterState(), key) for key in of_the_old_primary}
+    return s.storing(**blank, epoch=max(s.state.epoch, journal) + 1, primary=roots[0], degraded=True)
 
 
 def overtake_agents(s: Situation) -> Situation:
@@ -56,9 +95,16 @@ def overtake_agents(s: Situation) -> Situation:
 def note_identities(s: Situation) -> Situation:
     ids = {name: s.state.server_ids[name] for name in s.settings.servers if name in s.state.server_ids}
     ids |= {name: status.server_id for name in s.settings.servers if (status := s.status(name))}
-    s = s.storing(server_ids=ids)
+    unfenced = {
+        name: boot
+        for name, boot in s.state.unfenced.items()
+        if name in s.others and not ((status := s.settled(name)) and status.read_only)
+    }
+    s = s.storing(server_ids=ids, unfenced=unfenced)
     primary = s.settled(s.state.primary)
-    return s.storing(opened_boot=primary.boot, revoked=False) if primary and not primary.read_only else s
+    if primary is None or primary.read_only:
+        return s
+    return s.storing(opened_boot=primary.boot, revoked=False, cancelled_by=None)
 
 
 def note_vip_holders(s: Situation) -> Situation:

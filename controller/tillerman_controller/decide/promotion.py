@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from tillerman_controller.decide import candidates, errant, protection
-from tillerman_controller.decide.death import grounds_for_failover
+from tillerman_controller.decide import candidates, errant, membership, protection
+from tillerman_controller.decide.death import grounds_for_failover, stall
 from tillerman_controller.decide.errant import ErrantVerdict
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import Acker, PrimaryRecord, Request
 from tillerman_core.errors import Refused
+from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus
 
 AUTOMATIC = Request(by="tillerman")
@@ -34,27 +35,53 @@ def check_may_operate(s: Situation) -> None:
 
 
 def plan_failover(s: Situation, request: Request) -> Plan:
+    if s.primary is None and s.state.primary_record is None:
+        s = errant.with_verdicts(
+            s, {name: errant.check_without_primary(s, name, one).errant for name, one in s.replicas()}
+        )
     candidates.check_target(s, request)
     check_may_operate(s)
     evidence = grounds_for_failover(s)
-    failure = s.snapshot.servers[s.state.primary or ""].failure
     if evidence is None:
-        seen = (
-            "answers" if failure is None or failure.answered else "may be alive: a replica or an agent still hears it"
-        )
+        failure = s.snapshot.servers[s.state.primary or ""].failure
+        heard = "answers" if failure is None or failure.answered else "may be alive: it is still heard"
         advice = f"To move a working primary, run `tillerman switchover {s.name}`"
-        raise Refused("primary_alive", f"the primary, {s.state.primary}, {seen}. {advice}")
-    if request == AUTOMATIC and (wait := cooldown_left(s)):
-        message = f"the last failover was recent, and the cooldown has {wait:.0f} s left"
-        raise Refused("cooldown", f"{message}. To go on now, run `tillerman failover {s.name}`")
+        raise Refused("primary_alive", f"the primary, {s.state.primary}, {heard}. {advice}")
+    if by_hand := membership.promoted_by_hand(s):
+        raise Refused("promoted_by_hand", adoption_advice(s, by_hand))
+    if request == AUTOMATIC and (hindrance := hindrance_to_automatic(s)):
+        raise Refused(hindrance[0], f"{hindrance[1]}. To go on now, run `tillerman failover {s.name}`")
     plan = choose_successor(s, request)
     return Plan(plan.candidate, [evidence, *plan.reasons], plan.donor)
+
+
+def adoption_advice(s: Situation, by_hand: list[str]) -> str:
+    return (
+        f"{' and '.join(by_hand)} is writable and the primary, {s.state.primary}, is not, so someone may have "
+        f"promoted it. If so, run `tillerman adopt {s.name} {by_hand[0]}`; if not, make it read-only"
+    )
+
+
+def hindrance_to_automatic(s: Situation) -> tuple[str, str] | None:
+    """A code and a reason."""
+    if pause := s.state.pause:
+        return "paused", f"{pause.by} has paused tillerman until {pause.until:%Y-%m-%d %H:%M:%S} UTC"
+    if s.state.cancelled_by:
+        return "cancelled", f"{s.state.cancelled_by} has cancelled the failover"
+    if s.state.last_failover_at and s.seconds_since(s.state.last_failover_at) < s.settings.failover_cooldown:
+        ends = s.state.last_failover_at + timedelta(seconds=s.settings.failover_cooldown)
+        return (
+            "cooldown",
+            f"the failover cooldown lasts until {ends:%H:%M:%S} UTC, or `tillerman cooldown clear {s.name}`",
+        )
+    return None
 
 
 def choose_successor(s: Situation, request: Request) -> Plan:
     """Run before the receivers are stopped, as a check, and after, as the decision."""
     candidates.check_target(s, request)
     proof = _prove_nothing_is_lost(s, request)
+    _check_histories_can_be_judged(s, request)
     candidate, reasons = candidates.choose(s, request, by_received=True)
     usable = [name for name in s.others if not candidates.cannot_pass_on(s, name, request)]
     fullest = candidates.best_first(s, [name for name in usable if not s.errant(name) or name == candidate], True)[0]
@@ -64,6 +91,12 @@ def choose_successor(s: Situation, request: Request) -> Plan:
     if fullest == candidate:
         return Plan(candidate, [proof, *reasons])
     return Plan(candidate, [proof, *reasons, f"{candidate} first catches up from {fullest}"], fullest)
+
+
+def _check_histories_can_be_judged(s: Situation, request: Request) -> None:
+    if s.state.primary_record is None and request == AUTOMATIC:
+        message = f"{s.state.primary} was never seen alive, so the replicas can only be compared with one another"
+        raise Refused("primary_never_seen", f"{message}. To go on, run `tillerman failover {s.name}`")
 
 
 def doubt_about_data(s: Situation) -> tuple[str, str] | None:
@@ -100,10 +133,9 @@ def _prove_nothing_is_lost(s: Situation, request: Request) -> str:
 
 
 def _how_far_behind(s: Situation) -> str:
-    last = s.snapshot.servers[s.state.primary or ""].last
-    if last is None:
-        return ""
-    gaps = {name: last.status.executed.size() - candidates.received(s, name).size() for name, _ in s.replicas()}
+    last, record = s.snapshot.servers[s.state.primary or ""].last, s.state.primary_record
+    known = last.status.executed if last else GtidSet.parse(record.gtids if record else "")
+    gaps = {name: known.size() - candidates.received(s, name).size() for name, _ in s.replicas()}
     return "".join(f" {name} lacks at least {gap} transaction(s)." for name, gap in gaps.items() if gap > 0)
 
 
@@ -126,63 +158,74 @@ def _check_no_acker_has_more(s: Situation, request: Request, fullest: str) -> No
             )
 
 
-def cooldown_left(s: Situation) -> float:
-    if s.state.last_failover_at is None:
-        return 0.0
-    ends = s.state.last_failover_at + timedelta(seconds=s.settings.failover_cooldown)
-    return max(0.0, (ends - s.snapshot.wall).total_seconds())
-
-
 def plan_switchover(s: Situation, request: Request) -> Plan:
     candidates.check_target(s, request)
     check_may_operate(s)
     if s.primary is None or not s.primary_is_open:
         message = f"a switchover needs a working primary, and {s.state.primary} is not"
         raise Refused("primary_unavailable", f"{message}. See `tillerman failover {s.name} --dry-run`")
-    if protection.commits_have_waited(s) >= s.settings.failure_timeout:
-        raise Refused("primary_stalled", f"commits on {s.state.primary} are waiting for an acknowledgement")
+    if stall(s) or protection.commits_have_waited(s) >= s.settings.failure_timeout:
+        cause = stall(s) or f"commits on {s.state.primary} are waiting for an acknowledgement"
+        raise Refused("primary_stalled", f"{cause}. See `tillerman failover {s.name} --dry-run`")
+    for name, rebuild in s.state.rebuilds.items():
+        raise Refused(
+            "rebuild_in_progress", f"{name} is being rebuilt from the primary; wait for operation {rebuild.id}"
+        )
     candidate, reasons = candidates.choose(s, request, by_received=False)
     status = s.status(candidate)
     assert status is not None and status.source is not None
     if status.source.receiver != "running" or not status.source.applier_running:
         raise Refused("target_not_eligible", f"{candidate} is not replicating", server=candidate)
-    lag = lag_seconds(s, candidate) or 0.0
+    lag = s.lag_seconds(candidate) or 0.0
     if lag > s.settings.max_lag or s.is_stuck(candidate):
         message = f"{candidate} is {lag:.1f} s behind, and writes would be held until it caught up; try again later"
         raise Refused("target_lagging", message, server=candidate)
     return Plan(candidate, reasons)
 
 
-def lag_seconds(s: Situation, name: str) -> float | None:
-    """The agents' pt-heartbeat figure, or failing that the replica's own."""
-    if name == s.state.primary:
-        return 0.0 if s.primary else None
-    views = (sighting.report.clusters[s.name].servers.get(name) for sighting in s.live_agents().values())
-    measured = [view.lag_seconds for view in views if view and view.reachable and view.lag_seconds is not None]
-    if measured:
-        return min(measured)
+def plan_adoption(s: Situation, request: Request) -> Plan:
+    name = request.to or ""
+    candidates.check_target(s, request)
+    check_may_operate(s)
     status = s.status(name)
-    return status.source.lag_seconds if status and status.source else None
+    if name == s.state.primary or status is None or status.read_only:
+        fault = "is the primary already" if name == s.state.primary else "is read-only" if status else "does not answer"
+        raise Refused("target_not_eligible", f"{name} {fault}; `adopt` is for a server that someone has made writable")
+    if not (s.primary.read_only if s.primary else grounds_for_failover(s)):
+        raise Refused(
+            "primary_alive", f"the primary, {s.state.primary}, may still take writes; make it read-only first"
+        )
+    if name in s.state.half_rebuilt:
+        raise Refused("target_not_eligible", f"a rebuild of {name} has not finished")
+    verdict = check_adopted(s, name, status)
+    if not candidates.accepts(request, name, verdict.errant):
+        raise candidates.errant_refusal(errant.with_verdicts(s, {name: verdict.errant}), name)
+    return Plan(
+        name, [f"{request.by} says that {name} was promoted by hand", check_nothing_known_is_lost(s, request, status)]
+    )
 
 
-def reasons_not_ready(s: Situation) -> list[str]:
-    """What would stop an automatic failover if the primary died now."""
-    reasons = []
-    try:
-        check_may_operate(s)
-        if s.settings.mode == "manual":
-            reasons.append("the mode is manual, so a failover has to be asked for")
-        if wait := cooldown_left(s):
-            reasons.append(f"the failover cooldown has {wait:.0f} s left")
-        if doubt := doubt_about_data(s):
-            reasons.append(doubt[1])
-        for name in s.state.ackers:
-            if s.status(name) and (obstacle := candidates.cannot_pass_on(s, name, AUTOMATIC)):
-                reasons.append(f"{name} could be the only holder of an acknowledged write, and it {obstacle}")
-        candidates.choose(s, AUTOMATIC, by_received=False)
-    except Refused as refusal:
-        reasons.append(str(refusal))
-    return reasons
+def check_adopted(s: Situation, name: str, status: ServerStatus) -> ErrantVerdict:
+    """What it has written itself is its history as primary, unless it was errant before."""
+    if s.primary:
+        found = errant.against_live_primary(status.executed, s.primary)
+    else:
+        found = errant.check_without_primary(s, name, status).errant
+    return ErrantVerdict(name, status.executed, found.without_origins([status.origin]) | s.errant(name))
+
+
+def check_nothing_known_is_lost(s: Situation, request: Request, status: ServerStatus) -> str:
+    """Nobody revoked the old primary in time, so there is no proof to be had: only what can still be seen."""
+    for other, track in s.snapshot.servers.items():
+        if other == request.to or track.last is None or s.is_quarantined(other):
+            continue
+        held = s.clean_received(other, track.last.status).without_origins([status.origin])
+        if not status.has_applied(held):
+            lacks = f"{request.to} lacks {held - status.executed}, which {other} has"
+            if not request.accept_data_loss:
+                raise Refused("writes_out_of_reach", f"{lacks}. To go on regardless, add --accept-data-loss")
+            return f"{request.by} accepted a loss of data: {lacks}"
+    return f"no server is known to hold a write that {request.to} lacks"
 
 
 def promote(s: Situation, request: Request, status: ServerStatus, verdict: ErrantVerdict) -> Situation:
@@ -193,21 +236,28 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
     if not candidates.accepts(request, name, verdict.errant):
         raise candidates.errant_refusal(errant.with_verdicts(s, {name: verdict.errant}), name)
     _check_all_is_applied(s, request, status)
+    before = s.state
     s = s.storing(
-        epoch=s.state.epoch + 1,
+        epoch=before.epoch + 1,
         primary=name,
         primary_record=PrimaryRecord(origins=[status.origin], gtids=str(status.executed)),
         opened_boot=None,
         revoked=False,
+        cancelled_by=None,
         protected=False,
-        interrupted={other: start for other, start in s.state.interrupted.items() if other != name},
+        interrupted={other: start for other, start in before.interrupted.items() if other != name},
+        maintenance={other: entry for other, entry in before.maintenance.items() if other != name},
+        missed=_who_missed_it(s, status) | before.missed,
+        unfenced=before.unfenced | {before.primary: before.opened_boot},
     )
     s = _quarantine_those_ahead(errant.with_verdicts(s, {}), status)
-    ackers = protection.wanted_ackers(s)
-    too_few = len(ackers) < s.settings.acks and s.settings.without_ackers == "degrade"
-    return protection.new_round(
-        s, ackers={other: Acker() for other in sorted(ackers)}, degraded=too_few or not s.lossless
-    )
+    wanted = protection.wanted_ackers(s)
+    too_few = len(wanted) < s.settings.acks and s.settings.without_ackers == "degrade"
+    # One that cannot be asked may still have semi-sync on, and point at this server from an earlier epoch.
+    unsure = {other for other in before.locks.get(name, {}) if other in s.others and not s.status(other)}
+    ackers = (wanted | unsure | before.ackers.keys()) - {name} if s.lossless else set()
+    degraded = too_few or not s.lossless or not protection.can_wait_for_acks(s, status)
+    return protection.new_round(s, ackers={other: Acker() for other in sorted(ackers)}, degraded=degraded)
 
 
 def _check_all_is_applied(s: Situation, request: Request, status: ServerStatus) -> None:
@@ -219,12 +269,21 @@ def _check_all_is_applied(s: Situation, request: Request, status: ServerStatus) 
             raise Refused("writes_out_of_reach", f"the candidate has not applied {missing}, which {name} received")
 
 
+def _who_missed_it(s: Situation, leader: ServerStatus) -> dict[str, PrimaryRecord]:
+    old = s.state.primary_record
+    if old is None or (s.primary and s.primary.read_only and leader.has_applied(s.primary.executed)):
+        return {}
+    return {name: old.but(gtids=str(leader.executed)) for name in s.others if not s.status(name)}
+
+
 def _quarantine_those_ahead(s: Situation, leader: ServerStatus) -> Situation:
     """A server with more of the old primary's history than the new one has cannot follow it."""
-    ahead = {
-        name: extra | s.errant(name)
-        for name in s.others
-        if (status := s.status(name))
-        and not leader.has_applied(extra := s.clean_received(name, status) - leader.executed)
-    }
+    ahead = {}
+    for name in s.others:
+        if (status := s.status(name)) and name not in s.state.half_rebuilt:
+            extra = s.clean_received(name, status) - leader.executed
+            # An adopted server may have been followed, and written to, since it was read.
+            extra = extra if leader.read_only else extra.without_origins([leader.origin])
+            if not leader.has_applied(extra):
+                ahead[name] = extra | s.errant(name)
     return errant.with_verdicts(s.storing(quarantined=sorted({*s.state.quarantined, *ahead})), ahead)

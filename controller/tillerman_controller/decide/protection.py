@@ -7,6 +7,7 @@ So any `members - acks + 1` proven members hold all acknowledged writes between 
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tillerman_controller.decide.actions import CommitRow
 from tillerman_controller.decide.situation import Situation
@@ -28,7 +29,9 @@ def wanted_ackers(s: Situation) -> set[str]:
 
 
 def _could_acknowledge(s: Situation, name: str, status: ServerStatus) -> bool:
-    if name in s.state.quarantined or not status.semi_sync.installed or not status.logs_updates:
+    if s.is_quarantined(name) or s.is_away(name) or s.lacks_binlogs(name):
+        return False
+    if not (status.semi_sync.installed and status.logs_updates):
         return False
     source = status.source
     if source is None:
@@ -36,7 +39,15 @@ def _could_acknowledge(s: Situation, name: str, status: ServerStatus) -> bool:
     stopped_by_hand = source.receiver == "stopped" and not source.applier_running
     if stopped_by_hand and name not in s.state.interrupted:
         return False
-    return not (source.delay or source.filtered or (source.receiver_gave_up and s.follows_primary(status)))
+    if s.follows_primary(status):
+        return not (source.delay or source.filtered or source.receiver_gave_up)
+    return not (source.delay or source.filtered or cannot_be_moved(s, name, status))
+
+
+def cannot_be_moved(s: Situation, name: str, status: ServerStatus) -> bool:
+    """To re-point MariaDB is to stop its applier, and one that a lock blocks is left to finish."""
+    applying = status.source is not None and status.source.applier_running
+    return status.flavor == "mariadb" and applying and s.is_stuck(name)
 
 
 def connected_ackers(s: Situation) -> list[str]:
@@ -99,6 +110,7 @@ def _review_members(s: Situation) -> Situation:
     wanted = wanted_ackers(s)
     ackers = dict(s.state.ackers)
     protected = s.state.protected
+    locked_out = s.state.locks.get(s.state.primary or "", {})
     for name in ackers.keys() - set(s.others):
         # Taken out of the settings. Whether it still acknowledges shows in the primary's client count.
         ackers[name] = Acker(standing="leaving")
@@ -106,15 +118,19 @@ def _review_members(s: Situation) -> Situation:
         status, acker = s.settled(name), ackers.get(name)
         if status is None:
             continue
-        acknowledging = status.can_acknowledge and s.follows_primary(status)
         if acker is None:
-            protected = protected and not acknowledging
-            if acknowledging or (name in wanted and s.primary):
+            intrudes = status.can_acknowledge and s.follows_primary(status) and name not in locked_out
+            protected = protected and not intrudes
+            # Until it has passed a barrier, a new member stands in the way of a failover.
+            if intrudes or (name in wanted and s.primary and (not protected or _keeps_up(s, name))):
                 ackers[name] = Acker()
-        elif name not in wanted and not acknowledging:
+        elif name not in wanted and not status.can_acknowledge:
             ackers[name] = Acker(standing="leaving", boot=acker.boot if is_proven(s, name) else None)
         elif not is_proven(s, name) or (acker.standing == "leaving" and s.primary):
             ackers[name] = Acker()
+    if not protected:
+        # The barrier that protects the cluster again will be passed without them.
+        ackers = {name: acker for name, acker in ackers.items() if acker.standing != "leaving"}
     if ackers == s.state.ackers:
         return s
     return new_round(s, ackers=ackers, protected=protected)
@@ -143,13 +159,28 @@ def _has_strangers(s: Situation, primary: ServerStatus, members: Iterable[str]) 
 
 
 def _review_degrade(s: Situation, primary: ServerStatus) -> Situation:
+    if not s.may_repair:
+        return s
     if s.state.degraded:
         blocks = s.settings.without_ackers == "block" and s.state.journal_epoch > 0
-        enough = len([name for name in connected_ackers(s) if _keeps_up(s, name)]) >= s.settings.acks
-        return new_round(s, degraded=False) if primary.semi_sync.installed and (enough or blocks) else s
-    if s.settings.without_ackers == "degrade" and commits_have_waited(s) >= s.settings.degrade_after:
+        ready = [name for name in connected_ackers(s) if _keeps_up(s, name) and not s.is_away(name)]
+        enough = len(ready) >= s.settings.acks
+        return new_round(s, degraded=False) if can_wait_for_acks(s, primary) and (enough or blocks) else s
+    waited_out = commits_have_waited(s) >= s.settings.degrade_after
+    sent_away = any(map(s.is_away, s.state.ackers)) and ackers_without(s, None) < s.settings.acks
+    if s.settings.without_ackers == "degrade" and (waited_out or sent_away):
         return new_round(s, degraded=True, protected=False)
     return s
+
+
+def can_wait_for_acks(s: Situation, primary: ServerStatus) -> bool:
+    return primary.semi_sync.installed and (primary.flavor == "mysql" or s.settings.acks == 1)
+
+
+def ackers_without(s: Situation, server: str | None) -> int:
+    """How many members would stay, without `server` and those that are away."""
+    staying = [name for name, acker in s.state.ackers.items() if acker.standing != "leaving"]
+    return sum(name != server and not s.is_away(name) for name in staying)
 
 
 def commits_have_waited(s: Situation) -> float:
@@ -202,20 +233,19 @@ def _pass_barrier(s: Situation, primary: ServerStatus, barrier: Barrier) -> Situ
 def row_to_commit(s: Situation) -> CommitRow | None:
     """The journal row once per epoch, and a barrier whenever something waits for one."""
     primary, name = s.settled(s.state.primary), s.state.primary
-    if primary is None or name is None or (primary.read_only and _is_applying(primary)):
+    if primary is None or name is None or (primary.read_only and (s.source_of(primary) or _is_applying(primary))):
         return None
     if s.lossless and not (not primary.semi_sync.source_on if s.state.degraded else is_lossless(s, primary)):
         return None
-    row = CommitRow(name, s.state.epoch, s.state.barrier_round, s.state.journal_epoch < s.state.epoch)
-    if row.is_journal:
-        return row if not (primary.read_only and s.primary_is_open) else None
-    if s.state.degraded or len(connected_ackers(s)) < s.settings.acks:
-        return None
-    if commits_have_waited(s) >= _NUDGE_AFTER_POLLS * s.settings.poll_interval:
+    row = CommitRow(name, s.state.epoch, s.state.barrier_round, is_journal=False)
+    can_pass = not s.state.degraded and len(connected_ackers(s)) >= s.settings.acks
+    if can_pass and commits_have_waited(s) >= _NUDGE_AFTER_POLLS * s.settings.poll_interval:
         return row
+    if s.state.journal_epoch < s.state.epoch:
+        return replace(row, is_journal=True) if not (primary.read_only and s.primary_is_open) else None
     unsettled = any(acker.standing != "proven" for acker in s.state.ackers.values())
     wanted = (unsettled or not s.state.protected) and not _has_strangers(s, primary, s.state.ackers)
-    return row if wanted and not primary.read_only and current_barrier(s) is None else None
+    return row if can_pass and wanted and not primary.read_only and current_barrier(s) is None else None
 
 
 def _is_applying(status: ServerStatus) -> bool:

@@ -1,12 +1,12 @@
 """The next change that brings each server closer to the stored state."""
 
-from tillerman_controller.decide import protection
+from tillerman_controller.decide import eviction, healing, membership, protection
 from tillerman_controller.decide.actions import (
     AnyChange,
     Attach,
     Degrade,
+    DropRelayLog,
     Fence,
-    ForgetSource,
     Lead,
     MakeReadOnly,
     MakeWritable,
@@ -17,31 +17,45 @@ from tillerman_controller.decide.errant import read_before_primary
 from tillerman_controller.decide.situation import Situation
 from tillerman_core.observation import ServerStatus, Source
 
+_STOP_THREADS = (StopAcknowledging, DropRelayLog)
+
 
 def plan(s: Situation) -> tuple[Situation, list[AnyChange]]:
     """The changes to make, and the state to store before they start."""
     primary, name = s.primary, s.state.primary
     # With the primary out of action, a writable server may be someone's promotion, and a relay log
-    # may hold the only copy of a write. So nothing is touched.
-    if primary is None or name is None or closed_by_hand(s):
-        return s, []
-    changes = [_for_primary(s, name, primary)] if s.settled(name) else []
-    changes += [_for_replica(s, other, status, primary) for other in s.others if (status := s.settled(other))]
+    # may hold the only copy of a write. So nothing else is touched.
+    if primary is None or name is None or closed_by_hand(s) or membership.promoted_by_hand(s):
+        return s, fence_zombies(s)
+    changes = [_for_primary(s, name, primary) or eviction.next_change(s, name)] if s.settled(name) else []
+    changes += [_for_other(s, other, status, primary) for other in s.others if (status := s.settled(other))]
     wanted = [change for change in changes if change]
     interrupted = {
         other: start
         for other, start in s.state.interrupted.items()
         if other in s.others and not _is_replicating_again(s, other)
     }
-    interrupted |= {change.server: change.start_applier for change in wanted if isinstance(change, Attach)}
+    for change in wanted:
+        status = s.status(change.server)
+        if isinstance(change, Attach):
+            interrupted[change.server] = change.start_applier
+        elif isinstance(change, _STOP_THREADS) and status and status.source and status.source.applier_running:
+            interrupted.setdefault(change.server, True)
     s = protection.without_proof(s, [change.server for change in wanted if _may_discard_relay_log(s, change)])
-    return s.storing(interrupted=interrupted), wanted
+    finished = (
+        s.primary_is_open and s.state.operation is None and not wanted and not any(map(s.status, s.snapshot.changing))
+    )
+    return s.storing(interrupted=interrupted, finishing=s.state.finishing and not finished), wanted
+
+
+def fence_zombies(s: Situation) -> list[AnyChange]:
+    return [Fence(name) for name in s.others if s.settled(name) and membership.is_zombie(s, name)]
 
 
 def _may_discard_relay_log(s: Situation, change: AnyChange) -> bool:
     status = s.status(change.server)
     applying = status is not None and status.source is not None and status.source.applier_running
-    return isinstance(change, Attach) or (isinstance(change, RestartReceiver) and not applying)
+    return isinstance(change, Attach | DropRelayLog) or (isinstance(change, RestartReceiver) and not applying)
 
 
 def closed_by_hand(s: Situation) -> bool:
@@ -58,20 +72,20 @@ def _is_replicating_again(s: Situation, name: str) -> bool:
 
 
 def _for_primary(s: Situation, name: str, primary: ServerStatus) -> AnyChange | None:
-    waits_for_acks = s.lossless and not s.state.degraded
-    follows_a_member = s.source_of(primary) is not None
+    acks = s.settings.acks if s.lossless and not s.state.degraded else 0
+    # Before it writes anything: after a restart it would replicate from the old primary again.
+    if s.source_of(primary):
+        return Lead(name, acks, forget_source=True)
     source = primary.source
     running = source is not None and (source.applier_running or source.receiver != "stopped")
     if (primary.read_only and running) or primary.semi_sync.replica_on:
-        return Lead(name, s.settings.acks if waits_for_acks else 0)
-    if waits_for_acks and not protection.is_lossless(s, primary):
-        return Lead(name, s.settings.acks)
+        return Lead(name, acks)
+    if acks and not protection.is_lossless(s, primary):
+        return Lead(name, acks)
     if s.lossless and s.state.degraded and primary.semi_sync.source_on:
         return Degrade(name)
-    if primary.read_only:
-        ready = s.state.journal_epoch == s.state.epoch and _replicas_were_compared(s)
-        return MakeWritable(name) if ready else None
-    return ForgetSource(name) if follows_a_member and s.state.operation is None else None
+    ready = s.state.journal_epoch == s.state.epoch and _replicas_were_compared(s)
+    return MakeWritable(name) if primary.read_only and ready else None
 
 
 def _replicas_were_compared(s: Situation) -> bool:
@@ -81,28 +95,46 @@ def _replicas_were_compared(s: Situation) -> bool:
     return all(read_before_primary(s, name) for name, _ in s.replicas())
 
 
-def _for_replica(s: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> AnyChange | None:
+def _for_other(s: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> AnyChange | None:
     source = status.source
+    if s.is_left_alone(name):
+        # It only has to get out of the set.
+        must_leave = name in s.state.ackers and status.can_acknowledge and name not in s.state.rebuilds
+        if not must_leave or not _primary_has_all_of(s, name, status, primary):
+            return None
+        return RestartReceiver(name, False) if source and source.receiver != "stopped" else StopAcknowledging(name)
     if status.semi_sync.source_on and (s.lossless or source is None):
         return Fence(name)
     if not status.read_only:
         return MakeReadOnly(name) if source else Fence(name)
-    if name in s.state.quarantined:
-        return None
+    maintenance = s.state.maintenance.get(name)
+    parting = name in s.state.rebuilds or (maintenance is not None and maintenance.phase == "removing")
+    if parting or s.is_quarantined(name) or s.lacks_binlogs(name):
+        if (source and source.receiver != "stopped") or (s.lossless and status.semi_sync.replica_on):
+            return StopAcknowledging(name)
+        return healing.next_change(s, name, status) if name in s.state.quarantined else None
+    return _for_replica(s, name, status, primary) or eviction.next_change(s, name)
+
+
+def _for_replica(s: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> AnyChange | None:
+    source = status.source
     acker = s.state.ackers.get(name)
     acknowledge = name in protection.wanted_ackers(s) and acker is not None and acker.standing != "leaving"
     if not s.lossless:
         acknowledge = status.semi_sync.replica_on
+    silence = StopAcknowledging(name) if status.semi_sync.replica_on and s.lossless else None
     if source and source.receiver == "stopped" and not source.applier_running and name not in s.state.interrupted:
         # Someone stopped it. It stays stopped, and must not acknowledge when they start it.
-        return StopAcknowledging(name) if status.semi_sync.replica_on and s.lossless else None
+        return silence
     if source is None or _needs_attaching(s, name, status, source):
+        if protection.cannot_be_moved(s, name, status):
+            return None if s.follows_primary(status) else silence
         if not _primary_has_all_of(s, name, status, primary):
             return None
         start_applier = s.state.interrupted.get(name, source is None or source.applier_running)
         return Attach(name, s.state.primary or "", acknowledge, start_applier)
     if source.receiver_gave_up:
-        return StopAcknowledging(name) if status.semi_sync.replica_on and s.lossless else None
+        return silence
     if source.receiver != "stopped" and not _acknowledges_wrongly(status, source, acknowledge):
         return None
     # On MariaDB, a receiver that restarts while the applier is stopped discards the relay log.
@@ -111,7 +143,7 @@ def _for_replica(s: Situation, name: str, status: ServerStatus, primary: ServerS
 
 
 def _needs_attaching(s: Situation, name: str, status: ServerStatus, source: Source) -> bool:
-    if not s.follows_primary(status) or not source.uses_gtids:
+    if not s.follows_primary(status) or not source.uses_gtids or source.user != s.settings.replication_account(name):
         return True
     applier_left_stopped = s.state.interrupted.get(name) and not (source.applier_running or source.applier_error)
     return bool(applier_left_stopped) or not 0 < source.heartbeat_period <= s.settings.failure_timeout / 4
@@ -125,7 +157,7 @@ def _acknowledges_wrongly(status: ServerStatus, source: Source, acknowledge: boo
 
 def _primary_has_all_of(s: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> bool:
     """Then the server's relay log holds the only copy of nothing, and it has not diverged."""
-    if s.state.operation is None and not s.primary_is_open:
+    if not (s.primary_is_open or _replicas_were_compared(s)):
         return False
     earlier = read_before_primary(s, name) if s.follows_primary(status) else status
     if earlier is None:

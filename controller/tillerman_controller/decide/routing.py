@@ -49,8 +49,10 @@ def _reader_weight(s: Situation, name: str) -> int | None:
     """None cuts the server's readers off; 0 lets them finish."""
     before = s.state.route.readers.get(name) if s.state.route else None
     status = s.status(name)
-    if name in s.state.quarantined or s.is_down(name):
+    if s.is_quarantined(name) or s.is_down(name):
         return None
+    if s.is_away(name) or s.lacks_binlogs(name):
+        return None if before is None else 0
     if status is None or name in s.state.interrupted or name in s.snapshot.changing:
         was_writer = s.state.route is not None and s.state.route.writer == name
         return 0 if before is None and was_writer else before

@@ -1,12 +1,14 @@
 """Settings, stored state and a snapshot together, with the questions that every rule asks of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from tillerman_controller.decide.snapshot import AgentSighting, Snapshot
 from tillerman_controller.state import ClusterState
-from tillerman_core.gtid import GtidSet
+from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
 from tillerman_core.settings.controller import ClusterSettings
 
@@ -22,11 +24,46 @@ class Situation:
     snapshot: Snapshot
 
     def storing(self, **changes: Any) -> "Situation":
-        return replace(self, state=self.state.but(**changes))
+        if all(getattr(self.state, key) == value for key, value in changes.items()):
+            return self
+        return Situation(self.name, self.settings, self.state.but(**changes), self.snapshot)
 
     @property
     def lossless(self) -> bool:
         return self.settings.durability == "lossless"
+
+    @property
+    def may_repair(self) -> bool:
+        return self.settings.managed and (self.state.pause is None or self.state.finishing)
+
+    def is_quarantined(self, server: str) -> bool:
+        return server in self.state.quarantined or server in self.state.half_rebuilt
+
+    def is_away(self, server: str) -> bool:
+        """Out of service on purpose: no reader, no acker, no candidate."""
+        return server in self.state.maintenance or server in self.state.rebuilds
+
+    def is_left_alone(self, server: str) -> bool:
+        """Someone else is at work on it."""
+        maintenance, rebuild = self.state.maintenance.get(server), self.state.rebuilds.get(server)
+        if rebuild:
+            return rebuild.steps[-1].name not in ("check", "leave")
+        return maintenance is not None and maintenance.phase == "away"
+
+    def lacks_binlogs(self, server: str) -> GtidSet:
+        """What the server needs of the primary, and the primary has purged."""
+        primary = self.primary
+        if (
+            primary is None
+            or not primary.purged
+            or (status := self.status(server)) is None
+            or status.has_received(primary.purged)
+        ):
+            return EMPTY
+        return primary.purged - status.received
+
+    def seconds_since(self, moment: datetime) -> float:
+        return (self.snapshot.wall - moment).total_seconds()
 
     def status(self, server: str | None) -> ServerStatus | None:
         """The server's latest answer, if its latest attempt succeeded."""
@@ -37,7 +74,7 @@ class Situation:
         """As `status`, but only if no change of ours could have made it untrue."""
         return None if server in self.snapshot.changing else self.status(server)
 
-    @property
+    @cached_property
     def primary(self) -> ServerStatus | None:
         return self.status(self.state.primary)
 
@@ -46,7 +83,7 @@ class Situation:
         """The primary answers, and this very process has been seen to take writes."""
         return self.primary is not None and self.primary.boot == self.state.opened_boot
 
-    @property
+    @cached_property
     def others(self) -> list[str]:
         return [name for name in self.settings.servers if name != self.state.primary]
 
@@ -65,8 +102,7 @@ class Situation:
         if status.source is None:
             return None
         for name, server in self.settings.servers.items():
-            known = (server.replication_address, server.address)
-            if any((status.source.host, status.source.port) == (one.host, one.port) for one in known):
+            if status.source.port == server.port and status.source.host in (server.host, server.replication_host):
                 return name
         # Under another spelling. The origin is that of the last connection, so it may be out of date.
         for name, track in self.snapshot.servers.items():
@@ -82,7 +118,7 @@ class Situation:
 
     def clean_received(self, server: str, status: ServerStatus) -> GtidSet:
         """What the server holds of the primary's history, applied or not."""
-        applied = status.executed - self.errant(server)
+        applied = (status.executed - self.errant(server)) | status.restored_at
         return applied | (status.source.fetched - self.errant(server)) if status.source else applied
 
     def is_down(self, server: str) -> bool:
@@ -98,6 +134,17 @@ class Situation:
         if track.last is None or track.stuck_since is None:
             return False
         return track.last.answered_at - track.stuck_since >= self.settings.failure_timeout
+
+    def lag_seconds(self, server: str) -> float | None:
+        """The agents' pt-heartbeat figure, or failing that the replica's own."""
+        if server == self.state.primary:
+            return 0.0 if self.primary else None
+        views = (one.report.clusters[self.name].servers.get(server) for one in self.live_agents().values())
+        measured = [view.lag_seconds for view in views if view and view.reachable and view.lag_seconds is not None]
+        if measured:
+            return min(measured)
+        status = self.status(server)
+        return status.source.lag_seconds if status and status.source else None
 
     def live_agents(self) -> dict[str, AgentSighting]:
         return {

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from tillerman_controller.state import Finding
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.route import Report
@@ -32,6 +33,8 @@ class Track:
     waiting_since: float | None = None
     # Since when there has been a backlog and nothing has been applied.
     stuck_since: float | None = None
+    # Since when something has held commits up, and nothing has been committed.
+    stalled_since: float | None = None
     # When the server was last found to hold less than it had before.
     lost_ground_at: float | None = None
 
@@ -59,6 +62,7 @@ class Track:
             quiet_since=self.quiet_since if quiet else now,
             waiting_since=_since(self.waiting_since, now, status.semi_sync.waiting_commits > 0, still_waiting),
             stuck_since=_since(self.stuck_since, now, status.has_backlog, still_stuck),
+            stalled_since=_since(self.stalled_since, now, bool(status.commits_wait_for), still_stuck),
             lost_ground_at=now if lost_ground else self.lost_ground_at,
         )
 
@@ -96,5 +100,8 @@ class Snapshot:
     # Servers that a change may be reaching, or whose latest answer is older than the last change.
     changing: frozenset[str] = frozenset()
     barrier: Barrier | None = None
+    # Whether an account is locked, as this controller has made sure: by epoch, server and replica.
+    locked: dict[tuple[int, str, str], bool] = field(default_factory=dict)
+    findings: dict[str, Finding] = field(default_factory=dict)
     # Why the last repair of a server failed.
     repair_errors: dict[str, str] = field(default_factory=dict)

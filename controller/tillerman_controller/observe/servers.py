@@ -20,16 +20,25 @@ class Observer:
         self._settings = settings
         self._databases = databases
         self._on_change = on_change
-        self._bells = {name: Bell() for name in databases}
+        self._bells: dict[str, Bell] = {}
+        self._members_changed = Bell()
         self._updated = asyncio.Event()
         self._hurry_until = 0.0
-        self.tracks = {name: Track() for name in databases}
+        self.tracks: dict[str, Track] = {}
+
+    def take_in_members(self) -> None:
+        """To be called whenever `databases` has changed."""
+        self.tracks = {name: self.tracks.get(name, Track()) for name in self._databases}
+        self._bells = {name: self._bells.get(name, Bell()) for name in self._databases}
+        self._members_changed.ring()
 
     async def run(self) -> None:
-        await first_of(*(self._watch(name) for name in self._databases))
+        while True:
+            await first_of(self._members_changed.wait(), *(self._watch(name) for name in self._databases))
 
     def look_again(self, name: str) -> None:
-        self._bells[name].ring()
+        if name in self._bells:
+            self._bells[name].ring()
 
     def hurry(self, seconds: float) -> None:
         """Look often for a while: something is happening."""
@@ -48,8 +57,8 @@ class Observer:
 
     def report(self, name: str, asked_at: float, outcome: ServerStatus | ServerError) -> None:
         """Take in an answer, or a failure, from a watcher or from an operation's own connection."""
-        track = self.tracks[name]
-        if track.asked_at is not None and asked_at < track.asked_at:
+        track = self.tracks.get(name)
+        if track is None or (track.asked_at is not None and asked_at < track.asked_at):
             return
         if isinstance(outcome, ServerError):
             self.tracks[name] = track.failed(asked_at, outcome, now())
@@ -64,19 +73,18 @@ class Observer:
         self.tracks[name] = replace(self.tracks[name], lost_ground_at=None)
 
     async def _watch(self, name: str) -> None:
-        database = self._databases[name]
-        while True:
-            asked_at, was_failing = now(), self.tracks[name].failure is not None
+        while database := self._databases.get(name):
+            asked_at, was_failing, bell = now(), self.tracks[name].failure is not None, self._bells[name]
             try:
                 self.report(name, asked_at, await database.status())
             except ServerError as error:
                 self.report(name, asked_at, error)
                 if not was_failing:
                     self.hurry(self._settings.failure_timeout)
-            await first_of(self._bells[name].wait(), database.idle(), timeout=self._pause(name))
+            await first_of(bell.wait(), database.idle(), timeout=self._pause(name))
 
     def _pause(self, name: str) -> float:
-        failure = self.tracks[name].failure
+        failure = self.tracks.get(name, Track()).failure
         if failure and failure.kind == "denied":
             return self._settings.failure_timeout
         return HURRIED_INTERVAL if now() < self._hurry_until else self._settings.poll_interval

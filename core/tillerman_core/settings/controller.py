@@ -10,6 +10,7 @@ from tillerman_core.route import Mode
 from tillerman_core.settings.values import (
     TIMINGS,
     Address,
+    Command,
     Duration,
     FilePath,
     Host,
@@ -25,6 +26,8 @@ from tillerman_core.settings.values import (
 
 Role = Literal["viewer", "operator", "agent"]
 Severity = Literal["info", "notice", "warning", "page"]
+Priority = Annotated[int, Field(ge=0, le=1000)] | Literal["never"]
+MAX_SERVERS = 64
 
 
 class ServerSettings(Section):
@@ -33,7 +36,7 @@ class ServerSettings(Section):
     replication_host: Host | None = None
     replication_user: str | None = None
     replication_password: Secret | None = None
-    priority: Annotated[int, Field(ge=0, le=1000)] | Literal["never"] = 100
+    priority: Priority = 100
     weight: Annotated[int, Field(ge=0, le=256)] = 1
 
     @property
@@ -52,16 +55,23 @@ class ClusterSettings(Section):
     password: Secret
     replication_user: str | None = None
     replication_password: Secret | None = None
-    servers: Annotated[dict[Name, ServerSettings], Field(min_length=1, max_length=64)]
+    servers: Annotated[dict[Name, ServerSettings], Field(min_length=1, max_length=MAX_SERVERS)]
 
     durability: Literal["lossless", "async"] = "lossless"
     allow_data_loss: bool = False
     acks: Annotated[int, Field(ge=1)] = 1
     without_ackers: Literal["degrade", "block"] = "degrade"
+    evict_after: Duration = TIMINGS["steady"].evict_after
     degrade_after: Duration = TIMINGS["steady"].degrade_after
     failure_timeout: Annotated[Duration, Field(ge=0.2)] = TIMINGS["steady"].failure_timeout
     failover_cooldown: Duration = 600.0
     drain_timeout: Annotated[Duration, Field(gt=0)] = 3.0
+    fence: Command | None = None
+    fence_timeout: Annotated[Duration, Field(gt=0)] = 30.0
+
+    rejoin: Literal["quarantine", "rebuild"] = "quarantine"
+    rebuild_command: Command | None = None
+    rebuild_timeout: Annotated[Duration, Field(gt=0)] = 86400.0
 
     heartbeat_table: TableName = "meta.heartbeat"
     max_lag: Annotated[Duration, Field(ge=0.2)] = TIMINGS["steady"].max_lag
@@ -75,7 +85,7 @@ class ClusterSettings(Section):
     def _take_defaults_from_timing(cls, given: Any) -> Any:
         if not isinstance(given, dict) or given.get("timing") != "fast":
             return given
-        keys = ("failure_timeout", "degrade_after", "max_lag")
+        keys = ("failure_timeout", "evict_after", "degrade_after", "max_lag")
         return {key: getattr(TIMINGS["fast"], key) for key in keys} | given
 
     @model_validator(mode="after")
@@ -104,6 +114,9 @@ class ClusterSettings(Section):
     def poll_interval(self) -> float:
         return self.failure_timeout / 10
 
+    def replication_account(self, server: str) -> str:
+        return self.servers[server].replication_user or self.replication_user or ""
+
     def upstream(self, replica: str, source: str) -> Upstream:
         own = self.servers[replica]
         address = self.servers[source].replication_address
@@ -111,7 +124,7 @@ class ClusterSettings(Section):
         return Upstream(
             host=address.host,
             port=address.port,
-            user=own.replication_user or self.replication_user or "",
+            user=self.replication_account(replica),
             password=password.get_secret_value() if password else "",
             heartbeat_period=round(self.failure_timeout / 5, 3),
         )

@@ -39,6 +39,7 @@ class Address:
 @dataclass(frozen=True)
 class Timing:
     failure_timeout: float
+    evict_after: float
     degrade_after: float
     max_lag: float
     frozen_after: float
@@ -47,8 +48,10 @@ class Timing:
 
 TimingName = Literal["steady", "fast"]
 TIMINGS: dict[TimingName, Timing] = {
-    "steady": Timing(failure_timeout=5, degrade_after=10, max_lag=5, frozen_after=2, advert_interval=0.5),
-    "fast": Timing(failure_timeout=1, degrade_after=5, max_lag=1, frozen_after=0.4, advert_interval=0.1),
+    "steady": Timing(
+        failure_timeout=5, evict_after=10, degrade_after=10, max_lag=5, frozen_after=2, advert_interval=0.5
+    ),
+    "fast": Timing(failure_timeout=1, evict_after=3, degrade_after=5, max_lag=1, frozen_after=0.4, advert_interval=0.1),
 }
 
 
@@ -139,4 +142,5 @@ FilePath = Annotated[Path, PlainValidator(parse_path)]
 Secret = Annotated[SecretStr, PlainValidator(_read_secret)]
 Token = Annotated[Secret, AfterValidator(_check_token)]
 Name = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", "at most 63 letters, digits, '_', '.' or '-'")]
+Command = Annotated[list[Annotated[str, matching(r"[^\x00]*", "text")]], Field(min_length=1)]
 TableName = Annotated[str, matching(r"[A-Za-z0-9_]{1,64}\.[A-Za-z0-9_]{1,64}", '"SCHEMA.TABLE"')]

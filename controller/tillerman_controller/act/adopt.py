@@ -1,0 +1,33 @@
+"""Takes a server that someone has promoted by hand as the primary, after the errant check."""
+
+from tillerman_controller.act import steps
+from tillerman_controller.cluster import Cluster
+from tillerman_controller.decide import errant, promotion
+from tillerman_core.errors import Refused
+from tillerman_core.gtid import EMPTY
+
+
+async def run(cluster: Cluster) -> None:
+    operation = steps.running(cluster)
+    name = operation.target
+    assert name is not None
+    # The old primary, if it lives, must find nobody to acknowledge its commits.
+    await steps.revoke(cluster, cluster.situation())
+
+    await cluster.observer.refresh(other for other in cluster.settings.servers if other != name)
+    s = cluster.situation()
+    status = await steps.ask(cluster, name, cluster.databases[name].stop_receiver())
+    if status.read_only:
+        raise Refused("target_not_eligible", f"{name} is read-only again")
+    promotion.check_nothing_known_is_lost(s, operation.request, status)
+    verdict = promotion.check_adopted(s, name, status)
+    # What its followers got from it is history now.
+    s = errant.with_verdicts(
+        s,
+        {
+            other: EMPTY
+            for other in s.state.errant
+            if other != name and s.errant(other) <= status.executed - verdict.errant
+        },
+    )
+    await steps.commit(cluster, s, status, verdict)

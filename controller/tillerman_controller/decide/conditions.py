@@ -1,0 +1,156 @@
+"""What is wrong now. Each condition is announced when it begins, and shown for as long as it lasts."""
+
+from collections.abc import Iterator
+
+from tillerman_controller.decide import death, healing, membership, promotion, protection, repair
+from tillerman_controller.decide.situation import Situation
+from tillerman_controller.state import Event
+from tillerman_core.settings.controller import Severity
+
+Condition = tuple[str, Event]
+
+
+def of(s: Situation) -> dict[str, Event]:
+    """By a key that stays the same for as long as the condition lasts."""
+    return dict([*_of_logins(s), *_of_primary(s), *_of_writes(s), *_of_servers(s), *_of_errant(s), *_of_agents(s)])
+
+
+def condition(kind: str, severity: Severity, message: str, server: str | None = None) -> Condition:
+    return f"{kind}:{server}" if server else kind, Event(kind=kind, severity=severity, message=message, server=server)
+
+
+def _of_logins(s: Situation) -> Iterator[Condition]:
+    failures = {name: track.failure for name, track in s.snapshot.servers.items() if track.failure}
+    denied = [name for name, failure in failures.items() if failure.kind == "denied" and not s.is_left_alone(name)]
+    if denied:
+        failure = failures[denied[0]]
+        fix = f"check user and password in [clusters.{s.name}]" if failure.number == 1045 else "check its grants"
+        yield condition(
+            "login_refused", "page", f"{', '.join(denied)} refused the account {s.settings.user!r}: {failure}; {fix}"
+        )
+
+
+def _of_primary(s: Situation) -> Iterator[Condition]:
+    name = s.state.primary
+    if clash := membership.identity_clash(s):
+        yield condition("identity_clash", "page", f"{clash}. Nothing is changed until then")
+    elif name is None and any(s.status(server) for server in s.settings.servers):
+        roots = membership.writable_roots(s)
+        found = f"{' and '.join(roots)} are all writable" if roots else "no reachable server is writable"
+        yield condition(
+            "no_primary", "warning", f"there is no primary to follow: {found}. Make exactly one server writable"
+        )
+    if name is None or name not in s.settings.servers or not s.settings.managed:
+        return
+    if (by_hand := membership.promoted_by_hand(s)) and (s.primary or s.is_down(name)):
+        yield condition("promoted_by_hand", "page", promotion.adoption_advice(s, by_hand), by_hand[0])
+    elif repair.closed_by_hand(s) and s.state.operation is None:
+        message = f"someone has made the primary, {name}, read-only. To undo that, run SET GLOBAL read_only = 0 on it"
+        yield condition("primary_read_only", "page", message, name)
+    elif s.primary and not s.primary_is_open and not s.may_repair:
+        message = f"{name} has restarted, and stays read-only during the pause; run `tillerman resume {s.name}`"
+        yield condition("primary_read_only", "page", message, name)
+    if s.primary and s.lossless and not protection.can_wait_for_acks(s, s.primary):
+        fault = "is MariaDB, which waits for one replica only; set acks = 1"
+        if not s.primary.semi_sync.installed:
+            fault = "lacks the semi-sync plugins; load semisync_source.so and semisync_replica.so"
+        yield condition("semi_sync_missing", "warning", f"{name} {fault}", name)
+
+
+def _of_writes(s: Situation) -> Iterator[Condition]:
+    name = s.state.primary
+    if name not in s.settings.servers:
+        return
+    waited = protection.commits_have_waited(s)
+    if s.settings.managed and s.lossless and waited:
+        if waited >= s.settings.degrade_after and (s.settings.without_ackers == "block" or not s.may_repair):
+            why = (
+                "without_ackers is block" if s.may_repair else f"tillerman is paused until `tillerman resume {s.name}`"
+            )
+            message = f"commits on {name} wait for an acknowledgement, and {why}. Bring a replica back"
+            yield condition("writes_blocked", "page", message, name)
+    elif cause := death.stall(s):
+        advice = f". If that cannot be mended, run `tillerman failover {s.name}`" if s.settings.managed else ""
+        yield condition("stalled", "page", cause + advice, name)
+
+
+def _of_servers(s: Situation) -> Iterator[Condition]:
+    for name, track in s.snapshot.servers.items():
+        if s.is_left_alone(name):
+            continue
+        troubles = {}
+        if s.is_down(name):
+            troubles["server_unreachable"] = f"{name} is unreachable: {track.failure}"
+        elif track.failure and track.failure.kind == "error":
+            troubles["server_error"] = f"{name} is alive, but answers with an error: {track.failure}"
+        elif track.status and track.status.connections_full:
+            troubles["too_many_connections"] = f"{name} is alive, but has too many connections and refuses new clients"
+        if name != s.state.primary and track.status:
+            troubles |= _of_replica(s, name)
+        if error := s.snapshot.repair_errors.get(name):
+            troubles["repair_failed"] = f"{name} could not be put right: {error}"
+        yield from (condition(kind, "warning", message, name) for kind, message in troubles.items())
+
+
+def _of_replica(s: Situation, name: str) -> dict[str, str]:
+    if reason := healing.why_it_needs_a_rebuild(s, name):
+        return {"needs_rebuild": f"{name} needs a rebuild: {reason}. Run `tillerman rebuild {s.name} {name}`"}
+    track = s.snapshot.servers[name]
+    source = track.status.source if track.status else None
+    troubles = {}
+    if source and source.applier_running and not source.delay and s.is_stuck(name):
+        troubles["applier_blocked"] = f"{name} has a backlog, and applies nothing: {source.applier_state}"
+    if source and name not in s.state.interrupted:
+        if not source.applier_running and source.applier_error:
+            troubles["applier_error"] = f"the applier of {name} has stopped: {source.applier_error}"
+        elif not source.applier_running and s.is_stuck(name):
+            troubles["applier_stopped"] = f"someone has stopped the applier of {name}, and it has a backlog"
+        quiet = s.primary is not None and s.snapshot.now - track.quiet_since >= 3 * s.settings.failure_timeout
+        if (
+            source.receiver_error
+            and source.receiver != "running"
+            and quiet
+            and name not in s.state.locks.get(s.state.primary or "", {})
+        ):
+            troubles["receiver_error"] = f"{name} cannot receive: {source.receiver_error}"
+    return troubles
+
+
+def _of_errant(s: Situation) -> Iterator[Condition]:
+    for name, note in s.state.errant_notes.items():
+        if healing.is_silenced(s, name) or name in s.state.rebuilds or name in s.state.half_rebuilt:
+            continue
+        if name in s.state.quarantined:
+            message = (
+                f"{name} is quarantined: it has {note.gtids}, which {s.state.primary} lacks. {_who_may_know(s, name)}"
+            )
+            key, event = condition("quarantined", "warning", message + healing.advice(s, name), name)
+        else:
+            message = f"{name} has errant transactions, and will not be promoted: {note.gtids}. "
+            key, event = condition("errant_transactions", "warning", message + healing.advice(s, name), name)
+        # The alert waits a little for what they were, since that decides what to do.
+        read = note.finding is not None and (
+            name not in s.state.quarantined or note.finding.saved_to or note.finding.error
+        )
+        overdue = s.seconds_since(note.since) >= 3 * s.settings.failure_timeout
+        if key in s.state.announced or overdue or (read and not healing.will_heal(s, name)):
+            yield key, event
+
+
+def _who_may_know(s: Situation, name: str) -> str:
+    last = s.snapshot.servers[name].last
+    if last is None or last.status.source:
+        return ""
+    hole = "it was shut down cleanly" if last.status.flavor == "mysql" else "a client sent KILL QUERY"
+    return f"Clients may have seen them succeed if {hole} while they waited, or the cluster was unprotected. "
+
+
+def _of_agents(s: Situation) -> Iterator[Condition]:
+    for name, sighting in s.snapshot.agents.items():
+        if not sighting.report.proxy_healthy:
+            yield (
+                f"proxy:{name}",
+                Event(kind="proxy_down", severity="warning", message=f"the proxy on {name} does not answer"),
+            )
+        for kind, problem in sighting.report.clusters[s.name].problems.items():
+            yield f"{kind}:{name}", Event(kind=kind, severity="warning", message=f"{name}: {problem}")

@@ -1,0 +1,73 @@
+"""Reads errant transactions in the background, and saves those of a quarantined server."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from tillerman_controller.decide.actions import Inspect
+from tillerman_controller.state import Finding
+from tillerman_core.database import Database
+from tillerman_core.observation import ServerError
+from tillerman_core.settings.controller import ClusterSettings
+from tillerman_core.transactions import Extract, summarise
+from tillerman_service.tasks import Lanes
+
+MOST_SAVED_FILES = 1000
+# In units of failure_timeout.
+_RETRY_AFTER = 5
+
+
+class ErrantReader:
+    def __init__(
+        self,
+        cluster: str,
+        settings: ClusterSettings,
+        databases: Mapping[str, Database],
+        folder: Path,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._databases = databases
+        self._folder = folder / "saved" / cluster
+        self.lanes = Lanes(on_change)
+        self.findings: dict[str, Finding] = {}
+
+    def start(self, inspections: list[Inspect]) -> None:
+        for name in self.findings.keys() - {inspection.server for inspection in inspections}:
+            del self.findings[name]  # It is stored by now, or out of date.
+        for inspection in inspections:
+            self.lanes.start(inspection.server, self._keep(inspection))
+
+    async def read(self, inspection: Inspect) -> tuple[Extract, Finding]:
+        path = self._new_file(inspection) if inspection.save else None
+        database = self._databases[inspection.server]
+        extract = await database.read_transactions(
+            inspection.gtids, inspection.known, self._settings.heartbeat_table, path
+        )
+        return extract, Finding(
+            gtids=str(inspection.gtids),
+            effect=extract.effect,
+            summary=summarise(extract),
+            incomplete=bool(extract.gone),
+            saved_to=str(path) if path else None,
+        )
+
+    async def _keep(self, inspection: Inspect) -> None:
+        name = inspection.server
+        if name not in self._databases:
+            return
+        try:
+            _, self.findings[name] = await self.read(inspection)
+        except ServerError as error:
+            self.findings[name] = Finding(gtids=str(inspection.gtids), error=f"They could not be read: {error}")
+            await asyncio.sleep(_RETRY_AFTER * self._settings.failure_timeout)
+
+    def _new_file(self, inspection: Inspect) -> Path:
+        """A file may be the only copy of a write, so none is ever replaced or deleted."""
+        taken = {path.name for path in self._folder.glob("*.binlog")}
+        if len(taken) >= MOST_SAVED_FILES:
+            raise ServerError("error", f"{self._folder} holds {MOST_SAVED_FILES} files; move some away")
+        stem = f"{inspection.server}-{hashlib.sha256(str(inspection.gtids).encode()).hexdigest()[:8]}"
+        names = (f"{stem}-{number}.binlog" for number in range(1, MOST_SAVED_FILES + 1))
+        return self._folder / next(name for name in names if name not in taken)

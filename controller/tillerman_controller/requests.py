@@ -1,0 +1,191 @@
+"""What people ask of a cluster. Each request is checked against a fresh look."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+from tillerman_controller.act import steps
+from tillerman_controller.cluster import Cluster
+from tillerman_controller.decide import announce, candidates, controls, errant, healing, membership, promotion
+from tillerman_controller.decide.promotion import Plan
+from tillerman_controller.decide.situation import Situation
+from tillerman_controller.state import AddedServer, Event, Finding, Operation, OperationKind, Request
+from tillerman_core.errors import Refused
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ServerError
+from tillerman_core.settings.values import Address
+from tillerman_core.transactions import Extract
+from tillerman_service.tasks import now
+
+_PROMOTIONS = ("failover", "switchover", "adopt")
+_CANCEL_PATIENCE = 15.0
+READ_PATIENCE = 20.0
+
+
+@contextlib.asynccontextmanager
+async def _turn(cluster: Cluster, check_first: Callable[[Situation], None] = lambda _: None) -> AsyncIterator[None]:
+    while cluster.turn.locked():
+        if cluster.state.operation:
+            # An operation may keep its turn for long, so the answer comes from what is stored.
+            check_first(cluster.situation())
+            promotion.check_may_operate(cluster.situation())
+        await asyncio.sleep(0.005)
+    async with cluster.turn:
+        yield
+
+
+async def _look(cluster: Cluster) -> Situation:
+    await cluster.look_when_calm()
+    s = cluster.situation()
+    if clash := membership.identity_clash(s):
+        raise Refused("identity_clash", clash)
+    if s.state.primary in s.settings.servers:
+        s = healing.review(errant.review(s))
+        await cluster.save(s.state, announce.changes(cluster.state, s))
+    return s
+
+
+async def operate(cluster: Cluster, kind: OperationKind, request: Request, dry_run: bool) -> Operation:
+    if kind == "errant_repair" and request.accept_errant is None and request.to:
+        await read_errant(cluster, request.to)
+    async with _turn(cluster, lambda s: candidates.check_target(s, request) if kind in _PROMOTIONS else None):
+        s = await _look(cluster)
+        try:
+            plan = await _plan(cluster, kind, s, request)
+        except Refused as refusal:
+            if kind in _PROMOTIONS and not dry_run:
+                message = f"the {kind} that {request.by} asked for was refused: {refusal}"
+                await cluster.save(s.state, [Event(kind="promotion_refused", severity="warning", message=message)])
+            raise
+        if kind == "errant_repair":
+            request = request.but(accept_errant=str(s.errant(plan.candidate)))
+        return await _start(cluster, steps.new_operation(cluster, kind, request, plan), dry_run)
+
+
+async def _start(cluster: Cluster, operation: Operation, dry_run: bool) -> Operation:
+    if dry_run:
+        operation = operation.but(dry_run=True).ended("succeeded", cluster.wall_clock())
+        await cluster.save(cluster.state, ended=operation)
+    else:
+        await steps.record(cluster, operation)
+    return operation
+
+
+async def _plan(cluster: Cluster, kind: OperationKind, s: Situation, request: Request) -> Plan:
+    if kind == "failover":
+        return promotion.plan_failover(s, request)
+    if kind == "adopt":
+        return promotion.plan_adoption(s, request)
+    if kind == "switchover":
+        plan = promotion.plan_switchover(s, request)
+        await _check_primary_is_free(cluster, s)
+        return plan
+    name = request.to or ""
+    promotion.check_may_operate(s)
+    if kind == "rebuild":
+        healing.check_rebuild(s, name, request)
+        if s.state.pause:
+            raise Refused("paused", f"a rebuild needs repair to be on; run `tillerman resume {s.name}`")
+        saved = [f"{s.errant(name)} is saved to a file first"] if s.errant(name) else []
+        return Plan(name, [f"all data on {name} is replaced with a copy of {s.state.primary}", *saved])
+    named = None if request.accept_errant is None else GtidSet.parse(request.accept_errant)
+    healing.check_repair(s, name, named)
+    found = healing.finding(s, name)
+    return Plan(
+        name,
+        [
+            f"no data changed ({found.summary})"
+            if named is None and found
+            else f"{request.by} named the exact errant set of {name}"
+        ],
+    )
+
+
+async def _check_primary_is_free(cluster: Cluster, s: Situation) -> None:
+    try:
+        database = cluster.databases[s.state.primary or ""]
+        blockers = await database.switchover_blockers(longer_than=s.settings.drain_timeout)
+    except ServerError as error:
+        raise Refused("primary_unavailable", f"{s.state.primary}: {error}") from None
+    if blockers:
+        raise Refused("primary_busy", f"on {s.state.primary}, {'; '.join(blockers)}. Try again when that has ended")
+
+
+async def read_errant(cluster: Cluster, name: str) -> tuple[Extract, Finding]:
+    async with _turn(cluster):
+        s = await _look(cluster)
+    if not s.errant(name):
+        return Extract(), Finding(gtids="", effect="no_data")
+    try:
+        # Outside the turn: a failover must not wait for a long binlog.
+        async with asyncio.timeout(READ_PATIENCE):
+            extract, found = await cluster.errant_reader.read(healing.what_to_read(s, name, save=False))
+    except (ServerError, TimeoutError) as error:
+        cause = str(error) or f"no end within {READ_PATIENCE:g} s"
+        raise Refused("server_unreachable", f"the binlogs of {name} could not be read: {cause}") from None
+    async with _turn(cluster):
+        note = cluster.state.errant_notes.get(name)
+        if note and note.gtids == found.gtids and (note.finding is None or note.finding.error):
+            await cluster.save(
+                cluster.state.but(errant_notes=cluster.state.errant_notes | {name: note.but(finding=found)})
+            )
+    return extract, found
+
+
+async def control(cluster: Cluster, change: Callable[[Situation], controls.Outcome]) -> None:
+    async with _turn(cluster):
+        s, event = change(cluster.situation())
+        await cluster.save(s.state, [event])
+
+
+async def cancel(cluster: Cluster, operation_id: str, by: str) -> None:
+    """Returns once the operation has stopped, or has been given long enough to."""
+
+    def running() -> Operation | None:
+        return next(
+            (
+                one
+                for one in (cluster.state.operation, *cluster.state.rebuilds.values())
+                if one and one.id == operation_id
+            ),
+            None,
+        )
+
+    if running() is None:
+        raise Refused("operation_ended", f"operation {operation_id} has ended already")
+    cluster.cancellations[operation_id] = by
+    deadline = now() + _CANCEL_PATIENCE
+    while (operation := running()) and now() < deadline:
+        if operation.committed:
+            raise Refused(
+                "past_commit_point",
+                f"{operation.target} is the primary already, so the {operation.kind} can only be finished",
+            )
+        await asyncio.sleep(0.02)
+
+
+async def add_server(
+    cluster: Cluster, request: Request, entry: AddedServer, may_rebuild: bool, dry_run: bool
+) -> tuple[str | None, Operation | None]:
+    """Returns why it has to be rebuilt, and that rebuild."""
+    name = request.to or ""
+    controls.check_new_server(cluster.situation(), name, entry)
+    database = cluster.surroundings.connect(Address(entry.host, entry.port))
+    try:
+        status = await database.status()
+    except ServerError as error:
+        raise Refused(
+            "server_unreachable", f"{name}: {error}. It needs the account {cluster.settings.user!r}"
+        ) from None
+    finally:
+        database.close()
+    async with _turn(cluster):
+        s = await _look(cluster)
+        controls.check_new_server(s, name, entry)
+        reason = controls.plan_addition(s, name, status, may_rebuild)
+        if dry_run:
+            return reason, None
+        s, event = controls.add_server(s, request.by, name, entry)
+        rebuild = steps.new_operation(cluster, "rebuild", request, Plan(name, [reason])) if reason else None
+        await cluster.save(s.state.but(rebuilds=s.state.rebuilds | ({name: rebuild} if rebuild else {})), [event])
+        return reason, rebuild

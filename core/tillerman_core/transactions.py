@@ -1,0 +1,76 @@
+"""Transactions as read from a binlog, and what kind of change they made."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from tillerman_core.gtid import EMPTY, GtidSet
+
+# housekeeping: only pt-heartbeat's table, or tillerman's own.
+Effect = Literal["no_data", "housekeeping", "data"]
+WORST_LAST: tuple[Effect, ...] = ("no_data", "housekeeping", "data")
+OWN_TABLES = ("tillerman.journal", "tillerman.barrier")
+LONGEST_STATEMENT = 500
+
+_CHANGES_NO_DATA = re.compile(r"\s*(FLUSH|(ANALYZE|OPTIMIZE)\s+TABLES?)\s", re.IGNORECASE)
+_SECRET_FOLLOWS = re.compile(r"IDENTIFIED|PASSWORD|PASSWD|SECRET|CONNECTION\s*=|_ENCRYPT", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Transaction:
+    gtid: str
+    time: datetime
+    tables: tuple[str, ...]
+    # As far as they were logged, and safe to show.
+    statements: tuple[str, ...]
+    effect: Effect
+
+
+@dataclass(frozen=True)
+class Extract:
+    """What a server's binlogs say about a set of transactions."""
+
+    # The first few, of `count`.
+    transactions: tuple[Transaction, ...] = ()
+    count: int = 0
+    # The worst of all of them. What cannot be read counts as a change of data.
+    effect: Effect = "no_data"
+    # The part of the set that is not, or not wholly, in the binlogs.
+    gone: GtidSet = EMPTY
+
+
+def effect_of(tables: list[str], statements: list[str], heartbeat_table: str) -> Effect:
+    """`tables` are those with row events, and `statements` those that were logged in place of rows."""
+    if not all(map(_CHANGES_NO_DATA.match, statements)) or set(tables) - {heartbeat_table, *OWN_TABLES}:
+        return "data"
+    return "housekeeping" if tables else "no_data"
+
+
+def safe_to_show(statement: str) -> str:
+    """A binlog holds passwords as they were typed, so a statement ends where one could begin."""
+    secret = _SECRET_FOLLOWS.search(statement)
+    end = min(secret.end() if secret else len(statement), LONGEST_STATEMENT)
+    shown = " ".join("".join(one if one.isprintable() else " " for one in statement[:end]).split())
+    return shown + (" ..." if end < len(statement) else "")
+
+
+def summarise(extract: Extract) -> str:
+    """In one line, and without a statement's text: this goes to chat."""
+    tables = sorted({table for one in extract.transactions for table in one.tables})
+    verbs = sorted(
+        {
+            " ".join(text.upper().split()[: 2 if one.effect == "no_data" else 1])
+            for one in extract.transactions
+            if not one.tables
+            for text in one.statements
+        }
+    )
+    parts = [f"{extract.count} transaction(s)"] if extract.count else []
+    parts += [f"rows in {', '.join(tables[:5])}{' and more' if len(tables) > 5 else ''}"] if tables else []
+    parts += [", ".join(verbs[:5])] if verbs else []
+    if extract.gone:
+        parts.append(
+            f"the content of {extract.gone} is gone from its binlogs, so promoting it would break the other replicas"
+        )
+    return "; ".join(parts)

@@ -1,0 +1,113 @@
+"""Reads chosen transactions from a server's binlogs, over the replication protocol."""
+
+import asyncio
+import contextlib
+import os
+import struct
+from collections.abc import AsyncGenerator, Callable, Iterator
+from pathlib import Path
+
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ServerError
+from tillerman_core.transactions import WORST_LAST, Effect, Extract, Transaction
+from tillerman_mysql import binlog_events as events
+from tillerman_mysql.dialect import Dialect
+
+MOST_LISTED = 1000
+MOST_SAVED_BYTES = 1 << 30
+DEADLINE = 600
+_COM_BINLOG_DUMP = 0x12
+# End at the last event rather than wait for more; and, on MariaDB, include the statements behind row events.
+_NON_BLOCKING, _WITH_ANNOTATIONS = 1, 2
+_EVENTS_BETWEEN_PAUSES = 100
+
+
+async def read(session: Dialect, gtids: GtidSet, known: GtidSet, heartbeat_table: str, save_to: Path | None) -> Extract:
+    def part_in(before: GtidSet) -> GtidSet:
+        return before.in_streams_of(gtids) - known if gtids.flavor == "mariadb" else before & gtids
+
+    starts = await session.binlog_starts()
+    purged = part_in(starts[0][1])
+    first_file = [name for name, before in starts if part_in(before) == purged][-1]
+    listed: list[Transaction] = []
+    effects: set[Effect] = {"no_data"}
+    count, left = 0, gtids - purged
+    try:
+        with _file(save_to) as save:
+            async with (
+                asyncio.timeout(DEADLINE),
+                contextlib.aclosing(_drafts(session, first_file, left, known, save)) as drafts,
+            ):
+                async for draft in drafts:
+                    transaction = draft.finish(heartbeat_table)
+                    listed += [transaction] if count < MOST_LISTED else []
+                    effects.add(transaction.effect)
+                    count, left = count + 1, left - GtidSet.parse(draft.gtid)
+                    if not left:
+                        break
+    except TimeoutError:
+        raise ServerError("error", f"its binlogs could not be read within {DEADLINE} s") from None
+    except OSError as error:
+        raise ServerError("error", f"cannot write {save_to}: {error.strerror}") from None
+    gone = left | purged
+    return Extract(tuple(listed), count, "data" if gone else max(effects, key=WORST_LAST.index), gone)
+
+
+async def _drafts(
+    session: Dialect, file: str, gtids: GtidSet, known: GtidSet, save: Callable[[bytes], None]
+) -> AsyncGenerator[events.Draft, None]:
+    if not gtids:
+        return
+    await session.connection.query(
+        "SET @master_binlog_checksum = 'NONE', @source_binlog_checksum = 'NONE', @mariadb_slave_capability = 4"
+    )
+    flags = _NON_BLOCKING | (_WITH_ANNOTATIONS if gtids.flavor == "mariadb" else 0)
+    # Server id 0 is no replica's, so no replica is disconnected for it.
+    request = struct.pack("<IHI", len(events.FILE_MAGIC), flags, 0) + file.encode()
+    draft, unsaved_format, checksums, seen = None, b"", False, 0
+    async for raw in session.connection.stream(_COM_BINLOG_DUMP, request):
+        if (seen := seen + 1) % _EVENTS_BETWEEN_PAUSES == 0:
+            await asyncio.sleep(0)  # Buffered packets arrive without a pause, and the watchers must not starve.
+        if events.kind_of(raw) == events.FORMAT_DESCRIPTION:
+            unsaved_format, checksums = raw, events.has_checksums(raw)
+        if events.kind_of(raw) in events.BETWEEN_TRANSACTIONS:
+            continue
+        event = events.decode(raw, checksums)
+        if gtid := events.gtid_of(event):
+            if draft:
+                yield draft
+            one = GtidSet.parse(gtid)
+            wanted = one <= gtids and not (gtids.flavor == "mariadb" and one <= known)
+            draft = events.Draft(gtid, event.time) if wanted else None
+        if draft:
+            save(unsaved_format + raw)
+            unsaved_format = b""
+            draft.take(event)
+    if draft:
+        yield draft
+
+
+@contextlib.contextmanager
+def _file(path: Path | None) -> Iterator[Callable[[bytes], None]]:
+    """A binlog file that `mysqlbinlog` reads. It gets its name only once it is whole."""
+    if path is None:
+        yield lambda _: None
+        return
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    partial.touch(0o600)
+    try:
+        with partial.open("wb") as file:
+
+            def save(data: bytes) -> None:
+                if file.tell() + len(data) > MOST_SAVED_BYTES:
+                    raise ServerError("error", "the transactions take more than 1 GiB, too much to save")
+                file.write(data)
+
+            save(events.FILE_MAGIC)
+            yield save
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
