@@ -1,0 +1,398 @@
+"""Modelled MySQL and MariaDB servers, with the traps that the real ones have.
+
+A change is a generator that yields between its statements, so that it can be cut short anywhere.
+"""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+from tillerman_core.gtid import EMPTY, GtidSet
+from tillerman_core.observation import SemiSync, ServerError, ServerStatus, Source
+
+parse = cache(GtidSet.parse)
+
+
+@dataclass(frozen=True)
+class Transaction:
+    gtid: GtidSet
+    number: int
+    # app, housekeeping, flush or empty.
+    kind: str
+    row: int | None = None
+    epoch: int = 0
+
+
+@dataclass
+class Waiting:
+    index: int
+    transaction: Transaction
+    # None once the client's connection is closed.
+    tell: object
+
+
+@dataclass
+class Link:
+    """A replica's connection, as its source sees it."""
+
+    replica: "Server"
+    semi_sync: bool
+    sent: int
+    acknowledged: int = -1
+    on_its_way: int = -1
+
+
+@dataclass
+class Channel:
+    source: "Server"
+    user: str
+    heartbeat_period: float
+    receiver: str = "stopped"
+    applier: bool = False
+    link: Link | None = None
+    gave_up: bool = False
+    relay: list = field(default_factory=list)
+    fetched: GtidSet = EMPTY
+    progress: int = 0
+    retry_at: float = 0.0
+
+
+class Server:
+    def __init__(self, world, number, flavor):
+        self.world, self.number, self.flavor = world, number, flavor
+        self.name = f"db{number}"
+        self.origin = f"{number:08}-0000-0000-0000-000000000000" if flavor == "mysql" else str(number)
+        self.binlog, self.logged, self.purged, self.position = [], EMPTY, EMPTY, EMPTY
+        self.rows, self.journal_epoch, self.locked = set(), 0, set()
+        self.channel = None
+        self.up, self.boot, self.blocked = False, 0, False
+        self.start()
+
+    def __repr__(self):
+        return self.name
+
+    def start(self):
+        if self.up:
+            return
+        self.up, self.frozen, self.boot = True, False, self.boot + 1
+        self.read_only, self.source_on, self.replica_on, self.wait_count = True, False, False, 1
+        self.waiting, self.links, self.late = [], {}, []
+        self.acknowledged = self.unacknowledged = 0
+        self.disk_full = self.tampered_with = False
+        if channel := self.channel:
+            # MariaDB always loses its relay log in a restart, and MySQL does with relay_log_recovery.
+            if self.flavor == "mariadb" or self.world.dice.random() < 0.5:
+                self.drop_relay()
+            channel.receiver, channel.applier, channel.link = "connecting", True, None
+
+    def crash(self):
+        """Whatever reached the binlog is committed at the next start, acknowledged or not."""
+        if self.channel:
+            self.disconnect()
+        self.up, self.waiting, self.links, self.late = False, [], {}, []
+
+    @property
+    def running(self):
+        return self.up and not self.frozen
+
+    @property
+    def in_flight(self):
+        waiting = EMPTY
+        for one in self.waiting if self.flavor == "mysql" else ():
+            waiting |= one.transaction.gtid
+        return waiting
+
+    def status(self):
+        channel, in_flight = self.channel, self.in_flight
+        link = channel and channel.link
+        source = channel and Source(
+            channel.source.name,
+            3306,
+            channel.user,
+            channel.source.origin,
+            channel.receiver,
+            channel.applier,
+            receiver_gave_up=channel.gave_up,
+            fetched=channel.fetched | self.position,
+            applied=self.position,
+            progress=str(channel.progress),
+            heartbeat_period=channel.heartbeat_period,
+            lag_seconds=0,
+        )
+        semi_sync = SemiSync(
+            source_on=self.source_on,
+            source_lossless=self.source_on,
+            wait_count=self.wait_count,
+            clients=sum(one.semi_sync for one in self.links.values()),
+            waiting_commits=len(self.waiting),
+            acknowledged_commits=self.acknowledged,
+            unacknowledged_commits=self.unacknowledged,
+            replica_on=self.replica_on,
+            replica_active=bool(link and link.semi_sync),
+        )
+        return ServerStatus(
+            self.flavor,
+            (8, 4, 2),
+            self.origin,
+            self.number,
+            self.boot,
+            self.read_only,
+            self.logged - in_flight if in_flight else self.logged,
+            in_flight,
+            source,
+            semi_sync,
+            followers=tuple(one.number for one in self.links),
+            purged=self.purged,
+            restored_at=EMPTY if channel or self.logged else self.position,
+            commits_wait_for="space on its disk" if self.disk_full and not self.read_only else "",
+        )
+
+    # Writing
+
+    def commit(self, kind, tell=None, row=None, epoch=0, gtid=None):
+        if self.flavor == "mysql":
+            own = self.logged - self.logged.without_origins([self.origin])
+            number = own.streams[0][1][-1][1] + 1 if own else 1
+            gtid = gtid or parse(f"{self.origin}:{number}")
+        else:
+            number = (self.logged | self.position).size() + 1
+            gtid = parse(f"0-{self.number}-{number}")
+        transaction = Transaction(gtid, number, kind, row, epoch)
+        self.log(transaction)
+        if self.source_on:
+            self.waiting.append(Waiting(len(self.binlog) - 1, transaction, tell))
+        elif tell:
+            tell()
+        return transaction
+
+    def log(self, transaction):
+        self.binlog.append(transaction)
+        self.logged |= transaction.gtid
+        self.journal_epoch = max(self.journal_epoch, transaction.epoch)
+        if transaction.row is not None:
+            self.world.check(transaction.row not in self.rows, "doubled", f"{self} applies a write twice")
+            self.rows.add(transaction.row)
+
+    def release(self, up_to):
+        while self.waiting and self.waiting[0].index <= up_to:
+            if tell := self.waiting.pop(0).tell:
+                tell()
+
+    def stop_waiting_for_acks(self):
+        """The waiting clients are told OK."""
+        self.source_on = False
+        self.unacknowledged += len(self.waiting)
+        self.release(len(self.binlog))
+
+    def restart_binlog(self, state):
+        self.binlog, self.logged, self.purged, self.links = [], state, state, {}
+
+    # Replicating
+
+    def tick(self, now, chance):
+        for replica, link in list(self.links.items()):
+            in_use = replica.up and replica.channel and replica.channel.link is link
+            if not in_use and self.world.reaches(self.name, replica.name):
+                del self.links[replica]
+        channel = self.channel
+        if channel is None:
+            return
+        if channel.receiver == "connecting" and now >= channel.retry_at:
+            self.connect(now)
+        if channel.receiver == "running" and self.world.reaches(self.name, channel.source.name):
+            self.receive(now, chance)
+        # With source-side semi-sync on, the applier waits for an acknowledgement for ever.
+        if channel.applier and channel.relay and not (self.blocked or self.source_on) and chance() < 0.7:
+            count = 1 + int(chance() * 8)
+            for transaction in channel.relay[:count]:
+                if self.flavor == "mariadb":
+                    self.position = transaction.gtid
+                if self.flavor == "mariadb" or not transaction.gtid <= self.logged:
+                    self.log(transaction)
+            del channel.relay[:count]
+
+    def connect(self, now):
+        channel = self.channel
+        source, channel.retry_at = channel.source, now + 0.2
+        if not (source.running and self.world.reaches(self.name, source.name)) or channel.user in source.locked:
+            return
+        start = source.where_to_start(self)
+        if start is None:
+            channel.receiver, channel.gave_up = "stopped", True
+            return
+        # The replica-side flag is read here, and only here.
+        channel.link = source.links[self] = Link(self, self.replica_on, start)
+        channel.receiver = "running"
+
+    def where_to_start(self, replica):
+        """An index into the binlog, or None for error 1236."""
+        if self.flavor == "mysql":
+            has = replica.logged | replica.channel.fetched
+            ahead = has - self.logged
+            if not self.purged <= has or ahead != ahead.without_origins([self.origin]):
+                return None
+            return next((index for index, one in enumerate(self.binlog) if not one.gtid <= has), len(self.binlog))
+        at = replica.channel.fetched or replica.position
+        for index in range(len(self.binlog) - 1, -1, -1):
+            if self.binlog[index].gtid == at:
+                return index + 1
+        if not at <= self.logged or at.size() < self.purged.size():
+            return None
+        # Outside strict mode, it goes on from the next higher number without a word.
+        return next((index for index, one in enumerate(self.binlog) if one.number > at.size()), len(self.binlog))
+
+    def receive(self, now, chance):
+        channel = self.channel
+        source, link = channel.source, channel.link
+        if source.links.get(self) is not link:
+            channel.receiver, channel.link, channel.retry_at = "connecting", None, now + 0.1
+            return
+        if source.frozen:
+            return  # The receiver goes on saying Yes.
+        channel.progress += 1
+        if link.on_its_way > link.acknowledged:
+            link.acknowledged = link.on_its_way
+            source.count_acks()
+        if link.sent < len(source.binlog) and chance() < 0.7:
+            for transaction in source.binlog[link.sent :]:
+                if self.flavor == "mariadb":
+                    channel.fetched = transaction.gtid
+                elif transaction.gtid <= self.logged or transaction.gtid <= channel.fetched:
+                    continue
+                else:
+                    channel.fetched |= transaction.gtid
+                channel.relay.append(transaction)
+                link.on_its_way = len(source.binlog) - 1 if link.semi_sync else -1
+            link.sent = len(source.binlog)
+
+    def count_acks(self):
+        positions = sorted((link.acknowledged for link in self.links.values()), reverse=True)
+        if len(positions) >= self.wait_count:
+            before = len(self.waiting)
+            self.release(positions[self.wait_count - 1])
+            self.acknowledged += before - len(self.waiting)
+
+    def disconnect(self):
+        channel = self.channel
+        # A source that is out of reach goes on counting the connection.
+        if channel.link and self.world.reaches(self.name, channel.source.name):
+            channel.source.links.pop(self, None)
+        channel.receiver, channel.link = "stopped", None
+
+    def drop_relay(self):
+        self.channel.relay, self.channel.fetched = [], EMPTY
+
+    def start_receiver(self):
+        channel = self.channel
+        if channel and channel.receiver == "stopped":
+            if self.flavor == "mariadb" and not channel.applier:
+                self.drop_relay()
+            channel.receiver, channel.gave_up, channel.retry_at = "connecting", False, 0.0
+
+    # The controller's changes
+
+    def stop_receiver(self):
+        channel = self.channel
+        if channel and channel.receiver == "connecting" and channel.source.up and channel.source.frozen:
+            yield 0.8  # It first has to give up on the silent host.
+        if self.channel:
+            self.disconnect()
+        yield
+
+    def stop_replication(self):
+        yield from self.stop_receiver()
+        while self.channel and self.channel.applier and self.channel.relay and (self.blocked or self.source_on):
+            yield 0.1
+        if self.channel:
+            self.channel.applier = False
+        yield
+
+    def attach(self, source, upstream, acknowledge, start_applier, history):
+        if self.channel:
+            yield from self.stop_receiver() if self.flavor == "mysql" else self.stop_replication()
+        elif self.flavor == "mariadb" and not self.logged and self.position:
+            self.restart_binlog(history.reached_by(self.position) | self.position)
+        elif self.flavor == "mariadb" and self.logged:
+            self.position = self.last_logged()
+        self.replica_on = acknowledge
+        yield
+        channel = self.channel = self.channel or Channel(source, "", 0)
+        channel.source, channel.user, channel.heartbeat_period = source, upstream.user, upstream.heartbeat_period
+        if not channel.applier:
+            self.drop_relay()
+        yield
+        self.start_receiver()
+        channel.applier |= start_applier
+
+    def last_logged(self):
+        return parse(str(self.logged).split(",")[-1])
+
+    def drop_relay_log(self):
+        yield from self.stop_replication()
+        self.drop_relay()
+
+    def restart_receiver(self, acknowledge):
+        yield from self.stop_receiver()
+        self.replica_on = acknowledge
+        yield
+        self.start_receiver()
+
+    def stop_acknowledging(self):
+        yield from self.stop_receiver()
+        self.replica_on = False
+
+    def lead(self, acks, forget_source):
+        if forget_source:
+            yield from self.forget_source()
+        elif self.read_only:
+            yield from self.stop_replication()
+        self.replica_on = False
+        yield
+        if acks:
+            self.wait_count, self.source_on, self.tampered_with = acks, True, False
+
+    def forget_source(self):
+        yield from self.stop_replication()
+        self.channel = None
+
+    def make_read_only(self):
+        for _ in range(10):
+            if not (self.waiting or self.disk_full):
+                self.read_only = True
+                return
+            yield 0.1
+        raise ServerError("error", "Lock wait timeout exceeded", 1205)
+
+    def fence(self):
+        for one in self.waiting:
+            one.tell = None
+        if self.disk_full and not self.read_only:
+            yield 1
+            raise ServerError("error", "Lock wait timeout exceeded", 1205)
+        self.read_only = True
+        yield
+        self.stop_waiting_for_acks()
+
+    def lock_out(self, account):
+        self.locked.add(account)
+        yield
+        self.links = {replica: link for replica, link in self.links.items() if self.world.account(replica) != account}
+
+    def replace_binlog_state(self, gtids, primary, detached):
+        yield from self.stop_replication()
+        if not self.logged.in_streams_of(gtids) <= gtids | primary:
+            raise ServerError("error", "the errant set has changed")
+        self.restart_binlog((self.logged - gtids) | primary.in_streams_of(gtids))
+        if detached:
+            self.position = self.last_logged() if self.logged else EMPTY
+        else:
+            yield
+            self.start_receiver()
+            self.channel.applier = True
+
+    def become_copy_of(self, donor):
+        committed = donor.status().executed
+        unseen = {one.transaction.row for one in donor.waiting} if self.flavor == "mysql" else set()
+        self.rows, self.locked, self.journal_epoch = donor.rows - unseen, set(donor.locked), donor.journal_epoch
+        self.channel = None
+        self.restart_binlog(committed if self.flavor == "mysql" else EMPTY)
+        self.position = donor.last_logged() if self.flavor == "mariadb" else EMPTY

@@ -1,0 +1,182 @@
+"""The controller's connection to a modelled server: delays, deadlines, and statements that land late."""
+
+import asyncio
+from dataclasses import replace
+
+from tests.simulation.servers import parse
+from tillerman_core.database import Housekeeping
+from tillerman_core.gtid import EMPTY
+from tillerman_core.observation import ServerError
+from tillerman_core.transactions import Extract
+from tillerman_service.tasks import now
+
+CHANGE_TIMEOUT, COMMIT_TIMEOUT = 2.0, 0.8
+STEP = 0.005
+
+
+def at_once(statement):
+    statement()
+    yield
+
+
+class Wire:
+    def __init__(self, world, server):
+        self.world, self.server = world, server
+        self.watched_boot, self.journal_epoch = None, 0
+
+    async def _arrive(self, deadline):
+        """Return when the server hears us."""
+        server = self.server
+        await asyncio.sleep(STEP if self.world.dice.random() < 0.9 else STEP * self.world.dice.randint(2, 12))
+        while not self.world.reaches("ctl", server.name) or (server.up and server.frozen):
+            if now() >= deadline:
+                raise ServerError("silent", "no answer")
+            await asyncio.sleep(0.04)
+        if not server.up:
+            raise ServerError("refused", "connection refused")
+
+    async def _change(self, statements):
+        server, deadline = self.server, now() + CHANGE_TIMEOUT
+        await self._arrive(now() + self.world.watch_timeout)
+        # The change lock: an earlier statement has landed by now, or never will.
+        server.late, boot = [], server.boot
+        while True:
+            server.late = [statements]
+            await self._arrive(deadline)
+            if server.boot != boot or now() > deadline:
+                raise ServerError("closed", "the connection was closed")
+            if not server.late:
+                raise ServerError("closed", "its answer was lost")
+            server.late = []
+            pause = next(statements, "done")
+            if pause == "done":
+                return server.status()
+            await asyncio.sleep(pause or 0)
+
+    async def status(self):
+        try:
+            await self._arrive(now() + self.world.watch_timeout)
+        except ServerError:
+            self.watched_boot = None
+            raise
+        if self.watched_boot != self.server.boot:
+            self.watched_boot, self.journal_epoch = self.server.boot, self.server.journal_epoch
+        status = replace(self.server.status(), journal_epoch=self.journal_epoch)
+        if self.world.dice.random() < 0.05:
+            await asyncio.sleep(STEP * self.world.dice.randint(1, 12))
+        return status
+
+    async def idle(self):
+        await asyncio.get_running_loop().create_future()
+
+    async def claim(self):
+        await self._change(iter(()))
+
+    async def stop_receiver(self):
+        return await self._change(self.server.stop_receiver())
+
+    async def wait_until_applied(self, gtids, seconds):
+        until = now() + seconds
+        while not (status := await self._change(iter(()))).has_applied(gtids) and now() < until:
+            await asyncio.sleep(0.02)
+        return status
+
+    async def attach(self, upstream, *, acknowledge, start_applier, history=EMPTY):
+        source = self.world.servers[upstream.host]
+        await self._change(self.server.attach(source, upstream, acknowledge, start_applier, history))
+
+    async def drop_relay_log(self):
+        await self._change(self.server.drop_relay_log())
+
+    async def restart_receiver(self, *, acknowledge):
+        await self._change(self.server.restart_receiver(acknowledge))
+
+    async def stop_acknowledging(self):
+        await self._change(self.server.stop_acknowledging())
+
+    async def lock_out(self, account):
+        await self._change(self.server.lock_out(account))
+
+    async def let_in(self, account):
+        await self._change(at_once(lambda: self.server.locked.discard(account)))
+
+    async def lead(self, acks, *, forget_source):
+        await self._change(self.server.lead(acks, forget_source))
+
+    async def stop_waiting_for_acks(self):
+        await self._change(at_once(self.server.stop_waiting_for_acks))
+
+    async def make_writable(self):
+        await self._change(at_once(lambda: setattr(self.server, "read_only", False)))
+
+    async def make_read_only(self):
+        return await self._change(self.server.make_read_only())
+
+    async def fence(self):
+        await self._change(self.server.fence())
+
+    async def replace_binlog_state(self, gtids, primary, *, detached):
+        await self._change(self.server.replace_binlog_state(gtids, primary, detached))
+
+    async def _commit(self, kind, **details):
+        deadline, told = now() + COMMIT_TIMEOUT, []
+        await self._arrive(deadline)
+        if not self.server.disk_full:
+            self.server.commit(kind, lambda: told.append(True), **details)
+        while True:
+            await self._arrive(deadline)
+            if told:
+                return self.server.status().executed
+            if now() > deadline:
+                raise ServerError("silent", "no answer")
+            await asyncio.sleep(0.015)
+
+    async def write_journal(self, cluster, epoch, primary):
+        return await self._commit("housekeeping", epoch=epoch)
+
+    async def write_barrier(self):
+        return await self._commit("housekeeping")
+
+    async def commit_empty_transactions(self, gtids):
+        for gtid in map(parse, gtids.each_mysql_gtid()):
+            if not gtid <= self.server.logged:
+                await self._commit("empty", gtid=gtid)
+
+    async def _ask(self):
+        await self._arrive(now() + self.world.watch_timeout)
+
+    async def switchover_blockers(self, longer_than):
+        await self._ask()
+        return []
+
+    async def read_transactions(self, gtids, known, heartbeat_table, save_to=None):
+        await self._ask()
+        found = [one for one in self.server.binlog if one.gtid <= gtids and not one.gtid <= known]
+        gone = gtids
+        for one in found:
+            gone -= one.gtid
+        kinds = {one.kind for one in found}
+        effect = "data" if gone or "app" in kinds else "housekeeping" if "housekeeping" in kinds else "no_data"
+        return Extract((), len(found), effect, gone)
+
+    async def read_housekeeping(self, heartbeat_table, server_id):
+        await self._ask()
+        return Housekeeping([], [], set())
+
+    async def write_housekeeping(self, heartbeat_table, server_id, rows):
+        await self._change(iter(()))
+
+    async def clone_from(self, donor, seconds):
+        await self.world.copy(self.world.servers[donor.host], self.server)
+        self.server.crash()
+        self.world.later(0.2, self.server.start)
+
+    async def clone_progress(self):
+        await self._ask()
+        return ""
+
+    async def start_afresh(self):
+        await self._change(self.server.forget_source())
+
+    def close(self):
+        pass

@@ -1,0 +1,300 @@
+"""The real controller and agent on modelled servers, with the promises checked at every step."""
+
+import asyncio
+import itertools
+import random
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from unittest.mock import patch
+
+from tests.simulation.servers import Server
+from tests.simulation.wire import Wire
+from tillerman_agent import servers as agent_servers
+from tillerman_agent.cluster import ClusterAgent
+from tillerman_controller.cluster import Cluster, Surroundings
+from tillerman_controller.runner import Runner
+from tillerman_controller.state import ClusterState
+from tillerman_core.observation import HeartbeatReading, ServerError
+from tillerman_core.proxy import LiveRouting
+from tillerman_core.route import Report
+from tillerman_core.settings.agent import AgentClusterSettings
+from tillerman_core.settings.controller import ClusterSettings
+from tillerman_service.commands import CommandError
+from tillerman_service.tasks import first_of, now
+
+FAILURE_TIMEOUT = 0.4
+TICK = 0.02
+MIDNIGHT = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+class BrokenPromise(Exception):
+    def __init__(self, promise, message):
+        super().__init__(promise, message)
+        self.promise = promise
+
+
+def choose_settings(dice, flavor):
+    size = dice.choice((2, 3, 3, 3, 3, 4, 5))
+    own_accounts = dice.random() < 0.85
+    servers = {
+        f"db{number}": {"host": f"db{number}", "replication_user": f"repl{number if own_accounts else ''}"}
+        for number in range(1, size + 1)
+    }
+    if size > 2 and dice.random() < 0.25:
+        servers["db3"]["priority"] = "never"
+    return ClusterSettings(
+        mode="auto",
+        user="tillerman",
+        password="",
+        replication_password="secret",
+        servers=servers,
+        acks=2 if size > 3 and flavor == "mysql" and dice.random() < 0.7 else 1,
+        without_ackers="block" if size > 2 and dice.random() < 0.15 else "degrade",
+        rejoin="rebuild",
+        rebuild_command=["copy"] if flavor == "mariadb" else None,
+        failover_cooldown=0,
+        failure_timeout=FAILURE_TIMEOUT,
+        evict_after=FAILURE_TIMEOUT * dice.choice((0.5, 2)),
+        degrade_after=FAILURE_TIMEOUT * 3,
+        drain_timeout=FAILURE_TIMEOUT,
+        max_lag=1,
+    )
+
+
+class World:
+    def __init__(self, seed):
+        self.dice = random.Random(seed)
+        self.flavor = self.dice.choice(("mysql", "mariadb"))
+        self.settings = choose_settings(self.dice, self.flavor)
+        self.watch_timeout = FAILURE_TIMEOUT * 0.8
+        self.cuts = set()
+        self.servers = {name: Server(self, int(name[2:]), self.flavor) for name in self.settings.servers}
+        self.servers["db1"].read_only = False
+        self.has_heartbeat = self.dice.random() < 0.7
+        self.failure = asyncio.get_running_loop().create_future()
+        self.story = [
+            f"{self.flavor}, {len(self.servers)} servers, acks {self.settings.acks}, {self.settings.without_ackers}"
+        ]
+
+        self.stored, self.version = ClusterState(), 0
+        self.cluster = self.controller = None
+        self.on_step = lambda operation: None
+        self.agent = ClusterAgent("main", AgentClusterSettings(user="agent", password=""), lambda: None)
+        self.proxy = Proxy(self)
+        self.tasks = set()
+
+        self.rows = itertools.count()
+        self.acknowledged = set()
+        self.planted = []
+
+    def tell(self, line):
+        self.story.append(f"{now():7.3f} {line}")
+
+    def check(self, holds, promise, message):
+        if not holds and not self.failure.done():
+            self.tell(f"BROKEN: {message}")
+            self.failure.set_result(BrokenPromise(promise, message))
+
+    def spawn(self, job):
+        def ended(task):
+            self.tasks.discard(task)
+            if not task.cancelled() and task.exception() and not self.failure.done():
+                self.failure.set_result(task.exception())
+
+        task = asyncio.ensure_future(job)
+        task.add_done_callback(ended)
+        self.tasks.add(task)
+        return task
+
+    def later(self, seconds, action):
+        asyncio.get_running_loop().call_later(seconds, action)
+
+    def reaches(self, one, other):
+        return not self.cuts or frozenset((one, other)) not in self.cuts
+
+    def account(self, server):
+        return self.settings.replication_account(server.name)
+
+    @property
+    def primary(self):
+        return self.servers[self.stored.primary or "db1"]
+
+    # The controller
+
+    def start_controller(self):
+        if self.controller is None:
+            self.controller = self.spawn(self._run_controller())
+
+    def kill_controller(self):
+        if self.controller:
+            self.controller.cancel()
+            self.controller = self.cluster = None
+
+    async def _run_controller(self):
+        surroundings = Surroundings(
+            store=Store(self),
+            connect=lambda address: Wire(self, self.servers[address.host]),
+            on_event=lambda _, event: self.tell(f"    {event.kind}: {event.message}"),
+            folder=Path("/nonexistent"),
+            run_command=self._run_rebuild_command,
+            wall_clock=lambda: MIDNIGHT + timedelta(seconds=now()),
+        )
+        runner = Runner(Cluster("main", self.settings, surroundings))
+        await runner.recover()
+        self.cluster = runner.cluster
+        await runner.run()
+
+    async def _run_rebuild_command(self, _arguments, variables, *_):
+        try:
+            await self.copy(self.servers[variables["TILLERMAN_PRIMARY"]], self.servers[variables["TILLERMAN_SERVER"]])
+        except ServerError as error:
+            raise CommandError(str(error)) from None
+
+    async def copy(self, donor, recipient):
+        for step in range(3):
+            if not (donor.running and recipient.running and self.reaches(donor.name, recipient.name)):
+                raise ServerError("error", "the copy broke off")
+            if step == 0:
+                self.check(recipient is not self.primary, "lost", f"the primary, {recipient}, is erased")
+                recipient.rows = set()
+            await asyncio.sleep(0.1)
+        recipient.become_copy_of(donor)
+
+    def note_saved(self, before, state):
+        if before.primary and state.primary != before.primary:
+            self._check_promotion(self.servers[before.primary], self.servers[state.primary])
+        if state.route != before.route:
+            self._push(state.route)
+        operation = state.operation
+        if operation and not (before.operation and len(before.operation.steps) == len(operation.steps)):
+            self.tell(f"  {operation.kind} to {operation.target}: {operation.steps[-1].name}")
+            self.on_step(operation)
+
+    # The promises
+
+    def _check_promotion(self, old, new):
+        lost = self.acknowledged - new.rows
+        self.check(not lost, "lost", f"{new} is promoted without the acknowledged writes {sorted(lost)}")
+        for holder, transaction in self.planted:
+            unrepaired = transaction in new.binlog and not transaction.gtid <= old.logged
+            self.check(not (holder is new and unrepaired), "errant", f"{new} is promoted with {transaction.gtid}")
+
+    def _hear_ok(self, server, row):
+        if server.tampered_with and (self.stored.protected or server is not self.primary):
+            return  # Someone has turned semi-sync off, and the controller has not seen it.
+        self.acknowledged.add(row)
+        self.check(row in self.primary.rows, "lost", f"{server} acknowledges write {row}, which {self.primary} lacks")
+
+    # Time, and the clients
+
+    async def run(self):
+        with patch.object(agent_servers, "HeartbeatReader", self._heartbeat_reader):
+            await first_of(self._tick(), self._run_agent(), self.agent.watch_servers())
+
+    async def _tick(self):
+        chance, everyone = self.dice.random, list(self.servers.values())
+        for tick in itertools.count():
+            await asyncio.sleep(TICK)
+            at = now()
+            for server in everyone:
+                if not server.running:
+                    continue
+                server.tick(at, chance)
+                if server.late and self.controller is None and chance() < 0.3:
+                    self._land(server)
+                if server.read_only or server.disk_full or len(server.waiting) > 4:
+                    continue
+                if self.has_heartbeat and tick % 5 == 0:
+                    server.commit("housekeeping")
+                # Some clients go through the proxy, and some straight to any server that takes them.
+                through_proxy = server.name in self.proxy.live.writers and self.reaches("proxy", server.name)
+                if self.stored.journal_epoch and chance() < (0.5 if through_proxy else 0.25):
+                    row = next(self.rows)
+                    server.commit("app", lambda server=server, row=row: self._hear_ok(server, row), row=row)
+
+    def _land(self, server):
+        try:
+            next(server.late.pop(), None)
+        except ServerError:
+            return
+
+    # The agent
+
+    def _push(self, route):
+        """A route may overtake another, as when an old connection delivers late."""
+
+        def arrive():
+            if self.reaches("ctl", "proxy"):
+                self.agent.offer(route, "boot")
+                self.spawn(self.agent.reconcile(self.proxy))
+
+        self.later(self.dice.choice((0.005, 0.005, 0.005, 0.3)), arrive)
+
+    async def _run_agent(self):
+        while True:
+            await asyncio.sleep(0.1)
+            linked = self.cluster and self.reaches("ctl", "proxy")
+            if linked and self.stored.route and self.agent.route != self.stored.route:
+                self.agent.offer(self.stored.route, "boot")
+            await self.agent.reconcile(self.proxy)
+            if linked:
+                report = Report(proxy_healthy=True, holds_vip=True, clusters={"main": self.agent.report(True)})
+                self.cluster.agents.heard("proxy", report)
+
+    def _heartbeat_reader(self, login, *_, **__):
+        return HeartbeatReader(self, self.servers[login.address.host])
+
+
+class Proxy:
+    def __init__(self, world):
+        self.world, self.live, self.newest_route = world, LiveRouting(), (0, 0)
+
+    async def check(self, route):
+        return []
+
+    async def read(self, route):
+        return self.live
+
+    async def apply(self, route, routing):
+        self.world.check(route.version >= self.newest_route, "route", f"the proxy goes back to route {route.version}")
+        self.newest_route = route.version
+        readers = tuple(name for name, reader in routing.readers.items() if not reader.draining)
+        live = LiveRouting((routing.writer,) if routing.writer and not routing.hold else (), readers)
+        self.live, changed = live, live != self.live
+        return ["changed"] if changed else []
+
+
+class Store:
+    """Outlives each controller. One that has been killed stores nothing more."""
+
+    def __init__(self, world):
+        self.world, self.owner = world, world.controller
+
+    async def load(self, cluster):
+        return self.world.stored, self.world.version
+
+    async def save(self, cluster, state, version, at, events, operations):
+        world = self.world
+        if world.controller is self.owner:
+            assert version == world.version
+            before, world.stored, world.version = world.stored, state, version + 1
+            world.note_saved(before, state)
+        if world.controller is not self.owner:
+            raise asyncio.CancelledError
+        return world.version
+
+
+class HeartbeatReader:
+    def __init__(self, world, server):
+        self.world, self.server, self.beats = world, server, {}
+
+    async def read(self, ask_replica):
+        server = self.server
+        if not (server.running and self.world.reaches("proxy", server.name)):
+            raise ServerError("silent", "no answer")
+        if self.world.has_heartbeat and not (server.read_only or server.waiting or server.disk_full):
+            self.beats = {server.number: MIDNIGHT + timedelta(seconds=now())}
+        return HeartbeatReading(not server.read_only, self.beats, 0.0)
+
+    def close(self):
+        pass
