@@ -1,0 +1,150 @@
+"""What a person can do: cancel, pause, clear the cooldown, adopt."""
+
+from tests.support import (
+    INSERT,
+    assert_nothing_lost,
+    cli,
+    configure,
+    event,
+    events,
+    one_message,
+    outlast,
+    post,
+    problem,
+    refusal,
+    replication,
+    run,
+    server,
+    stop,
+    until,
+    until_replaced,
+    until_whole,
+    wait_until_equal,
+    who_serves,
+    write_on_replica,
+)
+from tillerman_lab import access, faults, lifecycle
+from tillerman_lab.client import CheckingClient
+from tillerman_lab.processes import wait_for
+
+
+def test_cancelled_failover_stays_cancelled_and_the_old_primary_resumes(lab):
+    with CheckingClient(lab) as client:
+        with faults.lagging(lab, "db2"), faults.lagging(lab, "db3"):
+            client.wait_for_writes()
+            stop(lab, "db1", "database")
+            operation = event(lab, "failover_waiting")["operation"]
+            assert "is cancelled" in run(lab, "cancel", operation)
+            assert access.outcome(lab, operation)["code"] == "cancelled"
+        problem(lab, "lab has cancelled the failover")
+        outlast(2.5)
+        assert refusal(access.call(lab, "POST", f"/v1/operations/{operation}/cancel")) == "operation_ended"
+        cluster = until_whole(lab)
+        client.wait_for_writes()
+        assert_nothing_lost(client)
+    assert (cluster["primary"], cluster["epoch"]) == ("db1", 1)
+
+
+def test_operation_past_its_commit_point_cannot_be_cancelled(make_lab):
+    lab = make_lab()
+    configure(lab, without_ackers="block", servers={"db3": {"priority": "never"}})
+    stop(lab, "db1", "heartbeat")
+    wait_for("equal servers", lambda: len({one["gtids"] for one in access.status(lab)["servers"]}) == 1)
+    # With no replica to acknowledge its journal row, the new primary cannot open.
+    faults.cut(lab, "db2", ["db3"])
+    faults.kill(lab, "db1")
+    until(lab, lambda now: now["primary"] == "db2")
+    assert "past_commit_point" in one_message(cli(lab, "cancel", "lab"), 3)
+    faults.heal(lab)
+    until_replaced(lab, "db1")
+
+
+def test_cooldown_holds_a_second_failover_until_it_is_cleared(make_lab):
+    lab = make_lab(rejoin="rebuild")
+    configure(lab, failover_cooldown="1h")
+    faults.kill(lab, "db1")
+    second = until_replaced(lab, "db1")["primary"]
+    lifecycle.start(lab, "db1")
+    until(lab, lambda now: server(now, "db1")["acker"] and len(now["failover_ready"]["reasons"]) == 1)
+    faults.kill(lab, second)
+    problem(lab, "tillerman cooldown clear lab")
+    run(lab, "cooldown", "clear", "lab")
+    assert until_replaced(lab, second)["epoch"] == 3
+
+
+def test_pause_stops_repair_and_failover_outlives_a_restart_and_runs_out(any_lab):
+    lab = any_lab
+    assert "--for must be a duration" in one_message(cli(lab, "pause", "lab", "--for", "soon"), 2)
+    assert "--all" in one_message(cli(lab, "pause", "--for", "1h"), 2)
+    assert "lab is paused until" in run(lab, "pause", "--all", "--for", "1h", "--reason", "moving racks")
+    configure(lab)
+    assert "moving racks" in run(lab, "status")
+    access.sql(lab, "db3", "STOP REPLICA IO_THREAD")
+    until(lab, lambda now: all(agent["readers"] == ["db2"] for agent in now["agents"]))
+    assert replication(lab, "db3")["Replica_IO_Running"] == "No"
+    faults.kill(lab, "db1")
+    problem(lab, "lab has paused tillerman")
+
+    assert post(lab, "pause", duration="1s").status_code == 200
+    assert until_replaced(lab, "db1")["pause"] is None
+    assert "has run out" in event(lab, "resumed")["message"]
+
+
+def test_switchover_that_is_asked_for_during_a_pause_is_finished(any_lab):
+    lab = any_lab
+    run(lab, "pause", "lab", "--for", "1h")
+    access.operate(lab, "switchover", to="db2")
+    until(lab, lambda now: now["protected"] and [one["source"] for one in now["servers"]] == ["db2", None, "db2"])
+
+
+def promote_by_hand(lab, name):
+    source = "rpl_semi_sync_replica_enabled" if lab.options.database == "mysql" else "rpl_semi_sync_slave_enabled"
+    access.sql(
+        lab, name, "STOP REPLICA", "RESET REPLICA ALL", f"SET GLOBAL {source} = 0", "SET GLOBAL read_only = 0", INSERT
+    )
+
+
+def test_promotion_made_by_hand_is_paged_not_fenced_and_adopted(lab):
+    stop(lab, "ctl1", "controller")
+    stop(lab, "db1", "heartbeat")
+    access.sql(lab, "db1", INSERT)
+    wait_until_equal(lab, ["db1", "db2", "db3"])
+    stop(lab, "db1", "database")
+    promote_by_hand(lab, "db3")
+    lifecycle.start(lab, "ctl1")
+    alert = event(lab, "promoted_by_hand")
+    assert (alert["severity"], "tillerman adopt lab db3" in alert["message"]) == ("page", True)
+    assert refusal(post(lab, "failover")) == "promoted_by_hand"
+    assert refusal(post(lab, "adopt", to="db2")) == "target_not_eligible"
+
+    # The old primary must not resume over it.
+    lifecycle.start(lab, "db1")
+    until(lab, lambda now: server(now, "db1")["reachable"])
+    outlast(1)
+    assert [one["read_only"] for one in access.status(lab)["servers"]] == [True, True, False]
+
+    assert run(lab, "adopt", "lab", "db3", "--yes").endswith("db3 is the primary of lab.\n")
+    lifecycle.wait_until_ready(lab)
+    assert who_serves(lab, "proxy1", lab.write_port) == {"db3"}
+    wait_until_equal(lab, ["db1", "db2", "db3"])
+    assert events(lab, "quarantined") == []
+
+
+def test_adopt_runs_the_errant_check_and_names_what_would_be_lost(lab):
+    write_on_replica(lab, "db3", "FLUSH PRIVILEGES")
+    gtid = until(lab, lambda now: server(now, "db3")["errant"] and not server(now, "db3")["acker"])["servers"][2][
+        "errant"
+    ]
+    run(lab, "pause", "lab", "--for", "1h")
+    access.sql(lab, "db3", "STOP REPLICA")
+    access.sql(lab, "db1", INSERT)
+    promote_by_hand(lab, "db3")
+    faults.kill(lab, "db1")
+    wait_for("the page", lambda: events(lab, "promoted_by_hand"))
+    response = post(lab, "adopt", to="db3")
+    assert refusal(response) == "errant_transactions"
+    errant = response.json()["errant"]
+    assert errant.startswith(gtid[:4])
+    assert refusal(post(lab, "adopt", to="db3", accept_errant=errant)) == "writes_out_of_reach"
+    access.operate(lab, "adopt", to="db3", accept_errant=errant, accept_data_loss=True)
+    assert server(access.status(lab), "db2")["role"] == "quarantined"
