@@ -17,6 +17,7 @@ from tillerman_mysql.journal import newest_epoch
 # The longest semi-sync timeout that both servers take: 49 days.
 NO_TIMEOUT = 4294967295
 SEMI_SYNC_STATUS = "SHOW GLOBAL STATUS WHERE Variable_name LIKE 'Rpl_semi_sync%' OR Variable_name = 'Threads_connected'"
+SERVERS_OWN = "system user"
 LOCK_WAIT_TIMEOUT = 1205
 _UNKNOWN_THREAD = 1094
 _FILTERS = (
@@ -57,6 +58,16 @@ class Facts:
     journal_epoch: int
     # The semi-sync variables' words for the two roles, or None without the plugins.
     role_words: tuple[str, str] | None
+
+
+@dataclass(frozen=True)
+class Thread:
+    id: int
+    user: str
+    host: str
+    command: str
+    state: str
+    statement: str
 
 
 class Dialect(ABC):
@@ -140,34 +151,38 @@ class Dialect(ABC):
         action = "LOCK" if locked else "UNLOCK"
         await self.run_unlogged(*(f"ALTER USER {quote(account)}@{quote(host)} ACCOUNT {action}" for host in hosts))
 
+    async def threads(self, whole_statements: bool = False) -> list[Thread]:
+        """Not from information_schema: that needs a temporary table, and so fails on a full disk."""
+        own, rows = await self.connection.batch(
+            "SELECT CONNECTION_ID() AS id", f"SHOW {'FULL ' * whole_statements}PROCESSLIST"
+        )
+        return [
+            Thread(
+                row["Id"], row["User"], row["Host"], row["Command"], row["State"] or "", str(row["Info"] or "")[:2000]
+            )
+            for row in rows
+            if row["Id"] != own[0]["id"]
+        ]
+
     async def close_connections_of(self, account: str) -> None:
         for _ in range(_KILL_ROUNDS):
-            rows = await self.connection.query(
-                f"SELECT ID AS id FROM information_schema.PROCESSLIST WHERE USER = {quote(account)}"
-            )
-            if not rows:
+            left = [thread for thread in await self.threads() if thread.user == account]
+            if not left:
                 return
-            for row in rows:
-                await self.kill(row["id"])
+            for thread in left:
+                await self.kill(thread.id)
             await asyncio.sleep(_KILL_PAUSE)
         raise ServerError("error", f"a connection of {account!r} does not end")
 
     async def commit_obstacle(self) -> str:
-        rows = await self.connection.query(
-            "SELECT DISTINCT LOWER(STATE) AS state FROM information_schema.PROCESSLIST"
-            " WHERE COMMAND IN ('Query', 'Execute', 'Killed') AND STATE <> ''"
+        states = "\n".join(
+            one.state.lower() for one in await self.threads() if one.command in ("Query", "Execute", "Killed")
         )
-        states = "\n".join(row["state"] for row in rows)
         return next((cause for part, cause in _COMMIT_OBSTACLES.items() if part in states), "")
 
     async def applier_obstacle(self) -> str:
         """The replica status shows the coordinator's state, and a lock holds up one of its workers."""
-        return str(
-            await self.connection.value(
-                "SELECT STATE FROM information_schema.PROCESSLIST WHERE USER = 'system user' AND STATE LIKE '% lock%'"
-            )
-            or ""
-        )
+        return next((one.state for one in await self.threads() if one.user == SERVERS_OWN and " lock" in one.state), "")
 
     async def binlog_starts(self, most: int | None = None) -> list[tuple[str, GtidSet]]:
         with making_sense():
@@ -178,14 +193,14 @@ class Dialect(ABC):
         rows = await self.connection.query(f"SHOW BINLOG EVENTS IN {quote(binlog)} LIMIT 3")
         return next((row["Info"] for row in rows if row["Event_type"] == kind), "")
 
-    async def clients(self) -> list[Row]:
+    async def clients(self, whole_statements: bool = False) -> list[Thread]:
         """The connections that could write: not the server's own, nor replicas', nor already killed."""
-        return await self.connection.query(
-            "SELECT ID AS id, USER AS user, HOST AS host, LEFT(INFO, 2000) AS statement"
-            " FROM information_schema.PROCESSLIST"
-            " WHERE ID <> CONNECTION_ID() AND USER NOT IN ('system user', 'event_scheduler')"
-            " AND COMMAND NOT IN ('Killed', 'Daemon', 'Binlog Dump', 'Binlog Dump GTID')"
-        )
+        return [
+            thread
+            for thread in await self.threads(whole_statements)
+            if thread.user not in (SERVERS_OWN, "event_scheduler")
+            and thread.command not in ("Killed", "Daemon", "Binlog Dump", "Binlog Dump GTID")
+        ]
 
     async def kill(self, connection_id: int) -> None:
         try:
@@ -197,17 +212,17 @@ class Dialect(ABC):
     async def close_clients(self) -> int:
         """Close every client but tillerman's watcher, which never writes. Returns how many there were."""
         spared = await self.connection.value("SELECT SUBSTRING_INDEX(USER(), '@', 1)")
-        doomed = [row for row in await self.clients() if row["user"] not in (spared, "unauthenticated user")]
-        for row in doomed:
-            await self.kill(row["id"])
+        doomed = [client for client in await self.clients() if client.user not in (spared, "unauthenticated user")]
+        for client in doomed:
+            await self.kill(client.id)
         return len(doomed)
 
     async def switchover_blockers(self, longer_than: float) -> list[str]:
         # A statement's text may hold a secret, so only its first word is shown.
         blockers = [
-            f"{match[2].upper()} is running in connection {row['id']} ({row['user']}@{row['host']})"
-            for row in await self.clients()
-            if (match := _SCHEMA_CHANGE.match(row["statement"] or ""))
+            f"{match[2].upper()} is running in connection {client.id} ({client.user}@{client.host})"
+            for client in await self.clients(whole_statements=True)
+            if (match := _SCHEMA_CHANGE.match(client.statement))
         ]
         for row in await self.connection.query(
             "SELECT trx_mysql_thread_id AS id, TIMESTAMPDIFF(SECOND, trx_started, NOW()) AS age"

@@ -61,12 +61,10 @@ class Mariadb(Dialect):
 
     async def stop_receiver(self) -> None:
         # A plain STOP first tries to say goodbye to the source, which takes 2 s if that is silent.
-        receivers = await self.connection.query(
-            "SELECT ID AS id FROM information_schema.PROCESSLIST"
-            " WHERE COMMAND = 'Slave_IO' AND STATE = 'Waiting for master to send event'"
-        )
+        waiting = ("Slave_IO", "Waiting for master to send event")
+        receivers = [thread for thread in await self.threads() if (thread.command, thread.state) == waiting]
         if len(receivers) == 1:
-            await self.kill(receivers[0]["id"])
+            await self.kill(receivers[0].id)
             await asyncio.sleep(0.02)
         await self.connection.query("STOP SLAVE IO_THREAD")
 
@@ -138,8 +136,8 @@ class Mariadb(Dialect):
         privileged = {row["account"].rsplit("@", 1)[0][1:-1] for row in rows}
         privileged.discard(await self.connection.value("SELECT SUBSTRING_INDEX(USER(), '@', 1)"))
         for client in await self.clients():
-            if client["user"] in privileged:
-                await self.kill(client["id"])
+            if client.user in privileged:
+                await self.kill(client.id)
 
     async def fence(self) -> None:
         # Semi-sync stays on until no client can be waiting behind it.
@@ -171,8 +169,8 @@ class Mariadb(Dialect):
 
     async def _close_own_waiting_commits(self) -> None:
         for client in await self.clients():
-            if (client["statement"] or "").startswith("REPLACE INTO tillerman."):
-                await self.kill(client["id"])
+            if client.statement.startswith("REPLACE INTO tillerman."):
+                await self.kill(client.id)
 
 
 def _read_source(row: Row, applied: GtidSet) -> Source:

@@ -9,6 +9,7 @@ from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
     NO_TIMEOUT,
     SEMI_SYNC_STATUS,
+    SERVERS_OWN,
     Dialect,
     describe_error,
     is_filtered,
@@ -74,11 +75,9 @@ class Mysql(Dialect):
     async def stop_replication(self) -> None:
         # With half a transaction in the relay log, STOP REPLICA waits a minute for the rest.
         # Killing the coordinator rolls that half back at once.
-        for row in await self.connection.query(
-            "SELECT ID AS id FROM information_schema.PROCESSLIST"
-            " WHERE USER = 'system user' AND STATE LIKE '% has read all relay log%'"
-        ):
-            await self.kill(row["id"])
+        for thread in await self.threads():
+            if thread.user == SERVERS_OWN and "has read all relay log" in thread.state:
+                await self.kill(thread.id)
         await self.connection.query("STOP REPLICA")
 
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> None:
