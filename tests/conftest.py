@@ -18,11 +18,6 @@ MEMORY = Path("/dev/shm")
 NO_MYSQL = pytest.param(None, id="mysql", marks=pytest.mark.skip(reason=programs.HOW_TO_ADD_MYSQL))
 
 
-def pytest_addoption(parser):
-    parser.addoption("--mysql-home", action="append", type=Path, help="a folder with bin/mysqld; may be repeated")
-    parser.addoption("--require-all", action="store_true", help="fail unless the lab can run MariaDB and MySQL 8.4")
-
-
 def pytest_configure(config):
     # No test cuts the power or asserts a time, and in memory the servers' syncs cost nothing.
     if "TMPDIR" not in os.environ and MEMORY.is_dir() and shutil.disk_usage(MEMORY).free > 6 << 30:

@@ -44,7 +44,7 @@ class Cluster:
         self.name = name
         self.surroundings = surroundings
         self.wall_clock = surroundings.wall_clock
-        self._from_file = self.settings = settings
+        self.from_file = self.settings = settings
         self.databases: dict[str, Database] = {}
         self._version = 0
         self.state = ClusterState()
@@ -65,7 +65,9 @@ class Cluster:
         self._take_in_members()
 
     def _take_in_members(self) -> None:
-        self.settings = membership.in_force(self._from_file, self.state)
+        self.settings = membership.in_force(self.from_file, self.state)
+        if self.settings.servers.keys() == self.databases.keys():
+            return
         for name in self.databases.keys() - self.settings.servers.keys():
             self.repairs.forget(name)
             self.databases.pop(name).close()
@@ -84,7 +86,7 @@ class Cluster:
             barrier=self.repairs.barrier,
             locked=dict(self.repairs.locked),
             findings=dict(self.errant_reader.findings),
-            repair_errors=dict(self.repairs.errors),
+            repair_errors=self.repairs.errors,
         )
         return Situation(self.name, self.settings, self.state, snapshot)
 
@@ -105,7 +107,7 @@ class Cluster:
         store = self.surroundings.store
         self._version = await store.save(self.name, state, self._version, self.wall_clock(), events, operations)
         before, self.state = self.state, state
-        if (state.added, state.removed) != (before.added, before.removed):
+        if (state.added, state.removed, state.primary) != (before.added, before.removed, before.primary):
             self._take_in_members()
         if state.route != before.route:
             for listener in self.route_listeners:

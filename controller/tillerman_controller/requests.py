@@ -169,7 +169,8 @@ async def add_server(
 ) -> tuple[str | None, Operation | None]:
     """Returns why it has to be rebuilt, and that rebuild."""
     name = request.to or ""
-    controls.check_new_server(cluster.situation(), name, entry)
+    listed = cluster.from_file.servers.get(name)
+    controls.check_new_server(cluster.situation(), name, entry, listed)
     database = cluster.surroundings.connect(Address(entry.host, entry.port))
     try:
         status = await database.status()
@@ -181,7 +182,7 @@ async def add_server(
         database.close()
     async with _turn(cluster):
         s = await _look(cluster)
-        controls.check_new_server(s, name, entry)
+        controls.check_new_server(s, name, entry, listed)
         reason = controls.plan_addition(s, name, status, may_rebuild)
         if dry_run:
             return reason, None

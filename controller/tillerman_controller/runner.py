@@ -1,7 +1,6 @@
 """One cluster's loop: observe, decide, act."""
 
-from tillerman_controller.act import adopt, errant_repair, failover, steps, switchover
-from tillerman_controller.act.rebuild import Rebuild
+from tillerman_controller.act import adopt, errant_repair, failover, rebuild, steps, switchover
 from tillerman_controller.cluster import Cluster
 from tillerman_controller.decide import promotion
 from tillerman_controller.decide.verdict import decide
@@ -27,6 +26,7 @@ class Runner:
     async def recover(self) -> None:
         """Load the state. An operation that had not reached its commit point is undone."""
         await self.cluster.load()
+        await rebuild.end_those_that_cannot_go_on(self.cluster)
         operation = self.cluster.state.operation
         if operation and not operation.committed:
             await steps.undo(self.cluster, "the controller stopped before the commit point", "interrupted")
@@ -72,8 +72,8 @@ class Runner:
             await steps.record(cluster, steps.new_operation(cluster, "failover", promotion.AUTOMATIC, verdict.failover))
         elif verdict.rebuild:
             await steps.record(cluster, steps.new_operation(cluster, "rebuild", promotion.AUTOMATIC, verdict.rebuild))
-        for name in cluster.state.rebuilds.keys() & cluster.databases.keys() - self._rebuilds.busy():
-            self._rebuilds.start(name, Rebuild(cluster, name).run())
+        for name in cluster.state.rebuilds.keys() - self._rebuilds.busy():
+            self._rebuilds.start(name, rebuild.Rebuild(cluster, name).run())
 
     async def _operate(self, operation: Operation) -> None:
         cluster = self.cluster

@@ -131,10 +131,15 @@ class ClusterState(Record):
     primary_record: PrimaryRecord | None = None
     # The start time of the primary's process when it was last seen to take writes.
     opened_boot: int | None = None
+    opened_at: datetime | None = None
+    # Since when the primary has answered without being open.
+    closed_since: datetime | None = None
     journal_epoch: int = 0
 
     ackers: dict[str, Acker] = {}
     protected: bool = False
+    # How many ackers each write had to reach when the cluster was last protected.
+    protected_acks: int = 1
     # Semi-sync is meant to be off, for want of ackers.
     degraded: bool = False
     # A barrier counts only if it was asked for in this round. Every new doubt starts a round.
@@ -150,6 +155,8 @@ class ClusterState(Record):
     # Errant on purpose: no alert, and still no promotion.
     silenced_errant: str = ""
     quarantined: list[str] = []
+    # Quarantined replicas that are ahead only by what was provably never acknowledged.
+    ahead_unacknowledged: list[str] = []
     # For each server that was unreachable during a failover: what was kept of the old primary's history.
     missed: dict[str, PrimaryRecord] = {}
     # Replaced primaries that have not been seen read-only since, with the start time of their process.

@@ -32,6 +32,7 @@ class _Server:
     parked: bool
     weight: int
     sessions: int
+    address: tuple[str, int]
 
     @property
     def serving(self) -> bool:
@@ -89,21 +90,32 @@ class HaproxyDriver:
     async def _declare(
         self, route: Route, backend: str, present: dict[str, _Server], wanted: dict[str, int]
     ) -> list[str]:
-        """Add the servers that joined the cluster after HAProxy's settings were written. They start disabled."""
+        """Catch up with servers that have joined or moved since HAProxy's settings were written."""
         commands = []
         for name in sorted(wanted.keys() - present.keys()):
             server = route.servers[name]
             commands.append(f"add server {backend}/{name} {server.host}:{server.port}")
             if "registered" not in (answer := await self._admin.command(commands[-1])):
                 raise ProxyError(f"{_undeclared(route, backend, name)} ({answer[:80]})")
-            present[name] = _Server(enabled=False, parked=False, weight=1, sessions=0)
+            present[name] = _Server(
+                enabled=False, parked=False, weight=1, sessions=0, address=(server.host, server.port)
+            )
+        for name in sorted(wanted.keys() & present.keys()):
+            server = route.servers[name]
+            if _is_ip(server.host) and present[name].address != (server.host, server.port):
+                commands += [
+                    f"set server {backend}/{name} addr {server.host} port {server.port}",
+                    f"shutdown sessions server {backend}/{name}",
+                ]
+                for command in commands[-2:]:
+                    await self._admin.command(command)
         return commands
 
     async def check(self, route: Route) -> list[str]:
         backends = self._backends[route.cluster]
         problems = []
         # A server that is given by its IP address can be added at run time.
-        by_name = [name for name, server in route.servers.items() if not re.fullmatch(r"[0-9.]+|.*:.*", server.host)]
+        by_name = [name for name, server in route.servers.items() if not _is_ip(server.host)]
         for backend in (backends.writer, backends.reader):
             declared = await self._servers(backend)
             problems += [_undeclared(route, backend, name) for name in by_name if name not in declared]
@@ -129,6 +141,7 @@ class HaproxyDriver:
                 parked=bool(int(row["srv_admin_state"]) & _FORCED_DRAIN),
                 weight=int(row["srv_uweight"]),
                 sessions=sessions.get(row["srv_name"], 0),
+                address=(row["srv_addr"], int(row["srv_port"])),
             )
             for row in _table(table, delimiter=" ")
         }
@@ -146,6 +159,10 @@ def _commands(backend: str, present: dict[str, _Server], weights: dict[str, int]
             yield f"set server {backend}/{name} weight {weights[name]}"
         if name in weights and (not server.enabled or (server.parked and not may_park)):
             yield f"set server {backend}/{name} state ready"
+
+
+def _is_ip(host: str) -> bool:
+    return bool(re.fullmatch(r"[0-9.]+|.*:.*", host))
 
 
 def _table(text: str, delimiter: str = ",") -> list[dict[str, str]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from tillerman_core.errors import TillermanError
 
 _LONGEST_LINE = 300
+_LOOK_EVERY = 0.05
 
 
 class CommandError(TillermanError):
@@ -66,10 +67,17 @@ async def _run(arguments: Sequence[str], variables: Mapping[str, str], lock: int
     )
     assert process.stdout is not None
     try:
-        while chunk := await process.stdout.read(4096):
+        # Not until the output ends: a server that the command has started may hold that open.
+        while True:
+            status, chunk = process.returncode, b""
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_EVERY):
+                    if not (chunk := await process.stdout.read(1 << 16)):
+                        return await process.wait()
             if lines := re.findall(r"[^\x00-\x1f\x7f]+", chunk.decode(errors="replace")):
                 hear(lines[-1][:_LONGEST_LINE])
-        return await process.wait()
+            if status is not None:
+                return status
     except asyncio.CancelledError:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

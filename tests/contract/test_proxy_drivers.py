@@ -63,6 +63,12 @@ class Haproxy(RealProgram):
     async def add_writer(self, name):
         await self.by_hand(f"set server w/{name} state ready")
 
+    async def writer_ports(self):
+        with closing(RuntimeApi(self.admin, 5)) as api:
+            _, header, *lines = (await api.command("show servers state w")).splitlines()
+        rows = [dict(zip(header.split()[1:], line.split(), strict=True)) for line in lines]
+        return [int(row["srv_port"]) for row in rows if row["srv_admin_state"] == "0"]
+
 
 class Proxysql(RealProgram):
     async def start(self):
@@ -97,6 +103,12 @@ class Proxysql(RealProgram):
     async def add_writer(self, name):
         values = f"10, '127.0.0.1', {self.route.servers[name].port}"
         await self.edit(f"INSERT INTO mysql_servers (hostgroup_id, hostname, port) VALUES ({values})")
+
+    async def writer_ports(self):
+        rows = await self.by_hand(
+            "SELECT port FROM runtime_mysql_servers WHERE hostgroup_id = 10 AND status = 'ONLINE'"
+        )
+        return [int(row["port"]) for row in rows]
 
 
 class Double(Proxysql):
@@ -228,3 +240,15 @@ async def test_monitor_that_would_fight_the_agent_is_named(running, route):
     await program.edit("INSERT INTO mysql_replication_hostgroups (writer_hostgroup, reader_hostgroup) VALUES (10, 20)")
     [problem] = await driver.check(route)
     assert "mysql_replication_hostgroups" in problem
+
+
+async def test_server_that_joins_or_moves_is_routed_to_where_it_is(running, route):
+    program, driver = running
+    joined = route.servers | {"db4": RouteServer(host="127.0.0.1", port=free_port())}
+    moved = joined | {"db4": RouteServer(host="127.0.0.1", port=free_port())}
+    for servers in (joined, moved):
+        route = route.model_copy(update={"servers": servers})
+        await driver.apply(route, Routing("db4", readers=USUAL.readers))
+        assert await seen(driver, route) == (("db4",), ("db2", "db3"))
+        assert await program.writer_ports() == [servers["db4"].port]
+        assert await driver.apply(route, Routing("db4", readers=USUAL.readers)) == []

@@ -288,3 +288,14 @@ def test_one_server_under_two_names_is_an_error_that_names_both(make_lab, databa
     assert "db2 and twin have the same server id" in event(lab, "identity_clash")["message"]
     assert refusal(post(lab, "switchover")) == "identity_clash"
     access.sql(lab, "db1", INSERT)
+
+
+def test_person_can_go_past_a_fence_that_fails(any_lab):
+    lab = any_lab
+    configure(lab, mode="manual", durability="async", fence=["false"])
+    faults.kill(lab, "db1")
+    event(lab, "promotion_refused")
+    steps = access.operate(lab, "failover", accept_data_loss=True)["steps"]
+    assert [step["detail"] for step in steps if step["name"] == "fence"] == [
+        "failed: false ended with status 1: no output"
+    ]

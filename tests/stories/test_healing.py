@@ -328,3 +328,23 @@ def test_chaos_prints_a_timeline_and_a_report(as_root):
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"^ +\d+\.\d\d  mend every link", done.stdout, re.MULTILINE)
     assert re.search(r"Acknowledged: [1-9]\d+\n0 broken promise", done.stdout)
+
+
+def test_rebuild_does_not_erase_what_it_cannot_save_unless_told_to(make_lab):
+    lab = make_lab(("mariadb", None))
+    write_on_replica(lab, "db3", "INSERT INTO app.ledger VALUES (900, 1, 1)")
+    purge_binlogs(lab, "db3")
+    assert "not_saved" in one_message(cli(lab, "rebuild", "lab", "db3", "--yes"), 1)
+    assert access.sql(lab, "db3", "SELECT id FROM app.ledger") == [{"id": 900}]
+    assert "not saved" in run(lab, "rebuild", "lab", "db3", "--yes", "--accept-data-loss")
+    lifecycle.wait_until_ready(lab)
+    wait_until_equal(lab, EVERYONE)
+
+
+def test_stored_rebuild_ends_when_the_controller_is_restarted_to_observe(any_lab):
+    lab = any_lab
+    configure(lab, rebuild_command=["sleep", "5"])
+    lifecycle.wait_until_ready(lab)
+    started = post(lab, "servers/db3/rebuild").json()
+    configure(lab, mode="observe")
+    assert access.outcome(lab, started["id"])["code"] == "mode_forbids"

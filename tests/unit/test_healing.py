@@ -12,6 +12,7 @@ from tests.unit.clusters import (
     C,
     bereaved,
     cluster,
+    failing,
     gtids,
     orphan,
     primary,
@@ -19,12 +20,13 @@ from tests.unit.clusters import (
     status,
     track,
 )
-from tillerman_controller.decide import errant, promotion
-from tillerman_controller.decide.actions import Heal, Lead
+from tillerman_controller.decide import conditions, controls, errant, healing, membership, promotion
+from tillerman_controller.decide.actions import DropRelayLog, Heal, Lead
 from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import Acker, ErrantNote, Finding, Hold, PrimaryRecord, Request
+from tillerman_controller.state import Acker, AddedServer, ErrantNote, Finding, Hold, Operation, PrimaryRecord, Request
 from tillerman_core.errors import Refused
 from tillerman_core.observation import Source
+from tillerman_core.settings.controller import ServerSettings
 
 EARLIER = WALL - timedelta(minutes=1)
 ONLY_DB2 = {"db2": Acker(standing="proven", boot=BOOT)}
@@ -99,3 +101,105 @@ def test_stalled_primary_is_paged_and_replaced_only_on_request():
         [("stalled", "page")],
     )
     assert "space on its disk" in promotion.plan_failover(s, Request(by="dba")).reasons[0]
+
+
+def refusal(call, *arguments):
+    with pytest.raises(Refused) as caught:
+        call(*arguments)
+    return caught.value.code
+
+
+def operation(kind, **fields):
+    made = Operation(
+        id="x", cluster="main", kind=kind, request=Request(by="dba"), old_primary="db1", started_at=EARLIER
+    )
+    return made.but(**fields).in_step("open", EARLIER)
+
+
+def test_name_that_the_file_gives_another_host_cannot_be_added():
+    s, listed = cluster(), ServerSettings(host="old")
+    assert refusal(controls.check_new_server, s, "db4", AddedServer(host="new"), listed) == "server_exists"
+    assert refusal(controls.check_new_server, s, "db4", AddedServer(host="old", weight=0), listed) == "server_exists"
+    controls.check_new_server(s, "db4", AddedServer(host="old"), listed)
+
+
+def test_server_that_is_being_rebuilt_is_not_adopted():
+    s = bereaved(db3=track(status("db3", f"{A}:1-10", read_only=False)), rebuilds={"db3": operation("rebuild")})
+    assert refusal(promotion.plan_adoption, s, Request(by="dba", to="db3")) == "target_not_eligible"
+
+
+def test_mariadb_is_not_rebuilt_without_a_command():
+    s = cluster(db3=track(status("db3", "", flavor="mariadb")), ackers=ONLY_DB2)
+    assert refusal(healing.check_rebuild, s, "db3", Request(by="dba")) == "no_rebuild_command"
+
+
+def test_primary_that_returns_with_less_than_it_had_stays_closed_though_no_replica_can_say_so():
+    down = [failing(replica(name)) for name in ("db2", "db3")]
+    stored = decide(cluster(failing(primary()), *down)).state
+    verdict = decide(replace(cluster(primary(f"{A}:1-8", read_only=True, boot=8), *down), state=stored))
+    assert verdict.changes == []
+    assert f"has come back without {A}:9-10" in verdict.problems[0]
+
+
+def test_replica_with_transactions_that_the_primary_has_lost_is_quarantined():
+    s = cluster(db3=replica("db3", f"{A}:1-12"))
+    assert errant.review(s).state.quarantined == []
+    assert errant.review(errant.review(s)).state.quarantined == ["db3"]
+
+
+def test_new_primary_that_cannot_be_opened_is_paged_and_can_be_replaced():
+    s = cluster(
+        primary(read_only=True),
+        snapshot={"repair_errors": {"db1": "the table is full"}},
+        operation=operation("failover", committed=True),
+        opened_boot=None,
+        closed_since=EARLIER,
+    )
+    verdict = decide(s)
+    assert (verdict.finished.state, verdict.finished.error) == (
+        "failed",
+        "db1 cannot be made writable: the table is full",
+    )
+    assert ("no_writer", "page") in [(event.kind, event.severity) for event in verdict.events]
+    assert promotion.plan_failover(replace(s, state=verdict.state), Request(by="dba")).candidate == "db2"
+
+
+def test_primary_that_is_struck_from_the_file_stays_until_it_is_replaced():
+    s = cluster()
+    struck = s.settings.model_copy(update={"servers": {name: s.settings.servers[name] for name in s.others}})
+    assert "db1" in membership.in_force(struck, s.state).servers
+    assert "db1" not in membership.in_force(struck, s.state.but(primary="db2")).servers
+
+
+def test_raising_acks_proves_nothing_about_earlier_writes():
+    s = bereaved(failing(replica("db2")), settings={"acks": 2})
+    assert "refused:ackers_missing" in decide(s).state.announced
+
+
+@pytest.mark.parametrize("protected", [True, False])
+def test_delayed_replicas_relay_log_is_dropped_only_after_a_failover_with_proof(protected):
+    s = bereaved(db3=orphan("db3", fetched=f"{A}:1-12", delay=60, acks=False), ackers=ONLY_DB2, protected=protected)
+    request, leader = Request(by="dba", accept_data_loss=True), s.status("db2")
+    s = promotion.promote(s, request, leader, errant.check_without_primary(s, "db2", leader)).storing(opened_boot=BOOT)
+    assert healing.next_change(s, "db3", s.status("db3")) == (DropRelayLog("db3") if protected else None)
+
+
+def test_diverged_server_that_was_first_seen_in_observe_mode_is_quarantined_in_auto():
+    verdict = decide(returned(state={"quarantined": []}))
+    assert (verdict.state.quarantined, verdict.changes) == (["db3"], [])
+
+
+def test_note_about_a_server_that_has_left_the_settings_is_ignored():
+    s = returned(saved_to="file")
+    gone = s.storing(errant_notes={"db9": s.state.errant_notes["db3"]}, errant={"db9": f"{C}:1"}, quarantined=["db9"])
+    assert conditions.of(gone) == {}
+
+
+def test_repair_that_keeps_failing_does_not_outlast_a_pause():
+    s = cluster(db3=replica("db3", receiver="stopped"), finishing=True, opened_at=EARLIER)
+    assert not decide(s).state.finishing
+
+
+def test_dead_acker_does_not_stand_in_for_one_that_goes_into_maintenance():
+    s = cluster(db2=failing(replica("db2")))
+    assert refusal(controls.begin_maintenance, s, Request(by="dba", to="db3"), "patch", 60) == "last_acker"

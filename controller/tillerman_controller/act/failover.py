@@ -6,6 +6,7 @@ from tillerman_controller.act import steps
 from tillerman_controller.cluster import Cluster
 from tillerman_controller.decide import candidates, errant, promotion, routing
 from tillerman_controller.decide.actions import Fence
+from tillerman_controller.decide.death import evidence_of_death
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.decide.snapshot import Track
 from tillerman_core.errors import Refused
@@ -18,7 +19,7 @@ async def run(cluster: Cluster) -> None:
     operation = steps.running(cluster)
     await steps.begin(cluster, "bar_writes", s=routing.publish(cluster.situation(), writer=None))
     if cluster.situation().primary and operation.old_primary:
-        if cluster.situation().primary_is_open:
+        if not evidence_of_death(cluster.situation()):
             await steps.begin(cluster, "fence_stalled", operation.old_primary)
         cluster.repairs.start([Fence(operation.old_primary)], row=None)
     s = cluster.situation()

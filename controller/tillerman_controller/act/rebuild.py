@@ -72,7 +72,15 @@ class Rebuild:
         await self._note(f"not saved: {fault}" if fault or not found else f"{found.gtids} in {found.saved_to}")
 
     async def _copy(self) -> None:
-        await self._until(lambda s: bool(s.status(self._name) and s.primary_is_open), "waiting for both servers")
+        def may_begin(s: Situation) -> bool:
+            status = s.status(self._name)
+            # One that is writable may have been promoted by hand.
+            return bool(status and status.read_only and s.primary and s.primary_is_open and not s.primary.read_only)
+
+        await self._until(may_begin, "waiting for a writable primary, and this server read-only")
+        s = self._cluster.situation()
+        if (status := s.status(self._name)) and s.primary:
+            healing.check_can_copy(s, self._name, status, s.primary)
         # The copy ends in a state that only a whole run puts right.
         await self._change(
             lambda state: state.but(
@@ -166,6 +174,18 @@ class Rebuild:
                 )
             state = s.state.but(rebuilds={other: one for other, one in s.state.rebuilds.items() if other != name})
             await cluster.save(state.but(locks=_inherit_locks(state, name)), [announce.outcome(ended, state)], ended)
+
+
+async def end_those_that_cannot_go_on(cluster: Cluster) -> None:
+    """The settings may have changed while the controller was stopped."""
+    for name, operation in cluster.state.rebuilds.items():
+        if name not in cluster.settings.servers or not cluster.settings.managed:
+            error = f"the settings no longer let tillerman change {name}"
+            ended = operation.ended("failed", cluster.wall_clock(), error, "mode_forbids")
+            state = cluster.state.but(
+                rebuilds={other: one for other, one in cluster.state.rebuilds.items() if other != name}
+            )
+            await cluster.save(state, [announce.outcome(ended, state)], ended)
 
 
 def _inherit_locks(state: ClusterState, name: str) -> dict[str, dict[str, str]]:

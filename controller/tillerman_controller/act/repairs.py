@@ -19,6 +19,8 @@ log = structlog.get_logger()
 
 # Rows have a lane of their own: a commit that waits must not stand in the way of `degrade`.
 _ROW_LANE = ""
+# The same row is still locked by an earlier try, which waits for its acknowledgement.
+_LOCK_WAIT_TIMEOUT = 1205
 
 
 class Repairs:
@@ -39,11 +41,16 @@ class Repairs:
         self._last_change: dict[str, tuple[AnyChange, float]] = {}
         self.barrier: Barrier | None = None
         self.locked: dict[tuple[int, str, str], bool] = {}
-        self.errors: dict[str, str] = {}
+        self._change_errors: dict[str, str] = {}
+        self._row_errors: dict[str, str] = {}
 
     @property
     def _settings(self) -> ClusterSettings:
         return self._settings_now()
+
+    @property
+    def errors(self) -> dict[str, str]:
+        return self._row_errors | self._change_errors
 
     def changing(self) -> frozenset[str]:
         tracks = self._observer.tracks
@@ -57,15 +64,16 @@ class Repairs:
 
     def forget(self, name: str) -> None:
         self._lanes.cancel(name)
-        for known in (self._changed_at, self._last_change, self.errors):
+        for known in (self._changed_at, self._last_change, self._change_errors):
             known.pop(name, None)
 
     def start(self, changes: list[AnyChange], row: CommitRow | None) -> None:
-        for name in self.errors.keys() - {change.server for change in changes} - self.changing():
-            del self.errors[name]
+        for name in self._change_errors.keys() - {change.server for change in changes} - self.changing():
+            del self._change_errors[name]
         for change in changes:
             if change.server in self._databases:
                 self._lanes.start(change.server, self._make(change))
+        self._row_errors = {name: error for name, error in self._row_errors.items() if row and name == row.server}
         if row:
             self._lanes.start(_ROW_LANE, self._commit(row))
 
@@ -80,7 +88,7 @@ class Repairs:
                     break
             except ServerError as error:
                 if error.kind == "error":
-                    self.errors[name] = str(error)
+                    self._change_errors[name] = str(error)
             await asyncio.sleep(self._settings.poll_interval)
         self._changed_at[name] = now()
         self._observer.look_again(name)
@@ -95,12 +103,12 @@ class Repairs:
         log.info("repair", cluster=self._cluster, change=change)
         try:
             await self._send(change, self._databases[name])
-            self.errors.pop(name, None)
+            self._change_errors.pop(name, None)
             self._changed_at[name] = now()
         except ServerError as error:
             log.warning("a repair failed", cluster=self._cluster, change=change, error=error)
             if error.answered:
-                self.errors[name] = str(error)
+                self._change_errors[name] = str(error)
             await self._claim(name)
         self._last_change[name] = (change, now())
         self._observer.hurry(self._settings.poll_interval)
@@ -169,9 +177,11 @@ class Repairs:
             else:
                 position = await database.write_barrier()
         except ServerError as error:
-            if error.kind == "denied":
-                self.errors[row.server] = f"{error}; grant the account all privileges on tillerman.*"
+            if error.answered and error.number != _LOCK_WAIT_TIMEOUT:
+                fix = "; grant the account all privileges on tillerman.*" if error.kind == "denied" else ""
+                self._row_errors = {row.server: f"{error}{fix}"}
             await asyncio.sleep(self._settings.poll_interval)
             return
+        self._row_errors = {}
         self.barrier = Barrier(row.round, row.epoch, now(), position, row.is_journal)
         self._observer.hurry(self._settings.poll_interval)

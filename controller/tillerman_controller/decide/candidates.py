@@ -48,7 +48,7 @@ def cannot_pass_on(s: Situation, name: str, request: Request) -> str | None:
     if not status.logs_updates:
         return "keeps no binlog of what it replicates; set log_bin and log_slave_updates"
     source = status.source
-    if source is None and status.read_only and s.primary is None:
+    if source is None and status.read_only and not s.primary_is_open:
         return None  # A former primary that has not been attached yet.
     if source is None or not s.in_replica_role(name, status):
         return f"does not replicate from {s.state.primary}"

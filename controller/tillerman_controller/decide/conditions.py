@@ -37,8 +37,11 @@ def _of_primary(s: Situation) -> Iterator[Condition]:
     elif name is None and any(s.status(server) for server in s.settings.servers):
         roots = membership.writable_roots(s)
         found = f"{' and '.join(roots)} are all writable" if roots else "no reachable server is writable"
+        found = f"{roots[0]} is writable, but has errant transactions" if len(roots) == 1 else found
         yield condition(
-            "no_primary", "warning", f"there is no primary to follow: {found}. Make exactly one server writable"
+            "no_primary",
+            "page" if s.settings.managed else "warning",
+            f"there is no primary to follow: {found}. Make exactly one server writable",
         )
     if name is None or name not in s.settings.servers or not s.settings.managed:
         return
@@ -50,6 +53,10 @@ def _of_primary(s: Situation) -> Iterator[Condition]:
     elif s.primary and not s.primary_is_open and not s.may_repair:
         message = f"{name} has restarted, and stays read-only during the pause; run `tillerman resume {s.name}`"
         yield condition("primary_read_only", "page", message, name)
+    elif cause := death.will_not_open(s):
+        yield condition(
+            "no_writer", "page", f"{cause}. If that cannot be mended, run `tillerman failover {s.name}`", name
+        )
     if s.primary and s.lossless and not protection.can_wait_for_acks(s, s.primary):
         fault = "is MariaDB, which waits for one replica only; set acks = 1"
         if not s.primary.semi_sync.installed:
@@ -118,7 +125,8 @@ def _of_replica(s: Situation, name: str) -> dict[str, str]:
 
 def _of_errant(s: Situation) -> Iterator[Condition]:
     for name, note in s.state.errant_notes.items():
-        if healing.is_silenced(s, name) or name in s.state.rebuilds or name in s.state.half_rebuilt:
+        being_replaced = name in s.state.rebuilds or name in s.state.half_rebuilt
+        if name not in s.others or healing.is_silenced(s, name) or being_replaced:
             continue
         if name in s.state.quarantined:
             message = (

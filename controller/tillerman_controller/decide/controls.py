@@ -9,7 +9,7 @@ from tillerman_controller.state import AddedServer, ClusterState, Event, Hold, M
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus
-from tillerman_core.settings.controller import MAX_SERVERS
+from tillerman_core.settings.controller import MAX_SERVERS, ServerSettings
 
 Outcome = tuple[Situation, Event]
 
@@ -80,13 +80,17 @@ def remove_server(s: Situation, request: Request) -> Outcome:
     return _send_away(s, request, entry), _notice("removing", f"{request.by} is removing {request.to}", request.to)
 
 
-def check_new_server(s: Situation, name: str, entry: AddedServer) -> None:
-    """What can be told without asking it."""
+def check_new_server(s: Situation, name: str, entry: AddedServer, listed: ServerSettings | None) -> None:
+    """What can be told without asking it. `listed` is the settings file's entry of that name."""
     promotion.check_may_operate(s)
+    stated = entry.model_dump(exclude_defaults=True) | {"port": entry.port}
+    if listed and any(getattr(listed, key) != value for key, value in stated.items()):
+        message = f"the settings file lists {name} otherwise, at {listed.address}, and its entry counts"
+        raise Refused("server_exists", f"{message}; choose another name, or edit the file")
     for other, server in s.settings.servers.items():
         if other == name or (server.host, server.port) == (entry.host, entry.port):
             raise Refused("server_exists", f"{s.name} has that server already, as {other} at {server.address}")
-    if not ((entry.replication_user or s.settings.replication_user) and s.settings.replication_password):
+    if not listed and not ((entry.replication_user or s.settings.replication_user) and s.settings.replication_password):
         message = f"an added server needs a replication_user, and the replication_password of [clusters.{s.name}]"
         raise Refused("no_replication_account", f"{message}; set those, or add it to the settings file")
     if len(s.settings.servers) >= MAX_SERVERS:

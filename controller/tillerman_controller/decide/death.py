@@ -1,6 +1,7 @@
 """Whether the primary is dead."""
 
 from tillerman_controller.decide.situation import Situation
+from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import Source
 
 
@@ -26,7 +27,7 @@ def grounds_for_failover(s: Situation) -> str | None:
     if evidence := evidence_of_death(s):
         return evidence
     name = s.state.primary
-    if cause := stall(s):
+    if cause := stall(s) or will_not_open(s):
         return cause
     if name is None or not s.is_down(name) or _somebody_hears_it(s):
         return None
@@ -43,12 +44,27 @@ def stall(s: Situation) -> str | None:
     return f"{s.state.primary} is stalled: its commits wait for {track.status.commits_wait_for}"
 
 
+def will_not_open(s: Situation) -> str | None:
+    """The primary answers, and repair has tried for longer than it takes even without ackers."""
+    patience = s.settings.degrade_after + 3 * s.settings.failure_timeout
+    if s.state.closed_since is None or s.primary is None or s.seconds_since(s.state.closed_since) < patience:
+        return None
+    waits = "no replica acknowledges its commits" if s.primary.semi_sync.waiting_commits else "see the controller's log"
+    return f"{s.state.primary} cannot be made writable: {s.snapshot.repair_errors.get(s.state.primary or '', waits)}"
+
+
 def _lost_transactions(s: Situation) -> str | None:
     """A restarted primary may resume only if it holds all that the replicas received."""
     primary, name = s.primary, s.state.primary
     if primary is None or name is None or not primary.read_only or s.primary_is_open:
         return None
-    sample = s.snapshot.servers[name].last
+    sample, record = s.snapshot.servers[name].last, s.state.primary_record
+    if (
+        record
+        and s.state.opened_boot
+        and (lost := GtidSet.parse(record.gtids) - (primary.executed | primary.in_flight))
+    ):
+        return f"{name} has come back without {lost}, which it had before"
     for replica, status in s.replicas():
         track = s.snapshot.servers[replica]
         earlier = [one for one in (track.last, track.previous) if one and sample and one.answered_at <= sample.asked_at]

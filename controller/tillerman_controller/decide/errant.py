@@ -59,8 +59,7 @@ def review(s: Situation) -> Situation:
     if promoted_by_hand(s):
         return s  # What the stored primary lacks may be the new history.
     primary = s.primary if s.primary_is_open else None
-    if primary:
-        s = _keep_record_current(s, primary)
+    s = _keep_record_current(s, primary) if primary else _record_last_seen(s)
     verdicts = {}
     quarantined, missed = list(s.state.quarantined), dict(s.state.missed)
     for name in s.others:
@@ -82,7 +81,7 @@ def review(s: Situation) -> Situation:
             found |= (s.errant(name) & held).without_origins([status.origin])
         left_behind = _left_behind(status, missed.pop(name)) if name in missed else EMPTY
         verdicts[name] = found | left_behind
-        diverged = left_behind or (not follows and _has_diverged(s, name, status, found))
+        diverged = left_behind or (_primary_lost(s, name, found) if follows else _has_diverged(s, name, status, found))
         if diverged and s.settings.managed and name not in quarantined:
             quarantined.append(name)
     missed = {name: record for name, record in missed.items() if name in s.others}
@@ -97,8 +96,24 @@ def _left_behind(status: ServerStatus, kept: PrimaryRecord) -> GtidSet:
 
 def _has_diverged(s: Situation, name: str, status: ServerStatus, errant: GtidSet) -> bool:
     """A replica's own slips are no bar to replicating. A history that the cluster has left behind is."""
-    new = errant - s.errant(name)
-    return bool(new.without_origins([status.origin]) if s.source_of(status) else new)
+    if s.source_of(status) is None:
+        return not errant <= GtidSet.parse(s.state.silenced_errant)
+    return bool((errant - s.errant(name)).without_origins([status.origin]))
+
+
+def _primary_lost(s: Situation, name: str, errant: GtidSet) -> bool:
+    """For the second look running, the replica has transactions that the primary wrote and has no more."""
+    lasting = errant & s.errant(name)
+    return s.primary is not None and lasting != lasting.without_origins([s.primary.origin])
+
+
+def _record_last_seen(s: Situation) -> Situation:
+    """What the primary had when it went, for whatever comes back to be measured against."""
+    track, record = s.snapshot.servers[s.state.primary or ""], s.state.primary_record
+    for sample in (track.last, track.previous):
+        if record and sample and sample.status.boot == s.state.opened_boot:
+            return s.storing(primary_record=record.but(gtids=str(sample.status.executed)))
+    return s
 
 
 def read_before_primary(s: Situation, server: str) -> ServerStatus | None:

@@ -80,7 +80,8 @@ def next_change(s: Situation, name: str, status: ServerStatus) -> AnyChange | No
     errant, found = s.errant(name), finding(s, name)
     if not s.primary_is_open or s.state.operation or s.state.primary is None or s.is_away(name) or not errant:
         return None
-    if status.source and status.source.delay and not errant & status.executed:
+    is_delayed = status.source is not None and status.source.delay > 0
+    if is_delayed and name in s.state.ahead_unacknowledged and not errant & status.executed:
         return DropRelayLog(name)
     return Heal(name, s.state.primary, errant) if found and _heals_by_itself(s, name, status, found) else None
 
@@ -173,7 +174,8 @@ def check_can_copy(s: Situation, name: str, status: ServerStatus, primary: Serve
 
 def check_can_spare(s: Situation, name: str, request: Request) -> None:
     """Refuse to take away an acker that the cluster's protection rests on."""
-    if name not in s.state.ackers or s.state.degraded or protection.ackers_without(s, name) >= s.settings.acks:
+    others = protection.staying(s) & set(protection.connected_ackers(s)) - {name}
+    if name not in protection.staying(s) or s.state.degraded or len(others) >= s.settings.acks:
         return
     if s.settings.without_ackers == "block":
         raise Refused("last_acker", f"without {name} no commit could be acknowledged, and without_ackers is block")

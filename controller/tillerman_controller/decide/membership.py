@@ -10,6 +10,10 @@ def in_force(from_file: ClusterSettings, state: ClusterState) -> ClusterSettings
     """The file's settings with the servers that were added or removed at run time. The file's entry wins."""
     added = {name: ServerSettings(**dict(entry)) for name, entry in state.added.items()}
     servers = from_file.servers | {name: one for name, one in added.items() if name not in from_file.servers}
+    # A primary that is struck from the file is still replaced in the proper way.
+    known = state.route.servers.get(state.primary or "") if state.route and from_file.managed else None
+    if known and not any((one.host, one.port) == (known.host, known.port) for one in servers.values()):
+        servers.setdefault(state.primary or "", ServerSettings(host=known.host, port=known.port, priority="never"))
     return from_file.model_copy(update={"servers": {n: one for n, one in servers.items() if n not in state.removed}})
 
 
@@ -68,6 +72,8 @@ def find_primary(s: Situation) -> Situation:
     roots = writable_roots(s)
     if len(roots) != 1 or roots[0] == s.state.primary:
         return s
+    if s.settings.managed and s.errant(roots[0]) and journal <= s.state.epoch:
+        return s
     of_the_old_primary = (
         "primary_record",
         "opened_boot",
@@ -102,9 +108,11 @@ def note_identities(s: Situation) -> Situation:
     }
     s = s.storing(server_ids=ids, unfenced=unfenced)
     primary = s.settled(s.state.primary)
-    if primary is None or primary.read_only:
-        return s
-    return s.storing(opened_boot=primary.boot, revoked=False, cancelled_by=None)
+    if primary and not primary.read_only:
+        opened_at = s.state.opened_at if s.primary_is_open else s.snapshot.wall
+        s = s.storing(opened_boot=primary.boot, opened_at=opened_at, revoked=False, cancelled_by=None)
+    being_opened = s.primary is not None and not s.primary_is_open and s.may_repair and not promoted_by_hand(s)
+    return s.storing(closed_since=(s.state.closed_since or s.snapshot.wall) if being_opened else None)
 
 
 def note_vip_holders(s: Situation) -> Situation:

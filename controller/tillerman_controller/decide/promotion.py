@@ -106,7 +106,7 @@ def doubt_about_data(s: Situation) -> tuple[str, str] | None:
     if not s.state.protected:
         why = "semi-sync is off for want of ackers" if s.state.degraded else "no barrier has passed yet"
         return "unprotected", f"the cluster is unprotected ({why})"
-    needed = len(s.state.ackers) - s.settings.acks + 1
+    needed = len(s.state.ackers) - s.state.protected_acks + 1
     missing = [name for name in s.state.ackers if not protection.is_proven(s, name)]
     if len(s.state.ackers) - len(missing) >= needed:
         return None
@@ -195,8 +195,7 @@ def plan_adoption(s: Situation, request: Request) -> Plan:
         raise Refused(
             "primary_alive", f"the primary, {s.state.primary}, may still take writes; make it read-only first"
         )
-    if name in s.state.half_rebuilt:
-        raise Refused("target_not_eligible", f"a rebuild of {name} has not finished")
+    _check_is_not_being_rebuilt(s, name)
     verdict = check_adopted(s, name, status)
     if not candidates.accepts(request, name, verdict.errant):
         raise candidates.errant_refusal(errant.with_verdicts(s, {name: verdict.errant}), name)
@@ -235,13 +234,15 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
         raise Refused("errant_check_stale", f"{name} has changed since its errant check")
     if not candidates.accepts(request, name, verdict.errant):
         raise candidates.errant_refusal(errant.with_verdicts(s, {name: verdict.errant}), name)
+    _check_is_not_being_rebuilt(s, name)
     _check_all_is_applied(s, request, status)
-    before = s.state
+    before, is_proven = s.state, s.lossless and status.read_only and doubt_about_data(s) is None
     s = s.storing(
         epoch=before.epoch + 1,
         primary=name,
         primary_record=PrimaryRecord(origins=[status.origin], gtids=str(status.executed)),
         opened_boot=None,
+        closed_since=None,
         revoked=False,
         cancelled_by=None,
         protected=False,
@@ -251,6 +252,9 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
         unfenced=before.unfenced | {before.primary: before.opened_boot},
     )
     s = _quarantine_those_ahead(errant.with_verdicts(s, {}), status)
+    newly_ahead = [other for other in s.state.quarantined if other not in before.quarantined and is_proven]
+    still_ahead = [other for other in before.ahead_unacknowledged if other in before.quarantined and is_proven]
+    s = s.storing(ahead_unacknowledged=still_ahead + newly_ahead)
     wanted = protection.wanted_ackers(s)
     too_few = len(wanted) < s.settings.acks and s.settings.without_ackers == "degrade"
     # One that cannot be asked may still have semi-sync on, and point at this server from an earlier epoch.
@@ -258,6 +262,11 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
     ackers = (wanted | unsure | before.ackers.keys()) - {name} if s.lossless else set()
     degraded = too_few or not s.lossless or not protection.can_wait_for_acks(s, status)
     return protection.new_round(s, ackers={other: Acker() for other in sorted(ackers)}, degraded=degraded)
+
+
+def _check_is_not_being_rebuilt(s: Situation, name: str) -> None:
+    if name in s.state.rebuilds or name in s.state.half_rebuilt:
+        raise Refused("target_not_eligible", f"a rebuild of {name} has not finished")
 
 
 def _check_all_is_applied(s: Situation, request: Request, status: ServerStatus) -> None:

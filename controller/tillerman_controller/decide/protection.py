@@ -167,7 +167,7 @@ def _review_degrade(s: Situation, primary: ServerStatus) -> Situation:
         enough = len(ready) >= s.settings.acks
         return new_round(s, degraded=False) if can_wait_for_acks(s, primary) and (enough or blocks) else s
     waited_out = commits_have_waited(s) >= s.settings.degrade_after
-    sent_away = any(map(s.is_away, s.state.ackers)) and ackers_without(s, None) < s.settings.acks
+    sent_away = any(map(s.is_away, s.state.ackers)) and len(staying(s)) < s.settings.acks
     if s.settings.without_ackers == "degrade" and (waited_out or sent_away):
         return new_round(s, degraded=True, protected=False)
     return s
@@ -177,10 +177,8 @@ def can_wait_for_acks(s: Situation, primary: ServerStatus) -> bool:
     return primary.semi_sync.installed and (primary.flavor == "mysql" or s.settings.acks == 1)
 
 
-def ackers_without(s: Situation, server: str | None) -> int:
-    """How many members would stay, without `server` and those that are away."""
-    staying = [name for name, acker in s.state.ackers.items() if acker.standing != "leaving"]
-    return sum(name != server and not s.is_away(name) for name in staying)
+def staying(s: Situation) -> set[str]:
+    return {name for name, acker in s.state.ackers.items() if acker.standing != "leaving" and not s.is_away(name)}
 
 
 def commits_have_waited(s: Situation) -> float:
@@ -224,10 +222,10 @@ def _pass_barrier(s: Situation, primary: ServerStatus, barrier: Barrier) -> Situ
     if len(holders) < s.settings.acks:
         return s
     ackers = s.state.ackers | {name: Acker(standing="proven", boot=one.boot) for name, one in holders.items()}
-    staying = {name: acker for name, acker in ackers.items() if acker.standing != "leaving"}
-    if _has_strangers(s, primary, staying):
+    kept = {name: acker for name, acker in ackers.items() if acker.standing != "leaving"}
+    if _has_strangers(s, primary, kept):
         return s.storing(ackers=ackers)
-    return s.storing(ackers=staying, protected=True)
+    return s.storing(ackers=kept, protected=True, protected_acks=s.settings.acks)
 
 
 def row_to_commit(s: Situation) -> CommitRow | None:
@@ -244,7 +242,9 @@ def row_to_commit(s: Situation) -> CommitRow | None:
     if s.state.journal_epoch < s.state.epoch:
         return replace(row, is_journal=True) if not (primary.read_only and s.primary_is_open) else None
     unsettled = any(acker.standing != "proven" for acker in s.state.ackers.values())
-    wanted = (unsettled or not s.state.protected) and not _has_strangers(s, primary, s.state.ackers)
+    wanted = (unsettled or not s.state.protected or s.state.protected_acks != s.settings.acks) and not _has_strangers(
+        s, primary, s.state.ackers
+    )
     return row if can_pass and wanted and not primary.read_only and current_barrier(s) is None else None
 
 

@@ -18,7 +18,7 @@ from tillerman_controller.decide import (
 )
 from tillerman_controller.decide.actions import AnyChange, CommitRow, Inspect
 from tillerman_controller.decide.conditions import Condition, condition
-from tillerman_controller.decide.death import evidence_of_death, grounds_for_failover
+from tillerman_controller.decide.death import evidence_of_death, grounds_for_failover, will_not_open
 from tillerman_controller.decide.promotion import Plan
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState, Event, Operation
@@ -129,6 +129,8 @@ def _follow_operation(s: Situation) -> tuple[Situation, Operation | None]:
         return s, None
     if evidence := evidence_of_death(s) if s.primary else grounds_for_failover(s):
         return s.storing(operation=None), operation.ended("failed", s.snapshot.wall, evidence, "primary_died")
+    if cause := will_not_open(s):
+        return s.storing(operation=None), operation.ended("failed", s.snapshot.wall, cause, "primary_closed")
     if route.writer != s.state.primary or route.epoch != s.state.epoch:
         return s, None
     if operation.steps[-1].name != "route":
