@@ -46,6 +46,7 @@ class Faults:
             (3, self.cut, replica.name, ["ctl"]),
             (4, self.cut, replica.name, [primary.name]),
             (1, self.cut, replica.name, everyone),
+            (4, self.slow_down, replica),
             (2, self.block_applier, replica),
             (2, self.plant_errant, replica),
             (2, self.kill_controller),
@@ -61,7 +62,7 @@ class Faults:
         world.tell(f"{fault.__name__} {arguments}")
         fault(*arguments)
 
-    def on_step(self, _operation):
+    def on_step(self):
         """Each step of an operation is a moment for bad luck."""
         luck = 1 if self.over else self.dice.random()
         if luck < 0.08:
@@ -72,6 +73,16 @@ class Faults:
         elif luck < 0.24:
             self.world.tell("mend every link")
             self.world.cuts.clear()
+
+    def on_new_proof(self):
+        """If the controller has just believed something too soon, now is when it shows."""
+        if not self.over and self.dice.random() < 0.2:
+            self.world.tell("crash the primary")
+            self.crash(self.world.primary)
+
+    def slow_down(self, server):
+        server.slow = True
+        self.world.later(FAILURE_TIMEOUT * 8, partial(setattr, server, "slow", False))
 
     def crash(self, server):
         server.crash()
@@ -170,7 +181,7 @@ async def play(world):
     faults = Faults(world)
     world.start_controller()
     await until(world, lambda: what_is_not_whole(world))
-    world.on_step = faults.on_step
+    world.on_step, world.on_new_proof = faults.on_step, faults.on_new_proof
     for _ in range(world.dice.randint(2, 6)):
         faults.strike()
         await asyncio.sleep(FAILURE_TIMEOUT * world.dice.choice((0, 0.1, 0.3, 1, 2, 4)) * world.dice.random() * 2)
@@ -189,7 +200,8 @@ async def play(world):
 
     def is_calm():
         return not (
-            world.cuts or any(not one.running or one.blocked or one.disk_full for one in world.servers.values())
+            world.cuts
+            or any(not one.running or one.blocked or one.slow or one.disk_full for one in world.servers.values())
         )
 
     await until(world, lambda: what_is_not_whole(world) or (not is_calm() and "a fault lasts"), mend_errant_replicas)

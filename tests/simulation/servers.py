@@ -63,6 +63,8 @@ class Server:
         self.origin = f"{number:08}-0000-0000-0000-000000000000" if flavor == "mysql" else str(number)
         self.binlog, self.logged, self.purged, self.position = [], EMPTY, EMPTY, EMPTY
         self.rows, self.journal_epoch, self.locked = set(), 0, set()
+        # It stays connected, and receives hardly anything.
+        self.slow = False
         self.channel = None
         self.up, self.boot, self.blocked = False, 0, False
         self.start()
@@ -252,7 +254,7 @@ class Server:
         if link.on_its_way > link.acknowledged:
             link.acknowledged = link.on_its_way
             source.count_acks()
-        if link.sent < len(source.binlog) and chance() < 0.7:
+        if link.sent < len(source.binlog) and chance() < (0.01 if self.slow else 0.7):
             for transaction in source.binlog[link.sent :]:
                 if self.flavor == "mariadb":
                     channel.fetched = transaction.gtid

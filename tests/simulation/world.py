@@ -78,7 +78,7 @@ class World:
 
         self.stored, self.version = ClusterState(), 0
         self.cluster = self.controller = None
-        self.on_step = lambda operation: None
+        self.on_step = self.on_new_proof = lambda: None
         self.agent = ClusterAgent("main", AgentClusterSettings(user="agent", password=""), lambda: None)
         self.proxy = Proxy(self)
         self.tasks = set()
@@ -165,10 +165,12 @@ class World:
             self._check_promotion(self.servers[before.primary], self.servers[state.primary])
         if state.route != before.route:
             self._push(state.route)
+        if state.protected and (state.ackers != before.ackers or not before.protected):
+            self.on_new_proof()
         operation = state.operation
         if operation and not (before.operation and len(before.operation.steps) == len(operation.steps)):
             self.tell(f"  {operation.kind} to {operation.target}: {operation.steps[-1].name}")
-            self.on_step(operation)
+            self.on_step()
 
     # The promises
 

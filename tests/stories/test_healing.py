@@ -241,7 +241,7 @@ def test_server_that_may_be_in_use_or_has_other_data_is_not_added_unasked(any_la
     assert refusal(post(lab, "servers", **body)) == "errant_transactions"
     access.sql(lab, "db3", "SET GLOBAL read_only = 0")
     assert refusal(post(lab, "servers", **body, rebuild=True)) == "server_writable"
-    assert refusal(post(lab, "servers", **body | {"port": 3307})) == "server_unreachable"
+    assert refusal(post(lab, "servers", **body | {"name": "db4", "port": 3307})) == "server_unreachable"
     assert post(lab, "servers", **body | {"host": "db3; shutdown"}).status_code == 422
     assert [one["name"] for one in access.status(lab)["servers"]] == ["db1", "db2"]
 

@@ -78,7 +78,7 @@ def _is_at_rest(s: Situation, name: str, status: ServerStatus) -> bool:
 def next_change(s: Situation, name: str, status: ServerStatus) -> AnyChange | None:
     """For a quarantined server that is fenced and receives nothing."""
     errant, found = s.errant(name), finding(s, name)
-    if not s.primary_is_open or s.state.operation or s.state.primary is None or s.is_away(name) or not errant:
+    if not s.primary_is_open or s.state.operation or s.state.primary is None or not s.may_heal(name) or not errant:
         return None
     is_delayed = status.source is not None and status.source.delay > 0
     if is_delayed and name in s.state.ahead_unacknowledged and not errant & status.executed:
@@ -190,7 +190,7 @@ def next_rebuild(s: Situation, request: Request) -> tuple[str, str] | None:
         return None
     for name in s.others:
         failed_at, found = s.state.rebuild_failed_at.get(name), finding(s, name)
-        if s.is_away(name) or (
+        if not s.may_heal(name) or (
             failed_at and s.seconds_since(failed_at) < _REBUILD_AGAIN_AFTER * s.settings.failure_timeout
         ):
             continue

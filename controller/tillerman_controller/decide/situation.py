@@ -43,6 +43,10 @@ class Situation:
         """Out of service on purpose: no reader, no acker, no candidate."""
         return server in self.state.maintenance or server in self.state.rebuilds
 
+    def may_heal(self, server: str) -> bool:
+        maintenance = self.state.maintenance.get(server)
+        return server not in self.state.rebuilds and (maintenance is None or maintenance.phase == "returning")
+
     def is_left_alone(self, server: str) -> bool:
         """Someone else is at work on it."""
         maintenance, rebuild = self.state.maintenance.get(server), self.state.rebuilds.get(server)
