@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from tests.simulation.servers import Server
-from tests.simulation.wire import Wire
+from tests.simulation.wire import STEP, Wire
 from tillerman_agent import servers as agent_servers
 from tillerman_agent.cluster import ClusterAgent
 from tillerman_controller.cluster import Cluster, Surroundings
@@ -277,6 +277,7 @@ class Store:
 
     async def save(self, cluster, state, version, at, events, operations):
         world = self.world
+        await asyncio.sleep(STEP)
         if world.controller is self.owner:
             assert version == world.version
             before, world.stored, world.version = world.stored, state, version + 1

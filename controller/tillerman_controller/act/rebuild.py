@@ -129,7 +129,14 @@ class Rebuild:
                 await asyncio.sleep(cluster.settings.poll_interval)
         # Twice, so that no answer from before the copy is left to be judged.
         for _ in range(2):
-            await cluster.observer.refresh([name])
+            await self._until(lambda s: s.primary_is_open, "waiting for a primary to compare the copy with")
+            await cluster.look_afresh()
+        s = cluster.situation()
+        status = s.status(name)
+        if status and s.primary and (extra := errant.against_live_primary(status.received, s.primary)):
+            raise Refused(
+                "copy_diverged", f"the copy has {extra}, which {s.state.primary} lacks; was it replaced meanwhile?"
+            )
 
     async def _until(self, holds: Callable[[Situation], bool], waiting: str) -> None:
         while not holds(self._cluster.situation()):
