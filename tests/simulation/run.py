@@ -37,6 +37,7 @@ class Faults:
             (6, self.crash, primary),
             (3, self.freeze, primary),
             (5, self.cut, primary.name, everyone),
+            (4, self.flap, primary.name, replicas),
             (1, self.cut, primary.name, ["ctl"]),
             (2, self.cut, primary.name, replicas),
             (1, self.fill_disk, primary),
@@ -70,7 +71,7 @@ class Faults:
             self.kill_controller()
         elif luck < 0.16:
             self.strike()
-        elif luck < 0.24:
+        elif luck < (0.6 if self.world.stored.operation.steps[-1].name == "revoke" else 0.24):
             self.world.tell("mend every link")
             self.world.cuts.clear()
 
@@ -96,6 +97,16 @@ class Faults:
         pairs = {frozenset((name, other)) for other in others if other != name}
         self.world.cuts |= pairs
         self.for_a_while(partial(self.world.cuts.difference_update, pairs))
+
+    def flap(self, name, replicas):
+        """The primary is back for its replicas just as the controller gives up on it."""
+        pairs = {frozenset((name, other)) for other in ["ctl", "proxy", *replicas]}
+        self.world.cuts |= pairs
+        mended = {frozenset((name, other)) for other in replicas}
+        self.world.later(
+            FAILURE_TIMEOUT * self.dice.uniform(1.05, 1.3), partial(self.world.cuts.difference_update, mended)
+        )
+        self.world.later(FAILURE_TIMEOUT * 3, partial(self.world.cuts.difference_update, pairs))
 
     def block_applier(self, server):
         server.blocked = True

@@ -37,8 +37,8 @@ def test_first_reading_shows_no_advance():
     assert (first.advanced_at, second.advanced_at) == ({}, {1: 2})
 
 
-def routing(db2, db3, was=("db2", "db3"), stale=False, settling=False, limits=None, **live):
-    route = ROUTE.model_copy(update={"limits": ROUTE.limits.model_copy(update=limits)})
+def routing(db2, db3, was=("db2", "db3"), stale=False, settling=False, limits=None, writer="db1", **live):
+    route = ROUTE.model_copy(update={"writer": writer, "limits": ROUTE.limits.model_copy(update=limits)})
     evidence = Evidence(100, "db1", {"db2": db2, "db3": db3}, stale, settling, LiveRouting(**live))
     return choose(route, evidence, Choice(fit_since=dict.fromkeys(was, 50))).routing
 
@@ -55,6 +55,7 @@ def routing(db2, db3, was=("db2", "db3"), stale=False, settling=False, limits=No
         (routing(9, 5, limits={"min_readers": 2}), ["db2", "db3"]),
         (routing(61, 70), ["db1"]),
         (routing(61, 70, limits={"read_from_primary": "never"}), []),
+        (routing(61, 70, writer=None), []),
         (routing(None, None, stale=True), ["db2", "db3"]),
         (routing(0, None), ["db2"]),
         (routing(None, 9000, settling=True), ["db2", "db3"]),

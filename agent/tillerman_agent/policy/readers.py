@@ -52,10 +52,15 @@ def choose(route: Route, evidence: Evidence, before: Choice) -> Choice:
                 "mysql-monitor_replication_lag_use_percona_heartbeat at a view of the newest beat, in local time"
             )
     if evidence.primary in route.servers and evidence.primary not in readers:
-        fall_back = not fit and route.limits.read_from_primary == "fallback"
+        # With no writer, the last one may have been replaced, and hold rows that the cluster has left behind.
+        fall_back = not fit and route.limits.read_from_primary == "fallback" and route.writer is not None
         readers[evidence.primary] = Reader(draining=not fall_back)
     if not fit and len(route.servers) > 1 and not evidence.settling:
-        where = "go to the primary" if route.limits.read_from_primary == "fallback" else "have nowhere to go"
+        where = (
+            "go to the primary"
+            if route.limits.read_from_primary == "fallback" and route.writer
+            else "have nowhere to go"
+        )
         problems["no_fit_reader"] = f"no replica is fit for reads, so they {where}"
     return Choice(Routing(route.writer, route.hold, readers), fit_since, problems)
 

@@ -75,7 +75,7 @@ class Rebuild:
         def may_begin(s: Situation) -> bool:
             status = s.status(self._name)
             # One that is writable may have been promoted by hand.
-            return bool(status and status.read_only and s.primary and s.primary_is_open and not s.primary.read_only)
+            return bool(status and status.read_only and s.primary_can_be_copied)
 
         await self._until(may_begin, "waiting for a writable primary, and this server read-only")
         s = self._cluster.situation()
@@ -129,7 +129,7 @@ class Rebuild:
                 await asyncio.sleep(cluster.settings.poll_interval)
         # Twice, so that no answer from before the copy is left to be judged.
         for _ in range(2):
-            await self._until(lambda s: s.primary_is_open, "waiting for a primary to compare the copy with")
+            await self._until(lambda s: s.primary_can_be_copied, "waiting for a primary to compare the copy with")
             await cluster.look_afresh()
         s = cluster.situation()
         status = s.status(name)

@@ -49,7 +49,7 @@ def will_not_open(s: Situation) -> str | None:
     patience = s.settings.degrade_after + 3 * s.settings.failure_timeout
     if s.state.closed_since is None or s.primary is None or s.seconds_since(s.state.closed_since) < patience:
         return None
-    waits = "no replica acknowledges its commits" if s.primary.semi_sync.waiting_commits else "see the controller's log"
+    waits = "no replica acknowledges its commits" if s.primary.semi_sync.source_on else "see the controller's log"
     return f"{s.state.primary} cannot be made writable: {s.snapshot.repair_errors.get(s.state.primary or '', waits)}"
 
 

@@ -22,7 +22,10 @@ def review(s: Situation) -> Situation:
     for name, gtids in s.state.errant.items():
         note = s.state.errant_notes.get(name) or ErrantNote(gtids=gtids, since=wall, changed_at=wall)
         if note.gtids != gtids:
-            note = note.but(gtids=gtids, changed_at=wall, finding=None)
+            # What it got from a former primary is not written on it, and comes to an end by itself.
+            new, status = s.errant(name) - GtidSet.parse(note.gtids), s.status(name)
+            grew = status is not None and new != new.without_origins([status.origin])
+            note = ErrantNote(gtids=gtids, since=note.since if grew else wall, changed_at=wall)
         found = s.snapshot.findings.get(name)
         notes[name] = note.but(finding=found) if found and found.gtids == gtids else note
     silenced = GtidSet.parse(s.state.silenced_errant)
@@ -153,7 +156,7 @@ def check_rebuild(s: Situation, name: str, request: Request) -> None:
         raise Refused("server_is_primary", f"{name} is the primary; switch over first")
     if rebuild := s.state.rebuilds.get(name):
         raise Refused("rebuild_in_progress", f"{name} is being rebuilt; see operation {rebuild.id}")
-    if primary is None or not s.primary_is_open or primary.read_only or s.source_of(primary):
+    if primary is None or not s.primary_can_be_copied:
         raise Refused("primary_unavailable", "a rebuild needs a working primary to copy from")
     if status is None:
         raise Refused("server_unreachable", f"{name} does not answer; start it first")
@@ -197,7 +200,9 @@ def next_rebuild(s: Situation, request: Request) -> tuple[str, str] | None:
         reason = why_it_needs_a_rebuild(s, name)
         if s.errant(name) and name not in s.state.half_rebuilt:
             # Nothing that only this server has is erased unasked, unless it is safe in a file.
-            is_safe = found and found.saved_to and not found.incomplete and not will_heal(s, name)
+            is_safe = (
+                found and found.saved_to and not found.incomplete and not (will_heal(s, name) and s.primary_is_open)
+            )
             reason = f"it has {s.errant(name)}, which {s.state.primary} lacks" if is_safe else None
         if reason and s.settled(name):
             try:

@@ -240,6 +240,8 @@ def row_to_commit(s: Situation) -> CommitRow | None:
     if can_pass and commits_have_waited(s) >= _NUDGE_AFTER_POLLS * s.settings.poll_interval:
         return row
     if s.state.journal_epoch < s.state.epoch:
+        if s.settings.without_ackers == "block" and not (s.state.degraded or can_pass):
+            return None  # It would only wait, and hold up a clone.
         return replace(row, is_journal=True) if not (primary.read_only and s.primary_is_open) else None
     unsettled = any(acker.standing != "proven" for acker in s.state.ackers.values())
     wanted = (unsettled or not s.state.protected or s.state.protected_acks != s.settings.acks) and not _has_strangers(

@@ -87,6 +87,14 @@ class Situation:
         """The primary answers, and this very process has been seen to take writes."""
         return self.primary is not None and self.primary.boot == self.state.opened_boot
 
+    @property
+    def primary_can_be_copied(self) -> bool:
+        """Under `block`, a new primary cannot open before a replica has been rebuilt from it."""
+        if self.primary is None or self.source_of(self.primary):
+            return False
+        awaits_ackers = self.settings.without_ackers == "block" and self.state.journal_epoch < self.state.epoch
+        return (self.primary_is_open and not self.primary.read_only) or awaits_ackers
+
     @cached_property
     def others(self) -> list[str]:
         return [name for name in self.settings.servers if name != self.state.primary]
