@@ -48,6 +48,7 @@ class Faults:
             (4, self.cut, replica.name, [primary.name]),
             (1, self.cut, replica.name, everyone),
             (4, self.slow_down, replica),
+            (5, self.lose_the_only_holder, replica),
             (2, self.block_applier, replica),
             (2, self.plant_errant, replica),
             (2, self.kill_controller),
@@ -84,6 +85,18 @@ class Faults:
     def slow_down(self, server):
         server.slow = True
         self.world.later(FAILURE_TIMEOUT * 8, partial(setattr, server, "slow", False))
+
+    def lose_the_only_holder(self, holder):
+        for server in self.world.servers.values():
+            if server not in (holder, self.world.primary):
+                self.slow_down(server)
+        self.block_applier(holder)
+        ways = [
+            partial(self.maintain, holder.name),
+            partial(self.crash, holder),
+            partial(self.cut, holder.name, ["ctl"]),
+        ]
+        self.world.later(FAILURE_TIMEOUT / 2, self.dice.choice(ways))
 
     def crash(self, server):
         server.crash()
