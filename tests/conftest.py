@@ -36,7 +36,11 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "database" in metafunc.fixturenames:
-        cases = [pytest.param(value, id=name) for name, value in metafunc.config.stash[DATABASES].items()]
+        on_mysql = [pytest.mark.long] if metafunc.definition.get_closest_marker("long_on_mysql") else []
+        cases = [
+            pytest.param(value, id=name, marks=[] if name == "mariadb" else on_mysql)
+            for name, value in metafunc.config.stash[DATABASES].items()
+        ]
         if len(cases) == 1:
             cases.append(NO_MYSQL)
         metafunc.parametrize("database", cases)

@@ -33,6 +33,7 @@ from tillerman_lab.client import CheckingClient
 from tillerman_lab.processes import wait_for
 
 
+@pytest.mark.long_on_mysql
 def test_winner_applies_its_whole_backlog_with_progress_shown(lab):
     with CheckingClient(lab) as client:
         with faults.lagging(lab, "db2"), faults.lagging(lab, "db3"):
@@ -49,6 +50,7 @@ def test_winner_applies_its_whole_backlog_with_progress_shown(lab):
     wait_until_equal(lab, ["db2", "db3"])
 
 
+@pytest.mark.long_on_mysql
 def test_replica_that_stopped_long_ago_is_not_promoted(lab):
     access.sql(lab, "db3", "STOP REPLICA")
     until(lab, lambda now: ackers(now) == ["db2"])

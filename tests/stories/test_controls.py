@@ -1,5 +1,7 @@
 """What a person can do: cancel, pause, clear the cooldown, adopt."""
 
+import pytest
+
 from tests.support import (
     INSERT,
     assert_nothing_lost,
@@ -28,6 +30,7 @@ from tillerman_lab.client import CheckingClient
 from tillerman_lab.processes import wait_for
 
 
+@pytest.mark.long_on_mysql
 def test_cancelled_failover_stays_cancelled_and_the_old_primary_resumes(lab):
     with CheckingClient(lab) as client:
         with faults.lagging(lab, "db2"), faults.lagging(lab, "db3"):
@@ -130,6 +133,7 @@ def test_promotion_made_by_hand_is_paged_not_fenced_and_adopted(lab):
     assert events(lab, "quarantined") == []
 
 
+@pytest.mark.long_on_mysql
 def test_adopt_runs_the_errant_check_and_names_what_would_be_lost(lab):
     write_on_replica(lab, "db3", "FLUSH PRIVILEGES")
     gtid = until(lab, lambda now: server(now, "db3")["errant"] and not server(now, "db3")["acker"])["servers"][2][

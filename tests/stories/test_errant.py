@@ -68,6 +68,7 @@ def test_errant_replica_is_refused_and_passed_over(routed_lab):
     wait_until_equal(lab, ["db2", "db3"])
 
 
+@pytest.mark.long_on_mysql
 def test_errant_target_is_refused_while_the_primary_is_dead(lab):
     configure(lab, mode="manual")
     faults.kill(lab, "db1")
@@ -197,6 +198,7 @@ def test_purged_errant_transaction_is_still_errant_and_show_says_that_it_is_gone
     assert post(lab, "switchover", to="db3").json()["errant"] == gtid
 
 
+@pytest.mark.long_on_mysql
 def test_candidate_that_is_both_errant_and_behind_has_only_its_own_transaction_named(lab):
     access.sql(lab, "db3", "STOP REPLICA")
     access.sql(lab, "db1", INSERT, INSERT)

@@ -61,6 +61,7 @@ def test_no_failover_when_only_the_controller_is_cut_off_from_an_idle_primary(la
     assert_no_failover(lab)
 
 
+@pytest.mark.long_on_mysql
 def test_no_failover_when_the_controller_is_cut_off_or_frozen_under_load(lab):
     with CheckingClient(lab) as client:
         faults.cut(lab, "ctl1", ["db1"])
@@ -127,6 +128,7 @@ def test_shared_account_is_never_locked_and_readiness_says_so(any_lab):
     assert (ackers(access.status(lab)), events(lab, "evicted")) == (["db2", "db3"], [])
 
 
+@pytest.mark.long_on_mysql
 def test_acker_that_restarted_after_the_primary_died_proves_nothing(lab):
     faults.freeze(lab, "ctl1")
     stop(lab, "db1", "database")
@@ -154,6 +156,7 @@ def test_cluster_comes_back_from_a_full_power_loss(lab):
     wait_until_equal(lab, ["db1", "db2", "db3"])
 
 
+@pytest.mark.long_on_mysql
 def test_block_acknowledges_nothing_until_a_replica_is_back(lab):
     configure(lab, without_ackers="block", degrade_after="1s")
     with CheckingClient(lab) as client:
@@ -183,6 +186,7 @@ def test_two_acks_of_five_servers_survive_the_primary_and_a_replica(make_lab, my
     assert count == [{"acks": 2}]
 
 
+@pytest.mark.long_on_mysql
 def test_asynchronous_cluster_fails_over_only_when_allowed_and_fenced(lab):
     fenced, gate = lab.folder / "ctl1" / "fenced", lab.folder / "ctl1" / "gate"
     script = 'test -e "$1" || { echo the power switch is stuck; exit 7; }; '
@@ -267,6 +271,7 @@ def test_primary_with_a_full_disk_is_stalled_and_a_person_can_force_a_failover(l
         assert_nothing_lost(client)
 
 
+@pytest.mark.long_on_mysql
 def test_servers_with_ipv6_addresses(make_lab, database, proxy):
     lab = make_lab(database, proxy, ipv6=True, rejoin="rebuild")
     assert server(access.status(lab), "db1")["address"] == "[fd77::11]:3306"
@@ -281,6 +286,7 @@ def test_servers_with_ipv6_addresses(make_lab, database, proxy):
     wait_until_equal(lab, ["db1", "db2", "db3"])
 
 
+@pytest.mark.long_on_mysql
 def test_one_server_under_two_names_is_an_error_that_names_both(make_lab, database):
     lab = make_lab(database, ipv6=True)
     with edited(lab, "ctl1", "controller") as settings:

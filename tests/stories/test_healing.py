@@ -169,6 +169,7 @@ def test_rebuild_shows_progress_can_be_cancelled_and_is_resumed_by_the_next_cont
 
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("count", [3, pytest.param(20, marks=pytest.mark.long)])
+@pytest.mark.long_on_mysql
 def test_failovers_in_a_row_each_end_with_three_equal_servers(make_lab, database, count):
     lab = make_lab(database, rejoin="rebuild")
     strikes = [
@@ -193,6 +194,7 @@ def test_failovers_in_a_row_each_end_with_three_equal_servers(make_lab, database
     assert events(lab, "rebuild")
 
 
+@pytest.mark.long_on_mysql
 def test_server_is_removed_and_added_again_as_a_spare_and_by_rebuild(make_lab, database, proxy):
     lab = make_lab(database, proxy)
     add = [
@@ -246,6 +248,7 @@ def test_server_that_may_be_in_use_or_has_other_data_is_not_added_unasked(any_la
     assert [one["name"] for one in access.status(lab)["servers"]] == ["db1", "db2"]
 
 
+@pytest.mark.long_on_mysql
 def test_maintenance_drains_suspends_repair_and_ends_only_when_caught_up(lab):
     run(lab, "maintenance", "start", "lab", "db3", "--for", "10m", "--reason", "new disks", "--wait")
     cluster = access.status(lab)

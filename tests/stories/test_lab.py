@@ -33,6 +33,7 @@ def host_links():
     return sorted(path.name for path in Path("/sys/class/net").iterdir())
 
 
+@pytest.mark.long_on_mysql
 def test_demo(as_root, database, proxy):
     flavor, home = database
     done = tillerman("demo", "--database", flavor, "--proxy", proxy, *(["--mysql-home", home] if home else []))

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support import (
     TILLERMAN,
     cli,
@@ -100,6 +102,7 @@ def test_status_and_history_outlive_the_controller(any_lab):
     assert len(events(lab, "failover")) == 1
 
 
+@pytest.mark.long_on_mysql
 def test_wrong_database_password_is_one_message_and_no_failover(lab):
     configure(lab, password="not-the-password")
     event(lab, "login_refused")

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support import (
     ackers,
     assert_nothing_lost,
@@ -51,6 +53,7 @@ def test_clean_old_primary_rejoins(lab):
     assert "db1" in ackers(cluster)
 
 
+@pytest.mark.long_on_mysql
 def test_last_replica_is_promoted_unprotected(make_lab, database):
     lab = make_lab(database, servers=2)
     with CheckingClient(lab) as client:
@@ -96,6 +99,7 @@ def test_candidate_catches_up_from_a_replica_that_may_not_lead(lab):
     assert "db2 first catches up from db3" in event(lab, "failover")["message"]
 
 
+@pytest.mark.long_on_mysql
 def test_primary_and_an_acker_dead_together_promotes_nothing_unasked(lab):
     faults.kill(lab, "db3")
     faults.kill(lab, "db1")

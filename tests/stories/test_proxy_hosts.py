@@ -35,6 +35,7 @@ def other(host):
 
 
 @pytest.mark.parametrize("fault", [faults.kill, faults.freeze])
+@pytest.mark.long_on_mysql
 def test_address_leaves_a_broken_proxy_and_stays_away(routed_lab, fault):
     lab = routed_lab
     [first] = holders(lab)
@@ -73,6 +74,7 @@ def test_keepalived_covers_for_a_dead_agent(make_lab, proxy):
     wait_for("the address to move", lambda: holders(lab) == [other(first)])
 
 
+@pytest.mark.long_on_mysql
 def test_lagging_replica_leaves_the_readers_and_returns(routed_lab):
     lab = routed_lab
     reads_go_to(lab, {"db2", "db3"})
@@ -92,6 +94,7 @@ def test_reads_go_to_the_primary_when_no_replica_is_fit(make_lab, proxy):
     reads_go_to(lab, {"db2", "db3"})
 
 
+@pytest.mark.long_on_mysql
 def test_backstop_follows_the_limit_and_is_off_without_a_heartbeat(make_lab, database):
     if not programs.which("proxysql"):
         pytest.skip("proxysql is not on PATH")

@@ -46,6 +46,7 @@ def test_open_transaction_rolls_the_switchover_back(make_lab, proxy):
     assert (access.status(lab)["primary"], client.failed_writes) == ("db1", 0)
 
 
+@pytest.mark.long_on_mysql
 def test_failure_after_read_only_reopens_the_old_primary(lab):
     with CheckingClient(lab) as client:
         client.wait_for_writes()
