@@ -54,12 +54,11 @@ def _load(folder: Path) -> "Lab":
 def demo(database: Database = None, mysql_home: MysqlHome = None, proxy: Proxy = None) -> None:
     """Break a lab cluster five ways under load, and account for every write. Needs root."""
     from tillerman_cli import demo_view
-    from tillerman_lab import programs
     from tillerman_lab.measure import explained, fresh_lab
 
     options = _options(database, mysql_home, proxy)
     if database is None and mysql_home is None:
-        print(f"The demo uses MariaDB. For MySQL, add --database mysql. {programs.HOW_TO_ADD_MYSQL}.")
+        print("This uses MariaDB. For MySQL, give --mysql-home DIR, or --database mysql with micromamba on PATH.")
     print(f"Starting a lab: 3 {options.database} servers, 2 hosts with {options.proxy} and keepalived.", flush=True)
     with fresh_lab(options, mysql_home, print) as started, explained(started):
         demo_view.show(started)

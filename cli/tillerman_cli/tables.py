@@ -46,6 +46,23 @@ def cluster_view(cluster: Document) -> Group:
     if pause := cluster["pause"]:
         notes.append(Text(f"Paused: {_describe_hold(pause)}", "yellow"))
     for server in cluster["servers"]:
+        left_out = [
+            agent["name"]
+            for agent in cluster["agents"]
+            if agent["proxy_healthy"] and server["name"] not in agent["readers"]
+        ]
+        if (
+            left_out
+            and server["role"] == "replica"
+            and server["lag_seconds"]
+            and not (server["spare"] or server["maintenance"])
+        ):
+            notes.append(
+                Text(
+                    f"Lagging: {server['name']} is {server['lag_seconds']:.1f} s behind, "
+                    f"and serves no reads on {', '.join(left_out)}"
+                )
+            )
         if entry := server["maintenance"]:
             where = _describe_hold(entry) if entry["phase"] == "away" else f"{entry['phase']} ({entry['reason']})"
             notes.append(Text(f"Out of service: {server['name']}, {where}"))

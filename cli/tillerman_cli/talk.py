@@ -50,9 +50,12 @@ def checked_duration(text: str) -> float:
     from tillerman_core.settings.values import parse_duration
 
     try:
-        return parse_duration(text)
+        seconds = parse_duration(text)
     except ValueError as error:
         raise UsageError(f"--for {error}") from None
+    if not seconds:
+        raise UsageError("--for must be longer than 0s")
+    return seconds
 
 
 def show_time(text: str) -> str:

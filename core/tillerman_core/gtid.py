@@ -183,7 +183,7 @@ def _subtract(ranges: Ranges, holes: Ranges) -> Ranges:
 def _read_mysql(element: str) -> Iterator[tuple[Stream, tuple[int, int]]]:
     uuid, *parts = (part.strip(_SPACE) for part in element.split(":"))
     if not _UUID.fullmatch(uuid):
-        raise _malformed(uuid, "is not a server UUID")
+        raise _malformed(uuid, "is neither a server UUID nor a MariaDB GTID")
     tag = ""
     for part in parts:
         if _TAG.fullmatch(part):

@@ -64,6 +64,12 @@ def server(cluster: Document, name: str) -> Document:
     return entry
 
 
+def describe_drained(cluster: Document, name: str) -> str:
+    lag = server(cluster, name)["lag_seconds"]
+    busy = f": it is {lag:.1f} s behind, so this machine may be too busy for the lab" if lag else ""
+    return f"{name} serves no reads{busy}"
+
+
 def holder(cluster: Document) -> str | None:
     holders = [agent["name"] for agent in cluster["agents"] if agent["holds_vip"]]
     return holders[0] if len(holders) == 1 else None

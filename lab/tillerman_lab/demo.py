@@ -65,10 +65,14 @@ def _kill_the_holders_proxy(lab: Lab, client: CheckingClient, say: Say) -> None:
 def _make_a_replica_lag(lab: Lab, _client: CheckingClient, say: Say) -> None:
     replica = _last_replica(lab)
     with faults.lagging(lab, replica):
-        _until(lab, "the drain", lambda cluster: not any(replica in one["readers"] for one in cluster["agents"]))
+        _until(
+            lab,
+            f"{replica} to leave the readers",
+            lambda cluster: not any(replica in one["readers"] for one in cluster["agents"]),
+        )
         say(f"{replica} fell behind, and left the readers on every proxy host")
         time.sleep(PAUSE)
-    _until(lab, "the return", lambda cluster: all(replica in one["readers"] for one in cluster["agents"]))
+    lifecycle.wait_until_ready(lab)
     say(f"{replica} caught up, and serves reads again")
 
 

@@ -206,10 +206,17 @@ def is_ready(lab: Lab) -> bool:
         raise TillermanError("; ".join(cluster["failover_ready"]["reasons"] + cluster["problems"]))
     replicas = [one["name"] for one in cluster["servers"] if one["name"] != cluster["primary"]]
     readers = [one["name"] for one in cluster["servers"] if one["name"] in replicas and not one["spare"]]
-    routed = [one for one in cluster["agents"] if (one["writer"], one["readers"]) == (cluster["primary"], readers)]
-    ackers = [server["name"] for server in cluster["servers"] if server["acker"]]
-    if len(routed) < lab.options.proxies or ackers != replicas or access.holder(cluster) is None:
-        raise TillermanError(f"ackers {ackers}, agents {cluster['agents']}, problems {cluster['problems']}")
+    routed = [one for one in cluster["agents"] if one["writer"] == cluster["primary"]]
+    faults = [f"{name} is no acker" for name in replicas if not access.server(cluster, name)["acker"]]
+    faults += [
+        access.describe_drained(cluster, name) for name in readers if any(name not in one["readers"] for one in routed)
+    ]
+    if len([one for one in routed if set(one["readers"]) <= set(readers)]) < lab.options.proxies:
+        faults.append("a proxy host does not have the route")
+    if access.holder(cluster) is None:
+        faults.append("the address has no one holder")
+    if faults:
+        raise TillermanError("; ".join(faults + cluster["problems"]))
     _hosts_are_fit(lab)
     with access.connect(lab, lab.vip, lab.write_port, lab.app) as connection:
         return bool(access.execute(connection, "SELECT COUNT(*) FROM app.ledger WHERE id = 0"))

@@ -139,4 +139,4 @@ def _why_second(s: Situation, name: str, chosen: str, by_received: bool) -> str:
         return "has a lower priority"
     if status.version[:2] > winner.version[:2]:
         return "has a newer version than a server that would follow it"
-    return "has applied no more"
+    return f"is as good, but has applied no more than {chosen}"
