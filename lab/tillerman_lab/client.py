@@ -1,6 +1,7 @@
 """The checking client: it writes numbered rows through the floating IP, reads, and records each answer."""
 
 import asyncio
+import contextlib
 import secrets
 import threading
 import time
@@ -12,6 +13,7 @@ from typing import Self
 
 import uvloop
 
+from tillerman_core.errors import TillermanError
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.values import Address
 from tillerman_lab import access, ledger
@@ -30,6 +32,9 @@ CONNECT_TIMEOUT = 0.1
 # Longer than ProxySQL holds a query.
 ANSWER_TIMEOUT = 12.0
 RETRY_AFTER = 0.02
+# Seconds of a replica's lag.
+EASE_OFF_AT, CAUGHT_UP_AT = 1.0, 0.3
+SLOWDOWN = 5
 
 
 class CheckingClient:
@@ -42,6 +47,7 @@ class CheckingClient:
         self._target = target or Address(lab.vip, lab.write_port)
         self._stopping = False
         self._ended: Future[None] = Future()
+        self._slowdown = 1
         self.run = secrets.randbits(62)
         self.sent = 0
         self.failed_writes = 0
@@ -53,6 +59,8 @@ class CheckingClient:
     def __enter__(self) -> Self:
         with inside(self._lab.client_netns):
             threading.Thread(target=self._work, daemon=True).start()
+        if self._writers > 1:
+            threading.Thread(target=self._mind_the_replicas, daemon=True).start()
         return self
 
     def __exit__(
@@ -83,6 +91,14 @@ class CheckingClient:
         rows = access.sql(self._lab, server, f"SELECT number FROM app.ledger WHERE run = {self.run}")
         return ledger.account(self.sent, self.acknowledged, (row["number"] for row in rows))
 
+    def _mind_the_replicas(self) -> None:
+        """On a busy machine, a replica that has fallen behind would never catch up with the full load."""
+        while not self._stopping:
+            time.sleep(1)
+            with contextlib.suppress(TillermanError):
+                lags = [server["lag_seconds"] or 0 for server in access.status(self._lab)["servers"]]
+                self._slowdown = SLOWDOWN if max(lags) > (EASE_OFF_AT if self._slowdown == 1 else CAUGHT_UP_AT) else 1
+
     def _work(self) -> None:
         try:
             self._ended.set_result(uvloop.run(self._load()))
@@ -108,7 +124,7 @@ class CheckingClient:
             try:
                 connection = connection or await Connection.open(login, ANSWER_TIMEOUT, CONNECT_TIMEOUT)
                 await work(connection)
-                due = max(due + pace, time.monotonic())
+                due = max(due + pace * self._slowdown, time.monotonic())
             except ServerError as error:
                 due = time.monotonic() + RETRY_AFTER
                 # A writer that is aimed at one server has nowhere else to go.

@@ -277,13 +277,19 @@ def test_servers_with_ipv6_addresses(make_lab, database, proxy):
     assert server(access.status(lab), "db1")["address"] == "[fd77::11]:3306"
     with CheckingClient(lab) as client:
         client.wait_for_writes()
-        faults.cut(lab, "db1", ["ctl1", "db2", "db3"])
-        until_replaced(lab, "db1")
+        wait_for("a switchover", lambda: access.operate(lab, "switchover", to="db2"))
+        lifecycle.wait_until_ready(lab)
+        faults.cut(lab, "db2", ["ctl1", "db1", "db3"])
+        until_replaced(lab, "db2")
         client.wait_for_writes()
         faults.heal(lab)
         assert_nothing_lost(client)
-    until_whole(lab)
-    wait_until_equal(lab, ["db1", "db2", "db3"])
+    wait_until_equal(lab, ["db1", "db3"])
+    if lab.options.database == "mysql":
+        assert "cannot clone from an IPv6 address" in post(lab, "servers/db2/rebuild").json()["detail"]
+    else:
+        until_whole(lab)
+        wait_until_equal(lab, ["db1", "db2", "db3"])
 
 
 @pytest.mark.long_on_mysql

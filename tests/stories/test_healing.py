@@ -48,9 +48,9 @@ def rows(lab, name, table):
 
 
 def test_old_primary_that_is_ahead_only_by_a_heartbeat_is_put_right_and_rejoins(lab):
-    faults.cut(lab, "db1", ["db2", "db3"])
-    wait_for("a beat that reaches no replica", lambda: waiting_commits(lab, "db1"))
+    thread, _ = write_that_reaches_no_replica(lab, "REPLACE INTO meta.heartbeat VALUES ('2001-01-01T00:00:00', 1)")
     stop(lab, "db1", "database")
+    thread.join()
     primary = until_replaced(lab, "db1")["primary"]
     faults.heal(lab)
     until_whole(lab)
@@ -63,18 +63,19 @@ def test_old_primary_that_is_ahead_only_by_a_heartbeat_is_put_right_and_rejoins(
     wait_until_equal(lab, EVERYONE)
 
 
-def write_that_reaches_no_replica(lab):
+def write_that_reaches_no_replica(lab, statement="INSERT INTO app.ledger (run, number) VALUES (0, 424242)"):
     """Returns a thread, and a list that gets what the client is told."""
     told = []
 
     def write():
         try:
-            access.sql(lab, "db1", "INSERT INTO app.ledger (run, number) VALUES (0, 424242)")
+            access.sql(lab, "db1", statement)
             told.append("ok")
         except TillermanError:
             told.append("error")
 
     stop(lab, "db1", "heartbeat")
+    wait_for("the last beat", lambda: not waiting_commits(lab, "db1"))
     faults.cut(lab, "db1", ["db2", "db3"])
     (thread := threading.Thread(target=write)).start()
     wait_for("it to wait", lambda: waiting_commits(lab, "db1"))

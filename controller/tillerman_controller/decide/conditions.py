@@ -141,7 +141,11 @@ def _of_errant(s: Situation) -> Iterator[Condition]:
             name not in s.state.quarantined or note.finding.saved_to or note.finding.error
         )
         overdue = s.seconds_since(note.since) >= 3 * s.settings.failure_timeout
-        if key in s.state.announced or overdue or (read and not healing.will_heal(s, name)):
+        if healing.is_growing(s, name):
+            due = overdue and s.seconds_since(note.changed_at) < s.settings.failure_timeout
+        else:
+            due = bool(overdue or (read and not healing.will_heal(s, name)))
+        if due or key in s.state.announced:
             yield key, event
 
 

@@ -169,6 +169,9 @@ def check_can_copy(s: Situation, name: str, status: ServerStatus, primary: Serve
         return
     if status.flavor == "mariadb":
         raise Refused("no_rebuild_command", f"MariaDB has no clone plugin; set rebuild_command in [clusters.{s.name}]")
+    if ":" in s.settings.servers[s.state.primary or ""].replication_address.host:
+        message = f"MySQL cannot clone from an IPv6 address; give {s.state.primary} a name as its replication_host"
+        raise Refused("no_rebuild_command", f"{message}, or set rebuild_command")
     if status.version[:2] != primary.version[:2]:
         ours, theirs = (".".join(map(str, one.version[:2])) for one in (status, primary))
         message = f"{name} runs MySQL {ours} and the primary {theirs}, and a clone cannot cross release series"
