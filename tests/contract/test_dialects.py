@@ -72,7 +72,7 @@ async def test_status_and_kinds_of_failure(lab, servers):
     assert await failure(servers["db3"]) == "silent"
     stop(lab, "db2", "database")
     await servers["db2"].idle()
-    while (kind := await failure(servers["db2"])) == "closed":
+    while (kind := await failure(servers["db2"])) in ("closed", "silent"):
         pass  # The port outlives the process by a moment.
     assert kind == "refused"
 

@@ -286,6 +286,7 @@ def test_servers_with_ipv6_addresses(make_lab, database, proxy):
         assert_nothing_lost(client)
     wait_until_equal(lab, ["db1", "db3"])
     if lab.options.database == "mysql":
+        until(lab, lambda now: server(now, "db2")["reachable"])
         assert "cannot clone from an IPv6 address" in post(lab, "servers/db2/rebuild").json()["detail"]
     else:
         until_whole(lab)
