@@ -21,11 +21,11 @@ from tests.unit.clusters import (
     track,
 )
 from tillerman_controller.decide import conditions, controls, errant, healing, membership, promotion
-from tillerman_controller.decide.actions import DropRelayLog, Heal, Lead
+from tillerman_controller.decide.actions import DropRelayLog, Fence, Heal, Lead
 from tillerman_controller.decide.verdict import decide
 from tillerman_controller.state import Acker, AddedServer, ErrantNote, Finding, Hold, Operation, PrimaryRecord, Request
 from tillerman_core.errors import Refused
-from tillerman_core.observation import Source
+from tillerman_core.observation import SemiSync, Source
 from tillerman_core.settings.controller import ServerSettings
 
 EARLIER = WALL - timedelta(minutes=1)
@@ -203,3 +203,9 @@ def test_repair_that_keeps_failing_does_not_outlast_a_pause():
 def test_dead_acker_does_not_stand_in_for_one_that_goes_into_maintenance():
     s = cluster(db2=failing(replica("db2")))
     assert refusal(controls.begin_maintenance, s, Request(by="dba", to="db3"), "patch", 60) == "last_acker"
+
+
+def test_replaced_primary_of_unknown_start_time_is_fenced_and_not_taken_for_a_promotion():
+    zombie = track(status("db3", f"{A}:1-10", read_only=False, semi_sync=SemiSync(source_on=True)))
+    verdict = decide(bereaved(db3=zombie, unfenced={"db3": None}, ackers=ONLY_DB2))
+    assert verdict.changes == [Fence("db3")]

@@ -47,7 +47,11 @@ def writable_roots(s: Situation) -> list[str]:
 def is_zombie(s: Situation, name: str) -> bool:
     """A replaced primary that is still the process which was replaced, and was never fenced."""
     status = s.status(name)
-    return status is not None and name in s.state.unfenced and s.state.unfenced[name] == status.boot
+    if status is None or name not in s.state.unfenced:
+        return False
+    # Servers boot with semi-sync off, so that tells it too where the start time is not known.
+    boot = s.state.unfenced[name]
+    return status.semi_sync.source_on if boot is None else boot == status.boot
 
 
 def promoted_by_hand(s: Situation) -> list[str]:
