@@ -42,7 +42,12 @@ def status(lab: Lab) -> Document:
 
 def operate(lab: Lab, action: str, **body: object) -> Document:
     """Ask for an operation, and wait for its success."""
-    response = call(lab, "POST", f"/v1/clusters/{lab.cluster}/{action}", body)
+
+    def ask() -> httpx.Response | None:
+        answer = call(lab, "POST", f"/v1/clusters/{lab.cluster}/{action}", body)
+        return None if answer.is_error and answer.json()["code"] == "target_lagging" else answer
+
+    response = wait_for("the target to catch up", ask, pause=0.5)
     if response.is_error:
         raise TillermanError(f"{action}: {response.json()['detail']}")
     operation = outcome(lab, response.json()["id"])

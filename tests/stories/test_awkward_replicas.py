@@ -191,7 +191,11 @@ def test_half_received_transaction_is_rolled_back(lab):
     binlog = max((lab.folder / "db1" / "data").glob("binlog.0*"))
     # The frozen replicas' sockets take only a part of it.
     wait_for("it to be logged", lambda: binlog.stat().st_size > 30_000_000)
-    outlast(0.5)
+    sending = ("Sending to client", "Writing to net")
+    wait_for(
+        "both sockets to be full",
+        lambda: sum(row["State"] in sending for row in access.sql(lab, "db1", "SHOW PROCESSLIST")) == 2,
+    )
     faults.kill(lab, "db1")
     writer.join()
     for name in before:

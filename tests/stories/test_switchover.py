@@ -11,7 +11,8 @@ def test_switchovers_under_load_leave_equal_rows(routed_lab):
     with CheckingClient(lab) as client:
         for target in ("db2", "db3", "db1"):
             client.wait_for_writes()
-            done = cli(lab, "switchover", "lab", "--to", target, "--yes")
+            while "target_lagging" in (done := cli(lab, "switchover", "lab", "--to", target, "--yes")).stderr:
+                client.wait_for_writes()
             assert done.returncode == 0, done.stderr
             lifecycle.wait_until_ready(lab)
             assert who_serves(lab, "proxy1", lab.write_port) == who_serves(lab, "proxy2", lab.write_port) == {target}
