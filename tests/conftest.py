@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from tillerman_core import advice
 from tillerman_lab import measure, programs
 from tillerman_lab.databases import Seeds
 from tillerman_lab.model import Options
 
-DATABASES = pytest.StashKey()
+DATABASES, LABS = pytest.StashKey(), pytest.StashKey()
 MEMORY = Path("/dev/shm")
 NO_MYSQL = pytest.param(None, id="mysql", marks=pytest.mark.skip(reason=programs.HOW_TO_ADD_MYSQL))
 
@@ -50,12 +51,20 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("mysql", cases or [NO_MYSQL])
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    usual = programs.choose_proxy(None, lambda _: None)
+    for item in items:
+        if item.get_closest_marker("long_behind_other_proxies") and item.callspec.params["proxy"] != usual:
+            item.add_marker("long")
+
+
 @pytest.fixture
 def mysql_homes(request):
     return {name.removeprefix("mysql"): home for name, (_, home) in request.config.stash[DATABASES].items() if home}
 
 
-@pytest.fixture(params=["proxysql", "haproxy"])
+@pytest.fixture(params=["proxysql", "maxscale", "haproxy"])
 def proxy(request):
     if not programs.which(request.param):
         pytest.skip(f"{request.param} is not on PATH")
@@ -75,27 +84,46 @@ def seeds():
 
 
 @pytest.fixture
-def make_lab(as_root, seeds):
+def make_lab(as_root, seeds, request):
     """Starts labs, and removes them afterwards. A failed test shows the daemons' logs."""
     with ExitStack() as labs:
 
         def make(database=("mariadb", None), proxy=None, **options):
             flavor, home = database
+            if proxy and not programs.which(proxy):
+                pytest.skip(f"{proxy} is not on PATH")
+            if (flavor, proxy) == ("mysql", "maxscale"):
+                pytest.skip("the lab runs MaxScale over MariaDB only")
             chosen = Options(database=flavor, proxy=programs.choose_proxy(proxy, print), **options)
             lab = labs.enter_context(measure.fresh_lab(chosen, home, print, seeds))
-            labs.callback(print_logs, lab)
+            labs.callback(assert_no_traceback, lab)
+            labs.callback(assert_each_alert_has_a_runbook_entry, lab)
+            request.node.stash.setdefault(LABS, []).append(lab)
             return lab
 
         yield make
 
 
-def print_logs(lab):
-    tracebacks = []
-    for path in sorted([*lab.folder.glob("*/controller.log"), *lab.folder.glob("*/agent.log")]):
-        text = path.read_text()
-        print(f"--- {path}", *text.splitlines()[-60:], sep="\n")
-        tracebacks += [path] if "Traceback" in text else []
-    assert not tracebacks
+def logs_of(lab):
+    paths = sorted([*lab.folder.glob("*/controller.log"), *lab.folder.glob("*/agent.log")])
+    return {str(path): path.read_text() for path in paths}
+
+
+def assert_no_traceback(lab):
+    assert [text[text.index("Traceback") :] for text in logs_of(lab).values() if "Traceback" in text] == []
+
+
+def assert_each_alert_has_a_runbook_entry(lab):
+    kinds = re.findall(r"(?m)^\S+ (?:warning|error) .* kind=(\w+)", "".join(logs_of(lab).values()))
+    assert {kind for kind in kinds if advice.entry_of(kind) == "notices"} == set()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    for lab in item.stash.get(LABS, []) if report.failed else []:
+        report.sections += [(path, "\n".join(text.splitlines()[-60:])) for path, text in logs_of(lab).items()]
+    return report
 
 
 @pytest.fixture

@@ -9,18 +9,20 @@ import threading
 import time
 import tomllib
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import httpx
 import tomli_w
 
 from tillerman_core.errors import TillermanError
 from tillerman_lab import access, faults, lifecycle, processes
-from tillerman_lab.model import PROXY_ADMIN_PORT
+from tillerman_lab.model import CHECK_PORT
+from tillerman_lab.network import holders, inside
 from tillerman_lab.processes import wait_for
 
 DATA = Path(__file__).parent / "data"
 INSERT = "INSERT INTO app.ledger (run, number) VALUES (0, 0)"
+HOSTS = ("proxy1", "proxy2")
 TILLERMAN = [sys.executable, "-m", "tillerman_cli"]
 
 
@@ -37,7 +39,8 @@ def tillerman(*arguments, timeout=200, **environment):
 
 
 def cli(lab, *arguments):
-    return tillerman("lab", "exec", "--dir", lab.folder, "client", "--", *TILLERMAN, *arguments)
+    with inside(lab.client_netns):
+        return tillerman(*arguments, **access.variables(lab))
 
 
 def one_message(done, status):
@@ -61,7 +64,7 @@ def until_replaced(lab, old_primary):
     return until(lab, lambda cluster: cluster["primary"] != old_primary and not cluster["operation"], "a promotion")
 
 
-server = access.server
+server, proxysql_admin, who_serves = access.server, access.proxysql_admin, access.who_serves
 
 
 def ackers(cluster):
@@ -185,20 +188,36 @@ def configure(lab, **changes):
     until(lab, lambda cluster: all(one["reachable"] or one["error"] for one in cluster["servers"]))
 
 
-def proxysql_admin(lab, node, *statements):
-    inner = lab.model_copy(update={"client_netns": lab.nodes[node].netns})
-    with access.connect(inner, "127.0.0.1", PROXY_ADMIN_PORT, lab.accounts["proxy_admin"]) as connection:
-        return access.execute(connection, *statements)
+def until_held_by(lab, host, ip=None):
+    wait_for(f"{host} alone to hold the address", lambda: holders(lab, ip) == [host])
 
 
-def who_serves(lab, node, port, clients=6):
-    """The servers that really answer new clients of this proxy host."""
-    connections = [access.connect(lab, lab.nodes[node].address, port, lab.app) for _ in range(clients)]
-    try:
-        return {f"db{access.execute(one, 'SELECT @@server_id AS id')[0]['id']}" for one in connections}
-    finally:
-        for connection in connections:
-            connection.close()
+def other(host):
+    return HOSTS[host == HOSTS[0]]
+
+
+def reads_go_to(lab, servers):
+    wait_for(f"reads on {servers}", lambda: all(who_serves(lab, host, lab.read_port) == servers for host in HOSTS))
+
+
+def writes_go_to(lab, host, name):
+    wait_for(f"{host} to write to {name}", lambda: who_serves(lab, host, lab.write_port, clients=2) == {name})
+
+
+def on_host(lab, host, *arguments):
+    """`tillerman agent ...` succeeded there, and printed this."""
+    command = [*TILLERMAN, "agent", *arguments, "--config", lab.folder / host / "agent.toml"]
+    done = tillerman("lab", "exec", "--dir", lab.folder, host, "--", *command)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def http_check(lab, host, path, method="GET"):
+    with inside(lab.client_netns), httpx.Client(trust_env=False, verify=False) as client:
+        try:
+            return client.request(method, f"http://{lab.nodes[host].address}:{CHECK_PORT}{path}").status_code
+        except (httpx.ConnectError, httpx.ReadError):  # A killed agent's port resets those who came last.
+            return None
 
 
 def free_port():
@@ -206,27 +225,20 @@ def free_port():
         return holder.getsockname()[1]
 
 
-@contextmanager
-def webhook(failures=0):
-    """A chat service on loopback. Yields its Apprise URL and the messages that it has taken."""
-    messages = []
-    refusals = iter(range(failures))
+def write_that_reaches_no_replica(lab, statement="INSERT INTO app.ledger (run, number) VALUES (0, 424242)"):
+    """Returns a thread, and a list that gets what the client is told."""
+    told = []
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            refused = next(refusals, None) is not None
-            if not refused:
-                messages.append(message)
-            self.send_response(500 if refused else 200)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as listener:
-        threading.Thread(target=listener.serve_forever, daemon=True).start()
+    def write():
         try:
-            yield f"json://127.0.0.1:{listener.server_port}/hook", messages
-        finally:
-            listener.shutdown()
+            access.sql(lab, "db1", statement)
+            told.append("ok")
+        except TillermanError:
+            told.append("error")
+
+    stop(lab, "db1", "heartbeat")
+    wait_for("the last beat", lambda: not waiting_commits(lab, "db1"))
+    faults.cut(lab, "db1", ["db2", "db3"])
+    (thread := threading.Thread(target=write)).start()
+    wait_for("it to wait", lambda: waiting_commits(lab, "db1"))
+    return thread, told

@@ -1,207 +1,264 @@
 """One cluster on this proxy host: its route, its servers' lag, and the routing that follows from them."""
 
+import math
+import zlib
 from collections.abc import Callable
-from dataclasses import replace
 
 import structlog
 
 from tillerman_agent import servers
-from tillerman_agent.policy import lag, readers
+from tillerman_agent.policy import following, lag, readers, troubles
+from tillerman_agent.policy.checks import Knowledge
 from tillerman_agent.policy.lag import Sighting
 from tillerman_agent.policy.readers import Choice, Evidence
-from tillerman_agent.state import KeptRoute
+from tillerman_agent.policy.troubles import Look
+from tillerman_agent.reconciler import WAIT_UNDISTURBED_FOR, Reconciler
+from tillerman_agent.state import KeptRoute, Pin, Ruling
 from tillerman_core.errors import ProxyError
-from tillerman_core.proxy import LiveRouting, ProxyDriver, Routing
-from tillerman_core.route import ClusterReport, Route, ServerView
+from tillerman_core.proxy import ProxyDriver
+from tillerman_core.route import DEFAULT_GROUP, MAX_NAMED_CLIENTS, ClusterReport, Route, ServerView
 from tillerman_core.settings.agent import AgentClusterSettings
 from tillerman_service.tasks import Bell, first_of, now
 
 log = structlog.get_logger()
-
-# How often an unchanged routing is compared with the proxy's, and its set-up checked.
-COMPARE_EVERY = 0.5
-CHECK_EVERY = 10.0
-ADMIN_PORT_GRACE = 2.0
 
 
 def is_older(route: Route, than: Route) -> bool:
     return route.version < than.version
 
 
+_MOST_OF_SETUP = 16
+
+
 class ClusterAgent:
-    def __init__(self, name: str, settings: AgentClusterSettings, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, name: str, settings: AgentClusterSettings, on_change: Callable[[], None], site: str | None = None
+    ) -> None:
         self.name = name
+        self._site = site
         self.kept: KeptRoute | None = None
+        # The route in force.
+        self.route: Route | None = None
+        self.pause: Ruling | None = None
+        self.pin: Pin | None = None
+        self.unlinked_since: float | None = None
+        self.new_epoch_at = -math.inf
+        self.setup_problems: list[str] = []
+        self.proxy = Reconciler()
         self._settings = settings
         self._on_change = on_change
-        self._route_arrived = Bell()
-        self._sightings: dict[str, Sighting] = {}
-        self._primary_since = now()
-        self._writer_seen_at = now()
-        self._choice: Choice | None = None
-        self._live = LiveRouting()
-        self._applied: tuple[tuple[int, int], Routing] | None = None
-        self._compared_at = self._checked_at = -CHECK_EVERY
-        self._setup_problems: list[str] = []
-        self._problems: dict[str, str] = {}
-        self._proxy_error: str | None = None
-        self._reconciled_at = now()
-
-    @property
-    def route(self) -> Route | None:
-        return self.kept.route if self.kept else None
+        self._route_changed = Bell()
+        self._seen: dict[str, Sighting] = {}
+        self._primary: str | None = None
+        self._primary_since = self._writable_at = now()
+        # None for a route from the disk, until the servers or a controller bear it out.
+        self._writer_seen_at: float | None = None
+        self._choice = Choice()
+        self._has_read_proxy = False
+        self._writer_changed_at = -math.inf
+        self._proxy_seconds: float | None = None
 
     @property
     def enforced(self) -> bool:
         return self.route is not None and self.route.mode != "observe"
 
-    def offer(self, route: Route, boot: str) -> bool:
-        """Take a controller's route unless it is out of date. Returns whether there is anything new to keep."""
+    @property
+    def may_change_proxy(self) -> bool:
+        return self.enforced and self.pause is None
+
+    @property
+    def is_changing_writer(self) -> bool:
+        """For as long as that usually takes."""
+        return now() - self._writer_changed_at < WAIT_UNDISTURBED_FOR
+
+    def offer(self, route: Route, boot: str) -> None:
+        """Take a controller's route, unless it is out of date."""
         kept = self.kept
         if kept and is_older(route, kept.route):
             log.warning("an older route is ignored", cluster=self.name, got=route.version, kept=kept.route.version)
-            return False
+            return
         last_writer = route.writer or (kept.last_writer if kept else None)
-        self.take(KeptRoute(route=route, last_writer=last_writer, confirmed_in_boot=boot))
-        return self.kept != kept
+        followed = kept.followed if kept else None
+        self._writer_seen_at = self._writer_seen_at or now()
+        self.take(KeptRoute(route=route, last_writer=last_writer, confirmed_in_boot=boot, followed=followed))
 
     def take(self, kept: KeptRoute) -> None:
-        if self.kept is None or self.kept.last_writer != kept.last_writer:
-            self._primary_since = self._writer_seen_at = now()
         self.kept = kept
-        self._route_arrived.ring()
+        self.review()
 
-    def forget_proxy(self) -> None:
-        """The proxy may have restarted, with any routing."""
-        self._compared_at = self._checked_at = -CHECK_EVERY
-        self._applied, self._reconciled_at = None, now()
+    def review(self) -> None:
+        """Work out the route in force."""
+        if (kept := self.kept) is None:
+            return
+        followed = following.row_to_follow(kept.route, kept.last_writer, kept.followed, self._seen)
+        if followed != kept.followed:
+            self.kept = kept.model_copy(update={"followed": followed})
+            if followed:
+                log.info(f"the journal names {followed.primary} for epoch {followed.epoch}", cluster=self.name)
+        pinned = self.pin.server if self.pin else None
+        route = following.in_force(
+            kept.route, kept.last_writer, followed, pinned, self._cut_off(kept.route), self._seen
+        )
+        if not route.groups.keys() <= self._groups:
+            route = route.model_copy(update={"groups": {n: g for n, g in route.groups.items() if n in self._groups}})
+        if (primary := route.writer or kept.last_writer) != self._primary:
+            self._primary, self._primary_since, self._writable_at = primary, now(), now()
+            self._writer_seen_at = self._writer_seen_at and now()
+        if route != self.route:
+            if self.route and route.epoch > self.route.epoch:
+                self.new_epoch_at = now()
+            if self.route is None or (route.writer, route.hold) != (self.route.writer, self.route.hold):
+                self._writer_changed_at, self._proxy_seconds = now(), None
+            self.route = route
+            self._route_changed.ring()
+        self._note_writer(route)
 
     @property
-    def in_line(self) -> bool:
-        return self._applied is not None
+    def _groups(self) -> set[str]:
+        return {DEFAULT_GROUP, *self._settings.reader_groups}
 
-    @property
-    def out_of_control(self) -> bool:
-        """The proxy has rejected us for longer than its admin port takes to open after a start."""
-        return self._proxy_error is not None and now() - self._reconciled_at > ADMIN_PORT_GRACE
+    def _cut_off(self, route: Route) -> bool:
+        return self.unlinked_since is not None and now() - self.unlinked_since >= route.failure_timeout
+
+    def _note_writer(self, route: Route) -> None:
+        sighting = self._seen.get(self._primary or "", Sighting())
+        if sighting.writable:
+            self._writable_at = now()
+        # With a controller, a route with no writer is every host's lot, and counts for nothing.
+        waits_like_all = (route.writer is None or route.hold) and self._writer_seen_at and not self._cut_off(route)
+        if waits_like_all or (sighting.writable and sighting.waiting_since is None and not self._is_behind(route)):
+            self._writer_seen_at = now()
+
+    def _is_behind(self, route: Route) -> bool:
+        return self.pin is None and following.is_behind(route, self._primary, self._seen)
+
+    def writer_lost_for(self, holds_address: bool) -> float:
+        """In units of `failure_timeout`."""
+        if self.route is None:
+            return 0.0
+        if self._writer_seen_at is None and not holds_address:
+            return math.inf
+        return (now() - (self._writer_seen_at or self._primary_since)) / self.route.failure_timeout
+
+    def is_in_force(self, boot: str) -> bool:
+        """Whether the proxy has a route that can be trusted."""
+        if self.kept is None or self.route is None or self.proxy.out_of_control:
+            return False
+        left_behind = self.pause and self.route.writer and self.proxy.live.writers != (self.route.writer,)
+        return (self.kept.confirmed_in_boot == boot or self.pin is not None) and not left_behind
 
     async def watch_servers(self) -> None:
         while True:
             if (route := self.route) is None:
-                await self._route_arrived.wait()
+                await self._route_changed.wait()
                 continue
-            watching = servers.watch(route, self._settings, self._sightings, self._heartbeat_stale, self._on_change)
+            watching = servers.watch(route, self._settings, self._seen, self._heartbeat_stale, self._on_change)
             await first_of(watching, self._until_other_servers(route))
 
     async def _until_other_servers(self, route: Route) -> None:
         while self.route and servers.what_is_watched(self.route) == servers.what_is_watched(route):
-            await self._route_arrived.wait()
+            await self._route_changed.wait()
 
-    async def reconcile(self, driver: ProxyDriver) -> None:
+    async def reconcile(self, driver: ProxyDriver | None) -> None:
+        """With no proxy to drive, the readers are still chosen, for the HTTP checks."""
+        self.review()
         if (route := self.route) is None:
             return
         try:
-            await self._reconcile(driver, route)
-            self._proxy_error, self._reconciled_at = None, now()
+            due = driver is not None and await self.proxy.read_if_due(driver, route)
+            if due and not self._has_read_proxy:
+                # Until now it was a guess which readers were serving.
+                self._choice, self._has_read_proxy = Choice(), True
+            # A read may be slow, and a route that has been replaced meanwhile is not applied.
+            route = self.route or route
+            self._choice = readers.choose(route, self._evidence(route), self._choice)
+            if driver:
+                await self.proxy.apply(driver, route, self._choice.routing, due, self.may_change_proxy)
+            if self._proxy_seconds is None and route is self.route and self.proxy.live.writers == (route.writer,):
+                self._proxy_seconds = round(now() - self._writer_changed_at, 4)
         except ProxyError as error:
-            self._proxy_error = str(error)
-            self._compared_at = -CHECK_EVERY
-
-    async def _reconcile(self, driver: ProxyDriver, route: Route) -> None:
-        due = route.hold or now() - self._compared_at >= COMPARE_EVERY
-        if due:
-            self._live = await driver.read(route)
-        # Readers that the proxy has now stay until there is a measure of their lag.
-        before = self._choice or Choice(fit_since=dict.fromkeys(self._live.readers or route.readers, now()))
-        self._choice = readers.choose(route, self._evidence(route), before)
-        wanted = (route.version, self._choice.routing)
-        if due or wanted != self._applied:
-            if self.enforced and (changes := await driver.apply(route, self._choice.routing)):
-                reverted = wanted == self._applied
-                log.info("routing put back" if reverted else "routing changed", changes="; ".join(changes))
-                self._live = await driver.read(route)
-            self._applied, self._compared_at = wanted, now()
-        if now() - self._checked_at >= CHECK_EVERY:
-            self._setup_problems = await driver.check(route)
-            self._checked_at = now()
+            self.proxy.failed(error)
+            self._choice = readers.choose(route, self._evidence(route), self._choice)
 
     def _evidence(self, route: Route) -> Evidence:
         return Evidence(
             now=now(),
             primary=self._primary,
-            lags=lag.measure(route, self._primary, self._sightings, now()),
+            lags=lag.measure(route, self._primary, self._seen, now()),
             heartbeat_stale=self._heartbeat_stale(),
-            settling=now() - self._primary_since < route.limits.max_lag,
-            live=self._live,
+            settling=now() - self._primary_since < route.tightest_lag,
+            live=self.proxy.live,
+            unreachable=lag.unreachable(route, self._seen, now()),
+            member_states={name: state for name, one in self._seen.items() if (state := one.member_state)},
+            site=self._site,
         )
 
-    @property
-    def _primary(self) -> str | None:
-        return self.kept.last_writer if self.kept else None
-
     def _heartbeat_age(self) -> float | None:
-        return lag.heartbeat_age(self.route, self._primary, self._sightings, now()) if self.route else None
+        return lag.heartbeat_age(self.route, self._primary, self._seen, now()) if self.route else None
 
     def _heartbeat_stale(self) -> bool:
         return self.route is None or lag.is_stale(self.route, self._heartbeat_age())
 
-    def writer_lost_for(self) -> float:
-        """In units of `failure_timeout`. A route with no writer is every host's lot, and counts for nothing."""
-        route = self.route
-        if route is None:
-            return 0.0
-        sighting = self._sightings.get(route.writer or "", Sighting())
-        if (
-            route.writer is None
-            or route.hold
-            or (sighting.reachable and sighting.reading and sighting.reading.writable)
-        ):
-            self._writer_seen_at = now()
-        return (now() - self._writer_seen_at) / route.failure_timeout
+    def _look(self, route: Route) -> Look:
+        return Look(now(), route, self._primary, self._primary_since, self._seen)
+
+    def knowledge(self) -> Knowledge | None:
+        """Chosen afresh, since the last choice may be waiting on a slow proxy."""
+        if (route := self.route) is None:
+            return None
+        routing = readers.choose(route, self._evidence(route), self._choice).routing
+        return Knowledge(self._look(route), routing, self._is_behind(route))
 
     def report(self, proxy_healthy: bool) -> ClusterReport:
-        route = self.route
+        route, live = self.route, self.proxy.live
+        ruled = {"paused": self.pause is not None, "pinned": self.pin.server if self.pin else None}
         if route is None:
-            return ClusterReport()
-        lags = lag.measure(route, self._primary, self._sightings, now())
-        (epoch, revision), _ = self._applied or ((0, 0), None)
-        live = self._live if proxy_healthy else replace(self._live, writers=(), readers=())
+            return ClusterReport().model_copy(update=ruled)
+        lags = lag.measure(route, self._primary, self._seen, now())
         return ClusterReport(
-            epoch=epoch,
-            revision=revision,
-            writer=live.writers[0] if len(live.writers) == 1 else None,
-            readers=sorted(live.readers),
+            epoch=self.proxy.version[0],
+            revision=self.proxy.version[1],
+            writer=live.writers[0] if len(live.writers) == 1 and proxy_healthy else None,
+            readers={group: sorted(names) for group, names in live.readers.items() if proxy_healthy},
+            proxy_seconds=self._proxy_seconds or 0.0,
             writer_busy=live.writer_busy,
+            writer_clients=list(live.writer_clients[:MAX_NAMED_CLIENTS]),
+            hides_transactions=live.hides_transactions,
             heartbeat_age=self._heartbeat_age(),
             servers={
-                name: ServerView(reachable=one.reachable, lag_seconds=lags[name])
-                for name, one in self._sightings.items()
+                name: ServerView(reachable=one.reachable, lag_seconds=lags[name]) for name, one in self._seen.items()
             },
-            problems=self._note_problems(route, proxy_healthy),
-        )
+            problems=self._problems(route, proxy_healthy),
+        ).model_copy(update=ruled)
 
-    def _note_problems(self, route: Route, proxy_healthy: bool) -> dict[str, str]:
-        problems = dict(self._choice.problems) if self._choice else {}
-        if self.out_of_control and self._proxy_error and proxy_healthy:
-            problems["proxy_error"] = self._proxy_error
-        if self._setup_problems:
-            problems["proxy_setup"] = ". ".join(self._setup_problems)
-        denied = {name: one.error for name, one in self._sightings.items() if one.error and one.error.kind == "denied"}
-        if denied:
-            problems.pop("no_fit_reader", None)
-            problems["agent_login_refused"] = (
-                f"the agent cannot log in to {min(denied)}: {denied[min(denied)]}; "
-                f"check user and password in [clusters.{self.name}]"
+    def _problems(self, route: Route, proxy_healthy: bool) -> dict[str, str]:
+        problems = troubles.of_servers(self._look(route))
+        problems |= {} if "agent_login_refused" in problems else self._choice.problems
+        problems |= self.proxy.problems() if proxy_healthy else {}
+        problems |= {f"proxy_setup:{zlib.crc32(one.encode()):08x}": one for one in self.setup_problems[:_MOST_OF_SETUP]}
+        if self.kept and (unmatched := self.kept.route.groups.keys() ^ self._groups):
+            problems["reader_group_unmatched"] = (
+                f"only one of the controller and the agent has the reader group {', '.join(sorted(unmatched))}, so it "
+                "is left alone; name it in the reader_groups of both"
             )
-        primary = self._sightings.get(self._primary or "", Sighting())
-        age = self._heartbeat_age()
-        silent_for = now() - self._primary_since if age is None else min(age, now() - self._primary_since)
-        if primary.reading and primary.reachable and primary.reading.writable and silent_for > 3 * route.limits.max_lag:
-            cause = primary.reading.problem or f"check that pt-heartbeat runs there, and writes {route.heartbeat_table}"
-            problems["heartbeat_stale"] = (
-                f"the heartbeat of {self._primary} has stopped, so lag is taken from the replicas' status; {cause}"
+        sites = {server.site for server in route.servers.values()}
+        if sites != {None} and self._site is None:
+            problems["proxy_setup:site"] = (
+                "the servers have sites, and this host none, so it reads from them all; set site"
             )
-        for key in problems.keys() - self._problems.keys():
-            log.warning(problems[key], cluster=self.name)
-        self._problems = problems
+        if self.pause and not self.pause.ends_by_itself:
+            problems["agent_paused"] = (
+                f"the agent was paused {self.pause.describe()}, so its proxy follows neither lag nor a failover. "
+                "To end that, run `tillerman agent resume` there"
+            )
+        if self.pin:
+            effect = (
+                "whatever the controller says" if self.pin.server in route.servers else "which is no server any more"
+            )
+            problems["writer_pinned"] = (
+                f"the writer was pinned {self.pin.describe()} to {self.pin.server}, {effect}. "
+                f"To end that, run `tillerman agent unpin-writer {self.name}` there"
+            )
+        if self._cut_off(route):
+            problems |= troubles.without_controller(self._look(route), now() - self._writable_at)
         return problems

@@ -1,53 +1,73 @@
-"""The agent's connection to a controller: reports go up, routes come down."""
+"""The agent's connections, one to each controller: reports go up to all, and routes come down from the leaders."""
 
 import asyncio
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import structlog
 from pydantic import ValidationError
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from tillerman_core.route import MAX_MESSAGE_BYTES, Report, Route, RoutePush
+from tillerman_core.route import MAX_MESSAGE_BYTES, Report, RoutePush
 from tillerman_core.settings.agent import ControllerLinkSettings
-from tillerman_service.tasks import Bell, first_of
+from tillerman_service.tasks import Bell, first_of, now
 
 log = structlog.get_logger()
 
 TIMEOUT = 3.0
 RETRY_AFTER = 0.25
+_REFUSED = "it refuses the token; check controller.token, and that its entry there has this agent's name"
 
 
 class Link:
-    def __init__(self, name: str, settings: ControllerLinkSettings, on_routes: Callable[[list[Route]], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        settings: ControllerLinkSettings,
+        clusters: Collection[str],
+        on_push: Callable[[RoutePush], None],
+    ) -> None:
+        # The clusters that no linked controller leads.
+        self.unled_since = dict.fromkeys(clusters, now())
         self._name = name
         self._settings = settings
-        self._on_routes = on_routes
-        self._report: Report | None = None
-        self._bell = Bell()
+        self._clusters = clusters
+        self._on_push = on_push
+        self._report: str | None = None
+        self._bells = {url: Bell() for url in settings.urls}
+        self._leads: dict[str, Collection[str]] = {}
         self._complaints: dict[str, str] = {}
+
+    @property
+    def down_since(self) -> float | None:
+        return min(self.unled_since.values(), default=None)
 
     def send(self, report: Report) -> None:
         """Only the newest report waits to be sent."""
-        self._report = report
-        self._bell.ring()
+        self._report = report.model_dump_json()
+        for bell in self._bells.values():
+            bell.ring()
 
     async def run(self) -> None:
-        for url in itertools.cycle(self._settings.urls):
+        await first_of(*map(self._keep_linked, self._bells))
+
+    async def _keep_linked(self, url: str) -> None:
+        while True:
             try:
                 await self._talk(url)
             except InvalidStatus as error:
-                refused = error.response.status_code == 403
-                self._complain(url, "it refuses the token; check controller.token" if refused else str(error))
+                self._complain(url, _REFUSED if error.response.status_code == 403 else str(error))
             except (OSError, EOFError, WebSocketException, ValidationError) as error:
                 self._complain(url, str(error) or "no answer")
+            self._note_leads(url, ())
             await asyncio.sleep(RETRY_AFTER)
 
     async def _talk(self, url: str) -> None:
+        tls = self._settings.tls
         async with connect(
             f"ws{url.removeprefix('http').rstrip('/')}/v1/agents/{self._name}/link",
             additional_headers={"Authorization": f"Bearer {self._settings.token.get_secret_value()}"},
+            ssl=tls.context if tls else url.startswith("https") or None,
             proxy=None,
             compression=None,
             open_timeout=TIMEOUT,
@@ -58,17 +78,24 @@ class Link:
         ) as socket:
             log.info("connected to a controller", url=url)
             self._complaints.pop(url, None)
-            await first_of(self._report_up(socket), self._hear_routes(socket))
+            await first_of(self._report_up(url, socket), self._hear_routes(url, socket))
 
-    async def _report_up(self, socket: ClientConnection) -> None:
+    async def _report_up(self, url: str, socket: ClientConnection) -> None:
         while True:
             if self._report:
-                await socket.send(self._report.model_dump_json())
-            await self._bell.wait()
+                await socket.send(self._report)
+            await self._bells[url].wait()
 
-    async def _hear_routes(self, socket: ClientConnection) -> None:
+    async def _hear_routes(self, url: str, socket: ClientConnection) -> None:
         while True:
-            self._on_routes(RoutePush.model_validate_json(await socket.recv()).routes)
+            push = RoutePush.model_validate_json(await socket.recv())
+            self._note_leads(url, self._clusters if push.leads is None else push.leads)
+            self._on_push(push)
+
+    def _note_leads(self, url: str, leads: Collection[str]) -> None:
+        self._leads[url] = leads
+        led = {name for own in self._leads.values() for name in own}
+        self.unled_since = {name: self.unled_since.get(name, now()) for name in self._clusters if name not in led}
 
     def _complain(self, url: str, complaint: str) -> None:
         if self._complaints.get(url) != complaint:

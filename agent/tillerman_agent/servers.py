@@ -8,6 +8,7 @@ from tillerman_agent.policy.lag import Sighting
 from tillerman_core.observation import ServerError
 from tillerman_core.route import Route
 from tillerman_core.settings.agent import AgentClusterSettings
+from tillerman_core.settings.tls import context_of
 from tillerman_core.settings.values import Address
 from tillerman_mysql.connection import Login
 from tillerman_mysql.heartbeat import HeartbeatReader
@@ -17,13 +18,13 @@ _LONGEST_INTERVAL = 0.5
 
 
 def reading_interval(route: Route) -> float:
-    return min(_LONGEST_INTERVAL, route.limits.max_lag / 5, route.failure_timeout / 5)
+    return min(_LONGEST_INTERVAL, route.tightest_lag / 5, route.failure_timeout / 5)
 
 
 def what_is_watched(route: Route) -> object:
     """When this changes, the watchers have to start afresh."""
-    servers = {name: (server.host, server.port) for name, server in route.servers.items()}
-    return servers, route.heartbeat_table, reading_interval(route), route.failure_timeout
+    servers = {name: (server.host, server.port, server.channel) for name, server in route.servers.items()}
+    return servers, route.topology, route.heartbeat_table, reading_interval(route), route.failure_timeout
 
 
 async def watch(
@@ -37,12 +38,18 @@ async def watch(
 
     async def watch_one(name: str) -> None:
         server = route.servers[name]
-        login = Login(Address(server.host, server.port), settings.user, settings.password.get_secret_value())
-        reader = HeartbeatReader(login, route.heartbeat_table, timeout=max(1.0, route.failure_timeout))
+        login = Login(
+            Address(server.host, server.port),
+            settings.user,
+            settings.password.get_secret_value(),
+            context_of(settings.tls),
+        )
+        timeout, is_galera = max(1.0, route.failure_timeout), route.topology == "galera"
+        reader = HeartbeatReader(login, route.cluster, route.heartbeat_table, timeout, server.channel, is_galera)
         try:
             while True:
                 try:
-                    reading = await reader.read(ask_replica=heartbeat_is_stale())
+                    reading = await reader.read(heartbeat_stale=heartbeat_is_stale())
                     sightings[name] = sightings[name].after(reading, now())
                 except ServerError as error:
                     sightings[name] = replace(sightings[name], error=error)
@@ -52,6 +59,7 @@ async def watch(
         finally:
             reader.close()
 
+    kept = {name: sightings.get(name, Sighting()) for name in route.servers}
     sightings.clear()
-    sightings.update({name: Sighting() for name in route.servers})
+    sightings.update(kept)
     await first_of(*map(watch_one, route.servers))

@@ -1,18 +1,25 @@
-"""The newest route of each cluster, kept on disk."""
+"""What the agent keeps on disk: the newest routes, and what people have ruled on this host."""
 
+import contextlib
+import fcntl
 import os
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from tillerman_core.errors import TillermanError
+from tillerman_core.observation import JournalRow
 from tillerman_core.route import Route
+from tillerman_service.files import replace_durably
 
 FORMAT_VERSION = 1
 
 
-class _Versioned(BaseModel):
-    format_version: int
+class Versioned(BaseModel):
+    format_version: int = FORMAT_VERSION
 
 
 class KeptRoute(BaseModel):
@@ -21,41 +28,102 @@ class KeptRoute(BaseModel):
     last_writer: str | None
     # The boot of this host in which a controller last confirmed the route.
     confirmed_in_boot: str
+    followed: JournalRow | None = None
 
 
-class AgentState(_Versioned):
-    format_version: int = FORMAT_VERSION
+class AgentState(Versioned):
     routes: dict[str, KeptRoute] = {}
+    # The `serial` of the controls that are in force.
+    controls_applied: int = 0
+
+
+FOR_A_TAKE_OVER = "for a take-over"
+
+
+class Ruling(BaseModel):
+    by: str
+    since: datetime
+    reason: str = ""
+
+    def describe(self) -> str:
+        return f"by {self.by} at {self.since:%Y-%m-%d %H:%M:%S} UTC" + (f" ({self.reason})" if self.reason else "")
+
+    @property
+    def ends_by_itself(self) -> bool:
+        return self.reason == FOR_A_TAKE_OVER and datetime.now(UTC) - self.since < timedelta(seconds=30)
+
+
+class Pin(Ruling):
+    server: str
+
+
+class Controls(Versioned):
+    """In a file of their own, which a command can write while the agent is down."""
+
+    serial: int = 0
+    paused: dict[str, Ruling] = {}
+    pinned: dict[str, Pin] = {}
+    drained: Ruling | None = None
+
+
+Stored = TypeVar("Stored", bound=Versioned)
 
 
 def this_boot() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-class StateFile:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "agent.json"
+class StateFile(Generic[Stored]):
+    def __init__(self, path: Path, model: type[Stored], if_removed: str) -> None:
+        self.path = path
+        self._model = model
+        self._if_removed = if_removed
 
-    def load(self) -> AgentState:
+    def load(self) -> Stored:
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            if not self._path.exists():
-                return AgentState()
-            text = self._path.read_bytes()
-            if (version := _Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
-                raise TillermanError(f"{self._path} has format {version}, from a newer tillerman; upgrade")
-            return AgentState.model_validate_json(text)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if not self.path.exists():
+                return self._model()
+            text = self.path.read_bytes()
+            if (version := Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
+                raise TillermanError(f"{self.path} has format {version}, from a newer tillerman; upgrade")
+            return self._model.model_validate_json(text)
         except OSError as error:
-            raise TillermanError(f"cannot read {self._path}: {error.strerror}; check state_dir") from None
+            raise TillermanError(f"cannot read {self.path}: {error.strerror}; check state_dir") from None
         except ValidationError:
-            raise TillermanError(
-                f"{self._path} is damaged; remove it, and a controller sends the route again"
-            ) from None
+            raise TillermanError(f"{self.path} is damaged; remove it, and {self._if_removed}") from None
 
-    def save(self, state: AgentState) -> None:
-        fresh = self._path.with_suffix(".new")
-        with fresh.open("w") as file:
-            file.write(state.model_dump_json(indent=1))
-            file.flush()
-            os.fsync(file.fileno())
-        fresh.replace(self._path)
+    def save(self, stored: Stored) -> None:
+        try:
+            replace_durably(self.path, stored.model_dump_json(indent=1))
+        except OSError as error:
+            raise TillermanError(f"cannot write {self.path}: {error.strerror}") from None
+
+    def stamp(self) -> tuple[int, int] | None:
+        """Changes with every save, and with the file's owner or mode."""
+        try:
+            stat = self.path.stat()
+        except OSError:
+            return None
+        return stat.st_ino, stat.st_ctime_ns
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[Stored]:
+        """One editor at a time, in any process."""
+        self.load()
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            stored = self.load()
+            yield stored
+            self.save(stored)
+        finally:
+            os.close(folder)
+
+
+def state_file(folder: Path) -> StateFile[AgentState]:
+    return StateFile(folder / "agent.json", AgentState, "a controller sends the route again")
+
+
+def controls_file(folder: Path) -> StateFile[Controls]:
+    return StateFile(folder / "controls.json", Controls, "give any pause, pin or drain again")

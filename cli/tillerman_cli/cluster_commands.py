@@ -1,73 +1,90 @@
-"""The commands about a whole cluster: its status, its primary, and whether tillerman acts on it."""
+"""The commands about a whole cluster: its primary, and whether tillerman acts on it."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import typer
 
 from tillerman_cli import talk
-from tillerman_cli.talk import AnyCluster, AsJson, ClusterName, Document, DryRun, For, ServerName, Yes, path
+from tillerman_cli.output import Document, say, with_json
+from tillerman_cli.talk import AnyCluster, ClusterName, DryRun, For, Reason, ServerName, Yes, path
 from tillerman_core.errors import Refused, UsageError
 
 cooldown = typer.Typer(help="The wait between automatic failovers.", no_args_is_help=True)
 
-To = Annotated[str | None, typer.Option(metavar="SERVER", help="The server to promote; by default the best.")]
+To = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SERVER", help="The server to promote; by default the best.", autocompletion=talk.complete_server
+    ),
+]
 AcceptErrant = Annotated[
     str | None, typer.Option(metavar="GTIDS", help="Promote the named server in spite of exactly this errant set.")
 ]
 AcceptDataLoss = Annotated[
     bool, typer.Option("--accept-data-loss", help="Go on although acknowledged writes may be lost.")
 ]
+StrandFeeds = Annotated[
+    bool, typer.Option("--strand-feeds", help="Go on although an outside channel stays on the old primary.")
+]
 All = Annotated[bool, typer.Option("--all", help="Every cluster of this controller.")]
 
 
-def status(cluster: AnyCluster = None, as_json: AsJson = False) -> None:
-    """Show one cluster, or all."""
-    documents = talk.clusters(talk.connect(), cluster)
-    if as_json:
-        print(json.dumps(documents[0] if cluster else {"clusters": documents}, indent=2))
-        return
-    from tillerman_cli.tables import cluster_view, console
-
-    for document in documents:
-        console().print(cluster_view(document))
-
-
+@with_json
 def switchover(
-    cluster: ClusterName, to: To = None, dry_run: DryRun = False, yes: Yes = False, accept_errant: AcceptErrant = None
-) -> None:
+    cluster: ClusterName,
+    to: To = None,
+    reason: Reason = "",
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    accept_errant: AcceptErrant = None,
+    cut_clients: Annotated[
+        bool, typer.Option("--cut-clients", help="Disconnect clients that outlast drain_timeout, and go on.")
+    ] = False,
+    strand_feeds: StrandFeeds = False,
+) -> Document:
     """Move the primary role from a working primary to a replica."""
-    _promote(cluster, "switchover", {"to": to, "accept_errant": accept_errant}, dry_run, yes)
+    body = {"to": to, "accept_errant": accept_errant, "cut_clients": cut_clients, "reason": reason}
+    return _promote(cluster, "switchover", body | {"strand_feeds": strand_feeds}, dry_run, yes)
 
 
+@with_json
 def failover(
     cluster: ClusterName,
     to: To = None,
+    reason: Reason = "",
     dry_run: DryRun = False,
     yes: Yes = False,
     accept_errant: AcceptErrant = None,
     accept_data_loss: AcceptDataLoss = False,
-) -> None:
+    strand_feeds: StrandFeeds = False,
+) -> Document:
     """Promote a replica in place of a dead or stalled primary."""
-    body = {"to": to, "accept_errant": accept_errant, "accept_data_loss": accept_data_loss}
-    _promote(cluster, "failover", body, dry_run, yes)
+    body = {"to": to, "accept_errant": accept_errant, "accept_data_loss": accept_data_loss, "reason": reason}
+    return _promote(cluster, "failover", body | {"strand_feeds": strand_feeds}, dry_run, yes)
 
 
+@with_json
 def adopt(
     cluster: ClusterName,
     server: ServerName,
+    reason: Reason = "",
     dry_run: DryRun = False,
     yes: Yes = False,
     accept_errant: AcceptErrant = None,
     accept_data_loss: AcceptDataLoss = False,
-) -> None:
+) -> Document:
     """Take a server that was promoted by hand as the primary, after the errant check."""
-    body = {"to": server, "accept_errant": accept_errant, "accept_data_loss": accept_data_loss}
-    _promote(cluster, "adopt", body, dry_run, yes)
+    body = {"to": server, "accept_errant": accept_errant, "accept_data_loss": accept_data_loss, "reason": reason}
+    return _promote(cluster, "adopt", body, dry_run, yes)
 
 
-def cancel(what: Annotated[str, typer.Argument(metavar="CLUSTER|OPERATION")]) -> None:
+@with_json
+def cancel(
+    what: Annotated[str, typer.Argument(metavar="CLUSTER|OPERATION", autocompletion=talk.complete_cluster)],
+    dry_run: DryRun = False,
+    yes: Yes = False,
+) -> Document:
     """Stop an operation before its commit point. A cluster's name stands for the one that it is running."""
     api = talk.connect()
     for cluster in talk.clusters(api, None):
@@ -79,71 +96,135 @@ def cancel(what: Annotated[str, typer.Argument(metavar="CLUSTER|OPERATION")]) ->
                     f"name one of the operations of {what}: {listed}" if running else f"{what} is running no operation"
                 )
             what = running[0]["id"]
-    operation = api.post(path("operations", what, "cancel"))
+    plan = api.post(route := path("operations", what, "cancel"), {"dry_run": True})
+    kind = plan["kind"].replace("_", " ")
+    effects = {
+        "failover": " There is then no writer, and no automatic failover.",
+        "rebuild": " A copy is left half done.",
+    }
+    say(f"Cancel the {kind} of {plan['cluster']}, which is at {plan['steps'][-1]['name']}.{effects.get(kind, '')}")
+    if not talk.go_on_with_what_can_be_undone(dry_run, yes):
+        return plan
+    operation = api.post(route)
     outcome = {"running": "stops when its present step ends", "succeeded": "had succeeded by then"}
-    print(f"The {operation['kind'].replace('_', ' ')} {what} {outcome.get(operation['state'], 'is cancelled')}.")
+    say(f"The {kind} {what} {outcome.get(operation['state'], 'is cancelled')}.")
+    return operation
 
 
+@with_json
 def pause(
     duration: For,
     cluster: AnyCluster = None,
     every: All = False,
-    reason: Annotated[str, typer.Option(help="Shown in status and in the history.")] = "",
-) -> None:
+    reason: Reason = "",
+    dry_run: DryRun = False,
+    yes: Yes = False,
+) -> Document:
     """Stop failover and repair for a while. Routing goes on."""
-    body = {"duration": talk.checked_duration(duration), "reason": reason}
-    for document in _for_each(cluster, every, "pause", body):
-        print(f"{document['name']} is paused until {talk.show_time(document['pause']['until'])}.")
+    api, body = talk.connect(), {"duration": talk.checked_duration(duration), "reason": reason}
+    return for_each(
+        cluster,
+        every,
+        lambda name, dry: api.post(path("clusters", name, "pause"), body | {"dry_run": dry}),
+        lambda one: f"{one['name']} is paused until {talk.show_time(one['pause']['until'])}.",
+        dry_run,
+        yes,
+    )
 
 
-def resume(cluster: AnyCluster = None, every: All = False) -> None:
+@with_json
+def resume(cluster: AnyCluster = None, every: All = False, dry_run: DryRun = False, yes: Yes = False) -> Document:
     """End a pause, and allow automatic failover after one was cancelled."""
-    for document in _for_each(cluster, every, "resume", None):
-        print(f"{document['name']} is resumed.")
+    api = talk.connect()
+    return for_each(
+        cluster,
+        every,
+        lambda name, dry: api.post(path("clusters", name, "resume"), {"dry_run": dry}),
+        lambda one: f"{one['name']} is resumed.",
+        dry_run,
+        yes,
+    )
 
 
 @cooldown.command()
-def clear(cluster: ClusterName) -> None:
+@with_json
+def clear(cluster: ClusterName, dry_run: DryRun = False, yes: Yes = False) -> Document:
     """Allow the next automatic failover now."""
-    talk.connect().post(path("clusters", cluster, "cooldown", "clear"))
-    print(f"The cooldown of {cluster} is cleared.")
+    api, route = talk.connect(), path("clusters", cluster, "cooldown", "clear")
+    if not (done := talk.control(lambda dry: api.post(route, {"dry_run": dry}), dry_run, yes))["dry_run"]:
+        say(f"The cooldown of {cluster} is cleared.")
+    return done
 
 
-def _for_each(cluster: str | None, every: bool, action: str, body: Document | None) -> Iterator[Document]:
-    """A cluster that refuses does not keep the others from it."""
+def for_each(
+    cluster: str | None,
+    every: bool,
+    call: Callable[[str, bool], Document],
+    outcome: Callable[[Document], str],
+    dry_run: bool,
+    yes: bool,
+) -> Document:
+    """One question for them all. A cluster that refuses does not keep the others from it."""
     if every == bool(cluster):
         raise UsageError("name one cluster, or give --all")
-    api, refusals = talk.connect(), {}
-    for name in [cluster] if cluster else [document["name"] for document in talk.clusters(api, None)]:
-        try:
-            yield api.post(path("clusters", name, action), body)
-        except Refused as refusal:
-            refusals[name] = refusal
+    refusals: dict[str, Refused] = {}
+
+    def ask(names: list[str], dry: bool) -> Iterator[Document]:
+        for name in names:
+            try:
+                yield call(name, dry)
+            except Refused as refusal:
+                refusals[name] = refusal
+
+    done = list(ask([cluster] if cluster else [one["name"] for one in talk.clusters(talk.connect(), None)], True))
+    for plan in done:
+        say(*(f"{plan['name']}: {line}." for line in plan["plan"]))
+    if done and talk.go_on_with_what_can_be_undone(dry_run, yes):
+        done = list(ask([plan["name"] for plan in done], False))
+        say(*map(outcome, done))
     if refusals:
         raise Refused(next(iter(refusals.values())).code, "; ".join(f"{name}: {one}" for name, one in refusals.items()))
+    return done[0] if cluster else {"clusters": done}
 
 
-def _promote(cluster: str, kind: str, body: Document, dry_run: bool, yes: bool) -> None:
+def _promote(cluster: str, kind: str, body: Document, dry_run: bool, yes: bool) -> Document:
     if body["accept_errant"] is not None:
         body["accept_errant"] = talk.checked_gtids(body["accept_errant"])
         if body["to"] is None:
             raise UsageError("--accept-errant is for one server; name it with --to")
     api, route = talk.connect(), path("clusters", cluster, kind)
     if dry_run or not yes:
+        from tillerman_cli import tables
+
         plan = api.post(route, body | {"dry_run": True})
+        tables.console().print(tables.servers_tree(before := api.get(path("clusters", cluster))), "")
         _show_plan(plan)
+        say(_consequence(plan, before["topology"]))
         if not talk.go_on(dry_run, yes):
-            return
+            return plan
         # What was confirmed is this server, not whichever is best by now.
         operation = api.post(route, body | {"to": plan["target"]})
     else:
         operation = api.post(route, body)
         _show_plan(operation)
-    print(f"{talk.follow(api, operation)['target']} is the primary of {cluster}.")
+    operation = talk.follow(api, operation)
+    say(f"{operation['target']} is the primary of {cluster}.")
+    return operation
 
 
 def _show_plan(operation: Document) -> None:
     kind = "Change" if operation["kind"] == "adopt" else operation["kind"].capitalize()
-    print(f"{kind} from {operation['old_primary']} to {operation['target']}:")
-    for reason in operation["reasons"]:
-        print(f"  {reason}")
+    say(
+        f"{kind} from {operation['old_primary']} to {operation['target']}:",
+        *(f"  {one}" for one in operation["reasons"]),
+    )
+
+
+def _consequence(plan: Document, topology: str) -> str:
+    old = plan["old_primary"]
+    if topology == "galera":
+        return f"Only the proxies change: writes go to {plan['target']}, and {old} serves reads when it is synced."
+    if plan["kind"] == "switchover":
+        return f"Writes pause for a moment, and {old} becomes a replica."
+    risk = " Writes that only it has are lost to the cluster." * plan["request"]["accept_data_loss"]
+    return f"{old} does not resume as the primary: it is fenced, and rejoins only if it is clean.{risk}"

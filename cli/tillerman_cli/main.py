@@ -1,26 +1,30 @@
-"""The entry point. Commands import what they need when they run, so that the light ones start fast."""
+"""The entry point. Only what a command needs is imported, so that the light ones start fast."""
 
+import os
 import sys
-from pathlib import Path
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from tillerman_cli import cluster_commands, errant_commands, lab_commands, server_commands
+from tillerman_cli.output import message_of, printable
 from tillerman_core.errors import Refused, TillermanError, UsageError
 
-app = typer.Typer(
-    help="High availability for MySQL and MariaDB behind ProxySQL or HAProxy.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    # A traceback with local variables could show a secret.
-    pretty_exceptions_enable=False,
-)
-gtid = typer.Typer(help="Arithmetic on GTID sets, MySQL's or MariaDB's.", no_args_is_help=True)
-keepalived = typer.Typer(help="The floating IP's set-up.", no_args_is_help=True)
-
-Config = Annotated[Path, typer.Option(metavar="FILE", help="The TOML settings file.")]
+_COMMANDS = {
+    "look_commands": ("status", "explain", "history", "incidents", "operations", "audit", "runbook"),
+    "cluster_commands": ("switchover", "failover", "adopt", "cancel", "pause", "resume", "cooldown"),
+    "server_commands": ("rebuild", "maintenance", "server"),
+    "errant_commands": ("errant",),
+    "routing_commands": ("limits", "vip"),
+    "alert_commands": ("alerts",),
+    "adoption_commands": ("init", "lossless", "release"),
+    "doctor_commands": ("doctor", "config"),
+    "agent_commands": ("agent", "keepalived"),
+    "store_commands": ("store", "token"),
+    "controller_commands": ("controller",),
+    "gtid_commands": ("gtid",),
+    "lab_commands": ("demo", "lab"),
+}
 
 
 def _show_version(wanted: bool) -> None:
@@ -31,7 +35,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
@@ -40,86 +43,39 @@ def _options(
     pass
 
 
-@app.command()
-def controller(config: Config) -> None:
-    """Run the controller."""
-    from tillerman_core.settings.controller import ControllerSettings
-    from tillerman_core.settings.load import load_settings
-
-    settings = load_settings(config, ControllerSettings)
-    from tillerman_controller.daemon import serve
-    from tillerman_service.tasks import run_daemon
-
-    run_daemon(lambda: serve(settings))
-
-
-@app.command()
-def agent(config: Config) -> None:
-    """Run the agent of a proxy host."""
-    from tillerman_core.settings.agent import AgentSettings
-    from tillerman_core.settings.load import load_settings
-
-    settings = load_settings(config, AgentSettings)
-    from tillerman_agent.daemon import serve
-    from tillerman_service.tasks import run_daemon
-
-    run_daemon(lambda: serve(settings))
-
-
-@gtid.command()
-def subtract(a: str, b: str) -> None:
-    """Print the transactions of A that B lacks."""
-    from tillerman_core.gtid import GtidSet
-
-    print(GtidSet.parse(a) - GtidSet.parse(b))
-
-
-@keepalived.command()
-def render(
-    config: Annotated[Path, typer.Option(metavar="FILE", help="The agent's settings file.")],
-    into: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("/etc/keepalived"),
-) -> None:
-    """Write keepalived's include file, and the check that it runs."""
-    from tillerman_core.settings.agent import AgentSettings
-    from tillerman_core.settings.load import load_settings
-    from tillerman_keepalived.render import INCLUDE_NAME, write
-
-    write(load_settings(config, AgentSettings), into.absolute())
-    print(f"Add `include {into.absolute() / INCLUDE_NAME}` to keepalived.conf, and reload keepalived.")
-
-
-for command in (
-    cluster_commands.status,
-    cluster_commands.switchover,
-    cluster_commands.failover,
-    cluster_commands.adopt,
-    cluster_commands.cancel,
-    cluster_commands.pause,
-    cluster_commands.resume,
-    server_commands.rebuild,
-    lab_commands.demo,
-):
-    app.command()(command)
-app.add_typer(cluster_commands.cooldown, name="cooldown")
-app.add_typer(errant_commands.errant, name="errant")
-app.add_typer(server_commands.maintenance, name="maintenance")
-app.add_typer(server_commands.servers, name="server")
-app.add_typer(gtid, name="gtid")
-app.add_typer(keepalived, name="keepalived")
-app.add_typer(lab_commands.lab, name="lab")
+def create_app(wanted: str = "") -> typer.Typer:
+    """With that one command if there is such a one, and otherwise with all."""
+    app = typer.Typer(
+        help="High availability for MySQL and MariaDB behind ProxySQL, MaxScale or HAProxy.",
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        # A traceback with local variables could show a secret.
+        pretty_exceptions_enable=False,
+    )
+    app.callback()(_options)
+    modules = {name: module for module, names in _COMMANDS.items() for name in names}
+    for name in [wanted] if wanted in modules else modules:
+        command = getattr(import_module(f"tillerman_cli.{modules[name]}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command()(command)
+    return app
 
 
 def main() -> None:
+    # Looking for them reads the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     try:
-        app(prog_name="tillerman")
+        create_app("".join(sys.argv[1:2]))(prog_name="tillerman")
     except Refused as refusal:
         _fail(f"refused ({refusal.code}): {refusal}", 3)
     except UsageError as error:
         _fail(str(error), 2)
     except (TillermanError, OSError) as error:
-        _fail(str(error), 1)
+        _fail(message_of(error), 1)
 
 
 def _fail(message: str, status: int) -> None:
-    print(f"tillerman: {message}", file=sys.stderr)
+    print(f"tillerman: {printable(message)}", file=sys.stderr)
     sys.exit(status)

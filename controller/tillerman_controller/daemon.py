@@ -1,28 +1,31 @@
 """Puts the controller together and runs it."""
 
+import asyncio
 import contextlib
 import socket
 from collections.abc import Iterator
-from functools import partial
 
 import structlog
 import uvicorn
 
-from tillerman_controller.alerts import Alerts
+from tillerman_controller.api.agent_link import AgentLinks
 from tillerman_controller.api.app import create_app
 from tillerman_controller.api.context import Context
-from tillerman_controller.cluster import Cluster, Surroundings
-from tillerman_controller.runner import Runner
-from tillerman_controller.store.sqlite import SqliteStore
+from tillerman_controller.api.peers import Peers
+from tillerman_controller.api.tokens import Gate
+from tillerman_controller.leadership import Leadership
+from tillerman_controller.store.opening import opened
 from tillerman_core.errors import TillermanError
 from tillerman_core.route import MAX_MESSAGE_BYTES
-from tillerman_core.settings.controller import ClusterSettings, ControllerSettings
+from tillerman_core.settings.controller import ControllerSettings
 from tillerman_core.settings.values import Address
-from tillerman_mysql.connection import Login
-from tillerman_mysql.server import Server
+from tillerman_service.chat import Chat
+from tillerman_service.logs import warn_of_plain_links
 from tillerman_service.tasks import first_of
 
 log = structlog.get_logger()
+
+_LAST_REQUESTS = 1.0
 
 
 class _ApiServer(uvicorn.Server):
@@ -32,38 +35,57 @@ class _ApiServer(uvicorn.Server):
         yield
 
 
-async def serve(settings: ControllerSettings) -> None:
-    alerts = Alerts(settings.alerts)
-    with contextlib.closing(SqliteStore(settings.store.path)) as store, _listen(settings.api.listen) as listener:
-        folder = settings.store.path.parent
-        clusters = {
-            name: Cluster(name, cluster, Surroundings(store, partial(connect, name, cluster), alerts.tell, folder))
-            for name, cluster in settings.clusters.items()
-        }
-        runners = {name: Runner(cluster) for name, cluster in clusters.items()}
-        for runner in runners.values():
-            await runner.recover()
-        config = uvicorn.Config(
-            create_app(Context(clusters, store, settings.api.tokens)),
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            lifespan="off",
-            ws="websockets-sansio",
-            ws_max_size=MAX_MESSAGE_BYTES,
-            ws_per_message_deflate=False,
-        )
-        log.info("the controller is listening", address=settings.api.listen, clusters=",".join(runners))
-        await first_of(
-            _ApiServer(config).serve([listener]), alerts.chat.run(), *(runner.run() for runner in runners.values())
-        )
+class Controller:
+    def __init__(self, settings: ControllerSettings) -> None:
+        self._settings = settings
+        self._leadership: Leadership | None = None
+
+    async def run(self) -> None:
+        settings, chat = self._settings, Chat(self._settings.alerts)
+        async with opened(settings) as (store, elections), contextlib.aclosing(Peers(settings.api)) as peers:
+            with _listen(settings.api.listen) as listener:
+                leadership = self._leadership = Leadership(settings, store, elections, chat)
+                context = Context(leadership, AgentLinks(leadership), Gate(settings.api.tokens), peers)
+                log.info(
+                    "the controller is listening", address=settings.api.listen, clusters=",".join(settings.clusters)
+                )
+                warn_of_plain_links(settings.plain_links())
+                await first_of(_serve_api(context, listener), chat.run(), leadership.run())
+
+    def turned_at(self) -> float | None:
+        return self._leadership.turned_at() if self._leadership else None
+
+    def is_busy(self) -> bool:
+        return bool(self._leadership and any(one.cluster.state.operation for one in self._leadership.seats.values()))
 
 
-def connect(name: str, cluster: ClusterSettings, address: Address) -> Server:
-    # A silent primary has to count as unreachable by the time that the replicas' silence is evidence.
-    return Server(
-        name, Login(address, cluster.user, cluster.password.get_secret_value()), cluster.failure_timeout * 0.8
+async def _serve_api(context: Context, listener: socket.socket) -> None:
+    tls = context.leadership.settings.api.tls
+    config = uvicorn.Config(
+        create_app(context),
+        ssl_certfile=tls.certificate if tls else None,
+        ssl_keyfile=tls.key if tls else None,
+        # An address in a header must not get round the limit on failed logins.
+        proxy_headers=False,
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        lifespan="off",
+        ws="websockets-sansio",
+        ws_max_size=MAX_MESSAGE_BYTES,
+        ws_per_message_deflate=False,
     )
+    server = _ApiServer(config)
+    try:
+        await server.serve([listener])
+    finally:
+        # After a reload, no agent or request may go on with the old clusters.
+        for accepting in getattr(server, "servers", ()):
+            accepting.close()
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        if server.server_state.tasks:
+            await asyncio.wait(server.server_state.tasks, timeout=_LAST_REQUESTS)
 
 
 def _listen(address: Address) -> socket.socket:

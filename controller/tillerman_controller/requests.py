@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncIterator, Callable
 
 from tillerman_controller.act import steps
 from tillerman_controller.cluster import Cluster
-from tillerman_controller.decide import announce, candidates, controls, errant, healing, membership, promotion
+from tillerman_controller.decide import adoption, announce, candidates, controls, errant, healing, membership, promotion
+from tillerman_controller.decide.galera import writer
 from tillerman_controller.decide.promotion import Plan
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import AddedServer, Event, Finding, Operation, OperationKind, Request
@@ -18,19 +20,23 @@ from tillerman_core.transactions import Extract
 from tillerman_service.tasks import now
 
 _PROMOTIONS = ("failover", "switchover", "adopt")
-_CANCEL_PATIENCE = 15.0
+_CANCEL_PATIENCE = _TURN_PATIENCE = 15.0
 READ_PATIENCE = 20.0
 
 
 @contextlib.asynccontextmanager
 async def _turn(cluster: Cluster, check_first: Callable[[Situation], None] = lambda _: None) -> AsyncIterator[None]:
-    while cluster.turn.locked():
+    """One request at a time asks for the turn, so that no crowd of them keeps the loop from a failover."""
+    deadline = now() + _TURN_PATIENCE
+    while cluster.turn.locked() or cluster.requests_turn.locked():
         if cluster.state.operation:
             # An operation may keep its turn for long, so the answer comes from what is stored.
             check_first(cluster.situation())
             promotion.check_may_operate(cluster.situation())
+        if now() > deadline:
+            raise Refused("operation_in_progress", "other requests keep the controller busy; try again")
         await asyncio.sleep(0.005)
-    async with cluster.turn:
+    async with cluster.requests_turn, cluster.turn:
         yield
 
 
@@ -45,7 +51,9 @@ async def _look(cluster: Cluster) -> Situation:
     return s
 
 
-async def operate(cluster: Cluster, kind: OperationKind, request: Request, dry_run: bool) -> Operation:
+async def operate(
+    cluster: Cluster, kind: OperationKind, request: Request, dry_run: bool, operation_id: str | None = None
+) -> Operation:
     if kind == "errant_repair" and request.accept_errant is None and request.to:
         await read_errant(cluster, request.to)
     async with _turn(cluster, lambda s: candidates.check_target(s, request) if kind in _PROMOTIONS else None):
@@ -53,13 +61,13 @@ async def operate(cluster: Cluster, kind: OperationKind, request: Request, dry_r
         try:
             plan = await _plan(cluster, kind, s, request)
         except Refused as refusal:
-            if kind in _PROMOTIONS and not dry_run:
+            if kind in _PROMOTIONS and not dry_run and refusal.code != "unknown_server":
                 message = f"the {kind} that {request.by} asked for was refused: {refusal}"
                 await cluster.save(s.state, [Event(kind="promotion_refused", severity="warning", message=message)])
             raise
         if kind == "errant_repair":
             request = request.but(accept_errant=str(s.errant(plan.candidate)))
-        return await _start(cluster, steps.new_operation(cluster, kind, request, plan), dry_run)
+        return await _start(cluster, steps.new_operation(cluster, kind, request, plan, operation_id), dry_run)
 
 
 async def _start(cluster: Cluster, operation: Operation, dry_run: bool) -> Operation:
@@ -72,13 +80,18 @@ async def _start(cluster: Cluster, operation: Operation, dry_run: bool) -> Opera
 
 
 async def _plan(cluster: Cluster, kind: OperationKind, s: Situation, request: Request) -> Plan:
+    if s.is_galera:
+        plan = writer.plan(s, kind, request)
+        if kind == "switchover":
+            await _check_primary_is_free(cluster, s, request)
+        return plan
     if kind == "failover":
         return promotion.plan_failover(s, request)
     if kind == "adopt":
-        return promotion.plan_adoption(s, request)
+        return adoption.plan_adoption(s, request)
     if kind == "switchover":
         plan = promotion.plan_switchover(s, request)
-        await _check_primary_is_free(cluster, s)
+        await _check_primary_is_free(cluster, s, request)
         return plan
     name = request.to or ""
     promotion.check_may_operate(s)
@@ -101,10 +114,12 @@ async def _plan(cluster: Cluster, kind: OperationKind, s: Situation, request: Re
     )
 
 
-async def _check_primary_is_free(cluster: Cluster, s: Situation) -> None:
+async def _check_primary_is_free(cluster: Cluster, s: Situation, request: Request) -> None:
     try:
         database = cluster.databases[s.state.primary or ""]
-        blockers = await database.switchover_blockers(longer_than=s.settings.drain_timeout)
+        blockers = await database.switchover_blockers(
+            longer_than=math.inf if request.cut_clients else s.settings.drain_timeout
+        )
     except ServerError as error:
         raise Refused("primary_unavailable", f"{s.state.primary}: {error}") from None
     if blockers:
@@ -114,6 +129,9 @@ async def _check_primary_is_free(cluster: Cluster, s: Situation) -> None:
 async def read_errant(cluster: Cluster, name: str) -> tuple[Extract, Finding]:
     async with _turn(cluster):
         s = await _look(cluster)
+    if not s.compares_gtids:
+        code = "not_for_galera" if s.is_galera else "not_managed"
+        raise Refused(code, f"{s.name} is not checked for errant transactions, since it is no plain GTID replication")
     if not s.errant(name):
         return Extract(), Finding(gtids="", effect="no_data")
     try:
@@ -132,13 +150,18 @@ async def read_errant(cluster: Cluster, name: str) -> tuple[Extract, Finding]:
     return extract, found
 
 
-async def control(cluster: Cluster, change: Callable[[Situation], controls.Outcome]) -> None:
+async def control(
+    cluster: Cluster, change: Callable[[Situation], controls.Outcome], dry_run: bool = False
+) -> tuple[Situation, Situation]:
+    """Returns the situations before and after the change."""
     async with _turn(cluster):
-        s, event = change(cluster.situation())
-        await cluster.save(s.state, [event])
+        s, event = change(before := cluster.situation())
+        if not dry_run:
+            await cluster.save(s.state, [event])
+        return before, s
 
 
-async def cancel(cluster: Cluster, operation_id: str, by: str) -> None:
+async def cancel(cluster: Cluster, operation_id: str, by: str, dry_run: bool = False) -> None:
     """Returns once the operation has stopped, or has been given long enough to."""
 
     def running() -> Operation | None:
@@ -153,7 +176,8 @@ async def cancel(cluster: Cluster, operation_id: str, by: str) -> None:
 
     if running() is None:
         raise Refused("operation_ended", f"operation {operation_id} has ended already")
-    cluster.cancellations[operation_id] = by
+    if not dry_run:
+        cluster.cancellations[operation_id] = by
     deadline = now() + _CANCEL_PATIENCE
     while (operation := running()) and now() < deadline:
         if operation.committed:
@@ -161,6 +185,8 @@ async def cancel(cluster: Cluster, operation_id: str, by: str) -> None:
                 "past_commit_point",
                 f"{operation.target} is the primary already, so the {operation.kind} can only be finished",
             )
+        if dry_run:
+            return
         await asyncio.sleep(0.02)
 
 
@@ -186,7 +212,7 @@ async def add_server(
         reason = controls.plan_addition(s, name, status, may_rebuild)
         if dry_run:
             return reason, None
-        s, event = controls.add_server(s, request.by, name, entry)
+        s, event = controls.add_server(s, request.by, name, entry, status)
         rebuild = steps.new_operation(cluster, "rebuild", request, Plan(name, [reason])) if reason else None
         await cluster.save(s.state.but(rebuilds=s.state.rebuilds | ({name: rebuild} if rebuild else {})), [event])
         return reason, rebuild

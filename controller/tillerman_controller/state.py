@@ -6,7 +6,9 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from tillerman_core.route import Route
-from tillerman_core.settings.controller import Priority, Severity
+from tillerman_core.settings.controller import LimitSettings, Priority
+from tillerman_core.settings.values import Severity
+from tillerman_core.topology import ForeignKind
 from tillerman_core.transactions import Effect
 
 OperationKind = Literal["failover", "switchover", "errant_repair", "adopt", "rebuild"]
@@ -14,7 +16,7 @@ OperationState = Literal["running", "succeeded", "failed", "rolled_back"]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -27,6 +29,14 @@ class Request(Record):
     to: str | None = None
     accept_errant: str | None = None
     accept_data_loss: bool = False
+    # Clients that outlast a switchover's drain_timeout are disconnected, and do not abort it.
+    cut_clients: bool = False
+    strand_feeds: bool = False
+    reason: str = ""
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.by == "tillerman" and self.to is None
 
 
 class Step(Record):
@@ -50,6 +60,11 @@ class Operation(Record):
     steps: list[Step] = []
     # Past the commit point the old primary is never restored.
     committed: bool = False
+    # Of a failover: when the old primary was last seen at work, and whether it was proved that nothing is lost.
+    outage_began_at: datetime | None = None
+    lossless: bool | None = None
+    # By proxy host: how much of the step `route` it spent on changing its proxy.
+    proxy_seconds: dict[str, float] = {}
     code: str | None = None
     error: str | None = None
     started_at: datetime
@@ -76,12 +91,35 @@ class Acker(Record):
     boot: int | None = None
 
 
+class Feed(Record):
+    """A channel through which a server outside the cluster writes to the primary."""
+
+    channel: str
+    source: str
+    # Of the transactions that come through it.
+    origins: list[str]
+    # The MariaDB domains in which it has been seen to write, and whether the cluster's own is one of them.
+    domains: list[str] = []
+    shares_domain: bool = False
+
+    def describe(self) -> str:
+        return f"the {f'channel {self.channel!r}' if self.channel else 'unnamed channel'} from {self.source}"
+
+
+class Foreign(Record):
+    """Why the cluster is one that tillerman does not manage."""
+
+    kind: ForeignKind
+    evidence: str
+
+
 class PrimaryRecord(Record):
     """What the errant check needs to know about the primary once it is dead."""
 
-    # The primary's own origin, and that of a source outside the cluster that feeds it.
+    # The primary's own origin, and those of its feeds.
     origins: list[str]
     gtids: str
+    feeds: list[Feed] = []
 
 
 class Finding(Record):
@@ -92,6 +130,8 @@ class Finding(Record):
     summary: str = ""
     # Some of it is in no binlog any more.
     incomplete: bool = False
+    # What was still in the relay log, and so in no binlog yet.
+    unapplied: str = ""
     saved_to: str | None = None
     error: str | None = None
 
@@ -110,6 +150,13 @@ class Hold(Record):
     reason: str
     until: datetime
 
+    def describe(self) -> str:
+        return f"until {self.until:%Y-%m-%d %H:%M:%S} UTC" + (f": {self.reason}" if self.reason else "")
+
+
+class Silence(Hold):
+    pages: bool = False
+
 
 class Maintenance(Hold):
     # returning: repair is back at work, and the server waits to have caught up. removing: it will not return.
@@ -121,8 +168,16 @@ class AddedServer(Record):
     port: int = 3306
     replication_host: str | None = None
     replication_user: str | None = None
+    site: str | None = None
     priority: Priority = 100
     weight: int = 1
+
+
+class Unsound(Record):
+    """What was wrong with a server when it was removed. Its GTIDs may no longer show it."""
+
+    half_rebuilt: bool = False
+    errant: str = ""
 
 
 class ClusterState(Record):
@@ -169,8 +224,20 @@ class ClusterState(Record):
     interrupted: dict[str, bool] = {}
     # A failover has stopped the receivers, so their silence is no longer evidence.
     revoked: bool = False
+    # A failover has begun to fence the stalled primary, so its offline_mode is tillerman's to lift.
+    fence_begun: bool = False
+    # Former primaries, with the feeds that a promotion has left on them.
+    stranded: dict[str, list[Feed]] = {}
+    foreign: Foreign | None = None
+
+    # Galera: the members that receive a state transfer, and since when.
+    transfers: dict[str, datetime] = {}
+    # Galera: why the primary component may lack what the writer had committed.
+    history_doubt: str | None = None
+    split_since: datetime | None = None
 
     pause: Hold | None = None
+    silence: Silence | None = None
     # Repair has yet to finish or undo an operation, which it does in spite of a pause.
     finishing: bool = False
     # Who cancelled the last failover. No automatic one follows until there is a primary again.
@@ -179,12 +246,19 @@ class ClusterState(Record):
     # Where the membership differs from the settings file's.
     added: dict[str, AddedServer] = {}
     removed: list[str] = []
+    # By server id.
+    removed_unsound: dict[int, Unsound] = {}
+
+    # By reader group: the limits that were changed at run time.
+    limits: dict[str, LimitSettings] = {}
 
     server_ids: dict[str, int] = {}
     route: Route | None = None
     # The agent that was last the only holder of each floating IP.
     vip_holders: dict[str, str] = {}
     operation: Operation | None = None
+    # The promotions whose after_promotion command has yet to end, oldest first.
+    hooks_due: list[Operation] = []
     last_failover_at: datetime | None = None
     not_ready_since: datetime | None = None
     # The conditions that have been announced and still hold.
@@ -197,6 +271,8 @@ class Event(Record):
     message: str
     server: str | None = None
     operation: str | None = None
+    # If it tells of something that lasts: that condition's key.
+    condition: str | None = None
 
 
 class StoredEvent(Event):

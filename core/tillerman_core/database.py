@@ -18,6 +18,8 @@ class Upstream:
     user: str
     password: str = field(repr=False)
     heartbeat_period: float
+    # With it, the connection has TLS, and the source is verified.
+    ca: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,16 @@ class Housekeeping:
     barriers: list[dict[str, object]]
     # The whole journal, as (cluster, epoch).
     epochs: set[tuple[str, int]]
+
+
+class Mandate(Protocol):
+    """A controller's right to change a cluster, where there are several. Each method raises if that has ended."""
+
+    def check(self) -> None:
+        """By this host's own clock."""
+
+    async def confirm(self) -> None:
+        """By asking the store."""
 
 
 class Database(Protocol):
@@ -41,8 +53,11 @@ class Database(Protocol):
     async def claim(self) -> None:
         """Make sure that no earlier change, ours or an earlier controller's, can still take effect."""
 
-    async def stop_receiver(self) -> ServerStatus:
-        """Stop receiving, and so acknowledging, and say what has arrived. The applier runs on."""
+    async def stop_receiver(self, *, may_be_silent: bool = True) -> ServerStatus:
+        """Stop receiving, and so acknowledging, and say what has arrived. The applier runs on.
+
+        Without `may_be_silent` it is quicker, but takes 2 s if the receiver is connected to a silent source after all.
+        """
 
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> ServerStatus:
         """Wait at most `seconds`. The answer shows how far the server got."""
@@ -67,7 +82,10 @@ class Database(Protocol):
     async def let_in(self, account: str) -> None: ...
 
     async def lead(self, acks: int, *, forget_source: bool) -> None:
-        """Stop replicating, then have commits wait for `acks` replicas. With 0 they wait for none."""
+        """Have commits wait for `acks` replicas. With 0 they wait for none."""
+
+    async def catch_up_with_galera(self, seconds: float) -> ServerStatus:
+        """Wait until it has applied all that any member has committed. That fails outside a primary component."""
 
     async def stop_waiting_for_acks(self) -> None:
         """Turn source-side semi-sync off. Waiting commits succeed."""
@@ -78,13 +96,20 @@ class Database(Protocol):
     async def write_barrier(self) -> GtidSet:
         """Commit a barrier row, and return a position that includes it."""
 
-    async def make_writable(self) -> None: ...
+    async def make_writable(self, boot: int) -> None:
+        """Only the process that started at `boot`: a later one has semi-sync off."""
 
     async def make_read_only(self) -> ServerStatus:
         """Bar writes gently: only clients that could write through `read_only` are closed."""
 
     async def fence(self) -> None:
         """Bar writes at once, in an order that acknowledges no waiting commit."""
+
+    async def rotate_binlog(self) -> None:
+        """Start a new file. It takes no GTID."""
+
+    async def open_transactions(self) -> list[str]:
+        """Describes those that have changed or locked a row."""
 
     async def switchover_blockers(self, longer_than: float) -> list[str]:
         """Schema changes, and long or prepared transactions, each described for a person."""
@@ -99,6 +124,9 @@ class Database(Protocol):
         self, gtids: GtidSet, known: GtidSet, heartbeat_table: str, save_to: Path | None = None
     ) -> Extract:
         """Read `gtids` from the binlogs. MariaDB names only the last of a stream, so `known` says where they begin."""
+
+    async def first_overtaken_write(self, status: ServerStatus, known: GtidSet, heartbeat_table: str) -> str | None:
+        """MariaDB: the first change of data of its own, beyond `known`, that it logged before a replicated one."""
 
     async def read_housekeeping(self, heartbeat_table: str, server_id: int) -> Housekeeping: ...
 

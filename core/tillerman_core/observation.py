@@ -7,6 +7,7 @@ from typing import Literal
 
 from tillerman_core.errors import TillermanError
 from tillerman_core.gtid import EMPTY, Flavor, GtidSet
+from tillerman_core.topology import BinlogReader, Channel, ForeignKind, GaleraMember, GroupMember, MemberState
 
 # refused: nothing listens. silent: no answer in time, or no route. closed: an open connection ended.
 # denied and error: the server answered, which is a sign of life.
@@ -24,10 +25,15 @@ class ServerError(TillermanError):
     def answered(self) -> bool:
         return self.kind in ("denied", "error")
 
+    @property
+    def rejects_queries(self) -> bool:
+        """Under wsrep_reject_queries, a member of Galera does not even tell its status."""
+        return self.number == 1047
+
 
 @dataclass(frozen=True)
 class Source:
-    """A server's default replication channel."""
+    """The replication channel that is tillerman's."""
 
     host: str
     port: int
@@ -50,12 +56,18 @@ class Source:
     delay: int = 0
     filtered: bool = False
     lag_seconds: float | None = None
+    # The file against which it verifies its source, if it does.
+    verified_by: str | None = None
+    # MariaDB's Using_Gtid is No.
+    by_file_position: bool = False
 
 
 @dataclass(frozen=True)
 class SemiSync:
     installed: bool = True
     source_on: bool = False
+    # The variable behind `source_on`, which has two spellings.
+    source_switch: str = "rpl_semi_sync_source_enabled"
     # On, not fallen back, with no timeout and the safe wait point.
     source_lossless: bool = False
     wait_count: int = 1
@@ -96,6 +108,25 @@ class ServerStatus:
     # What holds commits up. Looked for only once a writable server has committed nothing for a while.
     commits_wait_for: str = ""
     connections_full: bool = False
+    # MySQL's offline_mode: only administrators can connect.
+    offline: bool = False
+    journal_primary: str = ""
+    # The name of the channel that `source` describes.
+    channel: str = ""
+    other_channels: tuple[Channel, ...] = ()
+    binlog_readers: tuple[BinlogReader, ...] = ()
+    has_gtids: bool = True
+    # The MariaDB domain in which it numbers its own transactions.
+    domain: str = ""
+    galera: GaleraMember | None = None
+    group: GroupMember | None = None
+    # What MySQL Shell's metadata says that it is part of.
+    shell_topology: ForeignKind | None = None
+
+    @property
+    def position(self) -> object:
+        """It changes with each commit."""
+        return self.galera.committed if self.galera else self.executed
 
     @cached_property
     def received(self) -> GtidSet:
@@ -111,10 +142,43 @@ class ServerStatus:
     def has_backlog(self) -> bool:
         return not self.has_applied(self.received)
 
+    @cached_property
+    def setup(self) -> tuple[object, ...]:
+        """What stays the same while all is well, however much is written."""
+        source, sync = self.source, self.semi_sync
+        channel = source and (source.host, source.port, source.receiver, source.applier_running)
+        switches = (sync.source_on, sync.source_lossless, sync.wait_count, sync.clients, self.can_acknowledge)
+        member = self.galera and (self.galera.state, self.galera.view)
+        return self.boot, self.read_only, self.commits_wait_for, channel, switches, member, self.group
+
+    @property
+    def own_channel(self) -> Channel | None:
+        """`source`, described as the other channels are."""
+        if (source := self.source) is None:
+            return None
+        running = source.applier_running or source.receiver != "stopped"
+        return Channel(self.channel, source.host, source.port, source.origin, running, source.fetched)
+
+    def on_own_channel(self, statement: str) -> str:
+        """For a person to type. With no channel named, a statement of MySQL's is for them all."""
+        name = self.channel.replace("\\", "\\\\").replace("'", "''")
+        return f"{statement} FOR CHANNEL '{name}'" if name or self.other_channels else statement
+
+    @property
+    def has_running_channel(self) -> bool:
+        """Beside tillerman's. A server has one semi-sync switch for all, and a change of it breaks such a one."""
+        return any(one.running for one in self.other_channels)
+
     @property
     def can_acknowledge(self) -> bool:
         connected = self.source is not None and self.source.receiver != "stopped"
         return self.semi_sync.replica_on or (connected and self.semi_sync.replica_active)
+
+
+@dataclass(frozen=True)
+class JournalRow:
+    epoch: int
+    primary: str
 
 
 @dataclass(frozen=True)
@@ -127,3 +191,8 @@ class HeartbeatReading:
     # The replica's own figure, asked for only while the heartbeat is stale.
     reported_lag: float | None = None
     problem: str = ""
+    journal: JournalRow | None = None
+    journal_problem: str = ""
+    # While commits wait for an acknowledgement: the variable that makes them. Looked for as `reported_lag` is.
+    commits_wait_under: str = ""
+    galera: MemberState | None = None

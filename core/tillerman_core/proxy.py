@@ -1,9 +1,20 @@
 """What the agent asks of a proxy."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 from tillerman_core.route import Route
+
+Place = TypeVar("Place")
+
+
+@dataclass(frozen=True)
+class Places(Generic[Place]):
+    """One cluster's hostgroups, backends or services. The readers' are by group."""
+
+    writer: Place
+    readers: Mapping[str, Place]
 
 
 @dataclass(frozen=True)
@@ -16,11 +27,12 @@ class Reader:
 
 @dataclass(frozen=True)
 class Routing:
-    """Servers by the names that the route gives them."""
+    """Servers by the names that the route gives them. A group that is not named is left alone."""
 
     writer: str | None = None
     hold: bool = False
-    readers: dict[str, Reader] = field(default_factory=dict)
+    readers: dict[str, dict[str, Reader]] = field(default_factory=dict)
+    cut: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,17 +44,20 @@ class LagReading:
 @dataclass(frozen=True)
 class LiveRouting:
     writers: tuple[str, ...] = ()
-    # The readers that take new work.
-    readers: tuple[str, ...] = ()
-    # The readers that a person has drained.
-    parked: frozenset[str] = frozenset()
+    # By group: the readers that take new work, and those that a person has drained.
+    readers: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    parked: dict[str, frozenset[str]] = field(default_factory=dict)
     writer_busy: int = 0
-    # The proxy's own latest measure of each reader.
+    writer_clients: tuple[str, ...] = ()
+    # `writer_busy` counts statements, and misses a transaction between two of them.
+    hides_transactions: bool = False
+    # The proxy's own latest measure of each reader, and the seconds between two of them.
     lag_readings: dict[str, LagReading] = field(default_factory=dict)
+    lag_interval: float = 0.0
 
 
 class ProxyDriver(Protocol):
-    """Each method raises `ProxyError` on failure, and has a deadline."""
+    """Each method raises `ProxyError` on failure, and has a deadline. `probe` and `check` may run beside the rest."""
 
     async def probe(self) -> None:
         """Return if the proxy serves clients."""
@@ -55,7 +70,7 @@ class ProxyDriver(Protocol):
     async def apply(self, route: Route, routing: Routing) -> list[str]:
         """Make the proxy match, writing only what differs. Returns a description of each change."""
 
-    async def check(self, route: Route) -> list[str]:
-        """What is wrong with the proxy's set-up, each with its fix."""
+    async def check(self, routes: Sequence[Route], may_change: bool) -> dict[str, list[str]]:
+        """By cluster: what is wrong with the proxy's set-up, each with its fix."""
 
-    def close(self) -> None: ...
+    async def close(self) -> None: ...

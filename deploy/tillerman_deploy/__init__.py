@@ -1,1 +1,1 @@
-"""What goes onto hosts: accounts, option files and proxy settings. Internal."""
+"""Adoption: `init`, `doctor`, `lossless` and `release`, and the files that go onto hosts. Internal."""

@@ -1,5 +1,6 @@
 """Renders the set-up files that a cluster needs. The lab runs on these same files."""
 
+import json
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from tillerman_core.errors import UsageError
 from tillerman_mysql.connection import quote
 
 REBUILD_MARIADB = Path(__file__).with_name("rebuild-mariadb")
+HEARTBEAT_UNIT = Path(__file__).with_name("systemd") / "tillerman-heartbeat.service"
 
 
 def _double_quoted(value: object) -> str:
@@ -23,6 +25,19 @@ def _for_proxysql(value: object, separators: str = "") -> str:
     return _double_quoted(value)[1:-1]
 
 
+def _for_maxscale(value: object) -> str:
+    """MaxScale's settings have no quoting."""
+    text = str(value)
+    if not text.isprintable() or text != text.strip() or re.search(r"^[$\"]|\s[;#]", text):
+        raise UsageError("MaxScale's settings cannot hold this user or password; choose another")
+    return text
+
+
+def _for_toml(value: object) -> str:
+    """Text, a number, or a list of those."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
 _templates = Environment(
     loader=PackageLoader(__package__),
     undefined=StrictUndefined,
@@ -30,8 +45,17 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters |= {"sql": quote, "quoted": _double_quoted, "proxysql": _for_proxysql}
+_templates.filters |= {"sql": quote, "quoted": _double_quoted, "proxysql": _for_proxysql, "maxscale": _for_maxscale}
+_templates.filters["toml"] = _for_toml
 
 
-def render(name: str, **values: object) -> str:
+def render(name: str, /, **values: object) -> str:
     return _templates.get_template(f"{name}.j2").render(values)
+
+
+def heartbeat(table: str, port: int, user: str, password: str) -> dict[str, str]:
+    """pt-heartbeat's settings and its login, by the names that its unit expects."""
+    return {
+        "heartbeat.conf": render("heartbeat.conf", table=table, port=port),
+        "heartbeat.cnf": f"[client]\nuser = {_double_quoted(user)}\npassword = {_double_quoted(password)}\n",
+    }

@@ -1,16 +1,16 @@
 """Drives HAProxy through its runtime API.
 
-Both backends declare every server, under tillerman's name for it and `disabled`. The agent drains a
+The backends declare every server, under tillerman's name for it and `disabled`. The agent drains a
 reader by giving it weight 0, so the `drain` state stays free for people to use.
 """
 
 import csv
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tillerman_core.errors import ProxyError
-from tillerman_core.proxy import LiveRouting, Routing
+from tillerman_core.proxy import LiveRouting, Places, Reader, Routing
 from tillerman_core.route import Route
 from tillerman_core.settings.agent import HaproxySettings
 from tillerman_haproxy.runtime_api import RuntimeApi
@@ -18,12 +18,7 @@ from tillerman_haproxy.runtime_api import RuntimeApi
 ADMIN_TIMEOUT = 3.0
 _FORCED_MAINTENANCE = 0x01
 _FORCED_DRAIN = 0x08
-
-
-@dataclass(frozen=True)
-class Backends:
-    writer: str
-    reader: str
+_MAX_WEIGHT = 256
 
 
 @dataclass(frozen=True)
@@ -40,9 +35,10 @@ class _Server:
 
 
 class HaproxyDriver:
-    def __init__(self, settings: HaproxySettings, backends: Mapping[str, Backends], probe_timeout: float) -> None:
+    def __init__(self, settings: HaproxySettings, backends: Mapping[str, Places[str]], probe_timeout: float) -> None:
         self._backends = backends
         self._admin = RuntimeApi(settings.admin, ADMIN_TIMEOUT)
+        self._checker = RuntimeApi(settings.admin, ADMIN_TIMEOUT)
         self._prober = RuntimeApi(settings.admin, probe_timeout)
 
     async def probe(self) -> None:
@@ -62,30 +58,30 @@ class HaproxyDriver:
         backends = self._backends[route.cluster]
         # A new connection each time reaches the newest process.
         self._admin.close()
-        writers, readers = await self._servers(backends.writer), await self._servers(backends.reader)
+        writers = await _servers(self._admin, backends.writer)
+        readers = {group: (await _servers(self._admin, backends.readers[group])).items() for group in route.groups}
         return LiveRouting(
             writers=tuple(name for name, server in writers.items() if server.enabled),
-            readers=tuple(name for name, server in readers.items() if server.serving),
-            parked=frozenset(name for name, server in readers.items() if server.enabled and server.parked),
+            readers={group: tuple(name for name, one in own if one.serving) for group, own in readers.items()},
+            parked={group: frozenset(name for name, one in own if one.parked) for group, own in readers.items()},
         )
 
     async def apply(self, route: Route, routing: Routing) -> list[str]:
         backends = self._backends[route.cluster]
-        writers, readers = await self._servers(backends.writer), await self._servers(backends.reader)
         # HAProxy cannot hold a client, so a hold disconnects the writer's.
-        writer = {routing.writer: 1} if routing.writer and not routing.hold else {}
-        weights = {name: 0 if reader.draining else reader.weight for name, reader in routing.readers.items()}
-        added = await self._declare(route, backends.writer, writers, writer) + await self._declare(
-            route, backends.reader, readers, weights
-        )
-        commands = [
-            *_commands(backends.writer, writers, writer, False),
-            *_commands(backends.reader, readers, weights, True),
-        ]
-        for command in commands:
-            if complaint := await self._admin.command(command):
-                raise ProxyError(f"HAProxy refused `{command}`: {complaint}")
-        return added + commands
+        wanted = {backends.writer: {routing.writer: 1} if routing.writer and not routing.hold else {}}
+        wanted |= {backends.readers[group]: _weights(readers) for group, readers in routing.readers.items()}
+        changes: list[str] = []
+        # The writer's comes first, so that no fault of a reader's backend keeps it from moving.
+        for backend, weights in wanted.items():
+            present = await _servers(self._admin, backend)
+            weights = {name: weight for name, weight in weights.items() if weight or name in present}
+            changes += await self._declare(route, backend, present, weights)
+            for command in _commands(backend, present, weights, may_park=backend != backends.writer):
+                if complaint := await self._admin.command(command):
+                    raise ProxyError(f"HAProxy refused `{command}`: {complaint}")
+                changes.append(command)
+        return changes
 
     async def _declare(
         self, route: Route, backend: str, present: dict[str, _Server], wanted: dict[str, int]
@@ -111,45 +107,58 @@ class HaproxyDriver:
                     await self._admin.command(command)
         return commands
 
-    async def check(self, route: Route) -> list[str]:
-        backends = self._backends[route.cluster]
-        problems = []
-        # A server that is given by its IP address can be added at run time.
-        by_name = [name for name, server in route.servers.items() if not _is_ip(server.host)]
-        for backend in (backends.writer, backends.reader):
-            declared = await self._servers(backend)
-            problems += [_undeclared(route, backend, name) for name in by_name if name not in declared]
-        if await self._admin.command("show cli level") != "admin":
-            problems.append("HAProxy's stats socket cannot change servers; give it `level admin`")
+    async def check(self, routes: Sequence[Route], may_change: bool) -> dict[str, list[str]]:
+        self._checker.close()
+        shared = []
+        if await self._checker.command("show cli level") != "admin":
+            shared.append("HAProxy's stats socket cannot change servers; give it `level admin`")
+        problems = {route.cluster: list(shared) for route in routes}
+        for route in routes:
+            backends = self._backends[route.cluster]
+            needed = {backends.writer: list(route.servers)}
+            needed |= {
+                backends.readers[name]: group.members or list(route.servers) for name, group in route.groups.items()
+            }
+            for backend, names in needed.items():
+                missing = (set(names) & route.servers.keys()) - (await _servers(self._checker, backend)).keys()
+                # A server that is given by its IP address can be added at run time.
+                by_name = [name for name in sorted(missing) if not _is_ip(route.servers[name].host)]
+                problems[route.cluster] += [_undeclared(route, backend, name) for name in by_name]
         return problems
 
-    def close(self) -> None:
-        self._admin.close()
-        self._prober.close()
+    async def close(self) -> None:
+        for connection in (self._admin, self._checker, self._prober):
+            connection.close()
 
-    async def _servers(self, backend: str) -> dict[str, _Server]:
-        answer = await self._admin.command(f"show servers state {backend}")
-        version, _, table = answer.partition("\n")
-        if version != "1":
-            raise ProxyError(f"HAProxy has no backend {backend} ({answer[:80]}); check the agent's settings")
-        sessions = {
-            row["svname"]: int(row["scur"]) for row in _table(await self._admin.command(f"show stat {backend} 4 -1"))
-        }
-        return {
-            row["srv_name"]: _Server(
-                enabled=not int(row["srv_admin_state"]) & _FORCED_MAINTENANCE,
-                parked=bool(int(row["srv_admin_state"]) & _FORCED_DRAIN),
-                weight=int(row["srv_uweight"]),
-                sessions=sessions.get(row["srv_name"], 0),
-                address=(row["srv_addr"], int(row["srv_port"])),
-            )
-            for row in _table(table, delimiter=" ")
-        }
+
+async def _servers(api: RuntimeApi, backend: str) -> dict[str, _Server]:
+    answer = await api.command(f"show servers state {backend}")
+    version, _, table = answer.partition("\n")
+    if version != "1":
+        raise ProxyError(f"HAProxy has no backend {backend} ({answer[:80]}); check the agent's settings")
+    sessions = {row["svname"]: int(row["scur"]) for row in _table(await api.command(f"show stat {backend} 4 -1"))}
+    return {
+        row["srv_name"]: _Server(
+            enabled=not int(row["srv_admin_state"]) & _FORCED_MAINTENANCE,
+            parked=bool(int(row["srv_admin_state"]) & _FORCED_DRAIN),
+            weight=int(row["srv_uweight"]),
+            sessions=sessions.get(row["srv_name"], 0),
+            address=(row["srv_addr"], int(row["srv_port"])),
+        )
+        for row in _table(table, delimiter=" ")
+    }
+
+
+def _weights(readers: dict[str, Reader]) -> dict[str, int]:
+    heaviest = max([_MAX_WEIGHT, *(reader.weight for reader in readers.values())])
+    return {name: 0 if one.draining else max(1, one.weight * _MAX_WEIGHT // heaviest) for name, one in readers.items()}
 
 
 def _commands(backend: str, present: dict[str, _Server], weights: dict[str, int], may_park: bool) -> Iterator[str]:
     """Removals come first, so that there are never two writers."""
     for name, server in present.items():
+        if name not in weights and may_park and server.parked:
+            continue  # Maintenance would erase a person's drain.
         if name not in weights and server.enabled:
             yield f"set server {backend}/{name} state maint"
         if name not in weights and (server.enabled or server.sessions):

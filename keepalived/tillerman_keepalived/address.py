@@ -1,26 +1,27 @@
-"""Whether this host holds the floating IP, read from the interface itself."""
+"""The floating IP on this host's interface: whether it is here, and taking it off."""
 
 import asyncio
 import contextlib
 import socket
+from collections.abc import Sequence
 
-from pyroute2 import IPRoute
+import psutil
+
+from tillerman_core.errors import TillermanError
 
 _ADDRESS_CHANGES = 0x10 | 0x100  # RTMGRP_IPV4_IFADDR and RTMGRP_IPV6_IFADDR
-_TIMEOUT = 10.0
 
 
 class AddressWatch:
-    def __init__(self, ip: str) -> None:
-        self._ip = ip
+    def __init__(self, ips: Sequence[str]) -> None:
+        self._ips = set(ips)
         self._changes = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
         self._changes.bind((0, _ADDRESS_CHANGES))
         self._changes.setblocking(False)
 
-    async def holds(self) -> bool:
-        async with asyncio.timeout(_TIMEOUT):
-            # pyroute2 cannot run on uvloop, so it gets a thread.
-            return self._ip in await asyncio.to_thread(_addresses)
+    def holds(self) -> bool:
+        present = (one.address.split("%")[0] for addresses in psutil.net_if_addrs().values() for one in addresses)
+        return not self._ips.isdisjoint(present)
 
     async def changed(self) -> None:
         """Return when any address of this host has been added or removed."""
@@ -32,6 +33,26 @@ class AddressWatch:
         self._changes.close()
 
 
-def _addresses() -> list[str]:
-    with IPRoute(groups=0) as netlink:
-        return [address.get("address") for address in netlink.get_addr()]
+async def remove(addresses: Sequence[str], interface: str) -> None:
+    """Each address with its prefix. One that is gone already is no error."""
+    for address in addresses:
+        await _run("ip", "address", "delete", address, "dev", interface)
+
+
+async def close_sockets(ips: Sequence[str]) -> None:
+    """A proxy does not learn that its address has left, and would keep its lost clients' transactions open."""
+    for ip in ips:
+        await _run("ss", "--kill", "--tcp", "--numeric", "state", "established", "src", f"[{ip}]" if ":" in ip else ip)
+
+
+async def _run(*command: str) -> None:
+    try:
+        async with asyncio.timeout(5):
+            process = await asyncio.create_subprocess_exec(
+                *command, stdout=asyncio.subprocess.DEVNULL, stderr=asyncio.subprocess.PIPE
+            )
+            complaint = (await process.communicate())[1].decode(errors="replace").strip()
+    except OSError as error:
+        raise TillermanError(f"cannot run {command[0]}: {error}") from None
+    if "not permitted" in complaint:
+        raise TillermanError("the agent lacks CAP_NET_ADMIN")

@@ -1,5 +1,7 @@
 """Talks to a lab's controller and servers from outside, through its client namespace."""
 
+import contextlib
+import ssl
 from typing import Any
 
 import httpx
@@ -8,7 +10,8 @@ from pymysql.connections import Connection
 from pymysql.cursors import DictCursor
 
 from tillerman_core.errors import TillermanError
-from tillerman_lab.model import Account, Lab
+from tillerman_core.settings.values import Address
+from tillerman_lab.model import PROXY_ADMIN_PORT, Account, Lab
 from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
 
@@ -16,16 +19,51 @@ Document = dict[str, Any]
 TIMEOUT = 30
 
 
+def operator_token(lab: Lab) -> str:
+    """Once an unmanaged lab is adopted, it is the one that `init` made."""
+    made = lab.folder / "ctl1" / "operator.token"
+    return made.read_text().strip() if made.exists() else lab.token
+
+
+def variables(lab: Lab) -> dict[str, str]:
+    """What the commands read from their environment."""
+    logins = {"ADMIN": lab.admin, "PROXY": lab.proxy_admin, "REPLICATION": lab.replication}
+    passwords = {f"TILLERMAN_{word}_PASSWORD": one.password for word, one in logins.items() if one}
+    return passwords | {
+        "TILLERMAN_URL": ",".join(lab.api),
+        **({"TILLERMAN_CA": str(lab.ca)} if lab.ca else {}),
+        "TILLERMAN_TOKEN": operator_token(lab),
+        "TILLERMAN_ADMIN_USER": lab.admin.user,
+    }
+
+
 def call(
     lab: Lab, method: str, path: str, body: Document | None = None, token: str | None = None, seconds: float = TIMEOUT
 ) -> httpx.Response:
-    headers = {"Authorization": f"Bearer {token or lab.token}"}
+    """From the first controller that takes it. Of several, one that is frozen or cut off is passed over."""
+    headers = {"Authorization": f"Bearer {token or operator_token(lab)}"}
+    for url in lab.api[:-1]:
+        with contextlib.suppress(TillermanError):
+            request(lab, "HEAD", f"{url}/v1/", None, {}, seconds=0.5)
+            return request(lab, method, url + path, body, headers, seconds)
+    return request(lab, method, lab.api[-1] + path, body, headers, seconds)
+
+
+def request(
+    lab: Lab, method: str, url: str, body: Document | None, headers: dict[str, str], seconds: float
+) -> httpx.Response:
+    # Loading the system's certificates for each call is slow, and plain HTTP has no use for them.
+    verify = ssl.create_default_context(cafile=lab.ca) if lab.ca else False
     try:
-        # The lab's API is plain HTTP, and loading the system's certificates for each call is slow.
-        with inside(lab.client_netns), httpx.Client(trust_env=False, verify=False, timeout=seconds) as client:
-            return client.request(method, lab.api[0] + path, json=body, headers=headers)
+        with inside(lab.client_netns), httpx.Client(trust_env=False, verify=verify, timeout=seconds) as client:
+            return client.request(method, url, json=body, headers=headers)
     except httpx.HTTPError as error:
         raise TillermanError(f"the lab's controller does not answer: {error}") from None
+
+
+def leader(lab: Lab) -> str:
+    """The node whose controller leads the cluster."""
+    return lab.names("controller")[lab.api.index(wait_for("a leader", lambda: status(lab)["leader"]))]
 
 
 def get(lab: Lab, path: str) -> Document:
@@ -42,6 +80,14 @@ def status(lab: Lab) -> Document:
 
 def operate(lab: Lab, action: str, **body: object) -> Document:
     """Ask for an operation, and wait for its success."""
+    operation = outcome(lab, ask_for(lab, action, **body))
+    if operation["state"] != "succeeded":
+        raise TillermanError(f"{action}: {operation['error']}")
+    return operation
+
+
+def ask_for(lab: Lab, action: str, **body: object) -> str:
+    """Returns the operation's id."""
 
     def ask() -> httpx.Response | None:
         answer = call(lab, "POST", f"/v1/clusters/{lab.cluster}/{action}", body)
@@ -50,10 +96,7 @@ def operate(lab: Lab, action: str, **body: object) -> Document:
     response = wait_for("the target to catch up", ask, pause=0.5)
     if response.is_error:
         raise TillermanError(f"{action}: {response.json()['detail']}")
-    operation = outcome(lab, response.json()["id"])
-    if operation["state"] != "succeeded":
-        raise TillermanError(f"{action}: {operation['error']}")
-    return operation
+    return str(response.json()["id"])
 
 
 def outcome(lab: Lab, operation_id: str) -> Document:
@@ -121,3 +164,24 @@ def sql(lab: Lab, server: str, *statements: str) -> list[Document]:
 
 def have_equal_rows(lab: Lab, servers: list[str]) -> bool:
     return len({sql(lab, name, "CHECKSUM TABLE app.ledger")[0]["Checksum"] for name in servers}) == 1
+
+
+def proxysql_admin(lab: Lab, node: str, *statements: str) -> list[Document]:
+    inner = lab.model_copy(update={"client_netns": lab.nodes[node].netns})
+    with connect(inner, "127.0.0.1", PROXY_ADMIN_PORT, lab.accounts["proxy_admin"]) as connection:
+        return execute(connection, *statements)
+
+
+def writer_behind(lab: Lab, address: Address | None = None) -> str:
+    """Asked in a transaction that has written, since a rule may send a plain read to a replica."""
+    address = address or Address(lab.vip, lab.write_port)
+    with connect(lab, address.host, address.port, lab.app) as writer:
+        [row] = execute(writer, "BEGIN", "DELETE FROM app.ledger WHERE id = 0", "SELECT @@server_id AS id")
+    return f"db{row['id']}"
+
+
+def who_serves(lab: Lab, node: str, port: int, clients: int = 6) -> set[str]:
+    """The servers that really answer new clients of this proxy host."""
+    with contextlib.ExitStack() as stack:
+        opened = [stack.enter_context(connect(lab, lab.nodes[node].address, port, lab.app)) for _ in range(clients)]
+        return {f"db{execute(one, 'SELECT @@server_id AS id')[0]['id']}" for one in opened}

@@ -41,6 +41,7 @@ class Chaos:
         self._timeline: list[tuple[float, str]] = []
         self._held = contextlib.ExitStack()
         self._primary = access.status(lab)["primary"]
+        self._leader = access.leader(lab)
         self._report = Report()
 
     def run(self, minutes: float) -> Report:
@@ -82,6 +83,9 @@ class Chaos:
         lab = self._lab
         replicas = [name for name in lab.names("database") if name != self._primary]
         primary, replica, host = self._primary, dice.choice(replicas), dice.choice(lab.names("proxy"))
+        controllers, members = lab.names("controller"), lab.names("store")
+        # Drawn only where there is a choice, so that a seed means the same as ever with one controller.
+        leader = dice.choice([self._leader, self._leader, *controllers]) if members else self._leader
         choices: dict[str, tuple[int, str, Callable[[], object]]] = {
             "kill the primary": (5, primary, lambda: faults.kill(lab, primary)),
             "freeze the primary": (3, primary, lambda: faults.freeze(lab, primary)),
@@ -89,22 +93,22 @@ class Chaos:
             "leave the primary only its clients": (
                 3,
                 primary,
-                lambda: faults.cut(lab, primary, ["ctl1", *replicas, *lab.names("proxy")]),
+                lambda: faults.cut(lab, primary, [*controllers, *replicas, *lab.names("proxy")]),
             ),
-            "cut the primary from the controller": (1, primary, lambda: faults.cut(lab, primary, ["ctl1"])),
+            "cut the primary from the controller": (1, primary, lambda: faults.cut(lab, primary, controllers)),
             "cut the primary from the replicas": (1, primary, lambda: faults.cut(lab, primary, replicas)),
             "kill a replica": (3, replica, lambda: faults.kill(lab, replica)),
             "freeze a replica": (2, replica, lambda: faults.freeze(lab, replica)),
-            "cut a replica from the controller": (2, replica, lambda: faults.cut(lab, replica, ["ctl1"])),
+            "cut a replica from the controller": (2, replica, lambda: faults.cut(lab, replica, controllers)),
             "cut a replica from the primary": (2, replica, lambda: faults.cut(lab, replica, [primary])),
             "block a replica's applier": (
                 1,
                 replica,
                 lambda: self._held.enter_context(faults.lagging(lab, replica, seconds=2)),
             ),
-            "kill the controller": (2, "ctl1", lambda: faults.kill(lab, "ctl1")),
-            "restart the controller": (2, "ctl1", lambda: self._restart("ctl1")),
-            "freeze the controller": (1, "ctl1", lambda: faults.freeze(lab, "ctl1")),
+            "kill the controller": (2, leader, lambda: faults.kill(lab, leader)),
+            "restart the controller": (2, leader, lambda: self._restart(leader)),
+            "freeze the controller": (1 + len(members), leader, lambda: faults.freeze(lab, leader)),
             "kill a proxy": (1, host, lambda: faults.kill(lab, host, "proxy")),
             "kill an agent": (1, host, lambda: faults.kill(lab, host, "agent")),
             "unplug a proxy host": (1, host, lambda: faults.cut(lab, host)),
@@ -114,6 +118,16 @@ class Chaos:
                 lambda: access.call(lab, "POST", f"/v1/clusters/{lab.cluster}/switchover", {"to": replica}, seconds=2),
             ),
         }
+        if members:
+            member, *others = dice.sample(members, len(members))
+            choices |= {
+                "kill a member of etcd": (2, member, lambda: faults.kill(lab, member)),
+                "freeze a member of etcd": (2, member, lambda: faults.freeze(lab, member)),
+                "cut a member of etcd from the others": (1, member, lambda: faults.cut(lab, member, others)),
+                "kill all of etcd but one": (1, member, lambda: faults.kill_together(lab, others)),
+                "cut the controller from etcd": (2, leader, lambda: faults.cut(lab, leader, members)),
+                "unplug the controller": (2, leader, lambda: faults.cut(lab, leader)),
+            }
         [kind] = dice.choices(list(choices), [weight for weight, _, _ in choices.values()])
         _, node, strike = choices[kind]
         self._note(f"{kind} ({node})")
@@ -138,7 +152,7 @@ class Chaos:
             return lifecycle.is_ready(self._lab)
 
         processes.wait_for("every server to be in service", is_healthy, RECOVERY_SECONDS, pause=0.3)
-        self._primary = access.status(self._lab)["primary"]
+        self._primary, self._leader = access.status(self._lab)["primary"], access.leader(self._lab)
 
     def _audit(self, clients: list[CheckingClient]) -> None:
         lab, report = self._lab, self._report

@@ -6,8 +6,10 @@ import secrets
 import threading
 import time
 from array import array
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent import futures
 from concurrent.futures import Future
+from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -20,7 +22,9 @@ from tillerman_lab import access, ledger
 from tillerman_lab.model import Lab
 from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
+from tillerman_lab.styles import Style, autocommit
 from tillerman_mysql.connection import Connection, Login
+from tillerman_service.tasks import Bell, first_of
 
 WRITERS = 16
 WRITES_PER_SECOND = 600
@@ -34,24 +38,48 @@ ANSWER_TIMEOUT = 12.0
 RETRY_AFTER = 0.02
 # Seconds of a replica's lag.
 EASE_OFF_AT, CAUGHT_UP_AT = 1.0, 0.3
-SLOWDOWN = 5
+LEAST_SLOWDOWN, MOST_SLOWDOWN = 5.0, 20.0
+
+
+def next_slowdown(slowdown: float, lag: float) -> float:
+    """A MySQL replica on busy cores applies as few as 120 commits a second, so a lag that grows slows the load more."""
+    if lag <= (EASE_OFF_AT if slowdown == 1 else CAUGHT_UP_AT):
+        return 1.0
+    return max(slowdown, LEAST_SLOWDOWN, min(lag, MOST_SLOWDOWN))
 
 
 class CheckingClient:
     """Runs in a thread of its own for as long as its `with` block lasts. Times are `time.monotonic`."""
 
-    def __init__(self, lab: Lab, writers: int = WRITERS, readers: int = READERS, target: Address | None = None) -> None:
+    def __init__(
+        self,
+        lab: Lab,
+        writers: int = WRITERS,
+        readers: int = READERS,
+        target: Address | None = None,
+        ways: Sequence[Style] = (autocommit,),
+        read_target: Address | None = None,
+        fixed_rate: int | None = None,
+    ) -> None:
+        """With a `fixed_rate` of commits a second, it does not ease off for a replica."""
+        self._ways = ways
         self._lab = lab
         self._writers = writers
         self._readers = readers
-        self._target = target or Address(lab.vip, lab.write_port)
+        self.target = target or Address(lab.vip, lab.write_port)
+        self._read_target = read_target or Address(lab.vip, lab.read_port)
+        self._rate = fixed_rate or WRITES_PER_SECOND
+        self._eases_off = fixed_rate is None and writers > 1
+        self._loop: Future[asyncio.AbstractEventLoop] = Future()
+        self._interruption = Bell()
         self._stopping = False
         self._ended: Future[None] = Future()
-        self._slowdown = 1
+        self._slowdown = 1.0
         self.run = secrets.randbits(62)
         self.sent = 0
         self.failed_writes = 0
         self.failed_reads = 0
+        self.last_error = ""
         self.acknowledged = array("q")
         self.acknowledged_at = array("d")
         self.read_at = array("d")
@@ -59,7 +87,7 @@ class CheckingClient:
     def __enter__(self) -> Self:
         with inside(self._lab.client_netns):
             threading.Thread(target=self._work, daemon=True).start()
-        if self._writers > 1:
+        if self._eases_off:
             threading.Thread(target=self._mind_the_replicas, daemon=True).start()
         return self
 
@@ -73,13 +101,34 @@ class CheckingClient:
         self._stopping = True
         self._ended.result(timeout=3 * ANSWER_TIMEOUT)
 
-    def wait_for_writes(self, count: int = 200) -> None:
+    def abandon(self, patience: float) -> None:
+        """Stop, and count the writes that have no answer by then as failed."""
+        self._stopping = True
+        if not futures.wait([self._ended], patience).done:
+            self._interrupt()
+        self.stop()
+
+    def move_to(self, target: Address, read_target: Address | None = None) -> None:
+        """As an application that is told where to go: it drops its connections at once."""
+        self.target, self._read_target = target, read_target or self._read_target
+        self._interrupt()
+
+    def _interrupt(self) -> None:
+        # The loop is closed if the load has just ended.
+        with contextlib.suppress(RuntimeError):
+            self._loop.result(ANSWER_TIMEOUT).call_soon_threadsafe(self._interruption.ring)
+
+    def wait_for_writes(self, count: int = 200, seconds: float = 60) -> None:
         """Wait until `count` writes that begin from now on have been acknowledged."""
         sent, seen = self.sent, len(self.acknowledged)
-        wait_for("writes to succeed", lambda: sum(number > sent for number in self.acknowledged[seen:]) >= count)
+        wait_for("writes to succeed", lambda: sum(one > sent for one in self.acknowledged[seen:]) >= count, seconds)
 
     def write_outage(self, since: float) -> float:
         return ledger.longest_gap(self.acknowledged_at, since, time.monotonic())
+
+    def longest_outage(self, since: float) -> tuple[float, float]:
+        """When it began, and when it ended."""
+        return ledger.ends_of_longest_gap(self.acknowledged_at, since, time.monotonic())
 
     def read_outage(self, since: float) -> float:
         return ledger.longest_gap(self.read_at, since, time.monotonic())
@@ -97,7 +146,7 @@ class CheckingClient:
             time.sleep(1)
             with contextlib.suppress(TillermanError):
                 lags = [server["lag_seconds"] or 0 for server in access.status(self._lab)["servers"]]
-                self._slowdown = SLOWDOWN if max(lags) > (EASE_OFF_AT if self._slowdown == 1 else CAUGHT_UP_AT) else 1
+                self._slowdown = next_slowdown(self._slowdown, max(lags))
 
     def _work(self) -> None:
         try:
@@ -106,11 +155,20 @@ class CheckingClient:
             self._ended.set_exception(error)
 
     async def _load(self) -> None:
-        reads = Address(self._lab.vip, self._lab.read_port)
-        write_pace, read_pace = WRITERS / WRITES_PER_SECOND, READERS / READS_PER_SECOND
+        self._loop.set_result(asyncio.get_running_loop())
+        while not self._stopping and self.sent < MAX_WRITES:
+            await first_of(self._work_until_stopped(), self._interruption.wait())
+
+    async def _work_until_stopped(self) -> None:
+        write_pace, read_pace = WRITERS / self._rate, READERS / READS_PER_SECOND
         await asyncio.gather(
-            *(self._repeat(self._write, self._target, write_pace, n / self._writers) for n in range(self._writers)),
-            *(self._repeat(self._read, reads, read_pace, n / READERS) for n in range(self._readers)),
+            *(
+                self._repeat(
+                    partial(self._write, self._ways[n % len(self._ways)]), self.target, write_pace, n / self._writers
+                )
+                for n in range(self._writers)
+            ),
+            *(self._repeat(self._read, self._read_target, read_pace, n / READERS) for n in range(self._readers)),
         )
 
     async def _repeat(
@@ -119,27 +177,30 @@ class CheckingClient:
         login = Login(address, self._lab.app.user, self._lab.app.password)
         connection = None
         due = time.monotonic() + pace * offset
-        while not self._stopping and self.sent < MAX_WRITES:
-            await asyncio.sleep(due - time.monotonic())
-            try:
-                connection = connection or await Connection.open(login, ANSWER_TIMEOUT, CONNECT_TIMEOUT)
-                await work(connection)
-                due = max(due + pace * self._slowdown, time.monotonic())
-            except ServerError as error:
-                due = time.monotonic() + RETRY_AFTER
-                # A writer that is aimed at one server has nowhere else to go.
-                if connection and not (error.answered and address.host != self._lab.vip):
-                    connection.close()
-                    connection = None
-        if connection:
-            connection.quit()
+        try:
+            while not self._stopping and self.sent < MAX_WRITES:
+                await asyncio.sleep(due - time.monotonic())
+                try:
+                    connection = connection or await Connection.open(login, ANSWER_TIMEOUT, CONNECT_TIMEOUT)
+                    await work(connection)
+                    due = max(due + pace * self._slowdown, time.monotonic())
+                except ServerError as error:
+                    due = time.monotonic() + RETRY_AFTER
+                    # A writer that is aimed at one server has nowhere else to go.
+                    if connection and not (error.answered and address.host != self._lab.vip):
+                        connection.close()
+                        connection = None
+        finally:
+            if connection:
+                connection.quit()
 
-    async def _write(self, connection: Connection) -> None:
+    async def _write(self, style: Style, connection: Connection) -> None:
         self.sent += 1
         number = self.sent
         try:
-            await connection.query(f"INSERT INTO app.ledger (run, number) VALUES ({self.run}, {number})")
-        except ServerError:
+            await style(connection, self.run, number)
+        except (ServerError, asyncio.CancelledError) as error:
+            self.last_error = str(error) or "no answer"
             self.failed_writes += 1
             raise
         self.acknowledged.append(number)
@@ -148,7 +209,8 @@ class CheckingClient:
     async def _read(self, connection: Connection) -> None:
         try:
             await connection.query("SELECT MAX(id) FROM app.ledger")
-        except ServerError:
+        except ServerError as error:
+            self.last_error = str(error)
             self.failed_reads += 1
             raise
         self.read_at.append(time.monotonic())

@@ -6,10 +6,12 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tillerman_deploy.files import render
-from tillerman_lab import access
+from tillerman_deploy.files import heartbeat, render
+from tillerman_lab import access, estate, groups
 from tillerman_lab.model import Lab
-from tillerman_lab.programs import run
+from tillerman_lab.programs import mysql_release, run
+from tillerman_mysql import accounts, statements
+from tillerman_mysql.accounts import Account
 from tillerman_mysql.connection import quote
 
 # Small enough for several labs on one machine. Paths are relative to the data folder.
@@ -59,10 +61,24 @@ def prepare(lab: Lab, seeds: Seeds) -> None:
         folder = lab.folder / name
         shutil.copytree(seed / "data", folder / "data")
         (folder / "tmp").mkdir()
-        required = render("server.cnf", flavor=lab.options.database, server_id=number)
-        (folder / "my.cnf").write_text(required + _own_options(lab, folder))
-        account = lab.accounts["heartbeat"]
-        (folder / "heartbeat.cnf").write_text(f"[client]\nuser = {account.user}\npassword = {account.password}\n")
+        if lab.options.unmanaged:
+            options = estate.server_options(lab, number)
+        else:
+            options = _options_of_topology(lab, name, number)
+            for file, text in heartbeat("meta.heartbeat", 3306, **lab.accounts["heartbeat"].model_dump()).items():
+                (folder / file).write_text(text)
+        if lab.ca:
+            options += (
+                f"ssl_ca = {lab.ca}\nssl_cert = {lab.ca.with_name(name)}.pem\nssl_key = {lab.ca.with_name(name)}.key\n"
+            )
+        (folder / "my.cnf").write_text(options + _own_options(lab, folder))
+
+
+def _options_of_topology(lab: Lab, name: str, number: int) -> str:
+    if lab.options.topology == "galera":
+        return groups.galera_options(lab, name, number)
+    usual = render("server.cnf", flavor=lab.options.database, server_id=number)
+    return usual + (groups.group_options(lab, name) if lab.options.topology == "group-replication" else "")
 
 
 def _initialise(lab: Lab, seed: Path) -> None:
@@ -84,19 +100,31 @@ def _own_options(lab: Lab, folder: Path) -> str:
     return f'{_LIGHT}{_LIGHT_BY_FLAVOR[lab.options.database]}datadir = "{folder}/data"\ntmpdir = "{folder}/tmp"\n'
 
 
+def _tillermans_accounts(lab: Lab) -> str:
+    flavor, table, view = lab.options.database, "meta.heartbeat", "meta.heartbeat_latest"
+    # MaxScale checks its clients' logins itself.
+    logins = [("SELECT", "mysql.*"), ("SHOW DATABASES", accounts.EVERYTHING)] * (lab.options.proxy == "maxscale")
+    version = mysql_release(lab.programs["mysqld"].parents[1]) if flavor == "mysql" else ()
+    needs = {
+        "tillerman": accounts.of_controller(flavor, version, table),
+        "agent": accounts.of_agent(flavor, table),
+        "monitor": [*accounts.of_monitor(flavor, "meta.*"), *logins],
+        "heartbeat": accounts.of_heartbeat(table),
+    } | {f"repl_{name}": accounts.of_replica() for name in lab.names("database")}
+    lines = statements.create_heartbeat_table(table)
+    for user, grants in needs.items():
+        lines += accounts.create(Account(user, "%"), lab.accounts[user].password, grants)
+    # So that a link without TLS fails.
+    secured = [user for user in needs if lab.ca and user not in ("monitor", "heartbeat")]
+    lines += [f"ALTER USER {user}@'%' REQUIRE SSL" for user in secured]
+    lines.append(statements.create_heartbeat_view(view, table, Account("heartbeat", "%")))
+    return "".join(f"{line};\n" for line in lines)
+
+
 def _first_statements(lab: Lab) -> str:
-    accounts = render(
-        "accounts.sql",
-        flavor=lab.options.database,
-        controller=lab.accounts["tillerman"],
-        agent=lab.accounts["agent"],
-        monitor=lab.accounts["monitor"],
-        heartbeat=lab.accounts["heartbeat"],
-        replication=[lab.accounts[f"repl_{name}"] for name in lab.names("database")],
-    )
     # While MariaDB initialises, it checks no privileges and so manages no accounts until they are loaded.
     return f"""FLUSH PRIVILEGES;
-{accounts}
+{estate.accounts_sql(lab) if lab.options.unmanaged else _tillermans_accounts(lab)}
 CREATE DATABASE app;
 {LEDGER};
 CREATE USER app@'%' IDENTIFIED BY {quote(lab.app.password)};
@@ -114,12 +142,14 @@ def server_command(lab: Lab, name: str) -> list[str | Path]:
     return [program, f"--defaults-file={lab.folder / name / 'my.cnf'}"]
 
 
-def heartbeat_command(lab: Lab, name: str) -> list[str | Path]:
-    options = "--no-version-check --update --replace --utc --check-read-only --interval 0.1 --host 127.0.0.1"
-    table = "--database meta --table heartbeat --defaults-file heartbeat.cnf --sentinel heartbeat.stop"
-    return [lab.programs["pt-heartbeat"], *options.split(), *table.split(), "--port", str(lab.nodes[name].port)]
+def heartbeat_command(lab: Lab) -> list[str | Path]:
+    own = "--config heartbeat.conf --no-version-check --defaults-file heartbeat.cnf --sentinel heartbeat.stop"
+    return [lab.programs["pt-heartbeat"], *own.split()]
 
 
 def open_first_primary(lab: Lab) -> None:
     """The controller finds the one writable server, and attaches the others to it."""
-    access.sql(lab, lab.names("database")[0], "SET GLOBAL read_only = 0")
+    if lab.options.topology == "group-replication":
+        groups.form_group(lab)
+    else:
+        access.sql(lab, lab.names("database")[0], "SET GLOBAL read_only = 0")

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Iterator, Sequence
 
 from tillerman_core.errors import UsageError
-from tillerman_lab import access, network, processes
+from tillerman_lab import access, network, processes, sites
 from tillerman_lab.model import CLIENT_ADDRESS, Lab, both_families
 from tillerman_lab.programs import run
 
@@ -15,6 +15,10 @@ _TABLE = "table inet tillerman_lab"
 def kill(lab: Lab, name: str, process: str | None = None) -> None:
     """SIGKILL one process: by default the node's main one."""
     processes.send([_pid(lab, name, process)], signal.SIGKILL)
+
+
+def kill_together(lab: Lab, names: Sequence[str]) -> None:
+    processes.send([_pid(lab, name, None) for name in names], signal.SIGKILL)
 
 
 def shut_down(lab: Lab, name: str, process: str | None = None) -> None:
@@ -71,8 +75,10 @@ def _drop_from(lab: Lab, netns: str, addresses: list[str]) -> None:
 
 def heal(lab: Lab) -> None:
     """Mend every link and thaw every process. What was killed stays dead until `lab start`."""
-    links = "".join(f"link set {name} master bridge0\n" for name in lab.nodes)
+    links = "".join(f"link set {name} master {network.bridge_of(lab, name)}\n" for name in lab.nodes)
     run(lab.programs["ip"], "-n", network.switch_netns(lab), "-batch", "-", stdin=links)
+    if lab.options.topology == "two-sites":
+        sites.mend(lab)
     for netns in [lab.client_netns, *(node.netns for node in lab.nodes.values())]:
         _nft(lab, netns, f"add {_TABLE}\ndelete {_TABLE}")
     processes.send(processes.pids_in(network.namespaces(lab.folder)), signal.SIGCONT)

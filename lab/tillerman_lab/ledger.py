@@ -43,7 +43,12 @@ def account(sent: int, acknowledged: Iterable[int], found: Iterable[int]) -> Acc
 
 
 def longest_gap(successes: Sequence[float], start: float, end: float) -> float:
-    """The longest time without a success that overlaps `start` to `end`. `successes` is in order."""
+    began, ended = ends_of_longest_gap(successes, start, end)
+    return ended - began
+
+
+def ends_of_longest_gap(successes: Sequence[float], start: float, end: float) -> tuple[float, float]:
+    """Of the longest time without a success that overlaps `start` to `end`. `successes` is in order."""
     first, last = bisect.bisect_right(successes, start), bisect.bisect_right(successes, end)
     moments = [successes[first - 1] if first else start, *successes[first:last], end]
-    return max(later - earlier for earlier, later in itertools.pairwise(moments))
+    return max(itertools.pairwise(moments), key=lambda gap: gap[1] - gap[0])

@@ -9,14 +9,28 @@ from pathlib import Path
 
 from tillerman_core.errors import TillermanError, UsageError
 from tillerman_keepalived.track import track_path
-from tillerman_lab import access, databases, model, network, processes, programs, relay, settings
+from tillerman_lab import (
+    access,
+    certificates,
+    databases,
+    estate,
+    etcd,
+    model,
+    network,
+    processes,
+    programs,
+    relay,
+    settings,
+    sites,
+)
 from tillerman_lab.databases import Seeds
 from tillerman_lab.model import Lab, Options
 from tillerman_lab.processes import pid_of, wait_for
+from tillerman_service.notifier import unusable
 
 # Written first, so that `down` knows the folder for a lab's even after a crash.
 PLAN_FILE = "plan.json"
-_OWN_ENTRY = re.compile(r"(db|proxy|ctl)\d+|seed|(lab|plan)\.json(\.new)?")
+_OWN_ENTRY = re.compile(r"(db|proxy|ctl|etcd)\d+|seed|tls|line|(lab|plan)\.json(\.new)?")
 _TILLERMAN = (sys.executable, "-m", "tillerman_cli")
 
 
@@ -26,16 +40,17 @@ def up(
     mysql_home: Path | None = None,
     say: Callable[[str], None] = print,
     seeds: Seeds | None = None,
+    build: Callable[[Lab, Seeds], None] | None = None,
 ) -> Lab:
     """Returns when the cluster is ready for a failover. A lab that fails to start is removed."""
     folder = folder.resolve()
     programs.require_root()
     _check_folder(folder)
     _check_alert_url(options.alert_url)
-    if options.acks >= options.servers or (options.acks > 1 and options.database == "mariadb"):
-        raise UsageError("--acks must be less than --servers, and MariaDB can wait for one replica only")
+    options.check()
     seeds = seeds or Seeds(folder / "seed")
-    lab = model.plan(folder, options, programs.find(options.database, options.proxy, mysql_home, say), seeds.secret)
+    found = programs.find(options.database, options.proxy, mysql_home, say, with_etcd=options.controllers > 1)
+    lab = model.plan(folder, options, found | programs.find_for(options.topology), seeds.secret)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)
@@ -43,8 +58,7 @@ def up(
         raise UsageError(f"cannot make {folder}: {error.strerror}; choose another --dir") from None
     try:
         lab.write(PLAN_FILE)
-        _build(lab, seeds)
-        wait_until_ready(lab)
+        (build or (_build_unmanaged if options.unmanaged else build_managed))(lab, seeds)
         lab.write("lab.json")
     except BaseException:
         down(folder)
@@ -62,46 +76,82 @@ def _check_folder(folder: Path) -> None:
 
 
 def _check_alert_url(url: str | None) -> None:
-    if url is not None:
-        from tillerman_service.chat import Chat
-
-        try:
-            Chat([url])
-        except UsageError:
-            raise UsageError("--alert-url is not a URL that Apprise accepts, such as json://HOST:PORT/PATH") from None
+    if url is not None and unusable({"--alert-url": url}):
+        raise UsageError("--alert-url is not a URL that Apprise accepts, such as json://HOST:PORT/PATH")
 
 
-def _build(lab: Lab, seeds: Seeds) -> None:
+def build_managed(lab: Lab, seeds: Seeds) -> None:
     network.create(lab)
+    if lab.options.topology == "two-sites":
+        sites.connect(lab)
+    if lab.ca:
+        certificates.write(lab.ca.parent, {name: node.address for name, node in lab.nodes.items()})
     for name in lab.names("proxy"):
         settings.write_proxy_host(lab, name)
-        _start_if_stopped(lab, name, "proxy")
-    settings.write_controller(lab, "ctl1")
+        # MaxScale reads the accounts from the servers when it starts, so it waits for them.
+        if lab.options.proxy != "maxscale":
+            start_process(lab, name, "proxy")
+    for name in lab.names("controller"):
+        settings.write_controller(lab, name)
+    for name in lab.names("store"):
+        (lab.folder / name).mkdir()
+        start(lab, name)
     databases.prepare(lab, seeds)
     shutil.rmtree(lab.folder / "seed", ignore_errors=True)
+    if lab.options.topology == "galera":
+        processes.start(lab.nodes["db1"], "database", [*command_of(lab, "db1", "database"), "--wsrep-new-cluster"])
+        wait_for("db1 to start", lambda: _accepts_clients(lab, "db1"))
     for name in lab.names("database"):
-        _start_if_stopped(lab, name, "database")
-    if relay.is_needed(lab.options.alert_url):
+        start_process(lab, name, "database")
+    for name in [*lab.names("controller"), *lab.names("proxy")] if relay.is_needed(lab.options.alert_url) else []:
         processes.spawn(
-            lab.folder / "ctl1" / "relay.pid", [sys.executable, "-m", relay.__name__, lab.folder / PLAN_FILE]
+            lab.folder / name / "relay.pid", [sys.executable, "-m", relay.__name__, lab.folder / PLAN_FILE, name]
         )
     for name in lab.names("database"):
         start(lab, name)
     databases.open_first_primary(lab)
-    start(lab, "ctl1")
+    if lab.names("store"):
+        etcd.prepare(lab)
+    for name in lab.names("controller"):
+        start(lab, name)
     for name in lab.names("proxy"):
-        _start_if_stopped(lab, name, "agent")
+        start_process(lab, name, "proxy")
+        start_process(lab, name, "agent")
     # Started any sooner, keepalived would move the address about while the agents raise their claims.
     _wait_while_running(lab, "the agents", lambda: _hosts_are_fit(lab), unstarted="keepalived")
     for name in lab.names("proxy"):
         start(lab, name)
+    wait_until_ready(lab)
+    if lab.options.topology == "two-sites":
+        wait_for("the address to be in the client's site", lambda: access.holder(access.status(lab)) == "proxy1")
+
+
+def build_servers(lab: Lab, seeds: Seeds) -> None:
+    """The network and the database servers, which do not replicate yet."""
+    network.create(lab)
+    (lab.folder / "ctl1").mkdir()
+    databases.prepare(lab, seeds)
+    shutil.rmtree(lab.folder / "seed", ignore_errors=True)
+    for name in lab.names("database"):
+        start_process(lab, name, "database")
+    for name in lab.names("database"):
+        start(lab, name)
+
+
+def _build_unmanaged(lab: Lab, seeds: Seeds) -> None:
+    build_servers(lab, seeds)
+    for name in lab.names("proxy"):
+        estate.write_proxy_host(lab, name)
+    start_all(lab)
+    estate.start_replication(lab)
+    estate.wait_until_it_serves(lab)
 
 
 def start(lab: Lab, name: str) -> None:
     """Start whatever of this node is not running."""
     node = lab.node(name)
     for process in node.pidfiles:
-        _start_if_stopped(lab, name, process)
+        start_process(lab, name, process)
         # pt-heartbeat gives up if its server is not there yet.
         if process == "database":
             wait_for(f"{name} to start", lambda: not pid_of(node, "database") or _accepts_clients(lab, name))
@@ -129,13 +179,13 @@ def _accepts_clients(lab: Lab, name: str) -> bool:
     return True
 
 
-def _start_if_stopped(lab: Lab, name: str, process: str) -> None:
+def start_process(lab: Lab, name: str, process: str) -> None:
     node = lab.nodes[name]
-    if pid_of(node, process):
+    if pid_of(node, process) or not estate.is_installed(lab, name, process):
         return
     if process == "keepalived":
         _clear_after_keepalived(lab, name)
-    processes.start(node, process, _command(lab, name, process))
+    processes.start(node, process, command_of(lab, name, process))
 
 
 def _clear_after_keepalived(lab: Lab, name: str) -> None:
@@ -144,18 +194,24 @@ def _clear_after_keepalived(lab: Lab, name: str) -> None:
         pidfile.unlink()
 
 
-def _command(lab: Lab, name: str, process: str) -> list[str | Path]:
+def command_of(lab: Lab, name: str, process: str) -> list[str | Path]:
     folder = lab.folder / name
     match process:
         case "database":
             return databases.server_command(lab, name)
         case "heartbeat":
-            return databases.heartbeat_command(lab, name)
+            return databases.heartbeat_command(lab)
+        case model.OLD_HEARTBEAT:
+            return estate.old_heartbeat_command(lab)
         case "proxy" if lab.options.proxy == "proxysql":
             places: list[str | Path] = ["-c", folder / "proxysql.cnf", "-D", folder / "proxysql"]
             return [lab.programs["proxysql"], "--no-version-check", "-f", *places]
+        case "proxy" if lab.options.proxy == "maxscale":
+            return programs.maxscale_command(lab.programs["maxscale"], folder / "maxscale.cnf", folder / "maxscale")
         case "proxy":
             return [lab.programs["haproxy"], "-db", "-f", folder / "haproxy.cfg"]
+        case "etcd":
+            return etcd.command(lab, name)
         case "keepalived":
             pidfiles: list[str | Path] = ["-p", folder / "keepalived-parent.pid", "-r", folder / "keepalived-vrrp.pid"]
             flags = ["--dont-fork", "--dont-respawn", "--vrrp", "--log-console", "--no-syslog"]
@@ -187,7 +243,8 @@ def wait_until_ready(lab: Lab) -> None:
 
 def _wait_while_running(lab: Lab, what: str, look: Callable[[], bool], unstarted: str = "") -> None:
     """A process that has stopped ends the wait at once, with the end of its log."""
-    expected = [(name, one) for name, node in lab.nodes.items() for one in node.pidfiles if one != unstarted]
+    every = [(name, one) for name, node in lab.nodes.items() for one in node.pidfiles if one != unstarted]
+    expected = [(name, one) for name, one in every if estate.is_installed(lab, name, one)]
     wait_for(what, lambda: not all(pid_of(lab.nodes[name], one) for name, one in expected) or look(), pause=0.1)
     for name, process in expected:
         _check_running(lab, name, process)
@@ -195,24 +252,30 @@ def _wait_while_running(lab: Lab, what: str, look: Callable[[], bool], unstarted
 
 def _hosts_are_fit(lab: Lab) -> bool:
     tracks = [track_path(lab.folder / name / "run") for name in lab.names("proxy")]
-    if not all(track.exists() and int(track.read_text()) > 0 for track in tracks):
+    if not all(track.exists() and int(track.read_text()) >= 0 for track in tracks):
         raise TillermanError(f"a proxy host is not fit for the address: {access.status(lab)['problems']}")
     return True
 
 
 def is_ready(lab: Lab) -> bool:
     cluster = access.status(lab)
-    if not cluster["failover_ready"]["ready"]:
+    if not (cluster["failover_ready"]["ready"] or cluster["not_managed"]):
         raise TillermanError("; ".join(cluster["failover_ready"]["reasons"] + cluster["problems"]))
-    replicas = [one["name"] for one in cluster["servers"] if one["name"] != cluster["primary"]]
-    readers = [one["name"] for one in cluster["servers"] if one["name"] in replicas and not one["spare"]]
-    routed = [one for one in cluster["agents"] if one["writer"] == cluster["primary"]]
-    faults = [f"{name} is no acker" for name in replicas if not access.server(cluster, name)["acker"]]
-    faults += [
-        access.describe_drained(cluster, name) for name in readers if any(name not in one["readers"] for one in routed)
+    replicas = [one for one in cluster["servers"] if one["name"] != cluster["primary"]]
+    direct = [
+        one for one in replicas if cluster["topology"] == "replication" and one["source"] in (None, cluster["primary"])
     ]
-    if len([one for one in routed if set(one["readers"]) <= set(readers)]) < lab.options.proxies:
+    faults = [f"{one['name']} is no acker" for one in direct if not one["acker"]]
+    if (
+        len([one for one in cluster["agents"] if one["writer"] and one["writer"] == cluster["primary"]])
+        < lab.options.proxies
+    ):
         faults.append("a proxy host does not have the route")
+    for agent in cluster["agents"]:
+        serving = [one for one in replicas if not one["spare"]]
+        readers = {one["name"] for one in [one for one in serving if one["site"] == agent["site"]] or serving}
+        faults += [access.describe_drained(cluster, name) for name in readers - set(agent["readers"])]
+        faults += [f"{name} still serves reads" for name in set(agent["readers"]) - readers]
     if access.holder(cluster) is None:
         faults.append("the address has no one holder")
     if faults:

@@ -9,21 +9,27 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tillerman_core.errors import UsageError
 from tillerman_core.gtid import Flavor
+from tillerman_core.settings.agent import ProxyKind
 from tillerman_core.settings.values import TimingName
 
-ProxyKind = Literal["proxysql", "haproxy"]
-NodeKind = Literal["database", "proxy", "controller"]
+NodeKind = Literal["database", "proxy", "controller", "store"]
+LabTopology = Literal["replication", "galera", "two-sites", "group-replication"]
 
+# The client and the controllers are in the first.
+SITES = ("east", "west")
 SUBNET = "10.77.0"
 CLIENT_ADDRESS = f"{SUBNET}.41"
-API_PORT = 7480
+API_PORT, ETCD_PORT = 7480, 2379
 WRITER_HOSTGROUP, READER_HOSTGROUP = 10, 20
 PROXY_ADMIN_PORT = 6032
+CHECK_PORT = 7481
+OLD_HEARTBEAT = "old-heartbeat"
 # In the order in which a node starts them.
 PROCESSES: dict[NodeKind, tuple[str, ...]] = {
     "database": ("database", "heartbeat"),
     "proxy": ("proxy", "agent", "keepalived"),
     "controller": ("controller",),
+    "store": ("etcd",),
 }
 
 
@@ -43,39 +49,72 @@ class Node(BaseModel):
     netns: str
     address: str
     port: int | None = None
+    site: str | None = None
     pidfiles: dict[str, Path]
 
 
 class Options(BaseModel):
     database: Flavor = "mariadb"
     proxy: ProxyKind = "haproxy"
+    topology: LabTopology = "replication"
     servers: int = 3
     proxies: int = 2
+    # With several there are three members of etcd.
+    controllers: int = 1
+    tls: bool = False
     timing: TimingName = "fast"
     alert_url: str | None = None
     acks: int = 1
     rejoin: Literal["quarantine", "rebuild"] = "quarantine"
     # The database servers are known by IPv6 addresses.
     ipv6: bool = False
+    # An estate as it is found, with nothing of tillerman's running.
+    unmanaged: bool = False
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.tls else "http"
+
+    def check(self) -> None:
+        if self.acks >= self.servers or (self.acks > 1 and self.database == "mariadb"):
+            raise UsageError("--acks must be less than --servers, and MariaDB can wait for one replica only")
+        if self.unmanaged and (self.proxy != "proxysql" or self.ipv6):
+            raise UsageError(
+                "an unmanaged lab has ProxySQL and IPv4; put proxysql on PATH, and leave those options out"
+            )
+        if self.unmanaged and (self.tls or self.controllers > 1 or self.topology != "replication"):
+            raise UsageError("an unmanaged lab has no controller yet; leave --tls, --controllers and --topology out")
+        database = {"galera": "mariadb", "group-replication": "mysql"}.get(self.topology)
+        if database and (self.database != database or self.proxy == "maxscale" or self.ipv6 or self.tls):
+            raise UsageError(
+                f"--topology {self.topology} needs --database {database}, and no MaxScale, --ipv6 or --tls"
+            )
+        if database and self.servers < 3:
+            raise UsageError(f"--topology {self.topology} needs three servers or more, for a quorum")
 
 
 class Lab(BaseModel):
     cluster: str = "lab"
     api: list[str]
     token: str
+    # With TLS: the authority of every certificate.
+    ca: Path | None = None
     client_netns: str
     vip: str = f"{SUBNET}.100"
     write_port: int = 6033
     read_port: int = 6034
     app: AppAccount
     admin: Account
+    # Only in an unmanaged lab.
+    proxy_admin: Account | None = None
+    replication: Account | None = None
     nodes: dict[str, Node]
 
     # The rest is the lab's own business.
     folder: Path
     options: Options
     programs: dict[str, Path]
-    agent_token: str
+    agent_tokens: dict[str, str]
     accounts: dict[str, Account]
 
     def names(self, kind: NodeKind) -> list[str]:
@@ -114,6 +153,10 @@ def netns_prefix(folder: Path) -> str:
     return f"tm-{hashlib.sha256(bytes(folder)).hexdigest()[:8]}-"
 
 
+def _site_of(kind: NodeKind, number: int, count: int) -> str:
+    return SITES[kind in ("database", "proxy") and 2 * (number - 1) >= count]
+
+
 def plan(folder: Path, options: Options, programs: dict[str, Path], secret: str) -> Lab:
     """The passwords follow from `secret`, so labs that share it can share a first data folder."""
 
@@ -124,7 +167,8 @@ def plan(folder: Path, options: Options, programs: dict[str, Path], secret: str)
     kinds: list[tuple[NodeKind, str, int, int]] = [
         ("database", "db", 10, options.servers),
         ("proxy", "proxy", 20, options.proxies),
-        ("controller", "ctl", 30, 1),
+        ("controller", "ctl", 30, options.controllers),
+        ("store", "etcd", 50, 3 * (options.controllers > 1)),
     ]
     nodes = {
         f"{stem}{number}": Node(
@@ -132,16 +176,20 @@ def plan(folder: Path, options: Options, programs: dict[str, Path], secret: str)
             netns=f"{prefix}{stem}{number}",
             address=both_families(f"{SUBNET}.{base + number}")[options.ipv6 and kind == "database"],
             port=3306 if kind == "database" else None,
+            site=_site_of(kind, number, count) if options.topology == "two-sites" else None,
             pidfiles={process: folder / f"{stem}{number}" / f"{process}.pid" for process in PROCESSES[kind]},
         )
         for kind, stem, base, count in kinds
         for number in range(1, count + 1)
     }
-    accounts = {user: account(user) for user in ("tillerman", "agent", "monitor", "heartbeat", "proxy_admin", "probe")}
+    accounts = {
+        user: account(user) for user in ("tillerman", "agent", "monitor", "heartbeat", "proxy_admin", "probe", "etcd")
+    }
     for name in (name for name, node in nodes.items() if node.kind == "database"):
         accounts[f"repl_{name}"] = Account(user=f"repl_{name}", password=account("repl").password)
-    return Lab(
-        api=[f"http://{nodes['ctl1'].address}:{API_PORT}"],
+    lab = Lab(
+        api=[f"{options.scheme}://{node.address}:{API_PORT}" for node in nodes.values() if node.kind == "controller"],
+        ca=folder / "tls" / "ca.pem" if options.tls else None,
         token=secrets.token_hex(16),
         client_netns=f"{prefix}client",
         app=AppAccount(**account("app").model_dump()),
@@ -150,6 +198,11 @@ def plan(folder: Path, options: Options, programs: dict[str, Path], secret: str)
         folder=folder,
         options=options,
         programs=programs,
-        agent_token=secrets.token_hex(16),
+        agent_tokens={name: secrets.token_hex(16) for name, node in nodes.items() if node.kind == "proxy"},
         accounts=accounts,
     )
+    if options.unmanaged:
+        lab.accounts |= {user: account(user) for user in ("app_ro", "reports", "percona")}
+        lab.proxy_admin, lab.replication, lab.read_port = accounts["proxy_admin"], account("repl"), lab.write_port
+        nodes["db1"].pidfiles[OLD_HEARTBEAT] = folder / "db1" / f"{OLD_HEARTBEAT}.pid"
+    return lab

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tillerman_core.errors import TillermanError
-from tillerman_lab.model import CLIENT_ADDRESS, Lab, both_families, netns_prefix
+from tillerman_lab.model import CLIENT_ADDRESS, SITES, Lab, both_families, netns_prefix
 from tillerman_lab.programs import run
 
 NETNS_FOLDER = Path("/run/netns")
@@ -17,6 +17,10 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def switch_netns(lab: Lab) -> str:
     return f"{netns_prefix(lab.folder)}switch"
+
+
+def bridge_of(lab: Lab, name: str) -> str:
+    return "bridge1" if name in lab.nodes and lab.nodes[name].site == SITES[1] else "bridge0"
 
 
 def namespaces(folder: Path) -> list[Path]:
@@ -32,16 +36,23 @@ def create(lab: Lab) -> None:
     except TillermanError as error:
         raise TillermanError(f"{error}. In a container, the lab needs --privileged") from None
     ports = "".join(
-        f"link add {name} type veth peer name eth0 netns {netns}\nlink set {name} master bridge0 up\n"
+        f"link add {name} type veth peer name eth0 netns {netns}\nlink set {name} master {bridge_of(lab, name)} up\n"
         for name, (netns, _) in hosts.items()
     )
-    run(ip, "-n", switch, "-batch", "-", stdin=f"link add bridge0 type bridge\nlink set bridge0 up\n{ports}")
+    bridges = "".join(f"link add {one} up type bridge\n" for one in sorted({bridge_of(lab, name) for name in hosts}))
+    run(ip, "-n", switch, "-batch", "-", stdin=bridges + ports)
     for netns, address in hosts.values():
         four, six = both_families(address)
         addresses = f"addr add {four}/24 dev eth0\n" + (
             f"addr add {six}/64 dev eth0 nodad\n" if lab.options.ipv6 else ""
         )
         run(ip, "-n", netns, "-batch", "-", stdin=f"link set lo up\n{addresses}link set eth0 up\n")
+
+
+def holders(lab: Lab, ip: str | None = None) -> list[str]:
+    """The proxy hosts that have the floating IP on their interface."""
+    shown = {name: run(lab.programs["ip"], "-n", lab.nodes[name].netns, "addr") for name in lab.names("proxy")}
+    return [name for name, addresses in shown.items() if f" {ip or lab.vip}/" in addresses]
 
 
 def join(descriptor: int) -> None:

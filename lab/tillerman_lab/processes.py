@@ -44,8 +44,18 @@ def spawn(pidfile: Path, command: Sequence[str | Path]) -> None:
 
 
 def start(node: Node, process: str, command: Sequence[str | Path]) -> None:
+    wait_for(f"the last {process} to free its ports", lambda: not _is_dying(node.pidfiles[process]))
     with inside(node.netns):
         spawn(node.pidfiles[process], command)
+
+
+def _is_dying(pidfile: Path) -> bool:
+    """Its first thread has ended, and the others still hold its files."""
+    try:
+        folder = Path("/proc", str(int(pidfile.read_text())))
+        return not (folder / "ns" / "net").exists() and len(list((folder / "task").iterdir())) > 1
+    except (OSError, ValueError):
+        return False
 
 
 def pid_of(node: Node, process: str) -> int | None:

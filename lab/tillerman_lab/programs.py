@@ -1,6 +1,7 @@
 """Finds the programs that a lab runs, and says how to get one that is missing."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from tillerman_core.errors import TillermanError, UsageError
 from tillerman_core.gtid import Flavor
-from tillerman_lab.model import ProxyKind
+from tillerman_core.settings.agent import ProxyKind
 
 MYSQL_HOME_VARIABLE = "TILLERMAN_MYSQL_HOME"
 HOW_TO_ADD_MYSQL = (
@@ -18,13 +19,22 @@ HOW_TO_ADD_MYSQL = (
 _PACKAGES = {
     "ip": "iproute2",
     "nft": "nftables",
+    "etcd": "etcd-server",
     "keepalived": "keepalived",
     "pt-heartbeat": "percona-toolkit",
     "haproxy": "haproxy",
     "mariadbd": "mariadb-server-core",
     "mariadb-install-db": "mariadb-server-core",
     "mariadb-dump": "mariadb-client",
+    "wsrep_sst_mariabackup": "mariadb-server",
+    "mariadb-backup": "mariadb-backup",
+    "socat": "socat",
+    "galera": "galera-4",
 }
+_OF_TOPOLOGY = {
+    "galera": ["galera", "wsrep_sst_mariabackup", "mariadb-backup", "socat"],
+}
+_GALERA = Path("/usr/lib/galera/libgalera_smm.so")
 
 
 def which(name: str) -> Path | None:
@@ -46,21 +56,39 @@ def choose_proxy(asked: ProxyKind | None, say: Callable[[str], None]) -> ProxyKi
     return "haproxy"
 
 
-def find(database: Flavor, proxy: ProxyKind, mysql_home: Path | None, say: Callable[[str], None]) -> dict[str, Path]:
-    names = ["ip", "nft", "keepalived", "pt-heartbeat", proxy]
+def find(
+    database: Flavor, proxy: ProxyKind, mysql_home: Path | None, say: Callable[[str], None], with_etcd: bool = False
+) -> dict[str, Path]:
+    names = ["ip", "nft", "keepalived", "pt-heartbeat", proxy, *["etcd"] * with_etcd]
     names += ["mariadbd", "mariadb-install-db", "mariadb-dump"] if database == "mariadb" else []
     found = {name: path for name in names if (path := which(name))}
-    if proxy == "proxysql" and proxy not in found:
-        raise TillermanError("proxysql is not on PATH; install it from its makers' packages, or use --proxy haproxy")
-    if missing := [name for name in names if name not in found]:
-        packages = " ".join(sorted({_PACKAGES[name] for name in missing}))
-        raise TillermanError(f"the lab needs {', '.join(missing)}; on Debian, run `apt-get install {packages}`")
+    if proxy == "maxscale" and database == "mysql":
+        raise UsageError(
+            "MaxScale's monitor cannot read the replication of MySQL 8.4 or later, and would go on writing to a "
+            "demoted primary; in the lab, use it with --database mariadb"
+        )
+    if proxy != "haproxy" and proxy not in found:
+        raise TillermanError(f"{proxy} is not on PATH; install it from its makers' packages, or use --proxy haproxy")
+    _check_all_are_found(names, found)
     if database == "mysql":
         home = find_mysql_home(mysql_home, say)
         if home is None:
             raise TillermanError(f"no MySQL was found. {HOW_TO_ADD_MYSQL}")
         found["mysqld"] = home / "bin" / "mysqld"
     return found
+
+
+def find_for(topology: str) -> dict[str, Path]:
+    names = _OF_TOPOLOGY.get(topology, [])
+    found = {name: path for name in names if (path := _GALERA if name == "galera" else which(name)) and path.exists()}
+    _check_all_are_found(names, found)
+    return found
+
+
+def _check_all_are_found(names: list[str], found: dict[str, Path]) -> None:
+    if missing := [name for name in names if name not in found]:
+        packages = " ".join(sorted({_PACKAGES[name] for name in missing}))
+        raise TillermanError(f"the lab needs {', '.join(missing)}; on Debian, run `apt-get install {packages}`")
 
 
 def find_mysql_home(given: Path | None, say: Callable[[str], None]) -> Path | None:
@@ -98,8 +126,27 @@ def find_mysql_home(given: Path | None, say: Callable[[str], None]) -> Path | No
     return cached
 
 
+def maxscale_command(program: Path, settings: Path, folder: Path) -> list[str | Path]:
+    places = [f"--{kind}dir={folder}" for kind in ("data", "cache", "log", "pid", "module_config")]
+    return [
+        program,
+        "--nodaemon",
+        "--log=stdout",
+        "--user=root",
+        "-f",
+        settings,
+        *places,
+        f"--persistdir={folder}/changed",
+        f"--language={folder}",
+    ]
+
+
 def mysql_version(home: Path) -> str:
     return run(home / "bin" / "mysqld", "--no-defaults", "--version").strip()
+
+
+def mysql_release(home: Path) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", mysql_version(home).partition(" Ver ")[2])[:3]))
 
 
 def run(*command: str | Path, stdin: str = "", timeout: float = 120) -> str:

@@ -1,4 +1,4 @@
-"""Passes a lab's alerts on to a URL outside its network, which the controller cannot reach."""
+"""Passes a lab's alerts on to a URL outside its network, which its daemons cannot reach."""
 
 import json
 import sys
@@ -16,12 +16,12 @@ def is_needed(url: str | None) -> bool:
     return url is not None and f"{SUBNET}." not in url
 
 
-def _serve(lab: Lab) -> None:
+def _serve(lab: Lab, node: str) -> None:
     import apprise
 
     target = apprise.Apprise(lab.options.alert_url)
     # The process lives inside the lab, so that it ends with it, and steps out for each delivery.
-    with Path("/proc/self/ns/net").open("rb") as host, (NETNS_FOLDER / lab.nodes["ctl1"].netns).open("rb") as inner:
+    with Path("/proc/self/ns/net").open("rb") as host, (NETNS_FOLDER / lab.nodes[node].netns).open("rb") as inner:
 
         class Handler(BaseHTTPRequestHandler):
             timeout = 10
@@ -41,4 +41,4 @@ def _serve(lab: Lab) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Lab.model_validate_json(Path(sys.argv[1]).read_bytes()))
+    _serve(Lab.model_validate_json(Path(sys.argv[1]).read_bytes()), sys.argv[2])

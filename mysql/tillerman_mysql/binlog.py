@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import os
 import struct
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from pathlib import Path
 
 from tillerman_core.gtid import GtidSet
-from tillerman_core.observation import ServerError
+from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.transactions import WORST_LAST, Effect, Extract, Transaction
 from tillerman_mysql import binlog_events as events
 from tillerman_mysql.dialect import Dialect
@@ -23,19 +23,14 @@ _EVENTS_BETWEEN_PAUSES = 100
 
 
 async def read(session: Dialect, gtids: GtidSet, known: GtidSet, heartbeat_table: str, save_to: Path | None) -> Extract:
-    def part_in(before: GtidSet) -> GtidSet:
-        return before.in_streams_of(gtids) - known if gtids.flavor == "mariadb" else before & gtids
-
-    starts = await session.binlog_starts()
-    purged = part_in(starts[0][1])
-    first_file = [name for name, before in starts if part_in(before) == purged][-1]
+    first_file, purged = await _where_to_begin(session, gtids, known)
     listed: list[Transaction] = []
     effects: set[Effect] = {"no_data"}
     count, left = 0, gtids - purged
     try:
         with _file(save_to) as save:
             async with (
-                asyncio.timeout(DEADLINE),
+                _deadline(),
                 contextlib.aclosing(_drafts(session, first_file, left, known, save)) as drafts,
             ):
                 async for draft in drafts:
@@ -45,12 +40,59 @@ async def read(session: Dialect, gtids: GtidSet, known: GtidSet, heartbeat_table
                     count, left = count + 1, left - GtidSet.parse(draft.gtid)
                     if not left:
                         break
-    except TimeoutError:
-        raise ServerError("error", f"its binlogs could not be read within {DEADLINE} s") from None
     except OSError as error:
         raise ServerError("error", f"cannot write {save_to}: {error.strerror}") from None
     gone = left | purged
     return Extract(tuple(listed), count, "data" if gone else max(effects, key=WORST_LAST.index), gone)
+
+
+async def first_overtaken_write(
+    session: Dialect, status: ServerStatus, known: GtidSet, heartbeat_table: str
+) -> str | None:
+    known = known.of_origins([status.origin])
+    own = status.executed.of_origins([status.origin]) - known
+    replicated = [
+        (ranges[-1][1], stream)
+        for stream, ranges in status.executed.without_origins([status.origin]).streams
+        if stream[1] in own.domains()
+    ]
+    if not replicated:
+        return None
+    number, stream = max(replicated)
+    last, all_before = (GtidSet.parse(events.text_of(stream, one)) for one in (number, number - 1))
+    first_file, _ = await _where_to_begin(session, own, known)
+    found, is_first = None, True
+    async with (
+        _deadline(),
+        contextlib.aclosing(_drafts(session, first_file, own | last, known | all_before, lambda _: None)) as drafts,
+    ):
+        async for draft in drafts:
+            # A server numbers its write one above all that it has, so a higher one came after the last.
+            if draft.gtid == str(last) or (is_first and not last.reaches(GtidSet.parse(draft.gtid))):
+                break
+            is_first = False
+            found = found or (draft.gtid if draft.finish(heartbeat_table).effect == "data" else None)
+    return found
+
+
+@contextlib.asynccontextmanager
+async def _deadline() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(DEADLINE):
+            yield
+    except TimeoutError:
+        raise ServerError("error", f"its binlogs could not be read within {DEADLINE} s") from None
+
+
+async def _where_to_begin(session: Dialect, gtids: GtidSet, known: GtidSet) -> tuple[str, GtidSet]:
+    """The file that holds the first of them, and those that are purged."""
+
+    def part_in(before: GtidSet) -> GtidSet:
+        return before.in_streams_of(gtids) - known if gtids.flavor == "mariadb" else before & gtids
+
+    starts = await session.binlog_starts()
+    purged = part_in(starts[0][1])
+    return [name for name, before in starts if part_in(before) == purged][-1], purged
 
 
 async def _drafts(
@@ -68,21 +110,20 @@ async def _drafts(
     async for raw in session.connection.stream(_COM_BINLOG_DUMP, request):
         if (seen := seen + 1) % _EVENTS_BETWEEN_PAUSES == 0:
             await asyncio.sleep(0)  # Buffered packets arrive without a pause, and the watchers must not starve.
-        if events.kind_of(raw) == events.FORMAT_DESCRIPTION:
-            unsaved_format, checksums = raw, events.has_checksums(raw)
-        if events.kind_of(raw) in events.BETWEEN_TRANSACTIONS:
-            continue
-        event = events.decode(raw, checksums)
-        if gtid := events.gtid_of(event):
+        # The wanted few may come after millions of others, so those are not decoded.
+        kind = events.kind_of(raw)
+        if kind in events.BEGINS_TRANSACTION:
             if draft:
                 yield draft
-            one = GtidSet.parse(gtid)
-            wanted = one <= gtids and not (gtids.flavor == "mariadb" and one <= known)
-            draft = events.Draft(gtid, event.time) if wanted else None
-        if draft:
+            gtid = events.gtid_of(raw)
+            wanted = gtids.holds(*gtid) and not (gtids.flavor == "mariadb" and known.holds(*gtid))
+            draft = events.Draft(events.text_of(*gtid), events.decode(raw, checksums).time) if wanted else None
+        elif kind == events.FORMAT_DESCRIPTION:
+            unsaved_format, checksums = raw, events.has_checksums(raw)
+        if draft and kind not in events.BETWEEN_TRANSACTIONS:
             save(unsaved_format + raw)
             unsaved_format = b""
-            draft.take(event)
+            draft.take(events.decode(raw, checksums))
     if draft:
         yield draft
 

@@ -4,7 +4,9 @@ import struct
 import uuid
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import lru_cache
 
+from tillerman_core.gtid import Stream
 from tillerman_core.transactions import Transaction, effect_of, safe_to_show
 
 FILE_MAGIC = b"\xfebin"
@@ -12,6 +14,7 @@ FORMAT_DESCRIPTION = 15
 ROTATE = 4
 _QUERY, _TABLE_MAP, _ROWS_QUERY, _ANNOTATE_ROWS = 2, 19, 29, 160
 _GTID, _TAGGED_GTID, _MARIADB_GTID = 33, 42, 162
+BEGINS_TRANSACTION = {_GTID, _TAGGED_GTID, _MARIADB_GTID}
 # Stop, rotate, format, heartbeats, previous GTIDs; MariaDB's checkpoint, GTID list and start of encryption.
 BETWEEN_TRANSACTIONS = {3, ROTATE, FORMAT_DESCRIPTION, 27, 41, 35, 161, 163, 164}
 # LOAD DATA, a compressed transaction, and MariaDB's compressed statement.
@@ -25,7 +28,6 @@ _MOST_NAMES = 20
 class Event:
     kind: int
     time: int
-    server_id: int
     body: bytes
 
 
@@ -34,26 +36,36 @@ def has_checksums(format_description: bytes) -> bool:
 
 
 def decode(raw: bytes, checksums: bool) -> Event:
-    time, kind, server_id, *_ = _HEADER.unpack_from(raw)
-    return Event(kind, time, server_id, raw[_HEADER.size : -_CHECKSUM_BYTES if checksums else None])
+    time, kind, *_ = _HEADER.unpack_from(raw)
+    return Event(kind, time, raw[_HEADER.size : -_CHECKSUM_BYTES if checksums else None])
 
 
 def kind_of(raw: bytes) -> int:
     return raw[4]
 
 
-def gtid_of(event: Event) -> str | None:
-    """The GTID, if this event begins a transaction."""
-    if event.kind == _GTID:
-        source, number = struct.unpack_from("<x16sq", event.body)
-        return f"{uuid.UUID(bytes=source)}:{number}"
-    if event.kind == _MARIADB_GTID:
-        number, domain = struct.unpack_from("<QI", event.body)
-        return f"{domain}-{event.server_id}-{number}"
-    return _tagged_gtid(event.body) if event.kind == _TAGGED_GTID else None
+def gtid_of(raw: bytes) -> tuple[Stream, int]:
+    """Of an event that begins a transaction."""
+    if kind_of(raw) == _GTID:
+        source, number = struct.unpack_from("<x16sq", raw, _HEADER.size)
+        return (_uuid(source), ""), number
+    if kind_of(raw) == _MARIADB_GTID:
+        server_id, number, domain = struct.unpack_from("<5xI10xQI", raw)
+        return (str(server_id), str(domain)), number
+    return _tagged_gtid(raw[_HEADER.size :])
 
 
-def _tagged_gtid(body: bytes) -> str:
+def text_of(stream: Stream, number: int) -> str:
+    origin, part = stream
+    return f"{part}-{origin}-{number}" if origin.isdigit() else ":".join(filter(None, (origin, part, str(number))))
+
+
+@lru_cache(maxsize=64)
+def _uuid(source: bytes) -> str:
+    return str(uuid.UUID(bytes=source))
+
+
+def _tagged_gtid(body: bytes) -> tuple[Stream, int]:
     at = 0
 
     def number() -> int:
@@ -66,9 +78,9 @@ def _tagged_gtid(body: bytes) -> str:
     # Three numbers head the message, and each field has its own number before it. Field 0 is the flags.
     for _ in range(6):
         number()
-    source = uuid.UUID(bytes=bytes(number() for _ in range(16)))
+    source = _uuid(bytes(number() for _ in range(16)))
     _, signed, _, length = number(), number(), number(), number()
-    return f"{source}:{body[at : at + length].decode()}:{signed >> 1}"
+    return (source, body[at : at + length].decode()), signed >> 1
 
 
 @dataclass

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 import warnings
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,10 +13,13 @@ import aiomysql
 
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.values import Address
+from tillerman_mysql.aiomysql_changes import Cursor, Raw
 
 Row = dict[str, Any]
 
-_ACCESS_DENIED = {1044, 1045, 1130, 1142, 1227, 1698, 3118, 4151}
+TLS_FAILED = 2026
+_ACCESS_DENIED = {1044, 1045, 1130, 1142, 1227, 1698, 3118, 3159, 4151}
+_UNKNOWN_VARIABLE = 1193
 _CONNECTION_ENDED = {0, 1927, 2006, 2013, 2055, 4031}
 
 # aiomysql repeats a server's notes, such as "replica is already stopped", as Python warnings.
@@ -27,6 +31,7 @@ class Login:
     address: Address
     user: str
     password: str = field(repr=False)
+    tls: ssl.SSLContext | None = None
 
 
 def quote(text: str) -> str:
@@ -44,9 +49,8 @@ def identifier(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
-class _Cursor(aiomysql.Cursor):  # type: ignore[misc]
-    async def _show_warnings(self, conn: Any) -> None:
-        """Saves the round trip that aiomysql spends on fetching warnings."""
+def table_name(dotted: str) -> str:
+    return ".".join(map(identifier, dotted.split(".", 1)))
 
 
 class Connection:
@@ -55,10 +59,14 @@ class Connection:
     def __init__(self, raw: Any, timeout: float) -> None:
         self._raw = raw
         self._timeout = timeout
+        # It is called before each batch, and may raise.
+        self.guard: Callable[[], None] = lambda: None
+        # A new connection might fare better: only that sees a new global grant, or knows that a plugin has gone.
+        self.is_outdated = False
 
     @classmethod
     async def open(cls, login: Login, timeout: float, connect_timeout: float | None = None) -> "Connection":
-        raw = aiomysql.Connection(
+        raw = Raw(
             host=login.address.host,
             port=login.address.port,
             user=login.user,
@@ -66,9 +74,10 @@ class Connection:
             password=login.password.encode().decode("latin-1"),
             charset="utf8mb4",
             autocommit=None,
-            cursorclass=_Cursor,
+            cursorclass=Cursor,
             connect_timeout=connect_timeout,
             program_name="tillerman",
+            ssl=login.tls,
         )
         try:
             async with asyncio.timeout(timeout):
@@ -91,6 +100,15 @@ class Connection:
         # Not `at_eof`: a server may send a last error before it hangs up.
         return bool(self._raw.closed or self._raw._reader.eof_received or self._raw._reader.exception())
 
+    @property
+    def id(self) -> int:
+        """As the server's process list has it."""
+        return int(self._raw.thread_id())
+
+    @property
+    def own_host(self) -> str:
+        return str(self._raw._writer.get_extra_info("sockname")[0])
+
     async def query(self, sql: str, timeout: float | None = None) -> list[Row]:
         return (await self.batch(sql, timeout=timeout))[0]
 
@@ -101,6 +119,7 @@ class Connection:
     async def batch(self, *statements: str, timeout: float | None = None) -> list[list[Row]]:
         """Run statements in order, in one round trip. The first error ends the batch."""
         timeout = timeout or self._timeout
+        self.guard()
         try:
             async with asyncio.timeout(timeout):
                 cursor = await self._raw.cursor()
@@ -116,10 +135,11 @@ class Connection:
             failure = _classify(error, timeout)
             if not failure.answered:
                 self.close()
+            self.is_outdated |= failure.kind == "denied" or failure.number == _UNKNOWN_VARIABLE
             raise failure from None
 
-    async def stream(self, command: int, body: bytes) -> AsyncIterator[bytes]:
-        """Send a command of the replication protocol, and yield each packet of the answer."""
+    async def stream(self, command: int, body: bytes) -> AsyncGenerator[bytes, None]:
+        """Send a command that aiomysql lacks, and yield each packet of the answer."""
         try:
             await self._raw._execute_command(command, body)
             while True:
@@ -127,7 +147,8 @@ class Connection:
                     packet = await self._raw._read_packet()
                 if packet.is_eof_packet():
                     return
-                yield packet.get_all_data()[1:]
+                for payload in (packet.get_all_data(), *self._raw.take_arrived_packets()):
+                    yield payload[1:]
         except Exception as error:
             raise _classify(error, self._timeout) from None
 
@@ -171,6 +192,10 @@ def _classify(error: Exception, timeout: float) -> ServerError:
     number = error.args[0] if error.args and isinstance(error.args[0], int) else 0
     if number == 2003:
         cause = error.__cause__
+        if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError | ssl.SSLZeroReturnError):
+            # Something answers there, so this must not pass for a death.
+            why = getattr(cause, "verify_message", None) or getattr(cause, "reason", None) or cause.args[-1]
+            return ServerError("denied", f"TLS failed: {why}", TLS_FAILED)
         if isinstance(cause, ConnectionRefusedError):
             return ServerError("refused", "connection refused", number)
         if isinstance(cause, ConnectionError):

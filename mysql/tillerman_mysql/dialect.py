@@ -5,22 +5,34 @@ import contextlib
 import re
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from tillerman_core.database import Upstream
 from tillerman_core.gtid import GtidError, GtidSet
-from tillerman_core.observation import Receiver, SemiSync, ServerError, ServerStatus
+from tillerman_core.observation import JournalRow, Receiver, SemiSync, ServerError, ServerStatus
+from tillerman_core.topology import BinlogReader, ForeignKind
+from tillerman_mysql import galera, journal
 from tillerman_mysql.connection import Connection, Row, quote
-from tillerman_mysql.journal import newest_epoch
 
 # The longest semi-sync timeout that both servers take: 49 days.
 NO_TIMEOUT = 4294967295
-SEMI_SYNC_STATUS = "SHOW GLOBAL STATUS WHERE Variable_name LIKE 'Rpl_semi_sync%' OR Variable_name = 'Threads_connected'"
+_COUNTERS = [
+    *(
+        f"Rpl_semi_sync_{side}_{name}"
+        for side in ("source", "master")
+        for name in ("status", "clients", "wait_sessions", "yes_tx", "no_tx")
+    ),
+    *(f"Rpl_semi_sync_{side}_status" for side in ("replica", "slave")),
+    "Threads_connected",
+]
+OUR_COUNTERS = f"Variable_name IN ({', '.join(map(quote, _COUNTERS))})"
+_SEMI_SYNC_SWITCHES = "SHOW GLOBAL VARIABLES WHERE Variable_name LIKE 'rpl_semi_sync_%_enabled'"
 SERVERS_OWN = "system user"
 LOCK_WAIT_TIMEOUT = 1205
 _UNKNOWN_THREAD = 1094
-_FILTERS = (
+_NO_SUCH_CHANNEL = {1617, 3074}
+FILTERS = (
     "Replicate_Do_DB",
     "Replicate_Ignore_DB",
     "Replicate_Do_Table",
@@ -43,6 +55,8 @@ _COMMIT_OBSTACLES = {
     "commit": "its disk, which may be full or hung",
     "query end": "its disk, which may be full or hung",
 }
+_DUMPS = ("Binlog Dump", "Binlog Dump GTID")
+_MOST_READERS = 128
 _KILL_ROUNDS, _KILL_PAUSE = 200, 0.01
 _SCHEMA_CHANGE = re.compile(
     r"\s*(/\*.*?\*/\s*)*(ALTER|CREATE|DROP|RENAME|TRUNCATE|OPTIMIZE)\b", re.IGNORECASE | re.DOTALL
@@ -55,9 +69,15 @@ class Facts:
 
     version: tuple[int, ...]
     boot: int
-    journal_epoch: int
+    journal: JournalRow
     # The semi-sync variables' words for the two roles, or None without the plugins.
     role_words: tuple[str, str] | None
+    # None unless it is a member of Galera.
+    view_timeout: float | None
+
+    @property
+    def is_galera(self) -> bool:
+        return self.view_timeout is not None
 
 
 @dataclass(frozen=True)
@@ -73,8 +93,11 @@ class Thread:
 class Dialect(ABC):
     wait_point: str
 
-    def __init__(self, connection: Connection, facts: Facts) -> None:
+    def __init__(self, connection: Connection, facts: Facts, channel: str = "") -> None:
         self.connection = connection
+        self.channel = channel
+        # Without it, a statement of MySQL's is for every channel.
+        self.own = for_channel(channel)
         self.facts = facts
         source, replica = facts.role_words or ("source", "replica")
         self.source = f"rpl_semi_sync_{source}"
@@ -87,10 +110,11 @@ class Dialect(ABC):
     async def executed(self) -> GtidSet: ...
 
     @abstractmethod
-    async def stop_receiver(self) -> None: ...
+    async def stop_receiver(self, may_be_silent: bool = True) -> None: ...
 
     @abstractmethod
-    async def stop_replication(self) -> None: ...
+    async def stop_replication(self, *then: str) -> None:
+        """`then` follow on the same channel."""
 
     @abstractmethod
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> None: ...
@@ -126,11 +150,40 @@ class Dialect(ABC):
 
     async def status(self) -> ServerStatus:
         with making_sense():
-            return await self.read_status()
+            status, timeout = await self.read_status(), self.facts.view_timeout
+            return status if timeout is None else replace(status, galera=await galera.read(self.connection, timeout))
+
+    async def on_own_channel(self, *statements: str) -> None:
+        """A channel that does not exist is stopped and reset already."""
+        try:
+            await self.connection.batch(*(f"{statement} {self.own}" for statement in statements))
+        except ServerError as error:
+            only_ends_it = all(statement.startswith(("STOP", "RESET")) for statement in statements)
+            if error.number not in _NO_SUCH_CHANNEL or not only_ends_it:
+                raise
+
+    async def shell_topology(self) -> ForeignKind | None:
+        return None
+
+    async def binlog_readers(self) -> tuple[BinlogReader, ...]:
+        """Not all of them register as replicas."""
+        dumps = [thread for thread in await self.threads() if thread.command in _DUMPS]
+        return tuple(BinlogReader(one.user, one.host.rpartition(":")[0] or one.host) for one in dumps[:_MOST_READERS])
+
+    async def has_gained_semi_sync(self) -> bool:
+        if self.facts.role_words:
+            return False
+        return bool(_role_words(row["Variable_name"] for row in await self.connection.query(_SEMI_SYNC_SWITCHES)))
 
     async def set_acknowledging(self, on: bool) -> None:
         if self.facts.role_words:
             await self.connection.query(f"SET GLOBAL {self.replica}_enabled = {int(on)}")
+
+    async def has_fallen_back(self) -> bool:
+        """Source-side semi-sync is on, and does not make commits wait as it should."""
+        if not (self.facts.role_words and is_on(await self.connection.value(f"SELECT @@{self.source}_enabled"))):
+            return False
+        return not (await self.status()).semi_sync.source_lossless
 
     async def stop_waiting_for_acks(self) -> None:
         if self.facts.role_words:
@@ -199,7 +252,7 @@ class Dialect(ABC):
             thread
             for thread in await self.threads(whole_statements)
             if thread.user not in (SERVERS_OWN, "event_scheduler")
-            and thread.command not in ("Killed", "Daemon", "Binlog Dump", "Binlog Dump GTID")
+            and thread.command not in ("Killed", "Daemon", *_DUMPS)
         ]
 
     async def kill(self, connection_id: int) -> None:
@@ -234,6 +287,18 @@ class Dialect(ABC):
             blockers.append(f"{len(prepared)} XA transaction(s) are prepared; see XA RECOVER")
         return blockers
 
+    async def open_transactions(self) -> list[str]:
+        # InnoDB renews this table only when nobody has read it for a tenth of a second.
+        await asyncio.sleep(0.11)
+        rows = await self.connection.query(
+            "SELECT trx_mysql_thread_id AS id FROM information_schema.INNODB_TRX"
+            " WHERE trx_rows_modified > 0 OR trx_rows_locked > 0"
+        )
+        ids = {row["id"] for row in rows}
+        # One in the middle of a statement is the proxy's to count, or is pt-heartbeat's.
+        idle = [client for client in await self.clients() if client.id in ids and client.command == "Sleep"]
+        return [f"{client.user}@{client.host} (connection {client.id}, idle in a transaction)" for client in idle]
+
     async def run_with_password(self, statement: str, upstream: Upstream, timeout: float | None = None) -> None:
         try:
             await self.connection.query(statement, timeout)
@@ -258,6 +323,7 @@ class Dialect(ABC):
         status = {row["Variable_name"].lower(): row["Value"] for row in status_rows}
         return SemiSync(
             source_on=is_on(variables["source_on"]),
+            source_switch=f"{self.source}_enabled",
             source_lossless=is_on(variables["source_on"])
             and status[f"{self.source}_status"] == "ON"
             and int(variables["timeout"]) >= NO_TIMEOUT
@@ -282,6 +348,10 @@ def making_sense() -> Iterator[None]:
         raise ServerError("error", f"its answer is not understood ({error!r}); please report this") from None
 
 
+def for_channel(name: str) -> str:
+    return f"FOR CHANNEL {quote(name)}"
+
+
 def is_full(variables: Row, status_rows: list[Row]) -> bool:
     [connected] = (int(row["Value"]) for row in status_rows if row["Variable_name"] == "Threads_connected")
     return connected >= int(variables["max_connections"])
@@ -295,8 +365,20 @@ def read_receiver(running: str) -> Receiver:
     return "running" if running == "Yes" else "stopped" if running == "No" else "connecting"
 
 
+def tls_options(word: str, upstream: Upstream) -> str:
+    """Without a CA, whatever the replica has stays."""
+    if upstream.ca is None:
+        return ""
+    return f", {word}_SSL = 1, {word}_SSL_CA = {quote(upstream.ca)}, {word}_SSL_VERIFY_SERVER_CERT = 1"
+
+
+def verified_by(row: Row, word: str) -> str | None:
+    verifies = row[f"{word}_SSL_Allowed"] == row[f"{word}_SSL_Verify_Server_Cert"] == "Yes"
+    return row[f"{word}_SSL_CA_File"] if verifies else None
+
+
 def is_filtered(row: Row) -> bool:
-    return any(row.get(column) for column in _FILTERS)
+    return any(row.get(column) for column in FILTERS)
 
 
 def describe_error(number: int, text: str) -> str:
@@ -311,7 +393,7 @@ async def read_facts(connection: Connection, cluster: str) -> tuple[bool, Facts]
         "SET SESSION sql_mode = '', autocommit = 1, lock_wait_timeout = 1, innodb_lock_wait_timeout = 1,"
         " wait_timeout = 2147483",
         "SELECT VERSION() AS version",
-        "SHOW GLOBAL VARIABLES LIKE 'rpl_semi_sync_%_enabled'",
+        f"{_SEMI_SYNC_SWITCHES} OR Variable_name = 'wsrep_provider_options'",
     )
     mariadb = "mariadb" in server["version"].lower()
     # Both terms are taken from the statement's start time, so the difference never wavers.
@@ -319,8 +401,13 @@ async def read_facts(connection: Connection, cluster: str) -> tuple[bool, Facts]
         f"SELECT UNIX_TIMESTAMP() - VARIABLE_VALUE FROM {'information' if mariadb else 'performance'}"
         "_schema.global_status WHERE VARIABLE_NAME = 'Uptime'"
     )
-    present = {row["Variable_name"].split("_")[3] for row in variables}
-    pairs = [pair for pair in (("source", "replica"), ("master", "slave")) if present >= set(pair)]
-    epoch = await newest_epoch(connection, cluster)
+    values = {row["Variable_name"]: row["Value"] for row in variables}
+    view_timeout = galera.view_timeout(values.pop("wsrep_provider_options", ""))
+    newest = await journal.newest_or_blank(connection, cluster)
     version = tuple(int(part) for part in re.findall(r"\d+", server["version"])[:3])
-    return mariadb, Facts(version, int(boot), epoch, pairs[0] if pairs else None)
+    return mariadb, Facts(version, int(boot), newest, _role_words(values), view_timeout)
+
+
+def _role_words(switches: Iterable[str]) -> tuple[str, str] | None:
+    present = {name.split("_")[3] for name in switches}
+    return next((pair for pair in (("source", "replica"), ("master", "slave")) if present >= set(pair)), None)

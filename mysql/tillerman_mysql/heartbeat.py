@@ -1,26 +1,41 @@
-"""Reads pt-heartbeat's rows from one server, for the agent."""
+"""The agent's look at one server: pt-heartbeat's rows, and the newest row of the journal."""
 
+import time
 from datetime import datetime
 
-from tillerman_core.observation import HeartbeatReading, ServerError
-from tillerman_mysql.connection import Connection, Login, Row
+from tillerman_core.observation import HeartbeatReading, JournalRow, ServerError
+from tillerman_mysql import galera, journal
+from tillerman_mysql.connection import Connection, Login, Row, table_name
+from tillerman_mysql.dialect import for_channel, making_sense
 
 _MAX_ROWS = 1000
+_JOURNAL_EVERY = 1.0
+_RENEW_AFTER = 5.0
 
 
 class HeartbeatReader:
-    def __init__(self, login: Login, table: str, timeout: float) -> None:
+    def __init__(
+        self, login: Login, cluster: str, table: str, timeout: float, channel: str = "", is_galera: bool = False
+    ) -> None:
+        self._channel = channel
+        self._is_galera = is_galera
         self._login = login
-        self._table = ".".join(f"`{part.replace('`', '``')}`" for part in table.split("."))
+        self._cluster = cluster
+        self._table = table_name(table)
         self._timeout = timeout
         self._connection: Connection | None = None
+        self._was_writable: bool | None = None
+        self._journal: tuple[JournalRow | None, str] = (None, "")
+        self._journal_read_at = self._opened_at = 0.0
 
-    async def read(self, *, ask_replica: bool) -> HeartbeatReading:
-        if self._connection is None or self._connection.closed:
+    async def read(self, *, heartbeat_stale: bool) -> HeartbeatReading:
+        may_renew = time.monotonic() - self._opened_at >= _RENEW_AFTER
+        if self._connection is None or self._connection.closed or (self._connection.is_outdated and may_renew):
             self.close()
-            self._connection = await Connection.open(self._login, self._timeout)
+            self._opened_at = time.monotonic()
+            self._connection, self._was_writable = await Connection.open(self._login, self._timeout), None
             # A query that waits behind a table lock must not outlive our own deadline by much.
-            await self._connection.query("SET SESSION autocommit = 1, lock_wait_timeout = 1")
+            await self._connection.query("SET SESSION autocommit = 1, lock_wait_timeout = 1, sql_mode = ''")
         connection = self._connection
         problem = ""
         try:
@@ -31,19 +46,56 @@ class HeartbeatReader:
             if not error.answered:
                 raise
             [server], rows, problem = (await connection.query("SELECT @@read_only AS read_only"), [], str(error))
+        with making_sense():
+            member = await galera.read(connection) if self._is_galera else None
+        writable = server["read_only"] in (0, "OFF") and (member is None or member.can_commit)
+        # A new primary writes its row before it opens.
+        if writable != self._was_writable or time.monotonic() - self._journal_read_at >= _JOURNAL_EVERY:
+            self._journal = await self._read_journal(connection)
+            self._was_writable, self._journal_read_at = writable, time.monotonic()
         return HeartbeatReading(
-            writable=server["read_only"] in (0, "OFF"),
-            beats=_beats(rows),
-            reported_lag=await _reported_lag(connection) if ask_replica else None,
+            writable=writable,
+            beats=read_beats(rows),
+            reported_lag=await self._reported_lag(connection) if heartbeat_stale else None,
+            galera=member.state if member else None,
             problem=problem,
+            journal=self._journal[0],
+            journal_problem=self._journal[1],
+            commits_wait_under=await _commits_wait_under(connection) if heartbeat_stale and writable else "",
         )
+
+    async def _read_journal(self, connection: Connection) -> tuple[JournalRow | None, str]:
+        try:
+            return await journal.newest_row(connection, self._cluster), ""
+        except ServerError as error:
+            if not error.answered:
+                raise
+            return self._journal[0], str(error) if error.kind == "denied" else ""
+
+    async def _reported_lag(self, connection: Connection) -> float | None:
+        if self._is_galera:
+            return 0.0  # Flow control keeps a synced member close, and no other one takes reads.
+        try:
+            rows = await connection.query(f"SHOW REPLICA STATUS {for_channel(self._channel)}")
+        except ServerError as error:
+            if not error.answered:
+                raise
+            return None
+        lag = rows[0].get("Seconds_Behind_Source", rows[0].get("Seconds_Behind_Master")) if rows else None
+        return None if lag is None else float(lag)
 
     def close(self) -> None:
         if self._connection:
             self._connection.quit()
 
 
-def _beats(rows: list[Row]) -> dict[int, datetime]:
+async def _commits_wait_under(connection: Connection) -> str:
+    rows = await connection.query("SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_%_wait_sessions'")
+    waiting = [row["Variable_name"].lower() for row in rows if row["Value"] != "0"]
+    return waiting[0].replace("wait_sessions", "enabled") if waiting else ""
+
+
+def read_beats(rows: list[Row]) -> dict[int, datetime]:
     beats = {}
     for row in rows:
         try:
@@ -51,14 +103,3 @@ def _beats(rows: list[Row]) -> dict[int, datetime]:
         except ValueError:
             continue  # A row that is no beat counts as missing.
     return beats
-
-
-async def _reported_lag(connection: Connection) -> float | None:
-    try:
-        rows = await connection.query("SHOW REPLICA STATUS")
-    except ServerError as error:
-        if not error.answered:
-            raise
-        return None
-    lag = rows[0].get("Seconds_Behind_Source", rows[0].get("Seconds_Behind_Master")) if rows else None
-    return None if lag is None else float(lag)

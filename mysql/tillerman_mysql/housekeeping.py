@@ -6,7 +6,7 @@ final, and setting a row right cannot clash with what replication has yet to bri
 
 from tillerman_core.database import Housekeeping
 from tillerman_core.observation import ServerError
-from tillerman_mysql.connection import Connection, Row, identifier, literal, quote
+from tillerman_mysql.connection import Connection, Row, identifier, literal, quote, table_name
 from tillerman_mysql.journal import NO_SUCH_TABLE
 
 _BARRIERS = "tillerman.barrier"
@@ -14,7 +14,7 @@ _BARRIERS = "tillerman.barrier"
 
 async def read(connection: Connection, heartbeat_table: str, server_id: int) -> Housekeeping:
     heartbeat, barriers = [
-        await _rows(connection, f"SELECT * FROM {_table(table)} WHERE server_id = {server_id:d}")
+        await _rows(connection, f"SELECT * FROM {table_name(table)} WHERE server_id = {server_id:d}")
         for table in (heartbeat_table, _BARRIERS)
     ]
     journal = await _rows(connection, "SELECT cluster, epoch FROM tillerman.journal")
@@ -31,18 +31,14 @@ def statements(heartbeat_table: str, server_id: int, present: Housekeeping, want
         (_BARRIERS, present.barriers, wanted.barriers),
     ):
         if have != want:
-            result.append(f"DELETE FROM {_table(table)} WHERE server_id = {server_id:d}")
+            result.append(f"DELETE FROM {table_name(table)} WHERE server_id = {server_id:d}")
             result += [_insert(table, row) for row in want]
     return result
 
 
 def _insert(table: str, row: Row) -> str:
     columns, values = ", ".join(map(identifier, row)), ", ".join(map(literal, row.values()))
-    return f"INSERT INTO {_table(table)} ({columns}) VALUES ({values})"
-
-
-def _table(name: str) -> str:
-    return ".".join(map(identifier, name.split(".")))
+    return f"INSERT INTO {table_name(table)} ({columns}) VALUES ({values})"
 
 
 async def _rows(connection: Connection, query: str) -> list[Row]:

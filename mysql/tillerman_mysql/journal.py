@@ -1,6 +1,6 @@
 """tillerman's own replicated tables: the journal of promotions, and the barrier rows."""
 
-from tillerman_core.observation import ServerError
+from tillerman_core.observation import JournalRow, ServerError
 from tillerman_mysql.connection import Connection, quote
 
 FORMAT_VERSION = 1
@@ -22,29 +22,42 @@ _CREATE = (
 )
 
 
-async def newest_epoch(connection: Connection, cluster: str) -> int:
+async def newest_row(connection: Connection, cluster: str) -> JournalRow | None:
+    rows = await connection.query(
+        f"SELECT epoch, primary_name FROM tillerman.journal WHERE cluster = {quote(cluster)}"
+        " ORDER BY epoch DESC LIMIT 1"
+    )
+    return JournalRow(rows[0]["epoch"], rows[0]["primary_name"]) if rows else None
+
+
+async def newest_or_blank(connection: Connection, cluster: str) -> JournalRow:
     try:
-        epoch = await connection.value(f"SELECT MAX(epoch) FROM tillerman.journal WHERE cluster = {quote(cluster)}")
+        row = await newest_row(connection, cluster)
     except ServerError as error:
         if not error.answered:
             raise
-        return 0
-    return int(epoch or 0)
+        row = None
+    return row or JournalRow(0, "")
 
 
-async def write_journal(connection: Connection, cluster: str, epoch: int, primary: str, timeout: float) -> None:
+async def write_journal(
+    connection: Connection, cluster: str, epoch: int, primary: str, timeout: float, is_galera: bool
+) -> None:
     await _write(
         connection,
         "REPLACE INTO tillerman.journal (cluster, epoch, primary_name, written_at, format_version)"
         f" VALUES ({quote(cluster)}, {epoch:d}, {quote(primary)}, UTC_TIMESTAMP(6), {FORMAT_VERSION})",
         timeout,
     )
-    if epoch > KEPT_EPOCHS:
+    trim = f"DELETE FROM tillerman.journal WHERE cluster = {quote(cluster)} AND epoch <= {epoch - KEPT_EPOCHS}"
+    if epoch > KEPT_EPOCHS and is_galera:
+        await connection.query(trim, timeout)
+    elif epoch > KEPT_EPOCHS:
         # As a statement, so that it stops no replica that lacks one of the rows.
         await connection.batch(
             "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ",
             "SET SESSION binlog_format = STATEMENT",
-            f"DELETE FROM tillerman.journal WHERE cluster = {quote(cluster)} AND epoch <= {epoch - KEPT_EPOCHS}",
+            trim,
             "SET SESSION binlog_format = DEFAULT",
             timeout=timeout,
         )

@@ -5,17 +5,21 @@ import asyncio
 from tillerman_core.database import Upstream
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus, Source
+from tillerman_core.topology import Channel
 from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
     LOCK_WAIT_TIMEOUT,
     NO_TIMEOUT,
-    SEMI_SYNC_STATUS,
+    OUR_COUNTERS,
+    SERVERS_OWN,
     Dialect,
     describe_error,
     is_filtered,
     is_full,
     is_on,
     read_receiver,
+    tls_options,
+    verified_by,
 )
 
 _SOURCE_CANNOT_SEND = 1236
@@ -32,12 +36,12 @@ class Mariadb(Dialect):
             # Not the column Gtid_Slave_Pos: in spite of its name, a local write moves that.
             "SELECT @@gtid_slave_pos AS gtids",
             "SELECT @@gtid_binlog_state AS executed, @@server_id AS server_id, @@read_only AS read_only,"
-            " @@max_connections AS max_connections,"
+            " @@max_connections AS max_connections, @@global.gtid_domain_id AS domain,"
             f" @@log_bin AND @@log_slave_updates AS logs_updates, {self.semi_sync_columns('1')}",
-            SEMI_SYNC_STATUS,
+            f"SHOW GLOBAL STATUS WHERE {OUR_COUNTERS}",
             "SHOW SLAVE HOSTS",
         )
-        default = [row for row in channels if not row["Connection_name"]]
+        default = [row for row in channels if row["Connection_name"].lower() == self.channel.lower()]
         position = GtidSet.parse(applied["gtids"], "mariadb")
         return ServerStatus(
             flavor="mariadb",
@@ -50,7 +54,11 @@ class Mariadb(Dialect):
             source=_read_source(default[0], position) if default else None,
             restored_at=EMPTY if default or variables["executed"] else position,
             semi_sync=self.read_semi_sync(variables, semi_sync),
-            journal_epoch=self.facts.journal_epoch,
+            journal_epoch=self.facts.journal.epoch,
+            journal_primary=self.facts.journal.primary,
+            domain=str(variables["domain"]),
+            channel=self.channel,
+            other_channels=tuple(_read_channel(row) for row in channels if row not in default),
             logs_updates=is_on(variables["logs_updates"]),
             followers=tuple(row["Server_id"] for row in followers),
             connections_full=is_full(variables, semi_sync),
@@ -59,18 +67,27 @@ class Mariadb(Dialect):
     async def executed(self) -> GtidSet:
         return GtidSet.parse(await self.connection.value("SELECT @@gtid_binlog_state"), "mariadb")
 
-    async def stop_receiver(self) -> None:
-        # A plain STOP first tries to say goodbye to the source, which takes 2 s if that is silent.
+    async def stop_receiver(self, may_be_silent: bool = True) -> None:
+        if may_be_silent:
+            await self._hang_up_on_source()
+        await self.on_own_channel("STOP SLAVE IO_THREAD")
+
+    async def _hang_up_on_source(self) -> None:
+        """A plain STOP first tries to say goodbye to the source, which takes 2 s if that is silent."""
         waiting = ("Slave_IO", "Waiting for master to send event")
         receivers = [thread for thread in await self.threads() if (thread.command, thread.state) == waiting]
-        if len(receivers) == 1:
+        # Nothing tells which channel a thread belongs to.
+        if len(receivers) == 1 and await self._has_no_other_receiver():
             await self.kill(receivers[0].id)
             await asyncio.sleep(0.02)
-        await self.connection.query("STOP SLAVE IO_THREAD")
 
-    async def stop_replication(self) -> None:
-        await self.stop_receiver()
-        await self.connection.query("STOP SLAVE")
+    async def _has_no_other_receiver(self) -> bool:
+        rows = await self.connection.query("SHOW ALL SLAVES STATUS")
+        return all(row["Slave_IO_Running"] == "No" for row in rows if row["Connection_name"] != self.channel)
+
+    async def stop_replication(self, *then: str) -> None:
+        await self._hang_up_on_source()
+        await self.on_own_channel("STOP SLAVE IO_THREAD", "STOP SLAVE", *then)
 
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> None:
         # The set is in order of number, so each domain ends up with its last entry.
@@ -78,10 +95,10 @@ class Mariadb(Dialect):
         await self.connection.query(f"SELECT MASTER_GTID_WAIT({quote(','.join(position.values()))}, {seconds:.3f})")
 
     async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool, history: GtidSet) -> None:
-        status = await self.status()
-        if status.source:
-            await self.stop_replication()
-        elif not status.executed and status.restored_at:
+        channels = await self.connection.query("SHOW ALL SLAVES STATUS")
+        if own := [row for row in channels if row["Connection_name"].lower() == self.channel.lower()]:
+            await (self.on_own_channel("STOP SLAVE") if own[0]["Slave_IO_Running"] == "No" else self.stop_replication())
+        elif (status := await self.status()).restored_at and not status.executed:
             # As a primary it would take the past for errant, and send a replica on from a gap.
             past = history.reached_by(status.restored_at) | status.restored_at
             await self.connection.query(f"SET GLOBAL gtid_binlog_state = {quote(str(past))}")
@@ -93,10 +110,10 @@ class Mariadb(Dialect):
             f"CHANGE MASTER TO MASTER_HOST = {quote(upstream.host)}, MASTER_PORT = {upstream.port:d},"
             f" MASTER_USER = {quote(upstream.user)}, MASTER_PASSWORD = {quote(upstream.password)},"
             f" MASTER_HEARTBEAT_PERIOD = {upstream.heartbeat_period}, MASTER_CONNECT_RETRY = 1,"
-            " MASTER_USE_GTID = slave_pos",
+            f" MASTER_USE_GTID = slave_pos{tls_options('MASTER', upstream)} {self.own}",
             upstream,
         )
-        await self.connection.query("START SLAVE" if start_applier else "START SLAVE IO_THREAD")
+        await self.on_own_channel("START SLAVE" if start_applier else "START SLAVE IO_THREAD")
 
     async def wait_for_acks(self, acks: int) -> None:
         if acks != 1:
@@ -112,7 +129,9 @@ class Mariadb(Dialect):
         await self.stop_replication()
         # Only a reset takes Gtid_IO_Pos back too, and it forgets the delay.
         if source := (await self.status()).source:
-            await self.connection.batch("RESET SLAVE", f"CHANGE MASTER TO MASTER_DELAY = {source.delay:d}")
+            await self.connection.batch(
+                f"RESET SLAVE {self.own}", f"CHANGE MASTER TO MASTER_DELAY = {source.delay:d} {self.own}"
+            )
 
     async def start_of(self, binlog: str) -> GtidSet:
         return GtidSet.parse((await self.first_event(binlog, "Gtid_list")).strip("[]"), "mariadb")
@@ -128,13 +147,14 @@ class Mariadb(Dialect):
         await self.connection.query("SET GLOBAL read_only = 0")
 
     async def make_read_only(self) -> None:
-        await self.connection.query("SET GLOBAL read_only = 1")
         # There is no super_read_only: the clients that could write regardless have to go.
-        rows = await self.connection.query(
-            "SELECT GRANTEE AS account FROM information_schema.USER_PRIVILEGES WHERE PRIVILEGE_TYPE = 'READ_ONLY ADMIN'"
+        _, rows, [own] = await self.connection.batch(
+            "SET GLOBAL read_only = 1",
+            "SELECT GRANTEE AS account FROM information_schema.USER_PRIVILEGES"
+            " WHERE PRIVILEGE_TYPE = 'READ_ONLY ADMIN'",
+            "SELECT SUBSTRING_INDEX(USER(), '@', 1) AS user",
         )
-        privileged = {row["account"].rsplit("@", 1)[0][1:-1] for row in rows}
-        privileged.discard(await self.connection.value("SELECT SUBSTRING_INDEX(USER(), '@', 1)"))
+        privileged = {row["account"].rsplit("@", 1)[0][1:-1] for row in rows} - {own["user"]}
         for client in await self.clients():
             if client.user in privileged:
                 await self.kill(client.id)
@@ -143,7 +163,7 @@ class Mariadb(Dialect):
         # Semi-sync stays on until no client can be waiting behind it.
         for _ in range(_FENCE_ROUNDS):
             status = await self.status()
-            if status.read_only and not status.semi_sync.waiting_commits:
+            if status.read_only and status.semi_sync.waiting_commits <= await self._waiting_appliers(status):
                 await self.stop_waiting_for_acks()
                 return
             await self.close_clients()
@@ -155,6 +175,12 @@ class Mariadb(Dialect):
                     raise
         raise ServerError("error", "clients keep writing, so read_only does not hold and semi-sync stays on")
 
+    async def _waiting_appliers(self, status: ServerStatus) -> int:
+        """An outside channel's applier waits like a client, but tells nobody of its success."""
+        if not (status.semi_sync.waiting_commits and (status.source or status.other_channels)):
+            return 0
+        return sum(one.user == SERVERS_OWN and "semi-sync ACK" in one.state for one in await self.threads())
+
     async def replace_binlog_state(self, gtids: GtidSet, primary: GtidSet, detached: bool) -> None:
         await self.stop_replication()
         executed = await self.executed()
@@ -165,12 +191,23 @@ class Mariadb(Dialect):
         if detached:
             await self.connection.query("SET GLOBAL gtid_slave_pos = @@gtid_binlog_pos")
         else:
-            await self.connection.query("START SLAVE")
+            await self.on_own_channel("START SLAVE")
 
     async def _close_own_waiting_commits(self) -> None:
         for client in await self.clients():
             if client.statement.startswith("REPLACE INTO tillerman."):
                 await self.kill(client.id)
+
+
+def _read_channel(row: Row) -> Channel:
+    return Channel(
+        name=row["Connection_name"],
+        host=row["Master_Host"],
+        port=row["Master_Port"],
+        origin=str(row["Master_Server_Id"] or ""),
+        running=(row["Slave_IO_Running"], row["Slave_SQL_Running"]) != ("No", "No"),
+        fetched=GtidSet.parse(row["Gtid_IO_Pos"], "mariadb"),
+    )
 
 
 def _read_source(row: Row, applied: GtidSet) -> Source:
@@ -179,6 +216,7 @@ def _read_source(row: Row, applied: GtidSet) -> Source:
         port=row["Master_Port"],
         user=row["Master_User"],
         origin=str(row["Master_Server_Id"]),
+        verified_by=verified_by(row, "Master"),
         receiver=read_receiver(row["Slave_IO_Running"]),
         applier_running=row["Slave_SQL_Running"] == "Yes",
         receiver_error=describe_error(row["Last_IO_Errno"], row["Last_IO_Error"]),
@@ -190,6 +228,7 @@ def _read_source(row: Row, applied: GtidSet) -> Source:
         applied=applied,
         heartbeat_period=float(row["Slave_heartbeat_period"]),
         uses_gtids=row["Using_Gtid"] == "Slave_Pos",
+        by_file_position=row["Using_Gtid"] == "No",
         delay=row["SQL_Delay"],
         filtered=is_filtered(row),
         lag_seconds=row["Seconds_Behind_Master"],

@@ -1,14 +1,17 @@
 """MySQL 8.0, 8.4 and 9."""
 
 import re
+import time
 
 from tillerman_core.database import Upstream
-from tillerman_core.gtid import GtidSet
+from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus, Source
+from tillerman_core.topology import Channel, ForeignKind
+from tillerman_mysql import groups
 from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
     NO_TIMEOUT,
-    SEMI_SYNC_STATUS,
+    OUR_COUNTERS,
     SERVERS_OWN,
     Dialect,
     describe_error,
@@ -16,38 +19,59 @@ from tillerman_mysql.dialect import (
     is_full,
     is_on,
     read_receiver,
+    tls_options,
+    verified_by,
 )
 
 _SOURCE_CANNOT_SEND = {1236, 13114}
 _CLOSE_ROUNDS = 50
+# Characters, and seconds.
+_LARGE_SET, _LARGE_PURGED_SET_HOLDS = 10_000, 5.0
 # The clone succeeded, and the server stops because it has no supervisor.
 _NOBODY_RESTARTS_IT = 3707
 
 
 class Mysql(Dialect):
     wait_point = "AFTER_SYNC"
+    _lists_a_channel = False
+    _purged, _purged_holds_until = EMPTY, 0.0
 
     @property
     def _wait_count(self) -> str:
         return f"{self.source}_wait_for_{self.replica.rsplit('_', 1)[1]}_count"
 
     async def read_status(self) -> ServerStatus:
+        # The server needs 13 ms to print a set of 100,000 intervals, so none is asked for twice, or without need.
+        executed = "NULL" if self._lists_a_channel else "@@global.gtid_executed"
+        purged = "NULL" if time.monotonic() < self._purged_holds_until else "@@global.gtid_purged"
         # A transaction moves from owned to executed, so in this order none is missed.
-        channels, heartbeats, [owned], [variables], semi_sync, followers = await self.connection.batch(
+        [owned], channels, heartbeats, [variables], semi_sync, followers, members = await self.connection.batch(
+            "SELECT @@global.gtid_owned AS gtids",
             "SHOW REPLICA STATUS",
             "SELECT HEARTBEAT_INTERVAL AS period, COUNT_RECEIVED_HEARTBEATS AS count"
             " FROM performance_schema.replication_connection_configuration"
             " JOIN performance_schema.replication_connection_status USING (CHANNEL_NAME)"
-            " WHERE CHANNEL_NAME = ''",
-            "SELECT @@global.gtid_owned AS gtids",
-            "SELECT @@global.gtid_executed AS executed, @@server_uuid AS uuid, @@server_id AS server_id,"
-            " @@global.gtid_purged AS purged, @@max_connections AS max_connections,"
-            " @@read_only AS read_only, @@log_bin AND @@log_replica_updates AS logs_updates,"
+            f" WHERE CHANNEL_NAME = {quote(self.channel)}",
+            f"SELECT {executed} AS executed, @@server_uuid AS uuid, @@server_id AS server_id,"
+            f" {purged} AS purged, @@max_connections AS max_connections, @@gtid_mode AS gtid_mode,"
+            " @@offline_mode AS offline, @@read_only AS read_only,"
+            " @@log_bin AND @@log_replica_updates AS logs_updates,"
             f" {self.semi_sync_columns('@@' + self._wait_count)}",
-            SEMI_SYNC_STATUS,
+            # SHOW GLOBAL STATUS takes twice as long.
+            "SELECT VARIABLE_NAME AS Variable_name, VARIABLE_VALUE AS Value FROM performance_schema.global_status"
+            f" WHERE {OUR_COUNTERS}",
             "SHOW REPLICAS",
+            groups.MEMBERS,
         )
-        default = [row for row in channels if not row["Channel_Name"]]
+        self._lists_a_channel = bool(channels)
+        if not channels and variables["executed"] is None:
+            return await self.read_status()
+        if variables["purged"] is not None:
+            self._purged = GtidSet.parse(variables["purged"], "mysql")
+            is_large = len(variables["purged"]) > _LARGE_SET
+            self._purged_holds_until = time.monotonic() + _LARGE_PURGED_SET_HOLDS if is_large else 0.0
+        default = [row for row in channels if row["Channel_Name"].lower() == self.channel.lower()]
+        others = [row for row in channels if row not in default and row["Channel_Name"] not in groups.OWN_CHANNELS]
         return ServerStatus(
             flavor="mysql",
             version=self.facts.version,
@@ -55,52 +79,76 @@ class Mysql(Dialect):
             server_id=variables["server_id"],
             boot=self.facts.boot,
             read_only=is_on(variables["read_only"]),
-            executed=GtidSet.parse(variables["executed"], "mysql"),
+            executed=GtidSet.parse(channels[-1]["Executed_Gtid_Set"] if channels else variables["executed"], "mysql"),
             in_flight=read_owned(owned["gtids"]),
             source=_read_source(default[0], heartbeats[0]) if default and heartbeats else None,
             semi_sync=self.read_semi_sync(variables, semi_sync),
-            journal_epoch=self.facts.journal_epoch,
+            journal_epoch=self.facts.journal.epoch,
+            journal_primary=self.facts.journal.primary,
+            channel=self.channel,
+            other_channels=tuple(map(_read_channel, others)),
+            has_gtids=variables["gtid_mode"] == "ON",
+            group=groups.member_of(members, variables["uuid"]),
             logs_updates=is_on(variables["logs_updates"]),
             followers=tuple(row["Server_Id"] for row in followers),
-            purged=GtidSet.parse(variables["purged"], "mysql"),
+            purged=self._purged,
             connections_full=is_full(variables, semi_sync),
+            offline=is_on(variables["offline"]),
         )
+
+    async def shell_topology(self) -> ForeignKind | None:
+        return await groups.shell_topology(self.connection)
 
     async def executed(self) -> GtidSet:
         return GtidSet.parse(await self.connection.value("SELECT @@global.gtid_executed"), "mysql")
 
-    async def stop_receiver(self) -> None:
-        await self.connection.query("STOP REPLICA IO_THREAD")
+    async def stop_receiver(self, may_be_silent: bool = True) -> None:
+        await self.on_own_channel("STOP REPLICA IO_THREAD")
 
-    async def stop_replication(self) -> None:
+    async def stop_replication(self, *then: str) -> None:
         # With half a transaction in the relay log, STOP REPLICA waits a minute for the rest.
         # Killing the coordinator rolls that half back at once.
-        for thread in await self.threads():
-            if thread.user == SERVERS_OWN and "has read all relay log" in thread.state:
-                await self.kill(thread.id)
-        await self.connection.query("STOP REPLICA")
+        idle = [one.id for one in await self.threads() if one.user == SERVERS_OWN and "read all relay log" in one.state]
+        if idle and (await self._auto_positions()).keys() - {self.channel.lower()}:
+            own = await self.connection.value(
+                "SELECT PROCESSLIST_ID FROM performance_schema.replication_applier_status_by_coordinator"
+                f" JOIN performance_schema.threads USING (THREAD_ID) WHERE CHANNEL_NAME = {quote(self.channel)}"
+            )
+            idle = [one for one in idle if one == own]
+        for coordinator in idle:
+            await self.kill(coordinator)
+        await self.on_own_channel("STOP REPLICA", *then)
+
+    async def _auto_positions(self) -> dict[str, bool]:
+        """For each channel that has a source: whether it replicates by GTID."""
+        rows = await self.connection.query(
+            "SELECT CHANNEL_NAME AS name, AUTO_POSITION AS by_gtid"
+            " FROM performance_schema.replication_connection_configuration"
+        )
+        return {row["name"].lower(): is_on(row["by_gtid"]) for row in rows}
 
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> None:
         await self.connection.query(f"SELECT WAIT_FOR_EXECUTED_GTID_SET({quote(str(gtids))}, {seconds:.3f})")
 
     async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool, history: GtidSet) -> None:
-        source = (await self.status()).source
+        by_gtid = (await self._auto_positions()).get(self.channel.lower())
         options = (
             f"SOURCE_HOST = {quote(upstream.host)}, SOURCE_PORT = {upstream.port:d},"
             f" SOURCE_USER = {quote(upstream.user)}, SOURCE_PASSWORD = {quote(upstream.password)},"
             f" SOURCE_HEARTBEAT_PERIOD = {upstream.heartbeat_period}, GET_SOURCE_PUBLIC_KEY = 1,"
             " SOURCE_CONNECT_RETRY = 1, SOURCE_RETRY_COUNT = 2592000"
         )
-        if source and source.uses_gtids:
+        options += tls_options("SOURCE", upstream)
+        if by_gtid:
             # With the applier left running this is quick, and the relay log is kept.
             await self.stop_receiver()
         else:
-            await self.connection.query("STOP REPLICA")
+            await self.on_own_channel("STOP REPLICA")
             options += ", SOURCE_AUTO_POSITION = 1"
         await self.set_acknowledging(acknowledge)
-        await self.run_with_password(f"CHANGE REPLICATION SOURCE TO {options}", upstream)
-        await self.connection.query("START REPLICA" if start_applier else "START REPLICA IO_THREAD")
-        if source is None:
+        await self.run_with_password(f"CHANGE REPLICATION SOURCE TO {options} {self.own}", upstream)
+        await self.on_own_channel("START REPLICA" if start_applier else "START REPLICA IO_THREAD")
+        if by_gtid is None:
             # A fence that was cut short leaves it on.
             await self.connection.query("SET GLOBAL offline_mode = 0")
 
@@ -115,7 +163,8 @@ class Mysql(Dialect):
 
     async def drop_relay_log(self) -> None:
         # With both threads stopped, any change does it.
-        await self.connection.batch("STOP REPLICA", "CHANGE REPLICATION SOURCE TO SOURCE_CONNECT_RETRY = 1")
+        await self.on_own_channel("STOP REPLICA")
+        await self.on_own_channel("CHANGE REPLICATION SOURCE TO SOURCE_CONNECT_RETRY = 1")
 
     async def start_of(self, binlog: str) -> GtidSet:
         return GtidSet.parse(await self.first_event(binlog, "Previous_gtids"), "mysql")
@@ -153,11 +202,13 @@ class Mysql(Dialect):
     async def clone_from(self, donor: Upstream, seconds: float) -> None:
         await self.stop_replication()
         await self.connection.query(f"SET GLOBAL clone_valid_donor_list = {quote(f'{donor.host}:{donor.port}')}")
+        if donor.ca:
+            await self.connection.query(f"SET GLOBAL clone_ssl_ca = {quote(donor.ca)}")
         await self.allow_own_writes()
         try:
             await self.run_with_password(
                 f"CLONE INSTANCE FROM {quote(donor.user)}@{quote(donor.host)}:{donor.port:d}"
-                f" IDENTIFIED BY {quote(donor.password)}",
+                f" IDENTIFIED BY {quote(donor.password)}{' REQUIRE SSL' * bool(donor.ca)}",
                 donor,
                 seconds,
             )
@@ -184,12 +235,24 @@ def read_owned(text: str) -> GtidSet:
     return GtidSet.parse(re.sub(r"#\d+", "", apart), "mysql")
 
 
+def _read_channel(row: Row) -> Channel:
+    return Channel(
+        name=row["Channel_Name"],
+        host=row["Source_Host"],
+        port=row["Source_Port"],
+        origin=row["Source_UUID"],
+        running=(row["Replica_IO_Running"], row["Replica_SQL_Running"]) != ("No", "No"),
+        fetched=GtidSet.parse(row["Retrieved_Gtid_Set"], "mysql"),
+    )
+
+
 def _read_source(row: Row, heartbeat: Row) -> Source:
     return Source(
         host=row["Source_Host"],
         port=row["Source_Port"],
         user=row["Source_User"],
         origin=row["Source_UUID"],
+        verified_by=verified_by(row, "Source"),
         receiver=read_receiver(row["Replica_IO_Running"]),
         applier_running=row["Replica_SQL_Running"] == "Yes",
         receiver_error=describe_error(row["Last_IO_Errno"], row["Last_IO_Error"]),

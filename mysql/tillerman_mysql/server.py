@@ -8,17 +8,20 @@ Whatever may run beside those opens a connection of its own.
 
 import asyncio
 import contextlib
+import math
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from tillerman_core.database import Housekeeping, Upstream
+from tillerman_core.database import Housekeeping, Mandate, Upstream
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
+from tillerman_core.topology import BinlogReader, ForeignKind
 from tillerman_core.transactions import Extract
-from tillerman_mysql import binlog, housekeeping, journal
+from tillerman_mysql import binlog, galera, housekeeping, journal
 from tillerman_mysql.connection import Connection, Login, quote
 from tillerman_mysql.dialect import Dialect, making_sense, read_facts
 from tillerman_mysql.mariadb import Mariadb
@@ -28,42 +31,75 @@ Purpose = Literal["watch", "change", "commit"]
 
 CHANGE_TIMEOUT = 10.0
 COMMIT_TIMEOUT = 2.0
+_OUST_ROUNDS, _OUST_PAUSE = 200, 0.005
+# In units of the watcher's timeout.
+_SURVEY_EVERY = 3
+_PUT_OFF_BY = 0.3
 
 
 class Server:
-    def __init__(self, cluster: str, login: Login, watch_timeout: float) -> None:
+    def __init__(
+        self, cluster: str, login: Login, watch_timeout: float, mandate: Mandate | None = None, channel: str = ""
+    ) -> None:
         self._cluster = cluster
+        self._channel = channel
         self._login = login
         self._watch_timeout = watch_timeout
         self._sessions: dict[Purpose, Dialect] = {}
-        self._boot: int | None = None
+        self._opening: defaultdict[Purpose, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._changed_at = -math.inf
+        self._mandate = mandate
+        self._first_contact = asyncio.Lock()
+        self._has_ousted_others = False
+        self._boot_and_plugins: object = None
         self._barriers = 0
         self._applier_obstacle = ""
-        self._executed, self._executed_since = EMPTY, time.monotonic()
+        self._clear_at = 0.0
+        self._position: object = None
+        self._position_since = time.monotonic()
+        self._readers: tuple[BinlogReader, ...] = ()
+        self._shell_topology: ForeignKind | None = None
+        self._surveyed_at = -math.inf
         self._purged, self._purged_at = EMPTY, 0.0
 
     async def status(self) -> ServerStatus:
         session = await self._session("watch")
         status, now = await session.status(), time.monotonic()
-        moved = status.executed != self._executed
+        moved = status.position != self._position
         if moved:
-            self._executed, self._executed_since = status.executed, now
-        quiet = now - self._executed_since >= self._watch_timeout
+            self._position, self._position_since = status.position, now
+        quiet = now - self._position_since >= self._watch_timeout
         # Listing the threads is costly on a busy server, and a busy one is not stalled.
-        obstacle = await session.commit_obstacle() if quiet and not status.read_only else ""
+        obstacle = await self._commit_obstacle(session, now) if quiet and not status.read_only else ""
         self._applier_obstacle = await session.applier_obstacle() if quiet and status.has_backlog else ""
         # Listing the binlogs waits for as long as a write to them does.
-        due = now - self._purged_at >= self._watch_timeout and (moved or quiet) and not obstacle
+        is_clear = moved or self._clear_at == now or (quiet and status.read_only)
+        # Writes may be waiting for a look that follows a change.
+        put_off = _PUT_OFF_BY * (now - self._changed_at < _PUT_OFF_BY and self._surveyed_at > -math.inf)
+        due = is_clear and now - self._purged_at >= self._watch_timeout + put_off
         if due and status.flavor == "mariadb" and status.logs_updates:
             self._purged_at = now
             self._purged = (await session.binlog_starts(most=1))[0][1]
+        if now - self._surveyed_at >= _SURVEY_EVERY * self._watch_timeout + put_off:
+            self._readers, self._shell_topology = await session.binlog_readers(), await session.shell_topology()
+            self._surveyed_at = now
+            session.connection.is_outdated |= await session.has_gained_semi_sync()
         return replace(self._completed(status), commits_wait_for=obstacle)
+
+    async def _commit_obstacle(self, session: Dialect, now: float) -> str:
+        """A server may be idle for good, so one that was found clear is left alone for a while."""
+        if now - self._clear_at < self._watch_timeout / 2:
+            return ""
+        obstacle = await session.commit_obstacle()
+        self._clear_at = 0.0 if obstacle else now
+        return obstacle
 
     def _completed(self, status: ServerStatus) -> ServerStatus:
         """Add what the watcher has found out at leisure."""
         if status.source and self._applier_obstacle:
             status = replace(status, source=replace(status.source, applier_state=self._applier_obstacle))
-        return replace(status, purged=self._purged) if status.flavor == "mariadb" else status
+        purged = self._purged if status.flavor == "mariadb" else status.purged
+        return replace(status, purged=purged, binlog_readers=self._readers, shell_topology=self._shell_topology)
 
     async def idle(self) -> None:
         session = self._sessions.get("watch")
@@ -74,10 +110,16 @@ class Server:
 
     async def claim(self) -> None:
         await (await self._session("change")).connection.query("DO 0")
+        await self._warm_up()
 
-    async def stop_receiver(self) -> ServerStatus:
+    async def _warm_up(self) -> None:
+        """So that a promotion finds its connections open. If this fails, so will the row, which is reported."""
+        with contextlib.suppress(ServerError):
+            await self._session("commit")
+
+    async def stop_receiver(self, *, may_be_silent: bool = True) -> ServerStatus:
         session = await self._session("change")
-        await session.stop_receiver()
+        await session.stop_receiver(may_be_silent)
         return self._completed(await session.status())
 
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> ServerStatus:
@@ -90,6 +132,7 @@ class Server:
         self, upstream: Upstream, *, acknowledge: bool, start_applier: bool, history: GtidSet = EMPTY
     ) -> None:
         await (await self._session("change")).attach(upstream, acknowledge, start_applier, history)
+        await self._warm_up()
 
     async def drop_relay_log(self) -> None:
         await (await self._session("change")).drop_relay_log()
@@ -98,7 +141,7 @@ class Server:
         session = await self._session("change")
         await session.stop_receiver()
         await session.set_acknowledging(acknowledge)
-        await session.connection.query("START REPLICA IO_THREAD")
+        await session.on_own_channel("START REPLICA IO_THREAD")
 
     async def stop_acknowledging(self) -> None:
         session = await self._session("change")
@@ -115,18 +158,19 @@ class Server:
 
     async def lead(self, acks: int, *, forget_source: bool) -> None:
         session = await self._session("change")
-        status = await session.status()
-        # With source-side semi-sync on, an applier would wait for an acknowledgement for ever.
-        if status.source and (status.read_only or forget_source):
-            await session.stop_replication()
         if forget_source:
-            await session.connection.query("RESET REPLICA ALL")
+            await session.stop_replication("RESET REPLICA ALL")
         await session.set_acknowledging(False)
         if acks:
-            if status.semi_sync.source_on and not status.semi_sync.source_lossless:
+            if await session.has_fallen_back():
                 # Only a fresh start ends a fall-back to asynchronous at once.
                 await session.stop_waiting_for_acks()
             await session.wait_for_acks(acks)
+
+    async def catch_up_with_galera(self, seconds: float) -> ServerStatus:
+        session = await self._session("change")
+        await galera.catch_up(session.connection, seconds)
+        return self._completed(await session.status())
 
     async def stop_waiting_for_acks(self) -> None:
         await (await self._session("change")).stop_waiting_for_acks()
@@ -134,7 +178,9 @@ class Server:
     async def write_journal(self, cluster: str, epoch: int, primary: str) -> GtidSet:
         session = await self._session("commit")
         await session.allow_own_writes()
-        await journal.write_journal(session.connection, cluster, epoch, primary, COMMIT_TIMEOUT)
+        await journal.write_journal(
+            session.connection, cluster, epoch, primary, COMMIT_TIMEOUT, session.facts.is_galera
+        )
         return await session.executed()
 
     async def write_barrier(self) -> GtidSet:
@@ -144,8 +190,11 @@ class Server:
         await journal.write_barrier(session.connection, self._barriers, COMMIT_TIMEOUT)
         return await session.executed()
 
-    async def make_writable(self) -> None:
-        await (await self._session("change")).make_writable()
+    async def make_writable(self, boot: int) -> None:
+        session = await self._session("change")
+        if session.facts.boot != boot:
+            raise ServerError("closed", "it has restarted since it was last seen")
+        await session.make_writable()
 
     async def make_read_only(self) -> ServerStatus:
         session = await self._session("change")
@@ -158,6 +207,12 @@ class Server:
     async def switchover_blockers(self, longer_than: float) -> list[str]:
         async with self._own_session(self._watch_timeout) as session:
             return await session.switchover_blockers(longer_than)
+
+    async def rotate_binlog(self) -> None:
+        await (await self._session("change")).connection.query("FLUSH LOCAL BINARY LOGS")
+
+    async def open_transactions(self) -> list[str]:
+        return await (await self._session("change")).open_transactions()
 
     async def commit_empty_transactions(self, gtids: GtidSet) -> None:
         async with self._own_session() as session:
@@ -174,6 +229,10 @@ class Server:
     ) -> Extract:
         async with self._own_session() as session:
             return await binlog.read(session, gtids, known, heartbeat_table, save_to)
+
+    async def first_overtaken_write(self, status: ServerStatus, known: GtidSet, heartbeat_table: str) -> str | None:
+        async with self._own_session() as session:
+            return await binlog.first_overtaken_write(session, status, known, heartbeat_table)
 
     async def read_housekeeping(self, heartbeat_table: str, server_id: int) -> Housekeeping:
         async with self._own_session() as session:
@@ -199,24 +258,33 @@ class Server:
 
     async def start_afresh(self) -> None:
         async with self._own_session() as session:
-            await session.stop_replication()
-            await session.connection.query("RESET REPLICA ALL")
-            if isinstance(session, Mariadb):
-                await session.connection.query("RESET MASTER")
+            await session.stop_replication("RESET REPLICA ALL")
+            # A server with a channel of its own is not rebuilt, so any other is a clone's copy of the donor's.
+            last = ["RESET MASTER"] if isinstance(session, Mariadb) else ["STOP REPLICA", "RESET REPLICA ALL"]
+            await session.connection.batch(*last)
 
     def close(self) -> None:
         for session in self._sessions.values():
             session.connection.quit()
 
     async def _session(self, purpose: Purpose) -> Dialect:
+        if purpose == "change":
+            self._changed_at = time.monotonic()
+        async with self._opening[purpose]:
+            return await self._open_if_need_be(purpose)
+
+    async def _open_if_need_be(self, purpose: Purpose) -> Dialect:
         session = self._sessions.get(purpose)
         # A host that lost power has closed no connection, so one from before a restart may look open.
-        if session is None or session.connection.closed or session.facts.boot != self._boot:
+        is_current = session and (session.facts.boot, session.facts.role_words) == self._boot_and_plugins
+        if session is None or session.connection.closed or session.connection.is_outdated or not is_current:
             if session:
-                session.connection.close()
-            timeout = self._watch_timeout if purpose == "watch" else CHANGE_TIMEOUT
-            session = await self._open(timeout, "tillerman.change" if purpose == "change" else None)
-            self._sessions[purpose], self._boot = session, session.facts.boot
+                session.connection.quit()
+            if purpose == "watch":
+                session = await self._open_watcher()
+            else:
+                session = await self._open(CHANGE_TIMEOUT, "tillerman.change" if purpose == "change" else None)
+            self._sessions[purpose], self._boot_and_plugins = session, (session.facts.boot, session.facts.role_words)
         return session
 
     @contextlib.asynccontextmanager
@@ -228,18 +296,66 @@ class Server:
         finally:
             session.connection.quit()
 
+    async def _open_watcher(self) -> Dialect:
+        """It changes nothing, so it needs no mandate. The lock keeps it from being taken for an older leader's."""
+        async with self._first_contact:
+            session = await open_session(
+                self._login, self._cluster, self._watch_timeout, self._watch_timeout, self._channel
+            )
+            self._sessions["watch"] = session
+            return session
+
     async def _open(self, timeout: float, lock: str | None = None) -> Dialect:
-        connection = await Connection.open(self._login, timeout, connect_timeout=self._watch_timeout)
+        if self._mandate is None or self._has_ousted_others:
+            return await self._open_confirmed(timeout, lock)
+        async with self._first_contact:
+            return await self._open_confirmed(timeout, lock)
+
+    async def _open_confirmed(self, timeout: float, lock: str | None) -> Dialect:
+        """The mandate is confirmed once the connection is open. So any later leader finds it, and ends it."""
+        session = await open_session(self._login, self._cluster, timeout, self._watch_timeout, self._channel)
         try:
-            with making_sense():
-                is_mariadb, facts = await read_facts(connection, self._cluster)
-            session = Mariadb(connection, facts) if is_mariadb else Mysql(connection, facts)
-            if lock:
+            if self._mandate:
+                await self._mandate.confirm()
+                session.connection.guard = self._mandate.check
+                if not self._has_ousted_others:
+                    await self._oust_others(session)
+            # Galera may refuse the lock, and no member is ever changed.
+            if lock and not session.facts.is_galera:
                 await _take_lock(session, lock)
         except BaseException:
-            connection.close()
+            session.connection.close()
             raise
         return session
+
+    async def _oust_others(self, session: Dialect) -> None:
+        """A commit that waits for its acknowledgement stays listed as killed, and can send nothing more."""
+        own = {one.connection.id for one in self._sessions.values() if not one.connection.closed}
+        others = {one.id for one in await session.threads() if one.user == self._login.user} - own
+        for _ in range(_OUST_ROUNDS):
+            if not others:
+                self._has_ousted_others = True
+                return
+            for other in others:
+                await session.kill(other)
+            await asyncio.sleep(_OUST_PAUSE)
+            others &= {one.id for one in await session.threads() if one.command != "Killed"}
+        raise ServerError("error", f"connection {min(others)} of an earlier controller does not end")
+
+
+async def open_session(
+    login: Login, cluster: str, timeout: float, connect_timeout: float, channel: str = ""
+) -> Dialect:
+    connection = await Connection.open(login, timeout, connect_timeout)
+    try:
+        with making_sense():
+            is_mariadb, facts = await read_facts(connection, cluster)
+    except BaseException:
+        connection.close()
+        raise
+    # An account that may not read the journal would otherwise connect anew for each look.
+    connection.is_outdated = False
+    return (Mariadb if is_mariadb else Mysql)(connection, facts, channel)
 
 
 async def _take_lock(session: Dialect, name: str) -> None:

@@ -1,33 +1,56 @@
 """Drives ProxySQL through its admin port. It touches only the rows of its own hostgroups."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+
+import structlog
 
 from tillerman_core.errors import ProxyError
 from tillerman_core.observation import ServerError
-from tillerman_core.proxy import LagReading, LiveRouting, Routing
+from tillerman_core.proxy import LagReading, LiveRouting, Places, Routing
 from tillerman_core.route import Route
 from tillerman_core.settings.agent import ProxysqlSettings
 from tillerman_mysql.connection import Connection, Login, Row
-from tillerman_proxysql import rows
-from tillerman_proxysql.rows import Hostgroups, ServerRow
+from tillerman_mysql.spellings import Spellings
+from tillerman_proxysql import rows, setup, unloaded
+from tillerman_proxysql.admin import Admin, OwnRows
+from tillerman_proxysql.rows import ServerRow
 
-ADMIN_TIMEOUT = 3.0
+log = structlog.get_logger()
+
 # ProxySQL answers exactly this text itself. Any other query waits for a backend.
 PROBE = "select @@version_comment limit 1"
 _LAG_READINGS_KEPT_FOR = 60
 
 
 class ProxysqlDriver:
-    def __init__(self, settings: ProxysqlSettings, hostgroups: Mapping[str, Hostgroups], probe_timeout: float) -> None:
-        self._admin_login = Login(settings.admin, settings.admin_user, settings.admin_password.get_secret_value())
+    def __init__(
+        self,
+        settings: ProxysqlSettings,
+        places: Mapping[str, Places[int]],
+        probe_timeout: float,
+        before_first_change: Callable[[Admin, str], Awaitable[None]] | None = None,
+    ) -> None:
+        self._before_first_change = before_first_change
+        self._met: set[str] = set()
+        self._last_routing: dict[str, Routing] = {}
         self._probe_login = Login(settings.client, settings.probe_user, settings.probe_password.get_secret_value())
-        self._hostgroups = hostgroups
+        self._heartbeat_view = settings.heartbeat_view
+        self._places = places
         self._probe_timeout = probe_timeout
-        self._admin: Connection | None = None
+        self._admin, self._checker = Admin(settings), Admin(settings)
+        self._spellings = Spellings()
         self._probed: Connection | None = None
         self._probe_complaint = ""
+        self._lag_interval = 0.0
+        self._lag_log: list[Row] = []
+        # The clusters whose last LOAD may have been cut short.
+        self._to_load: set[str] = set()
+        # By cluster: why its rows are not on the disk, if that is a fault.
+        self._unsaved: dict[str, str] = {}
 
     async def probe(self) -> None:
         if self._probed:
@@ -50,98 +73,165 @@ class ProxysqlDriver:
             await self._probed.until_closed()
 
     async def read(self, route: Route) -> LiveRouting:
-        groups = self._hostgroups[route.cluster]
-        live = await self._rows("runtime_mysql_servers", groups)
-        readers = [row for row in live if row.hostgroup == groups.reader]
+        places = self._places[route.cluster]
+        live = await self._runtime(self._admin, route)
+        readers = {group: [row for row in live if row.hostgroup == places.readers[group]] for group in route.groups}
+        busy = await self._connections_in_use(places.writer) if route.hold else 0
         return LiveRouting(
-            writers=tuple(
-                _name(route, row.host, row.port) for row in rows.as_configured(live) if row.hostgroup == groups.writer
-            ),
-            readers=tuple(_name(route, row.host, row.port) for row in readers if row.status == "ONLINE"),
-            parked=frozenset(_name(route, row.host, row.port) for row in readers if row.parked),
-            writer_busy=await self._connections_in_use(groups.writer) if route.hold else 0,
+            writers=tuple(row.name for row in rows.as_configured(live) if row.hostgroup == places.writer),
+            readers={group: tuple(row.name for row in own if row.status == "ONLINE") for group, own in readers.items()},
+            parked={group: frozenset(row.name for row in own if row.parked) for group, own in readers.items()},
+            writer_busy=busy,
+            writer_clients=tuple(map(_describe_client, await self._clients_of(places.writer))) if busy else (),
             lag_readings=await self._lag_readings(route),
+            lag_interval=self._lag_interval,
         )
 
     async def apply(self, route: Route, routing: Routing) -> list[str]:
-        groups = self._hostgroups[route.cluster]
-        live = rows.as_configured(await self._rows("runtime_mysql_servers", groups))
-        wanted = rows.wanted_rows(route, routing, groups, live)
-        changes = rows.describe_changes(live, wanted)
-        if changes:
-            for statement in rows.statements(await self._rows("mysql_servers", groups), wanted):
-                await self._query(statement)
-            await self._query("LOAD MYSQL SERVERS TO RUNTIME")
-            await self._query("SAVE MYSQL SERVERS TO DISK")
+        places = self._places[route.cluster]
+        if route.cluster not in self._met:
+            await self._meet(route)
+        # A LOAD needs every hostgroup's rows. They are read at once only where one is likely to follow.
+        is_new, self._last_routing[route.cluster] = self._last_routing.get(route.cluster) != routing, routing
+        own = await self._own_rows(route) if is_new else None
+        live = (
+            await self._named(route, own.live) if own else rows.as_configured(await self._runtime(self._admin, route))
+        )
+        changes = rows.describe_changes(live, rows.wanted_rows(route, routing, places, live))
+        if changes or route.cluster in self._to_load:
+            await self._load(route, routing, own or await self._own_rows(route))
+        elif route.cluster in self._unsaved:
+            await self._save_late(route, own or await self._own_rows(route))
+        for client in await self._clients_of(places.writer) if routing.cut else ():
+            with contextlib.suppress(ProxyError):  # It may have left by now.
+                await self._admin.query(f"KILL CONNECTION {int(client['SessionID'])}")
+                changes.append(f"disconnected {_describe_client(client)}")
         return changes
 
-    async def check(self, route: Route) -> list[str]:
-        groups = self._hostgroups[route.cluster]
-        problems = [self._probe_complaint] if self._probe_complaint else []
-        [retries] = await self._query(
-            "SELECT variable_value FROM runtime_global_variables WHERE variable_name = 'mysql-query_retries_on_failure'"
-        )
-        if retries["variable_value"] != "0":
-            problems.append(
-                "ProxySQL would run an in-flight write again on the next writer; run SET "
-                "mysql-query_retries_on_failure = 0, LOAD MYSQL VARIABLES TO RUNTIME and SAVE MYSQL VARIABLES TO DISK"
+    async def _own_rows(self, route: Route) -> OwnRows:
+        return await self._admin.own_rows(rows.hostgroups(self._places[route.cluster], route.groups))
+
+    async def _meet(self, route: Route) -> None:
+        live = rows.as_configured(await self._runtime(self._admin, route))
+        if self._before_first_change:
+            await self._before_first_change(self._admin, route.cluster)
+        # An agent may have died between a LOAD and its save.
+        writer = self._places[route.cluster].writer
+        saved = await self._admin.query(f"SELECT * FROM disk.mysql_servers WHERE hostgroup_id = {writer}")
+        if rows.as_configured(map(rows.read_row, saved)) != [row for row in live if row.hostgroup == writer]:
+            self._to_load.add(route.cluster)
+        self._met.add(route.cluster)
+
+    async def _load(self, route: Route, routing: Routing, own: OwnRows) -> None:
+        places = self._places[route.cluster]
+        self._to_load.add(route.cluster)
+        wanted = rows.wanted_rows(route, routing, places, await self._named(route, own.live + own.shelved))
+        await self._admin.load_servers(rows.statements(own.memory, wanted), own)
+        if routing.hold:
+            # Clients wait, and most holds are over before the next comparison would save them.
+            self._unsaved.setdefault(route.cluster, "")
+        else:
+            await self._save(route)
+        await self._admin.run(unloaded.of_own_rows(own.memory, own.live))
+        self._to_load.discard(route.cluster)
+
+    async def _save_late(self, route: Route, own: OwnRows) -> None:
+        """Someone's unloaded edits are back in memory by now, and must not reach the disk."""
+        edits = unloaded.of_own_rows(own.memory, own.live)
+        await self._admin.run(rows.statements(own.memory, own.live + own.shelved) if edits else [])
+        await self._save(route)
+        await self._admin.run(edits)
+
+    async def _save(self, route: Route) -> None:
+        """A full disk must not count as a proxy that cannot be driven."""
+        try:
+            await self._admin.save_servers(rows.hostgroups(self._places[route.cluster], route.groups))
+            self._unsaved.pop(route.cluster, None)
+        except ProxyError as error:
+            self._unsaved[route.cluster] = (
+                f"the routing is not saved, so a restart would bring back an old one: {error}"
             )
-        ours = f"IN ({groups.writer}, {groups.reader})"
-        if await self._query(
-            "SELECT 1 FROM runtime_mysql_replication_hostgroups"
-            f" WHERE writer_hostgroup {ours} OR reader_hostgroup {ours}"
-        ):
-            problems.append(
-                f"ProxySQL's monitor moves servers between hostgroups {groups.writer} and {groups.reader} too; "
-                "delete their row from mysql_replication_hostgroups, then load and save the servers"
-            )
+
+    async def check(self, routes: Sequence[Route], may_change: bool) -> dict[str, list[str]]:
+        admin = self._checker
+        variables = await admin.variables()
+        self._lag_interval = int(variables["mysql-monitor_replication_lag_interval"]) / 1000
+        shared = [self._probe_complaint] if self._probe_complaint else []
+        shared += map(str, await setup.of_the_proxy(admin, variables))
+        shared += await self._feed_the_backstop(variables) if may_change else []
+        problems = {}
+        for route in routes:
+            await self._spellings.learn(route, [row.host for row in await self._runtime(admin, route)], again=True)
+            own = list(map(str, await setup.of_a_cluster(admin, rows.hostgroups(self._places[route.cluster]))))
+            problems[route.cluster] = shared + own + list(filter(None, [self._unsaved.get(route.cluster)]))
         return problems
 
-    def close(self) -> None:
-        for connection in (self._admin, self._probed):
-            if connection:
-                connection.quit()
+    async def _feed_the_backstop(self, variables: Mapping[str, str]) -> list[str]:
+        """A value that someone has set is left."""
+        view = self._heartbeat_view
+        if not view or variables[setup.HEARTBEAT_VARIABLE]:
+            return []
+        ours = [number for places in self._places.values() for number in rows.hostgroups(places)]
+        obstacles = await setup.obstacles_to_heartbeat(self._checker, variables, view, ours)
+        if obstacles is None:
+            return []
+        if obstacles:
+            return [
+                f"ProxySQL's own lag check does not use pt-heartbeat, since {setup.HEARTBEAT_VARIABLE} holds for "
+                f"every cluster, and {obstacles[0]}. Let its monitor read {view} there, or set heartbeat_view = false"
+            ]
+        await self._checker.set_variable(setup.HEARTBEAT_VARIABLE, view)
+        log.info(f"{setup.HEARTBEAT_VARIABLE} is set to {view}, which every server with a lag limit can read")
+        return []
 
-    async def _rows(self, table: str, groups: Hostgroups) -> list[ServerRow]:
-        found = await self._query(f"SELECT * FROM {table} WHERE hostgroup_id IN ({groups.writer}, {groups.reader})")
-        return [rows.read_row(row) for row in found]
+    async def close(self) -> None:
+        self._admin.close()
+        self._checker.close()
+        if self._probed:
+            self._probed.quit()
+
+    async def _runtime(self, admin: Admin, route: Route) -> list[ServerRow]:
+        ours = rows.among(rows.hostgroups(self._places[route.cluster], route.groups))
+        found = await admin.query(f"SELECT * FROM runtime_mysql_servers WHERE {ours}")
+        return await self._named(route, [rows.read_row(row) for row in found])
+
+    async def _named(self, route: Route, found: list[ServerRow]) -> list[ServerRow]:
+        await self._spellings.learn(route, [row.host for row in found])
+        return [replace(row, server=self._spellings.server_at(route, row.host, row.port)) for row in found]
 
     async def _connections_in_use(self, hostgroup: int) -> int:
-        pools = await self._query(f"SELECT ConnUsed FROM stats_mysql_connection_pool WHERE hostgroup = {hostgroup}")
+        pools = await self._admin.query(
+            f"SELECT ConnUsed FROM stats_mysql_connection_pool WHERE hostgroup = {hostgroup}"
+        )
         return sum(int(pool["ConnUsed"]) for pool in pools)
+
+    async def _clients_of(self, hostgroup: int) -> list[Row]:
+        """Those that have a connection to a server, and so are not merely held. No statement: it may hold a secret."""
+        return await self._admin.query(
+            "SELECT SessionID, user, cli_host, cli_port, command FROM stats_mysql_processlist"
+            f" WHERE hostgroup = {hostgroup} AND srv_host != ''"
+        )
 
     async def _lag_readings(self, route: Route) -> dict[str, LagReading]:
         now = time.time()
-        # With MAX, SQLite takes the other columns from the newest row.
-        readings = await self._query(
-            "SELECT hostname, port, MAX(time_start_us) AS taken, repl_lag"
-            " FROM monitor.mysql_server_replication_lag_log"
-            f" WHERE time_start_us > {int((now - _LAG_READINGS_KEPT_FOR) * 1e6)} AND repl_lag IS NOT NULL"
-            " GROUP BY hostname, port"
-        )
-        return {
-            _name(route, row["hostname"], int(row["port"])): LagReading(
-                seconds=float(row["repl_lag"]), age=now - int(row["taken"]) / 1e6
+        since = now - max(_LAG_READINGS_KEPT_FOR, 2 * self._lag_interval)
+        if route.writer and not route.hold:
+            # With MAX, SQLite takes the other columns from the newest row.
+            self._lag_log = await self._admin.query(
+                "SELECT hostname, port, MAX(time_start_us) AS taken, repl_lag"
+                " FROM monitor.mysql_server_replication_lag_log"
+                f" WHERE time_start_us > {int(since * 1e6)} AND repl_lag IS NOT NULL"
+                " GROUP BY hostname, port ORDER BY taken"
             )
-            for row in readings
+        return {
+            name: LagReading(seconds=float(row["repl_lag"]), age=now - int(row["taken"]) / 1e6)
+            for row in self._lag_log
+            if (name := self._spellings.server_at(route, row["hostname"], int(row["port"])))
         }
 
-    async def _query(self, sql: str) -> list[Row]:
-        login = self._admin_login
-        try:
-            if self._admin is None or self._admin.closed:
-                if self._admin:
-                    self._admin.close()
-                self._admin = await Connection.open(login, ADMIN_TIMEOUT)
-            return await self._admin.query(sql)
-        except ServerError as error:
-            # Every admin error has the number of a refused login; only the text differs.
-            fix = "; check admin_user and admin_password in [proxysql]" if "Access denied" in str(error) else ""
-            raise ProxyError(f"ProxySQL's admin port at {login.address}: {error}{fix}") from None
 
-
-def _name(route: Route, host: str, port: int) -> str:
-    for name, server in route.servers.items():
-        if (server.host, server.port) == (host, port):
-            return name
-    return f"{host}:{port}"
+def _describe_client(client: Row) -> str:
+    doing = "idle in a transaction, or with session state" if client["command"] == "Sleep" else "in a statement"
+    return (
+        f"{str(client['user'])[:80]}@{client['cli_host']}:{client['cli_port']} (session {client['SessionID']}, {doing})"
+    )

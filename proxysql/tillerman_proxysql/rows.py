@@ -1,9 +1,10 @@
 """A routing as rows of `mysql_servers`, and the statements that get from some rows to others."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tillerman_core.proxy import Routing
+from tillerman_core.proxy import Places, Reader, Routing
 from tillerman_core.route import Route
 
 # Tells a reader that the agent drained from one that a person did.
@@ -15,12 +16,6 @@ Key = tuple[int, str, int]
 
 
 @dataclass(frozen=True)
-class Hostgroups:
-    writer: int
-    reader: int
-
-
-@dataclass(frozen=True)
 class ServerRow:
     hostgroup: int
     host: str
@@ -29,15 +24,30 @@ class ServerRow:
     weight: int = 1
     max_replication_lag: int = 0
     comment: str = ""
-    carried: tuple[tuple[str, int], ...] = field(default=(), compare=False)
+    carried: tuple[tuple[str, int], ...] = ()
+    # The route's name for it, if it has one.
+    server: str | None = field(default=None, compare=False)
 
     @property
     def key(self) -> Key:
         return self.hostgroup, self.host, self.port
 
     @property
+    def name(self) -> str:
+        return self.server or f"{self.host}:{self.port}"
+
+    @property
     def parked(self) -> bool:
         return self.status == "OFFLINE_SOFT" and DRAINED_MARK not in self.comment
+
+    @property
+    def own_comment(self) -> str:
+        return self.comment.replace(DRAINED_MARK, "").strip() if DRAINED_MARK in self.comment else self.comment
+
+    def columns(self) -> dict[str, object]:
+        place = {"hostgroup_id": self.hostgroup, "hostname": self.host, "port": self.port, "status": self.status}
+        rest = {"weight": self.weight, "max_replication_lag": self.max_replication_lag, "comment": self.comment}
+        return {**place, **rest, **dict(self.carried)}
 
 
 def quote(text: str) -> str:
@@ -45,17 +55,47 @@ def quote(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def literal(value: object) -> str:
+    return "NULL" if value is None else quote(str(value))
+
+
+def insert(table: str, *rows: Mapping[str, object]) -> str:
+    """The rows have the same columns."""
+    values = ", ".join(f"({', '.join(map(literal, row.values()))})" for row in rows)
+    return f"REPLACE INTO {table} ({', '.join(rows[0])}) VALUES {values}"
+
+
+def hostgroups(places: Places[int], groups: Iterable[str] | None = None) -> list[int]:
+    return [places.writer, *(places.readers[group] for group in (places.readers if groups is None else groups))]
+
+
+def among(numbers: Iterable[int], column: str = "hostgroup_id") -> str:
+    return f"{column} IN ({', '.join(map(str, numbers))})"
+
+
+def where(row: ServerRow) -> str:
+    return f"hostgroup_id = {row.hostgroup} AND hostname = {quote(row.host)} AND port = {row.port}"
+
+
 def read_row(row: dict[str, str]) -> ServerRow:
     return ServerRow(
-        hostgroup=int(row["hostgroup_id"]),
+        hostgroup=_number(row["hostgroup_id"]),
         host=row["hostname"],
-        port=int(row["port"]),
+        port=_number(row["port"]),
         status=row["status"].upper(),
-        weight=int(row["weight"]),
-        max_replication_lag=int(float(row["max_replication_lag"])),
+        weight=_number(row["weight"]),
+        max_replication_lag=_number(row["max_replication_lag"]),
         comment=row["comment"],
-        carried=tuple((column, int(row[column])) for column in CARRIED_COLUMNS),
+        carried=tuple((column, _number(row[column])) for column in CARRIED_COLUMNS),
     )
+
+
+def _number(text: str) -> int:
+    """As LOAD reads it: SQLite lets anything into a column."""
+    try:
+        return int(float(text))
+    except (ValueError, OverflowError):
+        return 0
 
 
 def as_configured(runtime: Iterable[ServerRow]) -> list[ServerRow]:
@@ -67,63 +107,64 @@ def as_configured(runtime: Iterable[ServerRow]) -> list[ServerRow]:
     ]
 
 
-def wanted_rows(route: Route, routing: Routing, groups: Hostgroups, present: list[ServerRow]) -> list[ServerRow]:
+def wanted_rows(route: Route, routing: Routing, places: Places[int], present: Sequence[ServerRow]) -> list[ServerRow]:
+    """A member keeps a row that is out of use as OFFLINE_HARD, and so its columns and its spelling."""
+
     def start_from(hostgroup: int, name: str) -> ServerRow:
-        server = route.servers[name]
-        same_server = [row for row in present if (row.host, row.port) == (server.host, server.port)]
-        for row in same_server:
-            if row.hostgroup == hostgroup:
-                return row
-        return ServerRow(hostgroup, server.host, server.port, carried=same_server[0].carried if same_server else ())
+        own = [row for row in present if row.server == name]
+        if in_place := [row for row in own if row.hostgroup == hostgroup]:
+            return in_place[0]
+        if own:
+            return ServerRow(hostgroup, own[0].host, own[0].port, carried=own[0].carried, server=name)
+        # A newcomer is treated as the others are, so that it is not reached without TLS.
+        server, like_the_others = route.servers[name], present[0].carried if present else ()
+        return ServerRow(hostgroup, server.host, server.port, carried=like_the_others, server=name)
 
     rows = []
     if routing.writer:
         status = "OFFLINE_SOFT" if routing.hold else "ONLINE"
-        rows.append(replace(start_from(groups.writer, routing.writer), status=status, max_replication_lag=0))
-    for name, reader in routing.readers.items():
-        row = replace(start_from(groups.reader, name), weight=reader.weight, max_replication_lag=reader.backstop)
-        if not row.parked:
-            comment = row.comment.replace(DRAINED_MARK, "").strip()
-            if reader.draining:
-                row = replace(row, status="OFFLINE_SOFT", comment=f"{comment} {DRAINED_MARK}".strip())
-            else:
-                row = replace(row, status="ONLINE", comment=comment)
-        rows.append(row)
+        rows.append(replace(start_from(places.writer, routing.writer), status=status, max_replication_lag=0))
+    rows += [
+        replace(row, status="OFFLINE_HARD")
+        for row in present
+        if row.hostgroup == places.writer and row.server and row.server != routing.writer
+    ]
+    for group, readers in routing.readers.items():
+        hostgroup = places.readers[group]
+        rows += [_as_reader(start_from(hostgroup, name), reader) for name, reader in readers.items()]
+        rows += [
+            row if row.parked else replace(row, status="OFFLINE_HARD")
+            for row in present
+            if row.hostgroup == hostgroup and row.server and row.server not in readers
+        ]
     return rows
 
 
-def statements(present: list[ServerRow], wanted: list[ServerRow]) -> list[str]:
+def _as_reader(row: ServerRow, reader: Reader) -> ServerRow:
+    row = replace(row, weight=reader.weight, max_replication_lag=reader.backstop)
+    if row.parked:
+        return row
+    if reader.draining:
+        return replace(row, status="OFFLINE_SOFT", comment=f"{row.own_comment} {DRAINED_MARK}".strip())
+    return replace(row, status="ONLINE", comment=row.own_comment)
+
+
+def statements(present: Sequence[ServerRow], wanted: Sequence[ServerRow]) -> list[str]:
     """Removals come first: anyone's LOAD may publish a half-made edit, and that must not have two writers."""
-    have = {row.key: row for row in present}
     keep = {row.key for row in wanted}
-    result = [f"DELETE FROM mysql_servers WHERE {_where(row)}" for row in present if row.key not in keep]
-    for row in wanted:
-        values = {
-            "status": quote(row.status),
-            "weight": str(row.weight),
-            "max_replication_lag": str(row.max_replication_lag),
-            "comment": quote(row.comment),
-        }
-        if row.key not in have:
-            values |= {"hostgroup_id": str(row.hostgroup), "hostname": quote(row.host), "port": str(row.port)}
-            values |= {column: str(value) for column, value in row.carried}
-            result.append(f"INSERT INTO mysql_servers ({', '.join(values)}) VALUES ({', '.join(values.values())})")
-        elif have[row.key] != row:
-            assignments = ", ".join(f"{column} = {value}" for column, value in values.items())
-            result.append(f"UPDATE mysql_servers SET {assignments} WHERE {_where(row)}")
-    return result
+    result = [f"DELETE FROM mysql_servers WHERE {where(row)}" for row in present if row.key not in keep]
+    changed = sorted((row for row in wanted if row not in present), key=lambda row: row.status != "OFFLINE_HARD")
+    alike = itertools.groupby((row.columns() for row in changed), key=list)
+    return result + [insert("mysql_servers", *group) for _, group in alike]
 
 
-def describe_changes(present: list[ServerRow], wanted: list[ServerRow]) -> list[str]:
-    keep = {row.key for row in wanted}
-    gone = [f"hostgroup {row.hostgroup}: {row.host}:{row.port} removed" for row in present if row.key not in keep]
+def describe_changes(live: Sequence[ServerRow], wanted: Sequence[ServerRow]) -> list[str]:
+    loaded = as_configured(wanted)
+    keep = {row.key for row in loaded}
+    gone = [f"hostgroup {row.hostgroup}: {row.name} removed" for row in live if row.key not in keep]
     return gone + [
-        f"hostgroup {row.hostgroup}: {row.host}:{row.port} {row.status}, weight {row.weight}, "
+        f"hostgroup {row.hostgroup}: {row.name} {row.status}, weight {row.weight}, "
         f"max_replication_lag {row.max_replication_lag}"
-        for row in wanted
-        if row not in present
+        for row in loaded
+        if row not in live
     ]
-
-
-def _where(row: ServerRow) -> str:
-    return f"hostgroup_id = {row.hostgroup} AND hostname = {quote(row.host)} AND port = {row.port}"

@@ -1,84 +1,160 @@
-"""Delivers alerts through Apprise, in order, without ever holding up the caller."""
+"""Delivers alerts to each target in order, without ever holding up the caller."""
 
 import asyncio
-import logging
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+import heapq
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
-import apprise
 import structlog
 
-from tillerman_core.errors import UsageError
-from tillerman_core.settings.controller import Severity
+from tillerman_core import alerts
+from tillerman_core.alerts import Alert, Letter
+from tillerman_core.settings.values import AlertSettings
+from tillerman_service.notifier import Failure, Notifier
 from tillerman_service.tasks import Bell, first_of
 
 log = structlog.get_logger()
 
-QUEUE_LIMIT = 200
 RETRY_PAUSES = (1.0, 2.0, 5.0, 15.0, 30.0)
-_NOTIFY_TYPES = {
-    "info": apprise.NotifyType.INFO,
-    "notice": apprise.NotifyType.SUCCESS,
-    "warning": apprise.NotifyType.WARNING,
-    "page": apprise.NotifyType.FAILURE,
-}
+# Slack allows one message a second.
+PACE = 1.0
+_TRIES_IN_TURN = 3
+_LATE_AFTER = 60.0
 
 
-@dataclass(frozen=True)
-class Alert:
-    severity: Severity
-    title: str
-    body: str
+async def _keep_nothing() -> None:
+    pass
+
+
+@dataclass
+class Outbox:
+    """`keep` stores the letters, each time that one has been delivered."""
+
+    letters: list[Letter] = field(default_factory=list)
+    keep: Callable[[], Awaitable[None]] = _keep_nothing
+
+
+@dataclass
+class Target:
+    name: str
+    url: str = field(repr=False)
+    bell: Bell = field(default_factory=Bell)
+    sent: int = 0
+    failed: int = 0
+    dropped: int = 0
+    failure: Failure | None = None
 
 
 class Chat:
-    def __init__(self, urls: Sequence[str]) -> None:
-        # Apprise logs URLs, and they hold secrets.
-        logging.getLogger("apprise").disabled = True
-        self._targets = [_Target(number, url) for number, url in enumerate(urls, start=1)]
+    def __init__(self, settings: AlertSettings) -> None:
+        self.settings = settings
+        self.targets = {name: Target(name, one.url.get_secret_value()) for name, one in settings.by_name().items()}
+        self._outboxes: list[Outbox] = []
 
-    def send(self, alert: Alert) -> None:
-        for target in self._targets:
-            target.enqueue(alert)
+    def open(self, outbox: Outbox) -> Outbox:
+        """What waits for a target that has left the settings is dropped."""
+        for letter in outbox.letters:
+            letter.to = [name for name in letter.to if name in self.targets]
+        outbox.letters = [letter for letter in outbox.letters if letter.to]
+        self._outboxes.append(outbox)
+        for target in self.targets.values():
+            target.bell.ring()
+        return outbox
+
+    def close(self, outbox: Outbox) -> None:
+        self._outboxes = [one for one in self._outboxes if one is not outbox]
+
+    def post(self, outbox: Outbox, alert: Alert, clusters: Collection[str]) -> None:
+        if to := self.settings.recipients(alert.severity, clusters):
+            outbox.letters.append(Letter(alert=alert, to=to))
+        if extra := alerts.one_too_many(outbox.letters):
+            for name in list(extra.to):
+                self._drop(self.targets[name], outbox, extra, "too many wait")
+        for name in to:
+            self.targets[name].bell.ring()
+
+    def waiting(self, name: str) -> int:
+        return sum(name in letter.to for outbox in self._outboxes for letter in outbox.letters)
 
     async def run(self) -> None:
-        await first_of(asyncio.Event().wait(), *(target.run() for target in self._targets))
+        """Each target has a loop of its own, so that a dead service delays no other."""
+        await first_of(asyncio.Event().wait(), *map(self._serve, self.targets.values()))
 
+    async def test(self, about: str, names: Collection[str]) -> dict[str, Failure | None]:
+        """Opens and closes an incident at each of those targets, past the queue."""
+        time = datetime.now(UTC)
+        body = "This is a test, and nothing is wrong."
+        opening = Alert(about=about, kind="test", severity="notice", body=body, time=time, incident=f"test {time}")
 
-class _Target:
-    """One URL with a queue of its own, so that a dead service delays no other."""
+        async def try_one(url: str) -> Failure | None:
+            async with aclosing(Notifier()) as notifier:
+                if failure := await notifier.notify(url, opening):
+                    return failure
+                await asyncio.sleep(PACE)
+                return await notifier.notify(url, opening.model_copy(update={"closes": True}))
 
-    def __init__(self, number: int, url: str) -> None:
-        self._name = f"alerts.urls[{number}]"
-        self._apprise = apprise.Apprise()
-        if not self._apprise.add(url):
-            raise UsageError(f"{self._name} is not a URL that Apprise accepts, such as json://HOST:PORT/PATH")
-        self._queue: deque[Alert] = deque(maxlen=QUEUE_LIMIT)
-        self._bell = Bell()
+        return dict(zip(names, await asyncio.gather(*(try_one(self.targets[name].url) for name in names)), strict=True))
 
-    def enqueue(self, alert: Alert) -> None:
-        if len(self._queue) == QUEUE_LIMIT:
-            log.warning("too many alerts wait; the oldest is dropped", target=self._name)
-        self._queue.append(alert)
-        self._bell.ring()
-
-    async def run(self) -> None:
+    async def _serve(self, target: Target) -> None:
         while True:
-            while self._queue:
-                await self._deliver(self._queue.popleft())
-            await self._bell.wait()
+            async with aclosing(Notifier()) as notifier:
+                failures = 0
+                while queue := self._queue_of(target.name):
+                    # While the service fails, a message that it keeps refusing lets the next one be tried.
+                    turn = min(queue, key=lambda one: one[1].refusals.get(target.name, 0) // _TRIES_IN_TURN)
+                    outbox, letter = turn if failures else queue[0]
+                    failure = await self._try(target, notifier, outbox, letter, service_works=not failures)
+                    failures = failures + 1 if failure else 0
+                    if failure:
+                        pause = RETRY_PAUSES[min(failures, len(RETRY_PAUSES)) - 1]
+                        await asyncio.sleep(max(pause, failure.retry_after))
+                    else:
+                        await outbox.keep()
+                        await asyncio.sleep(PACE)
+            await target.bell.wait()
 
-    async def _deliver(self, alert: Alert) -> None:
-        for pause in RETRY_PAUSES:
-            # Apprise sets its own connect and read deadlines.
-            if await asyncio.to_thread(
-                self._apprise.notify,
-                title=alert.title,
-                body=alert.body,
-                notify_type=_NOTIFY_TYPES[alert.severity],
-                body_format=apprise.NotifyFormat.TEXT,
-            ):
-                return
-            await asyncio.sleep(pause)
-        log.error("an alert could not be delivered", target=self._name, title=alert.title)
+    def _queue_of(self, name: str) -> list[tuple[Outbox, Letter]]:
+        """Each outbox in its own order, and the oldest of their first letters first."""
+        queues = ([(outbox, letter) for letter in outbox.letters if name in letter.to] for outbox in self._outboxes)
+        return list(heapq.merge(*queues, key=lambda one: one[1].alert.time))
+
+    async def _try(
+        self, target: Target, notifier: Notifier, outbox: Outbox, letter: Letter, service_works: bool
+    ) -> Failure | None:
+        """None if the letter is done with: taken, or dropped."""
+        age = datetime.now(UTC) - letter.alert.time
+        if age > alerts.OLDEST_SENT:
+            self._drop(target, outbox, letter, "it has waited for a day")
+            return None
+        failure = await notifier.notify(target.url, _dated(letter.alert, age.total_seconds()))
+        before, target.failure = target.failure, failure
+        if failure is None:
+            target.sent += 1
+            _strike(outbox, letter, target.name)
+            return None
+        target.failed += 1
+        if before is None:
+            log.warning(f"alerts wait, since a target fails: {failure.cause}", target=target.name)
+        if failure.may_be_the_messages_fault:
+            letter.refusals[target.name] = letter.refusals.get(target.name, 0) + 1
+            if service_works and letter.refusals[target.name] > _TRIES_IN_TURN:
+                self._drop(target, outbox, letter, f"{failure.cause}, and takes others")
+                return None
+        return failure
+
+    def _drop(self, target: Target, outbox: Outbox, letter: Letter, why: str) -> None:
+        log.error(f"an alert is dropped: {why}", target=target.name, title=letter.alert.title)
+        target.dropped += 1
+        _strike(outbox, letter, target.name)
+
+
+def _strike(outbox: Outbox, letter: Letter, name: str) -> None:
+    letter.to = [other for other in letter.to if other != name]
+    outbox.letters = [one for one in outbox.letters if one.to]
+
+
+def _dated(alert: Alert, age: float) -> Alert:
+    late = f"\nThis message is {alerts.show_duration(age)} late; check that it still holds."
+    return alert.model_copy(update={"body": alert.body + late}) if age > _LATE_AFTER else alert

@@ -1,33 +1,15 @@
-"""Running a daemon's tasks, and waking them."""
+"""Running tasks, and waking them."""
 
 import asyncio
 import contextlib
-import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
-
-import uvloop
-
-from tillerman_service.logs import configure_logging
 
 Job = Coroutine[Any, Any, Any]
 
 
-def run_daemon(main: Callable[[], Job]) -> None:
-    """Run until SIGTERM or SIGINT. An error in any task ends the process, for its supervisor to see."""
-
-    async def until_signalled() -> None:
-        stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        await first_of(main(), stop.wait())
-
-    configure_logging()
-    uvloop.run(until_signalled())
-
-
-async def first_of(*jobs: Awaitable[Any], timeout: float | None = None) -> None:
-    """Wait until one job ends or the time is up, then cancel the rest. A job's error is raised."""
+async def first_of(*jobs: Awaitable[Any], timeout: float | None = None) -> bool:
+    """Wait until one job ends or the time is up, then cancel the rest. False if none ended. A job's error is raised."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         await asyncio.wait(tasks, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
@@ -38,6 +20,7 @@ async def first_of(*jobs: Awaitable[Any], timeout: float | None = None) -> None:
     for outcome in outcomes:
         if isinstance(outcome, Exception):
             raise outcome
+    return not all(task.cancelled() for task in tasks)
 
 
 class Bell:
@@ -86,6 +69,28 @@ class Lanes:
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
         self.busy()
+
+
+class Lateness:
+    """For how long, within a `with` block, this process was kept from running."""
+
+    _TICK = 0.02
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def __enter__(self) -> "Lateness":
+        self._timer = asyncio.get_running_loop().call_later(self._TICK, self._tick)
+        self._due = now() + self._TICK
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
+        self.seconds += max(0.0, now() - self._due)
+
+    def _tick(self) -> None:
+        self.__exit__()
+        self.__enter__()
 
 
 def now() -> float:

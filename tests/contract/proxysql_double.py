@@ -24,7 +24,11 @@ SCHEMA = f"""
     CREATE TABLE runtime_checksums_values (name, version);
     INSERT INTO runtime_checksums_values VALUES ('mysql_servers', 1);
     CREATE TABLE runtime_global_variables (variable_name, variable_value);
-    INSERT INTO runtime_global_variables VALUES ('mysql-query_retries_on_failure', '0');
+    INSERT INTO runtime_global_variables VALUES ('mysql-query_retries_on_failure', '0'),
+        ('mysql-monitor_replication_lag_interval', '1000');
+    CREATE TABLE disk.mysql_replication_hostgroups {PAIRS};
+    CREATE TABLE runtime_mysql_query_rules (rule_id, active, retries, mirror_hostgroup, destination_hostgroup);
+    CREATE TABLE runtime_mysql_users (username, fast_forward, default_hostgroup);
     CREATE TABLE stats_mysql_connection_pool (hostgroup, ConnUsed);
     CREATE TABLE monitor.mysql_server_replication_lag_log (hostname, port, time_start_us, repl_lag);
 """

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import stop
-from tillerman_controller.daemon import connect
+from tests.support import INSERT, stop, write_on_replica
 from tillerman_controller.decide.errant import against_live_primary
+from tillerman_controller.leadership import connect
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.controller import ControllerSettings
 from tillerman_core.settings.load import load_settings
@@ -15,10 +15,10 @@ from tillerman_core.settings.values import Address
 from tillerman_lab import access, faults
 from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
+from tillerman_mysql import binlog_events
 from tillerman_mysql.connection import Connection, Login, quote
+from tillerman_mysql.heartbeat import HeartbeatReader
 from tillerman_mysql.server import Server
-
-INSERT = "INSERT INTO app.ledger (run, number) VALUES (0, 0)"
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def settings(lab):
 
 @pytest.fixture
 async def servers(settings):
-    opened = {name: connect("lab", settings, entry.address) for name, entry in settings.servers.items()}
+    opened = {name: connect("lab", settings, None, entry.address) for name, entry in settings.servers.items()}
     yield opened
     for server in opened.values():
         server.close()
@@ -130,6 +130,61 @@ async def test_change_that_was_given_up_cannot_land_later(lab, servers):
     assert not (await servers["db1"].status()).read_only
 
 
+async def test_restarted_server_is_not_opened(servers):
+    boot = (await servers["db2"].status()).boot
+    with pytest.raises(ServerError, match="restarted"):
+        await servers["db2"].make_writable(boot - 1)
+    assert (await servers["db2"].status()).read_only
+    await servers["db2"].make_writable(boot)
+    assert not (await servers["db2"].status()).read_only
+
+
+async def test_grant_that_is_given_later_is_used(lab, servers):
+    async def grant(*statements):
+        access.sql(lab, "db1", *statements)
+        written = (await servers["db1"].status()).executed
+        await until(servers["db2"], lambda now: now.has_applied(written))
+
+    await grant("CREATE USER late IDENTIFIED BY 'late'", "GRANT SELECT ON *.* TO late")
+    late = Login(Address(lab.nodes["db2"].address, 3306), "late", "late")
+    server, reader = Server("lab", late, 30), HeartbeatReader(late, "lab", "meta.heartbeat", 30)
+    with pytest.raises(ServerError, match="denied"):
+        await server.status()
+    assert (await reader.read(heartbeat_stale=True)).reported_lag is None
+    await grant("GRANT ALL ON *.* TO late")
+    assert (await server.status()).source.receiver == "running"
+    async with asyncio.timeout(60):
+        while (await reader.read(heartbeat_stale=True)).reported_lag is None:
+            await asyncio.sleep(0.1)
+    server.close()
+    reader.close()
+
+
+async def test_what_a_person_changes_on_a_running_mysql_is_seen(make_lab, mysql):
+    lab = await asyncio.to_thread(make_lab, mysql)
+    stop(lab, "ctl1", "controller")
+    with inside(lab.client_netns):
+        server = Server("lab", login(lab, "db3", lab.admin), 1)
+        await server.stop_acknowledging()
+        assert (await server.status()).semi_sync.installed
+        write_on_replica(lab, "db3", "UNINSTALL PLUGIN rpl_semi_sync_source")
+        with pytest.raises(ServerError, match="1193"):
+            await server.status()
+        assert not (await server.status()).semi_sync.installed
+        await server.claim()
+
+        write_on_replica(lab, "db3", "INSTALL PLUGIN rpl_semi_sync_source SONAME 'semisync_source.so'")
+        await until(server, lambda now: now.semi_sync.installed)
+        await server.restart_receiver(acknowledge=True)
+        assert not (await until(server, lambda now: now.semi_sync.replica_active)).offline
+
+        access.sql(lab, "db3", "SET GLOBAL offline_mode = 1")
+        status = await until(server, lambda now: now.offline)
+        await server.make_writable(status.boot)
+        assert not (await server.status()).offline
+        server.close()
+
+
 async def test_awkward_password_logs_in_and_replicates(lab, settings, servers):
     password = "a'b\"c\\d%e/f!g;ü€"
     access.sql(lab, "db1", f"CREATE USER odd IDENTIFIED BY {quote(password)}", "GRANT REPLICATION SLAVE ON *.* TO odd")
@@ -159,3 +214,20 @@ async def test_applier_error_shows_no_password(lab, servers):
     error = (await until(servers["db2"], lambda now: now.source.applier_error)).source.applier_error
     assert "(1396)" in error
     assert "IDENTIFIED" not in error
+
+
+async def test_transaction_at_the_end_of_a_long_binlog_is_found_without_decoding_the_rest(lab, servers, monkeypatch):
+    stop(lab, "db1", "heartbeat")
+    # Packets of each size: many to a buffer, longer than 64 KiB, and longer than a buffer.
+    large = [f"INSERT INTO app.large VALUES (REPEAT('x', {size}))" for size in (70_000, 3_000_000)]
+    access.sql(lab, "db1", "CREATE TABLE app.large (text LONGBLOB)", *[INSERT] * 300, *large, *[INSERT] * 300)
+    known = (await servers["db1"].status()).executed
+    await until(servers["db3"], lambda now: known <= now.executed)
+    write_on_replica(lab, "db3", *large)
+    errant = (await servers["db3"].status()).executed - known
+
+    decoded, decode = [], binlog_events.decode
+    monkeypatch.setattr(binlog_events, "decode", lambda *given: decoded.append(given) or decode(*given))
+    extract = await servers["db3"].read_transactions(errant, known, "meta.heartbeat")
+    assert ([one.tables for one in extract.transactions], bool(extract.gone)) == ([("app.large",)] * 2, False)
+    assert len(decoded) < 20

@@ -30,7 +30,13 @@ def render(folder, port, keepalived):
     return folder / "etc dir"
 
 
-@pytest.mark.parametrize("keepalived", ['address = "192.0.2.9/24"', 'address = "192.0.2.9/24", peers = ["192.0.2.2"]'])
+@pytest.mark.parametrize(
+    "keepalived",
+    [
+        'address = "192.0.2.9/24"',
+        'address = ["192.0.2.9/24", "192.0.2.10/24", "2001:db8::9/64"], peers = ["192.0.2.2"], source = "192.0.2.1"',
+    ],
+)
 def test_keepalived_accepts_what_is_rendered(as_root, tmp_path, keepalived):
     folder = render(tmp_path, 1, keepalived)
     TrackFile(tmp_path / "run dir").write(10)
@@ -48,11 +54,22 @@ def test_check_probes_the_proxy_only_once_the_agent_is_silent(tmp_path, proxy_po
     alive = tmp_path / "run dir" / "alive"
 
     os.utime(alive, (time.time() + 60,) * 2)
-    assert [subprocess.call([check, which]) for which in ("agent", "proxy")] == [0, 0]
+    assert [subprocess.call([check, which]) for which in ("brief", "agent", "proxy")] == [0, 0, 0]
     os.utime(alive, (time.time() - 60,) * 2)
-    assert subprocess.call([check, "agent"]) != 0
+    assert all(subprocess.call([check, which]) for which in ("brief", "agent"))
     with subprocess.Popen([check, "proxy"]) as greeted, proxy_port.accept()[0] as client:
         client.sendall(b"J\0\0\0\n")
         assert greeted.wait() == 0
     # Now it accepts connections and says nothing, as a frozen proxy does.
     assert subprocess.call([check, "proxy"]) != 0
+
+
+def test_other_instances_are_left_alone_and_a_clash_is_named(tmp_path):
+    theirs = "vrrp_instance old {\n  virtual_router_id 7\n  virtual_ipaddress {\n    192.0.2.9/24 # db\n  }\n}\n"
+    (tmp_path / "etc dir").mkdir()
+    (tmp_path / "etc dir" / "keepalived.conf").write_text(theirs)
+    folder = render(tmp_path, 1, 'address = "192.0.2.9/24"')
+    said = tillerman("keepalived", "render", "--config", tmp_path / "agent.toml", "--into", folder).stdout
+    assert (folder / "keepalived.conf").read_text() == theirs
+    assert "keepalived.conf:1 has virtual_router_id 7 too" in said
+    assert "keepalived.conf:1 has the address 192.0.2.9 too" in said

@@ -11,6 +11,7 @@ from tests.simulation.world import FAILURE_TIMEOUT, World
 from tillerman_controller import requests
 from tillerman_controller.decide import controls, readiness
 from tillerman_controller.state import Request
+from tillerman_controller.store.interface import Deposed
 from tillerman_core.errors import Refused
 from tillerman_service.tasks import now
 
@@ -145,12 +146,22 @@ class Faults:
             )
 
     def kill_controller(self):
+        if self.world.deposing:
+            # It freezes a moment later, and so in the middle of whatever the step does.
+            self.world.later(self.dice.random() * 0.03, self.depose)
+            return
         self.world.kill_controller()
         self.for_a_while(self.world.start_controller)
 
+    def depose(self):
+        world = self.world
+        frozen = world.freeze_controller()
+        world.later(FAILURE_TIMEOUT / 2, world.start_controller)
+        world.later(FAILURE_TIMEOUT / 2, partial(self.for_a_while, frozen.thawed.set))
+
     def request(self, call):
         async def quietly(cluster):
-            with contextlib.suppress(Refused):
+            with contextlib.suppress(Refused, Deposed):
                 await call(cluster)
 
         if cluster := self.world.cluster:
@@ -242,8 +253,8 @@ async def play(world):
     )
 
 
-async def _simulate(seed):
-    world = World(seed)
+async def _simulate(seed, play):
+    world = World(abs(seed), deposing=seed < 0)
     world.spawn(world.run())
     await asyncio.wait([world.spawn(play(world)), world.failure], return_when=asyncio.FIRST_COMPLETED)
     await asyncio.sleep(0)
@@ -251,8 +262,8 @@ async def _simulate(seed):
     return failure, list(world.story)
 
 
-def simulate(seed):
-    """What went wrong, or None; and the story of the run."""
+def simulate(seed, play=play):
+    """What went wrong, or None; and the story. Under a negative seed, controllers freeze and are replaced."""
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(50))
     with asyncio.Runner(loop_factory=async_solipsism.EventLoop) as runner:
-        return runner.run(_simulate(seed))
+        return runner.run(_simulate(seed, play))

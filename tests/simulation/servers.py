@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from tillerman_core.gtid import EMPTY, GtidSet
-from tillerman_core.observation import SemiSync, ServerError, ServerStatus, Source
+from tillerman_core.observation import JournalRow, SemiSync, ServerError, ServerStatus, Source
 
 parse = cache(GtidSet.parse)
 
@@ -79,7 +79,7 @@ class Server:
         self.read_only, self.source_on, self.replica_on, self.wait_count = True, False, False, 1
         self.waiting, self.links, self.late = [], {}, []
         self.acknowledged = self.unacknowledged = 0
-        self.disk_full = self.tampered_with = False
+        self.disk_full = self.tampered_with = self.offline = False
         if channel := self.channel:
             # MariaDB always loses its relay log in a restart, and MySQL does with relay_log_recovery.
             if self.flavor == "mariadb" or self.world.dice.random() < 0.5:
@@ -95,6 +95,10 @@ class Server:
     @property
     def running(self):
         return self.up and not self.frozen
+
+    @property
+    def journal(self):
+        return JournalRow(self.journal_epoch, self.world.leaders[self.journal_epoch]) if self.journal_epoch else None
 
     @property
     def in_flight(self):
@@ -146,6 +150,7 @@ class Server:
             purged=self.purged,
             restored_at=EMPTY if channel or self.logged else self.position,
             commits_wait_for="space on its disk" if self.disk_full and not self.read_only else "",
+            offline=self.offline,
         )
 
     # Writing
@@ -345,8 +350,6 @@ class Server:
     def lead(self, acks, forget_source):
         if forget_source:
             yield from self.forget_source()
-        elif self.read_only:
-            yield from self.stop_replication()
         self.replica_on = False
         yield
         if acks:
@@ -364,13 +367,20 @@ class Server:
             yield 0.1
         raise ServerError("error", "Lock wait timeout exceeded", 1205)
 
+    def make_writable(self, boot):
+        if boot != self.boot:
+            raise ServerError("closed", "it has restarted")
+        self.read_only = self.offline = False
+        yield
+
     def fence(self):
+        self.offline |= self.flavor == "mysql" and not self.read_only
         for one in self.waiting:
             one.tell = None
         if self.disk_full and not self.read_only:
             yield 1
             raise ServerError("error", "Lock wait timeout exceeded", 1205)
-        self.read_only = True
+        self.read_only, self.offline = True, False
         yield
         self.stop_waiting_for_acks()
 

@@ -1,23 +1,44 @@
 import pytest
 
 from tests.simulation.__main__ import failures
-from tests.simulation.run import simulate
+from tests.simulation.run import simulate, until, what_is_not_whole
+from tests.simulation.world import Term
 from tillerman_agent import cluster as agent
 from tillerman_controller.act import steps
 from tillerman_controller.decide import errant, protection
 from tillerman_controller.decide.snapshot import Barrier
 from tillerman_core.gtid import EMPTY
 
-SEEDS = range(1000)
+SEEDS, DEPOSING_SEEDS = range(800), range(-200, 0)
+# Each of these has shown a fault that the others miss.
+RARE_SEEDS = [6580, 9697, 17743]
 
 
 @pytest.mark.timeout(1200)
 def test_no_seed_breaks_a_promise():
-    assert list(failures(SEEDS)) == [], "replay one with `python -m tests.simulation --replay SEED`"
+    assert list(failures([*SEEDS, *DEPOSING_SEEDS, *RARE_SEEDS])) == [], (
+        "replay one with `python -m tests.simulation --replay SEED`"
+    )
 
 
 def test_a_seed_replays_the_same_story():
     assert simulate(7)[1] == simulate(7)[1] != simulate(8)[1]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_write_of_a_hook_that_takes_no_time_is_found_errant(seed):
+    async def play(world):
+        async def hook(_arguments, variables, *_):
+            candidate = world.servers[variables["TILLERMAN_NEW_PRIMARY"]]
+            world.planted.append((candidate, candidate.commit("app", row=next(world.rows))))
+
+        world.settings, world.run_command = world.settings.model_copy(update={"before_promotion": ["hook"]}), hook
+        world.start_controller()
+        await until(world, lambda: what_is_not_whole(world))
+        world.primary.crash()
+        await until(world, lambda: not (world.planted and world.planted[0][0].name in world.stored.errant))
+
+    assert simulate(seed, play)[0] is None
 
 
 async def leave_receivers_running(cluster, names):
@@ -29,7 +50,7 @@ def barrier_that_everyone_has(s):
 
 
 TAKEN_OUT = {
-    "revocation": ("lost", [(steps, "_stop_receivers", leave_receivers_running)]),
+    "revocation": ("lost", [(steps, "stop_receivers", leave_receivers_running)]),
     "barriers": ("lost", [(protection, "current_barrier", barrier_that_everyone_has)]),
     "the errant check": (
         "errant",
@@ -46,3 +67,10 @@ def test_it_fails_without(safeguard, monkeypatch):
     for patch in patches:
         monkeypatch.setattr(*patch)
     assert any(getattr(simulate(seed)[0], "promise", None) == promise for seed in SEEDS)
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("safeguard", ["check", "oust_others"])
+def test_former_leader_changes_a_server_without(safeguard, monkeypatch):
+    monkeypatch.setattr(Term, safeguard, lambda *_: None)
+    assert any(getattr(simulate(seed)[0], "promise", None) == "deposed" for seed in DEPOSING_SEEDS)

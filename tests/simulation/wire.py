@@ -20,8 +20,8 @@ def at_once(statement):
 
 
 class Wire:
-    def __init__(self, world, server):
-        self.world, self.server = world, server
+    def __init__(self, world, server, term):
+        self.world, self.server, self.term, self.has_ousted = world, server, term, False
         self.watched_boot, self.journal_epoch = None, 0
 
     async def _arrive(self, deadline):
@@ -35,14 +35,40 @@ class Wire:
         if not server.up:
             raise ServerError("refused", "connection refused")
 
+    async def _connect(self):
+        """As a real one does before its first change, and after its connection has been ended."""
+        server, term = self.server, self.term
+        if self.world.deposing and term.number not in server.connected_terms:
+            server.connected_terms.add(term.number)
+            await term.confirm()
+            if not self.has_ousted:
+                term.oust_others(server)
+                self.has_ousted, server.newest_term = True, max(server.newest_term, term.number)
+
+    async def _send(self, deadline):
+        """The controller may freeze between its last look at its lease and the statement."""
+        server, term = self.server, self.term
+        if not self.world.deposing:
+            return await self._arrive(deadline)
+        term.check()
+        await self._arrive(deadline)
+        await term.thawed.wait()
+        if term.number not in server.connected_terms:
+            raise ServerError("closed", "the connection was closed")
+        return self.world.check(term.number >= server.newest_term, "deposed", f"a former leader changes {server}")
+
     async def _change(self, statements):
         server, deadline = self.server, now() + CHANGE_TIMEOUT
         await self._arrive(now() + self.world.watch_timeout)
+        await self.term.thawed.wait()
+        await self._connect()
+        if self.world.deposing:
+            self.term.check()
         # The change lock: an earlier statement has landed by now, or never will.
         server.late, boot = [], server.boot
         while True:
             server.late = [statements]
-            await self._arrive(deadline)
+            await self._send(deadline)
             if server.boot != boot or now() > deadline:
                 raise ServerError("closed", "the connection was closed")
             if not server.late:
@@ -72,7 +98,7 @@ class Wire:
     async def claim(self):
         await self._change(iter(()))
 
-    async def stop_receiver(self):
+    async def stop_receiver(self, *, may_be_silent=True):
         return await self._change(self.server.stop_receiver())
 
     async def wait_until_applied(self, gtids, seconds):
@@ -106,8 +132,8 @@ class Wire:
     async def stop_waiting_for_acks(self):
         await self._change(at_once(self.server.stop_waiting_for_acks))
 
-    async def make_writable(self):
-        await self._change(at_once(lambda: setattr(self.server, "read_only", False)))
+    async def make_writable(self, boot):
+        await self._change(self.server.make_writable(boot))
 
     async def make_read_only(self):
         return await self._change(self.server.make_read_only())
@@ -120,7 +146,10 @@ class Wire:
 
     async def _commit(self, kind, **details):
         deadline, told = now() + COMMIT_TIMEOUT, []
-        await self._arrive(deadline)
+        if self.world.deposing:
+            await self._arrive(deadline)
+            await self._connect()
+        await self._send(deadline)
         if not self.server.disk_full:
             self.server.commit(kind, lambda: told.append(True), **details)
         while True:
@@ -144,6 +173,9 @@ class Wire:
 
     async def _ask(self):
         await self._arrive(now() + self.world.watch_timeout)
+
+    async def rotate_binlog(self):
+        """The models have no files."""
 
     async def switchover_blockers(self, longer_than):
         await self._ask()

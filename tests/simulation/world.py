@@ -1,6 +1,7 @@
 """The real controller and agent on modelled servers, with the promises checked at every step."""
 
 import asyncio
+import contextlib
 import itertools
 import random
 from datetime import UTC, datetime, timedelta
@@ -14,6 +15,7 @@ from tillerman_agent.cluster import ClusterAgent
 from tillerman_controller.cluster import Cluster, Surroundings
 from tillerman_controller.runner import Runner
 from tillerman_controller.state import ClusterState
+from tillerman_controller.store.interface import Deposed
 from tillerman_core.observation import HeartbeatReading, ServerError
 from tillerman_core.proxy import LiveRouting
 from tillerman_core.route import Report
@@ -62,7 +64,8 @@ def choose_settings(dice, flavor):
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, deposing=False):
+        self.deposing, self.term = deposing, None
         self.dice = random.Random(seed)
         self.flavor = self.dice.choice(("mysql", "mariadb"))
         self.settings = choose_settings(self.dice, self.flavor)
@@ -70,6 +73,8 @@ class World:
         self.cuts = set()
         self.servers = {name: Server(self, int(name[2:]), self.flavor) for name in self.settings.servers}
         self.servers["db1"].read_only = False
+        for server in self.servers.values():
+            server.connected_terms, server.newest_term = set(), 0
         self.has_heartbeat = self.dice.random() < 0.7
         self.failure = asyncio.get_running_loop().create_future()
         self.story = [
@@ -86,6 +91,7 @@ class World:
         self.rows = itertools.count()
         self.acknowledged = set()
         self.planted = []
+        self.leaders = {}
 
     def tell(self, line):
         self.story.append(f"{now():7.3f} {line}")
@@ -123,6 +129,7 @@ class World:
 
     def start_controller(self):
         if self.controller is None:
+            self.term = Term(self)
             self.controller = self.spawn(self._run_controller())
 
     def kill_controller(self):
@@ -130,21 +137,35 @@ class World:
             self.controller.cancel()
             self.controller = self.cluster = None
 
+    def freeze_controller(self):
+        """Its lease runs out, so another may start. It goes on when its term is thawed."""
+        term = self.term
+        if self.controller:
+            term.thawed.clear()
+            self.controller = self.cluster = None
+        return term
+
     async def _run_controller(self):
+        with contextlib.suppress(Deposed):
+            await self._lead(self.term)
+
+    async def _lead(self, term):
         surroundings = Surroundings(
-            store=Store(self),
-            connect=lambda address: Wire(self, self.servers[address.host]),
+            store=Store(self, term),
+            connect=lambda address: Wire(self, self.servers[address.host], term),
             on_event=lambda _, event: self.tell(f"    {event.kind}: {event.message}"),
             folder=Path("/nonexistent"),
-            run_command=self._run_rebuild_command,
+            run_command=self.run_command,
             wall_clock=lambda: MIDNIGHT + timedelta(seconds=now()),
+            mandate=term if self.deposing else None,
         )
         runner = Runner(Cluster("main", self.settings, surroundings))
         await runner.recover()
-        self.cluster = runner.cluster
+        if term is self.term:
+            self.cluster = runner.cluster
         await runner.run()
 
-    async def _run_rebuild_command(self, _arguments, variables, *_):
+    async def run_command(self, _arguments, variables, *_):
         try:
             await self.copy(self.servers[variables["TILLERMAN_PRIMARY"]], self.servers[variables["TILLERMAN_SERVER"]])
         except ServerError as error:
@@ -161,6 +182,7 @@ class World:
         recipient.become_copy_of(donor)
 
     def note_saved(self, before, state):
+        self.leaders[state.epoch] = state.primary
         if before.primary and state.primary != before.primary:
             self._check_promotion(self.servers[before.primary], self.servers[state.primary])
         if state.route != before.route:
@@ -204,7 +226,7 @@ class World:
                 server.tick(at, chance)
                 if server.late and self.controller is None and chance() < 0.3:
                     self._land(server)
-                if server.read_only or server.disk_full or len(server.waiting) > 4:
+                if server.read_only or server.offline or server.disk_full or len(server.waiting) > 4:
                     continue
                 if self.has_heartbeat and tick % 5 == 0:
                     server.commit("housekeeping")
@@ -236,7 +258,8 @@ class World:
         while True:
             await asyncio.sleep(0.1)
             linked = self.cluster and self.reaches("ctl", "proxy")
-            if linked and self.stored.route and self.agent.route != self.stored.route:
+            self.agent.unlinked_since = None if linked else self.agent.unlinked_since or now()
+            if linked and self.stored.route and (not self.agent.kept or self.agent.kept.route != self.stored.route):
                 self.agent.offer(self.stored.route, "boot")
             await self.agent.reconcile(self.proxy)
             if linked:
@@ -247,12 +270,27 @@ class World:
         return HeartbeatReader(self, self.servers[login.address.host])
 
 
+class Term:
+    """One controller's lease, with the design's fencing: it checks, confirms, and ends older leaders' connections."""
+
+    def __init__(self, world):
+        self.world, self.number, self.thawed = world, world.term.number + 1 if world.term else 1, asyncio.Event()
+        self.thawed.set()
+
+    def check(self):
+        if self.world.term is not self:
+            raise Deposed("the lease has ended")
+
+    async def confirm(self):
+        self.check()
+
+    def oust_others(self, server):
+        server.connected_terms = {self.number}
+
+
 class Proxy:
     def __init__(self, world):
         self.world, self.live, self.newest_route = world, LiveRouting(), (0, 0)
-
-    async def check(self, route):
-        return []
 
     async def read(self, route):
         return self.live
@@ -260,7 +298,9 @@ class Proxy:
     async def apply(self, route, routing):
         self.world.check(route.version >= self.newest_route, "route", f"the proxy goes back to route {route.version}")
         self.newest_route = route.version
-        readers = tuple(name for name, reader in routing.readers.items() if not reader.draining)
+        readers = {
+            group: tuple(n for n, one in own.items() if not one.draining) for group, own in routing.readers.items()
+        }
         live = LiveRouting((routing.writer,) if routing.writer and not routing.hold else (), readers)
         self.live, changed = live, live != self.live
         return ["changed"] if changed else []
@@ -269,8 +309,8 @@ class Proxy:
 class Store:
     """Outlives each controller. One that has been killed stores nothing more."""
 
-    def __init__(self, world):
-        self.world, self.owner = world, world.controller
+    def __init__(self, world, term):
+        self.world, self.owner, self.term = world, world.controller, term
 
     async def load(self, cluster):
         return self.world.stored, self.world.version
@@ -278,11 +318,14 @@ class Store:
     async def save(self, cluster, state, version, at, events, operations):
         world = self.world
         await asyncio.sleep(STEP)
+        await self.term.thawed.wait()
         if world.controller is self.owner:
             assert version == world.version
             before, world.stored, world.version = world.stored, state, version + 1
             world.note_saved(before, state)
-        if world.controller is not self.owner:
+        elif world.deposing:
+            raise Deposed("another leads")
+        if world.controller is not self.owner and not world.deposing:
             raise asyncio.CancelledError
         return world.version
 
@@ -291,13 +334,13 @@ class HeartbeatReader:
     def __init__(self, world, server):
         self.world, self.server, self.beats = world, server, {}
 
-    async def read(self, ask_replica):
+    async def read(self, heartbeat_stale):
         server = self.server
         if not (server.running and self.world.reaches("proxy", server.name)):
             raise ServerError("silent", "no answer")
         if self.world.has_heartbeat and not (server.read_only or server.waiting or server.disk_full):
             self.beats = {server.number: MIDNIGHT + timedelta(seconds=now())}
-        return HeartbeatReading(not server.read_only, self.beats, 0.0)
+        return HeartbeatReading(not server.read_only, self.beats, 0.0, journal=server.journal)
 
     def close(self):
         pass

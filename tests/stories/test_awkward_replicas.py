@@ -99,6 +99,7 @@ def test_filtered_replica_is_no_candidate(lab):
     assert "db3 was passed over: it has a replication filter" in event(lab, "failover")["message"]
 
 
+@pytest.mark.long_on_mysql
 def test_stopped_applier_is_left_stopped_and_named_when_it_alone_has_the_newest_writes(lab):
     access.sql(lab, "db3", "STOP REPLICA SQL_THREAD")
     until(lab, lambda now: all(agent["readers"] == ["db2"] for agent in now["agents"]))
@@ -115,6 +116,7 @@ def test_stopped_applier_is_left_stopped_and_named_when_it_alone_has_the_newest_
         assert_nothing_lost(client)
 
 
+@pytest.mark.long_on_mysql
 def test_applier_that_a_backup_blocks_is_left_alone_and_is_the_last_choice(lab):
     configure(lab, servers={"db3": {"priority": 500}})
     with faults.lagging(lab, "db3"):
@@ -140,6 +142,7 @@ def test_replication_error_is_reported_and_never_skipped(lab):
     assert replication(lab, "db3")["Replica_SQL_Running"] == "No"
 
 
+@pytest.mark.long_on_mysql
 def test_replica_that_points_at_the_wrong_source_is_put_right(lab):
     change_source(
         lab,

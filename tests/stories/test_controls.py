@@ -50,7 +50,7 @@ def test_cancelled_failover_stays_cancelled_and_the_old_primary_resumes(lab):
 
 def test_operation_past_its_commit_point_cannot_be_cancelled(make_lab):
     lab = make_lab()
-    configure(lab, without_ackers="block", servers={"db3": {"priority": "never"}})
+    configure(lab, without_ackers="block", degrade_after="1h", servers={"db3": {"priority": "never"}})
     stop(lab, "db1", "heartbeat")
     wait_for("equal servers", lambda: len({one["gtids"] for one in access.status(lab)["servers"]}) == 1)
     # With no replica to acknowledge its journal row, the new primary cannot open.
@@ -107,6 +107,7 @@ def promote_by_hand(lab, name):
     )
 
 
+@pytest.mark.long_on_mysql
 def test_promotion_made_by_hand_is_paged_not_fenced_and_adopted(lab):
     stop(lab, "ctl1", "controller")
     stop(lab, "db1", "heartbeat")
@@ -131,6 +132,38 @@ def test_promotion_made_by_hand_is_paged_not_fenced_and_adopted(lab):
     assert who_serves(lab, "proxy1", lab.write_port) == {"db3"}
     wait_until_equal(lab, ["db1", "db2", "db3"])
     assert events(lab, "quarantined") == []
+
+
+@pytest.mark.long_on_mysql
+@pytest.mark.parametrize("writes_too_soon", [False, True])
+def test_adopt_of_a_server_with_a_backlog(lab, writes_too_soon):
+    run(lab, "pause", "lab", "--for", "1h")
+    access.sql(lab, "db2", "STOP REPLICA SQL_THREAD")
+    access.sql(lab, "db1", *[INSERT] * 5)
+    wait_until_equal(lab, ["db1", "db3"])
+    faults.kill(lab, "db1")
+    too_soon = "INSERT INTO app.ledger (id, run, number) VALUES (1000, 0, 0)"
+    access.sql(lab, "db2", "SET GLOBAL read_only = 0", *[too_soon] * writes_too_soon)
+    event(lab, "promoted_by_hand")
+    assert "own relay log (its applier is stopped: start it" in post(lab, "adopt", to="db2").json()["detail"]
+    access.sql(lab, "db2", "START REPLICA SQL_THREAD")
+    wait_for("the backlog", lambda: post(lab, "adopt", to="db2", dry_run=True).status_code < 300)
+    access.sql(lab, "db2", INSERT)
+
+    adopted = cli(lab, "adopt", "lab", "db2", "--yes")
+    if writes_too_soon and lab.options.database == "mariadb":
+        assert "before it had applied all that it received" in adopted.stderr
+        access.operate(lab, "adopt", to="db2", accept_data_loss=True)
+        run(lab, "resume", "lab")
+        highest = "SELECT MAX(id) AS id FROM app.ledger"
+        wait_for("the later write", lambda: access.sql(lab, "db3", highest) == access.sql(lab, "db2", highest))
+        assert access.sql(lab, "db3", "SELECT id FROM app.ledger WHERE id = 1000") == []
+        run(lab, "rebuild", "lab", "db3", "--yes", "--accept-data-loss")
+    else:
+        assert adopted.returncode == 0, adopted.stderr
+        run(lab, "resume", "lab")
+    wait_until_equal(lab, ["db2", "db3"])
+    assert access.sql(lab, "db3", "SELECT COUNT(*) AS n FROM app.ledger") == [{"n": 6 + writes_too_soon}]
 
 
 @pytest.mark.long_on_mysql

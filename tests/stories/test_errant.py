@@ -39,6 +39,8 @@ def plant(lab, name):
     return access.sql(lab, name, "FLUSH PRIVILEGES", "SELECT CONCAT(@@server_uuid, ':1') AS gtid")[0]["gtid"]
 
 
+@pytest.mark.long_on_mysql
+@pytest.mark.long_behind_other_proxies
 def test_errant_replica_is_refused_and_passed_over(routed_lab):
     lab = routed_lab
     configure(lab, servers={"db2": {"priority": 200}})
@@ -104,6 +106,7 @@ def test_repair_restarts_an_applier_that_strict_mode_stopped(make_lab):
     lifecycle.wait_until_ready(lab)
 
 
+@pytest.mark.long_on_mysql
 def test_override_names_the_exact_set_and_is_recorded(lab):
     gtid = plant(lab, "db2")
     assert post(lab, "switchover", to="db2", accept_errant=gtid + "0").json()["code"] == "errant_transactions"

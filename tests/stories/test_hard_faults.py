@@ -52,6 +52,7 @@ def assert_no_failover(lab):
     assert [one for one in events(lab) if one["kind"].startswith("failover")] == []
 
 
+@pytest.mark.long_on_mysql
 def test_no_failover_when_only_the_controller_is_cut_off_from_an_idle_primary(lab):
     stop(lab, "db1", "heartbeat")
     faults.cut(lab, "ctl1", ["db1"])
@@ -77,16 +78,18 @@ def test_no_failover_when_the_controller_is_cut_off_or_frozen_under_load(lab):
 
 
 @pytest.mark.long
-@pytest.mark.timeout(900)
-def test_no_failover_in_ten_minutes_with_every_core_saturated(lab):
+@pytest.mark.timeout(2400)
+def test_no_failover_and_no_move_of_the_address_in_half_an_hour_with_every_core_saturated(lab):
     with ExitStack() as stack, CheckingClient(lab) as client:
         for _ in range(os.cpu_count()):
             stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
-        outlast(600)
+        outlast(1800)
         assert_no_failover(lab)
+        assert events(lab, "address_moved") + events(lab, "keepalived_down") == []
         assert_nothing_lost(client)
 
 
+@pytest.mark.long_on_mysql
 def test_dead_replica_is_evicted_and_a_later_failover_goes_ahead(lab):
     with CheckingClient(lab) as client:
         client.wait_for_writes()
@@ -272,6 +275,7 @@ def test_primary_with_a_full_disk_is_stalled_and_a_person_can_force_a_failover(l
 
 
 @pytest.mark.long_on_mysql
+@pytest.mark.long_behind_other_proxies
 def test_servers_with_ipv6_addresses(make_lab, database, proxy):
     lab = make_lab(database, proxy, ipv6=True, rejoin="rebuild")
     assert server(access.status(lab), "db1")["address"] == "[fd77::11]:3306"
@@ -286,7 +290,8 @@ def test_servers_with_ipv6_addresses(make_lab, database, proxy):
         assert_nothing_lost(client)
     wait_until_equal(lab, ["db1", "db3"])
     if lab.options.database == "mysql":
-        until(lab, lambda now: server(now, "db2")["reachable"])
+        # Until it is fenced: MySQL answers nothing for up to a second while semi-sync is turned off.
+        until(lab, lambda now: server(now, "db2")["read_only"])
         assert "cannot clone from an IPv6 address" in post(lab, "servers/db2/rebuild").json()["detail"]
     else:
         until_whole(lab)

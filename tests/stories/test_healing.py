@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import threading
 from pathlib import Path
 
 import pytest
@@ -30,11 +29,10 @@ from tests.support import (
     until_replaced,
     until_whole,
     wait_until_equal,
-    waiting_commits,
     who_serves,
     write_on_replica,
+    write_that_reaches_no_replica,
 )
-from tillerman_core.errors import TillermanError
 from tillerman_deploy.files import REBUILD_MARIADB
 from tillerman_lab import access, faults, lifecycle, programs
 from tillerman_lab.client import CheckingClient
@@ -61,25 +59,6 @@ def test_old_primary_that_is_ahead_only_by_a_heartbeat_is_put_right_and_rejoins(
     access.sql(lab, "db1", INSERT)
     lifecycle.wait_until_ready(lab)
     wait_until_equal(lab, EVERYONE)
-
-
-def write_that_reaches_no_replica(lab, statement="INSERT INTO app.ledger (run, number) VALUES (0, 424242)"):
-    """Returns a thread, and a list that gets what the client is told."""
-    told = []
-
-    def write():
-        try:
-            access.sql(lab, "db1", statement)
-            told.append("ok")
-        except TillermanError:
-            told.append("error")
-
-    stop(lab, "db1", "heartbeat")
-    wait_for("the last beat", lambda: not waiting_commits(lab, "db1"))
-    faults.cut(lab, "db1", ["db2", "db3"])
-    (thread := threading.Thread(target=write)).start()
-    wait_for("it to wait", lambda: waiting_commits(lab, "db1"))
-    return thread, told
 
 
 def test_old_primary_with_a_write_of_its_own_is_quarantined_saved_and_rebuilt_on_request(lab):
@@ -196,6 +175,7 @@ def test_failovers_in_a_row_each_end_with_three_equal_servers(make_lab, database
 
 
 @pytest.mark.long_on_mysql
+@pytest.mark.long_behind_other_proxies
 def test_server_is_removed_and_added_again_as_a_spare_and_by_rebuild(make_lab, database, proxy):
     lab = make_lab(database, proxy)
     add = [
@@ -247,6 +227,17 @@ def test_server_that_may_be_in_use_or_has_other_data_is_not_added_unasked(any_la
     assert refusal(post(lab, "servers", **body | {"name": "db4", "port": 3307})) == "server_unreachable"
     assert post(lab, "servers", **body | {"host": "db3; shutdown"}).status_code == 422
     assert [one["name"] for one in access.status(lab)["servers"]] == ["db1", "db2"]
+
+
+def test_wait_for_a_returning_server_ends_at_its_appliers_error(any_lab):
+    lab = any_lab
+    start = ["maintenance", "start", "lab", "db3", "--for", "10m", "--wait", "--reason"]
+    assert "--reason is empty" in one_message(cli(lab, *start, " "), 2)
+    run(lab, *start, "a slip of the hand")
+    write_on_replica(lab, "db3", "SET sql_log_bin = 0", "DROP TABLE app.ledger")
+    access.sql(lab, "db1", INSERT)
+    until(lab, lambda now: server(now, "db3")["applier_error"])
+    assert "its applier has stopped" in one_message(cli(lab, "maintenance", "end", "lab", "db3", "--wait"), 1)
 
 
 @pytest.mark.long_on_mysql
@@ -352,3 +343,19 @@ def test_stored_rebuild_ends_when_the_controller_is_restarted_to_observe(any_lab
     started = post(lab, "servers/db3/rebuild").json()
     configure(lab, mode="observe")
     assert access.outcome(lab, started["id"])["code"] == "mode_forbids"
+
+
+def test_rebuild_waits_out_a_pause_and_saves_what_was_written_meanwhile(make_lab):
+    lab = make_lab(("mariadb", None))
+    # A frozen agent keeps it among the readers, and so in its first step.
+    faults.freeze(lab, "proxy2" if access.holder(access.status(lab)) == "proxy1" else "proxy1", "agent")
+    started = post(lab, "servers/db3/rebuild").json()
+    until(lab, lambda now: not server(now, "db3")["acker"] and replication(lab, "db3")["Replica_IO_Running"] == "No")
+    post(lab, "pause", duration="10m")
+    until(lab, lambda now: server(now, "db3")["rebuild"]["steps"][-1]["name"] == "copy")
+    write_on_replica(lab, "db3", "INSERT INTO app.ledger VALUES (900, 1, 1)")
+    post(lab, "resume")
+    assert access.outcome(lab, started["id"])["state"] == "succeeded"
+    assert [
+        b"ledger" in path.read_bytes() for path in (lab.folder / "ctl1" / "saved").rglob("*") if path.is_file()
+    ] == [True]

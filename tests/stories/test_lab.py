@@ -37,6 +37,9 @@ def host_links():
 def test_demo(as_root, database, proxy):
     flavor, home = database
     done = tillerman("demo", "--database", flavor, "--proxy", proxy, *(["--mysql-home", home] if home else []))
+    if (flavor, proxy) == ("mysql", "maxscale"):
+        assert done.returncode == 2 and "use it with --database mariadb" in done.stderr
+        return
     assert done.returncode == 0, done.stdout + done.stderr
     assert "refused: errant_transactions" in done.stdout
     assert len(re.findall(r"\d+ ms +\d+ ms", done.stdout)) == 5
@@ -92,8 +95,11 @@ def test_folder_with_other_files_is_left_alone(folder):
 
 
 def test_without_root_it_says_so(tmp_path):
-    # The privileges go after the imports, since the code may lie where only root can read it.
-    drop = "import os, tillerman_lab.lifecycle, tillerman_cli.main as cli; os.geteuid() or os.setuid(65534); cli.main()"
+    # Files are still opened as root, since the code may lie where only root can read it.
+    drop = (
+        "import ctypes, os, tillerman_cli.main as cli;"
+        " os.geteuid() or os.seteuid(65534); ctypes.CDLL(None).setfsuid(0); cli.main()"
+    )
     done = subprocess.run([sys.executable, "-c", drop, "lab", "up", "--dir", tmp_path], capture_output=True, text=True)
     assert "needs root; run the command under sudo" in one_message(done, 1)
 

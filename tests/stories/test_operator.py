@@ -1,4 +1,4 @@
-"""What the person on call sees: alerts, the API, and the messages for their mistakes."""
+"""The history, and the messages for a person's mistakes."""
 
 import json
 
@@ -16,65 +16,23 @@ from tests.support import (
     tillerman,
     until,
     until_replaced,
-    webhook,
 )
-from tillerman_lab import access, faults, lifecycle
+from tillerman_lab import access, faults
 from tillerman_lab.processes import wait_for
-
-
-def test_chat_hears_of_each_kind_of_incident_and_no_secret(make_lab):
-    with webhook() as (url, messages):
-        lab = make_lab(alert_url=url)
-
-        def heard(title):
-            return wait_for(title, lambda: [one for one in messages if one["title"] == f"tillerman lab: {title}"])[0]
-
-        holder = access.holder(access.status(lab))
-        faults.kill(lab, holder, "proxy")
-        assert f"{lab.vip} has moved from {holder}" in heard("address moved")["message"]
-        faults.plant_errant(lab, "db3")
-        assert "db3 has errant transactions" in heard("errant transactions")["message"]
-        post(lab, "switchover", to="db3")
-        assert "switchover that lab asked for was refused" in heard("promotion refused")["message"]
-        until(lab, lambda now: now["failover_ready"]["ready"])
-        faults.kill(lab, "db1")
-        assert "failover from db1 to db2" in heard("failover")["message"]
-        assert heard("failover")["type"] == "failure"
-
-    said = json.dumps([messages, access.status(lab), access.get(lab, "/v1/events")])
-    said += "".join(log.read_text() for name in ("controller", "agent") for log in lab.folder.glob(f"*/{name}.log"))
-    secrets = [lab.token, lab.agent_token, url, *(account.password for account in lab.accounts.values())]
-    assert [secret for secret in secrets if secret in said] == []
-
-
-def test_api_needs_a_token_of_the_right_role(any_lab):
-    lab = any_lab
-    calls = [("GET", path) for path in ("clusters", "clusters/lab", "operations/x", "events")]
-    calls += [("POST", f"clusters/lab/{action}") for action in ("switchover", "failover", "servers/db2/errant/repair")]
-    for method, path in calls:
-        for token, status, code in [("x" * 32, 401, "token_unknown"), (lab.agent_token, 403, "role_forbids")]:
-            response = access.call(lab, method, f"/v1/{path}", token=token)
-            assert (response.status_code, response.json()["code"]) == (status, code)
-
-    viewer = "a-token-that-only-reads"
-    with edited(lab, "ctl1", "controller") as settings:
-        settings["api"]["tokens"].append({"name": "dashboard", "role": "viewer", "token": viewer})
-    lifecycle.wait_until_ready(lab)
-    assert access.call(lab, "GET", "/v1/clusters/lab", token=viewer).status_code == 200
-    assert access.call(lab, "POST", "/v1/clusters/lab/switchover", token=viewer).status_code == 403
-
-    wrong = tillerman("lab", "exec", "--dir", lab.folder, "client", "env", "TILLERMAN_TOKEN=nope", *TILLERMAN, "status")
-    assert "check TILLERMAN_TOKEN" in one_message(wrong, 2)
-    assert access.status(lab)["epoch"] == 1
 
 
 def test_bad_requests_get_problem_documents(any_lab):
     lab = any_lab
+    wrong = tillerman("lab", "exec", "--dir", lab.folder, "client", "env", "TILLERMAN_TOKEN=nope", *TILLERMAN, "status")
+    assert "check TILLERMAN_TOKEN" in one_message(wrong, 2)
     for response, status, code in [
         (access.call(lab, "GET", "/v1/clusters/nope"), 404, "unknown_cluster"),
         (access.call(lab, "GET", "/v1/operations/nope"), 404, "unknown_operation"),
         (access.call(lab, "GET", "/v1/nope"), 404, "not_found"),
         (access.call(lab, "GET", "/v1/events?limit=0"), 422, "invalid_request"),
+        (post(lab, "switchover?dry_run=true"), 422, "invalid_request"),
+        (access.call(lab, "DELETE", "/v1/clusters/lab/servers/db3", {"dry_run": True}), 422, "invalid_request"),
+        (access.call(lab, "DELETE", "/v1/clusters/lab/servers/db3?dryrun=true"), 422, "invalid_request"),
         (post(lab, "failover", accept_data_loss="yes"), 422, "invalid_request"),
         (post(lab, "switchover", to="db2", accept_errant="junk"), 422, "invalid_gtid_set"),
         (post(lab, "servers/db2/errant/repair", gtids="0-1-1"), 409, "nothing_to_repair"),

@@ -41,6 +41,7 @@ def test_primary_killed_under_load_loses_no_write(routed_lab):
     assert [tuple(row.values()) for row in journal] == [(1, "db1"), (2, cluster["primary"])]
 
 
+@pytest.mark.long_on_mysql
 def test_clean_old_primary_rejoins(lab):
     stop(lab, "db1", "heartbeat")
     wait_for("the last beat to arrive", lambda: len({one["gtids"] for one in access.status(lab)["servers"]}) == 1)

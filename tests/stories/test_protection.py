@@ -1,3 +1,7 @@
+import re
+
+import pytest
+
 from tests.support import (
     ackers,
     assert_nothing_lost,
@@ -70,6 +74,7 @@ def test_semi_sync_turned_off_by_hand_is_noticed_and_restored(lab):
     assert access.sql(lab, "db2", "SELECT * FROM tillerman.barrier")
 
 
+@pytest.mark.long_on_mysql
 def test_replica_that_a_person_stops_leaves_the_ackers_and_stays_stopped(lab):
     access.sql(lab, "db3", "STOP REPLICA")
     until(lab, lambda now: ackers(now) == ["db2"] and now["protected"])
@@ -80,6 +85,7 @@ def test_replica_that_a_person_stops_leaves_the_ackers_and_stays_stopped(lab):
     lifecycle.wait_until_ready(lab)
 
 
+@pytest.mark.long_on_mysql
 def test_writable_replica_is_made_read_only(lab):
     stop(lab, "db3", "heartbeat")
     access.sql(lab, "db3", "SET GLOBAL read_only = 0")
@@ -100,3 +106,14 @@ def test_observe_mode_changes_nothing(any_lab):
     cluster = access.status(lab)
     assert cluster["primary"] == "db1"
     assert [(agent["writer"], agent["readers"]) for agent in cluster["agents"]] == [("db1", ["db2", "db3"])] * 2
+
+
+@pytest.mark.long
+def test_commits_that_wait_in_follow_mode_are_paged_with_a_statement_that_frees_them(lab):
+    configure(lab, mode="follow", degrade_after="1s")
+    with CheckingClient(lab, writers=1, readers=0) as client:
+        for name in ("db2", "db3"):
+            stop(lab, name, "database")
+        paged = event(lab, "writes_blocked", severity="page")["message"]
+        access.sql(lab, "db1", re.search(r"SET GLOBAL \w+ = 0", paged)[0])
+        client.wait_for_writes(5)

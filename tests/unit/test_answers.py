@@ -2,7 +2,7 @@
 
 import pytest
 
-from tillerman_core.observation import ServerError
+from tillerman_core.observation import JournalRow, ServerError
 from tillerman_core.transactions import safe_to_show
 from tillerman_mysql.dialect import Facts
 from tillerman_mysql.mysql import Mysql, read_owned
@@ -21,7 +21,7 @@ async def test_answer_that_makes_no_sense_is_a_sign_of_life():
             return [[{"unheard of": 1}] for _ in statements]
 
     with pytest.raises(ServerError, match="not understood") as caught:
-        await Mysql(Garbled(), Facts((8, 4, 0), 1, 0, None)).status()
+        await Mysql(Garbled(), Facts((8, 4, 0), 1, JournalRow(0, ""), None, None)).status()
     assert caught.value.answered
 
 

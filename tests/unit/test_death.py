@@ -1,8 +1,9 @@
 import pytest
 
-from tests.unit.clusters import NOW, A, bereaved, cluster, failing, orphan, primary, replica
-from tillerman_controller.decide.death import evidence_of_death
+from tests.unit.clusters import NOW, WALL, A, bereaved, cluster, failing, orphan, primary, replica
+from tillerman_controller.decide.death import evidence_of_death, source_may_be_silent
 from tillerman_controller.decide.snapshot import AgentSighting, Sample
+from tillerman_controller.state import Operation, Request
 from tillerman_core.route import ClusterReport, Report
 
 SILENT = failing(primary(), "silent")
@@ -59,3 +60,17 @@ def test_quiet_counts_only_while_the_controller_was_listening(pause, quiet_since
     before = replica("db2", quiet=5)
     after = before.answered(Sample(NOW + pause, NOW + pause, before.status), longest_gap=0.5)
     assert after.quiet_since == pytest.approx(quiet_since)
+
+
+@pytest.mark.parametrize(
+    ("kind", "db2", "may_be"),
+    [
+        ("failover", replica("db2"), True),
+        ("failover", orphan("db2"), False),
+        ("switchover", replica("db2"), False),
+        ("switchover", replica("db2", quiet=0.6), True),
+    ],
+)
+def test_receiver_is_stopped_with_care_unless_its_source_is_gone_or_heard(kind, db2, may_be):
+    running = Operation(id="1", cluster="main", kind=kind, request=Request(by="a"), old_primary="db1", started_at=WALL)
+    assert source_may_be_silent(cluster(db2=db2, operation=running), "db2") == may_be

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import one_message, recorded, tillerman
+from tillerman_core import gtid
 from tillerman_core.gtid import MAX_TEXT_LENGTH, GtidError, GtidSet
 
 parse = GtidSet.parse
@@ -55,6 +56,7 @@ def test_arithmetic_is_that_of_plain_sets(a, b):
     assert as_set(a) | as_set(b) == as_set(a | b)
     assert as_set(b).reaches(as_set(a)) == (a <= b)
     assert as_set(a).size() == len(a)
+    assert {one for one in a | b if as_set(a).holds((one[0], one[1][1:]), one[2])} == a
     assert parse(str(as_set(a))) == parse(",".join(as_set(a).each_mysql_gtid())) == as_set(a)
 
 
@@ -83,3 +85,25 @@ def test_subtract_command():
     assert (done.returncode, done.stdout) == (0, f"{V}:8-9\n")
     assert "'1-x' is neither a tag nor a range" in one_message(tillerman("gtid", "subtract", f"{U}:1-x", ""), 2)
     assert "two of one kind" in one_message(tillerman("gtid", "subtract", f"{U}:1", "0-1-1"), 2)
+
+
+def test_sources_that_have_not_changed_are_parsed_once_and_a_changed_one_is_not_missed():
+    past = f"{U}:" + ":".join(map(str, range(1, 2000, 2)))
+    before, after = parse(f"{past},{V}:1-5"), parse(f"{past},\n{V}:1-7")
+    assert dict(before.streams)[U, ""] is dict(after.streams)[U, ""]
+    assert (str(after - before), before | after, before - after) == (f"{V}:6-7", after, parse(""))
+    assert str(after - parse(f"{past.removesuffix(':1999')},{V}:1-7")) == f"{U}:1999"
+
+
+def test_what_is_remembered_of_parsed_sets_is_bounded():
+    remembered = gtid._Elements(gtid._read_mysql)
+    [ended] = remembered.parts_of(f"{V}:1-9")
+    for number in range(1, 10_000):
+        assert remembered.parts_of(f"{V}:1-9,{U}:1-{number}")[0] is ended
+    assert len(remembered._young) + len(remembered._old) < 4100
+
+
+def test_long_set_is_abridged_with_its_size():
+    long = parse(f"{U}:" + ":".join(map(str, range(1, 4000, 2))))
+    assert long.abridged().endswith("... (2,000 transactions)") and len(long.abridged()) < 600
+    assert parse(f"{U}:1-3").abridged() == f"{U}:1-3"

@@ -20,10 +20,20 @@ from tests.unit.clusters import (
     status,
     track,
 )
-from tillerman_controller.decide import conditions, controls, errant, healing, membership, promotion
+from tillerman_controller.decide import adoption, conditions, controls, errant, healing, membership, promotion
 from tillerman_controller.decide.actions import DropRelayLog, Fence, Heal, Lead
 from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import Acker, AddedServer, ErrantNote, Finding, Hold, Operation, PrimaryRecord, Request
+from tillerman_controller.state import (
+    Acker,
+    AddedServer,
+    ErrantNote,
+    Finding,
+    Hold,
+    Maintenance,
+    Operation,
+    PrimaryRecord,
+    Request,
+)
 from tillerman_core.errors import Refused
 from tillerman_core.observation import SemiSync, Source
 from tillerman_core.settings.controller import ServerSettings
@@ -125,7 +135,7 @@ def test_name_that_the_file_gives_another_host_cannot_be_added():
 
 def test_server_that_is_being_rebuilt_is_not_adopted():
     s = bereaved(db3=track(status("db3", f"{A}:1-10", read_only=False)), rebuilds={"db3": operation("rebuild")})
-    assert refusal(promotion.plan_adoption, s, Request(by="dba", to="db3")) == "target_not_eligible"
+    assert refusal(adoption.plan_adoption, s, Request(by="dba", to="db3")) == "target_not_eligible"
 
 
 def test_mariadb_is_not_rebuilt_without_a_command():
@@ -138,7 +148,7 @@ def test_primary_that_returns_with_less_than_it_had_stays_closed_though_no_repli
     stored = decide(cluster(failing(primary()), *down)).state
     verdict = decide(replace(cluster(primary(f"{A}:1-8", read_only=True, boot=8), *down), state=stored))
     assert verdict.changes == []
-    assert f"has come back without {A}:9-10" in verdict.problems[0]
+    assert f"has come back without {A}:9-10" in verdict.wrong[0].message
 
 
 def test_replica_with_transactions_that_the_primary_has_lost_is_quarantined():
@@ -209,3 +219,79 @@ def test_replaced_primary_of_unknown_start_time_is_fenced_and_not_taken_for_a_pr
     zombie = track(status("db3", f"{A}:1-10", read_only=False, semi_sync=SemiSync(source_on=True)))
     verdict = decide(bereaved(db3=zombie, unfenced={"db3": None}, ackers=ONLY_DB2))
     assert verdict.changes == [Fence("db3")]
+
+
+def removed(**state):
+    leaving = Maintenance(by="dba", reason="", until=WALL, phase="removing")
+    db3 = replica("db3", receiver="stopped", acks=False)
+    s = cluster(db3=db3, ackers={"db2": Acker()}, maintenance={"db3": leaving}, **state)
+    s, _ = controls.review(s)
+    assert s.state.removed == ["db3"]
+    return cluster(removed_unsound=s.state.removed_unsound)
+
+
+@pytest.mark.parametrize(
+    ("state", "code", "mark"),
+    [
+        ({"half_rebuilt": ["db3"]}, "half_rebuilt", "half_rebuilt"),
+        # The primary has that number too by now.
+        ({"quarantined": ["db3"], "errant": {"db3": f"{A}:9"}}, "errant_transactions", "quarantined"),
+    ],
+)
+def test_unsound_server_is_not_made_sound_by_being_removed_and_added(state, code, mark):
+    s, returning = removed(**state), status("db3", f"{A}:1-9")
+    assert refusal(controls.plan_addition, s, "db3", returning, False) == code
+    assert controls.plan_addition(s, "db3", returning, True)
+    assert (
+        refusal(controls.plan_addition, s.storing(pause=Hold(by="dba", reason="", until=WALL)), "db3", returning, True)
+        == "paused"
+    )
+    added, _ = controls.add_server(s, "dba", "db9", AddedServer(host="db3"), returning)
+    assert getattr(added.state, mark) == ["db9"]
+    assert controls.plan_addition(removed(), "db3", returning, False) is None
+
+
+def test_no_removal_during_a_pause_or_of_a_server_that_was_promoted_by_hand():
+    request = Request(by="dba", to="db3", accept_data_loss=True)
+    paused = cluster(ackers={"db2": Acker()}, pause=Hold(by="dba", reason="", until=WALL))
+    assert refusal(controls.remove_server, paused, request) == "paused"
+    promoted = cluster(primary(read_only=True), db3=track(status("db3", f"{A}:1-10", read_only=False)))
+    assert refusal(controls.remove_server, promoted, request) == "promoted_by_hand"
+
+
+def test_an_earlier_mariadb_gtid_acknowledges_nothing():
+    assert (
+        refusal(controls.silence_errant, cluster(errant={"db3": "0-3-434"}), "dba", gtids("0-3-433"))
+        == "errant_set_differs"
+    )
+
+
+def test_adopt_names_every_server_that_has_more():
+    promoted = track(status("db3", f"{A}:1-8", read_only=False))
+    s = bereaved(db2=orphan("db2", f"{A}:1-12"), db3=promoted)
+    with pytest.raises(Refused, match=f"{A}:9-10, which db1 had when last seen; and {A}:9-12, which db2 has"):
+        adoption.plan_adoption(s, Request(by="dba", to="db3"))
+
+
+def test_adopt_does_not_erase_what_only_the_promoted_server_has_received():
+    behind = orphan("db3", fetched=f"{A}:1-12", applier_running=False).status
+    s = bereaved(db3=track(replace(behind, read_only=False)))
+    with pytest.raises(Refused, match=f"db3 lacks {A}:11-12, which waits in its own relay log"):
+        adoption.plan_adoption(s, Request(by="dba", to="db3"))
+    assert adoption.plan_adoption(s, Request(by="dba", to="db3", accept_data_loss=True)).candidate == "db3"
+
+
+def test_no_advice_discards_a_mariadb_relay_log():
+    stopped = orphan("db3", "0-1-10", fetched="0-1-12", applier_running=False, receiver="stopped").status
+    stopped = replace(stopped, flavor="mariadb")
+    s = cluster(failing(primary("0-1-10")), failing(replica("db2", "0-1-10")), track(replace(stopped, read_only=False)))
+    with pytest.raises(Refused, match="START REPLICA would discard its relay log") as caught:
+        adoption.check_nothing_known_is_lost(s, Request(by="dba", to="db3"), s.status("db3"))
+    assert "SQL_THREAD" not in str(caught.value)
+
+
+def test_transactions_that_were_stuck_in_the_relay_log_are_saved_once_they_are_applied():
+    found = {"incomplete": True, "saved_to": "the first"}
+    assert decide(returned(**found)).inspections == []
+    [again] = decide(returned(**found, unapplied=f"{C}:1")).inspections
+    assert (again.server, again.save, str(again.unapplied)) == ("db3", True, "")

@@ -19,7 +19,8 @@ from tests.unit.clusters import (
     status,
     track,
 )
-from tillerman_controller.decide import errant, promotion, readiness
+from tillerman_controller.decide import errant, promotion, readiness, repair
+from tillerman_controller.decide.actions import Fence
 from tillerman_controller.decide.errant import ErrantVerdict
 from tillerman_controller.decide.verdict import decide
 from tillerman_controller.state import Acker, Operation, Request
@@ -106,6 +107,7 @@ def test_accepting_data_loss_does_not_waive_the_errant_check():
     with pytest.raises(Refused) as caught:
         promotion.plan_failover(s, Request(by="dba", to="db3", accept_data_loss=True))
     assert (caught.value.code, caught.value.facts["errant"]) == ("errant_transactions", f"{C}:1")
+    assert "equal to the primary's, once the cluster has a working primary" in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -198,3 +200,21 @@ def test_high_errant_number_on_mariadb_hides_no_backlog():
     assert behind.has_backlog
     assert not behind.has_received(gtids("0-1-51"))
     assert not replace(behind, source=replace(source, applied=gtids("0-1-50"))).has_backlog
+
+
+@pytest.mark.parametrize(
+    ("waited", "third_answers", "is_fenced"), [(0, True, False), (1, True, True), (0, False, True)]
+)
+def test_old_primary_of_a_switchover_waits_for_the_opening_unless_that_needs_it(waited, third_answers, is_fenced):
+    began = WALL - timedelta(seconds=waited)
+    moving = Operation(
+        id="1", cluster="main", kind="switchover", request=promotion.AUTOMATIC, old_primary="db1", started_at=began
+    )
+    s = cluster(
+        primary(read_only=True),
+        db3=replica("db3") if third_answers else failing(replica("db3")),
+        primary="db2",
+        opened_boot=None,
+        operation=moving.in_step("open", began).but(committed=True),
+    )
+    assert (Fence("db1") in repair.plan(s)[1]) == is_fenced

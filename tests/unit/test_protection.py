@@ -107,7 +107,7 @@ def test_block_keeps_commits_waiting():
 def test_restarted_primary_gets_semi_sync_before_it_takes_writes():
     off = {"source_on": False, "source_lossless": False}
     assert decide(cluster(primary(read_only=True, boot=8, semi_sync=off))).changes == [Lead("db1", 1)]
-    assert decide(cluster(primary(read_only=True, boot=8))).changes == [MakeWritable("db1")]
+    assert decide(cluster(primary(read_only=True, boot=8))).changes == [MakeWritable("db1", boot=8)]
 
 
 def test_primary_that_a_person_made_read_only_is_paged_and_left():
@@ -147,10 +147,33 @@ def test_old_copy_of_the_store_gives_way_to_the_journal():
     assert (verdict.state.primary, verdict.state.epoch) == ("db2", 6)
 
 
-def test_new_store_overtakes_the_routes_that_agents_have_kept():
-    report = Report(proxy_healthy=True, holds_vip=True, clusters={"main": ClusterReport(epoch=7, revision=30)})
+@pytest.mark.parametrize(
+    ("db3", "doubt"),
+    [
+        (track(status("db3", f"{A}:1-10", journal_epoch=2)), "lacks epoch 2 of the journal"),
+        (failing(replica("db3")), "db2 or db3 may have replaced it"),
+    ],
+)
+def test_new_store_does_not_take_a_primary_that_may_have_been_replaced(db3, doubt):
+    verdict = decide(replace(cluster(primary(journal_epoch=1), failing(replica("db2")), db3), state=ClusterState()))
+    assert (verdict.state.primary, verdict.changes) == (None, [])
+    assert [doubt in one.message for one in verdict.wrong if one.kind == "no_primary"] == [True]
+
+
+@pytest.mark.parametrize(("reported", "epoch"), [(7, 8), (2**64, 1)])
+def test_new_store_overtakes_the_routes_that_agents_can_have_kept(reported, epoch):
+    report = Report(proxy_healthy=True, holds_vip=True, clusters={"main": ClusterReport(epoch=reported, revision=30)})
     s = cluster(settings={"mode": "follow"}, snapshot={"agents": {"proxy1": AgentSighting(report, NOW)}})
-    assert decide(s).state.route.version > (7, 30)
+    assert decide(s).state.route.epoch == epoch
+
+
+def test_no_report_can_make_what_is_stored_too_large():
+    own = ClusterReport(problems={"k" * 400_000: "v" * 400_000}, writer="w" * 99_000)
+    report = Report(proxy_healthy=True, holds_vip=True, vip="a" * 99_000, clusters={"main": own})
+    holders = {f"192.0.2.{number}": "proxy1" for number in range(250)}
+    verdict = decide(cluster(snapshot={"agents": {"proxy1": AgentSighting(report, NOW)}}, vip_holders=holders))
+    assert len(verdict.state.vip_holders) == 64
+    assert sum(len(one.model_dump_json()) for one in (verdict.state, *verdict.events)) < 10_000
 
 
 def test_acker_loses_its_proof_in_the_verdict_that_re_points_it():
@@ -171,3 +194,10 @@ def test_asynchronous_cluster_writes_its_journal_row_under_someone_elses_semi_sy
 def test_asynchronous_clusters_former_primary_stops_waiting_for_acks_before_it_follows():
     demoted = track(status("db3", f"{A}:1-10", semi_sync=SemiSync(source_on=True)), at=NOW - 1)
     assert decide(cluster(db3=demoted, settings={"durability": "async"})).changes == [Fence("db3")]
+
+
+def test_writer_of_an_old_backup_is_not_published_under_the_new_epoch():
+    s = cluster(primary(journal_epoch=4), snapshot={"changing": frozenset({"db1"})})
+    old = s.state.route.model_copy(update={"writer": "db2"})
+    state = decide(s.storing(primary=None, route=old)).state
+    assert (state.primary, state.epoch, state.route) == ("db1", 5, None)

@@ -80,7 +80,7 @@ def test_secret_from_a_file_or_the_environment(load, tmp_path, monkeypatch):
         ('host = "192', 'hots = "192', "clusters.main.servers.db1.hots is not a setting; did you mean host?"),
         ("role =", "rolle =", "api.tokens[1].rolle is not a setting; did you mean role?"),
         ("[clusters.", "[cluster.", "cluster is not a setting; did you mean clusters?"),
-        ('token = "s3cret-s3cret-s3cret"', "", "api.tokens[1].token is missing"),
+        ('token = "s3cret-s3cret-s3cret"', "", "api.tokens[1] needs either a hash or a token"),
         ("s3cret-s3cret-s3cret", "s3cret", "needs 16 or more"),
         ('"2s"', '"soon"', 'must be a duration, such as "500ms"'),
         ('"2s"', "nan", "must be between"),
@@ -127,11 +127,6 @@ def test_daemons_refuse_a_misspelt_setting(tmp_path, daemon, text):
     assert "did you mean user?" in one_message(tillerman(daemon, "--config", path), 2)
 
 
-def test_the_manuals_examples_load_and_it_names_every_setting(load):
-    controller, agent = (
-        re.sub(r'\{ (file|env) = "([^"]+)" \}', r'"\2-0123456789"', example)
-        for example in re.findall(r"```toml\n(.*?)```", MANUAL(), re.DOTALL)
-    )
-    assert load(controller).clusters.keys() == load(agent, AgentSettings).clusters.keys()
+def test_the_manual_names_every_setting():
     keys = {key for section in Section.__subclasses__() for key in section.model_fields}
     assert [key for key in sorted(keys) if not re.search(rf"[`.\[]{key}[`.\]]", MANUAL())] == []

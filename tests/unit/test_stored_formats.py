@@ -1,53 +1,23 @@
+import asyncio
 import json
+import os
 import sqlite3
 from contextlib import closing
 
 import pytest
 
-from tests.unit.clusters import WALL, cluster
-from tillerman_agent.state import AgentState, KeptRoute, StateFile
-from tillerman_controller.state import ClusterState, Event, Operation, Request
-from tillerman_controller.store import sqlite
+from tests.unit.clusters import cluster
+from tillerman_agent.state import AgentState, KeptRoute, state_file
+from tillerman_controller.decide.actions import Inspect
+from tillerman_controller.observe.errant import ErrantReader
 from tillerman_controller.store.interface import StoreError
 from tillerman_controller.store.sqlite import SqliteStore
 from tillerman_core.errors import TillermanError
+from tillerman_core.gtid import EMPTY, GtidSet
+from tillerman_core.transactions import Extract
+from tillerman_service.files import replace_durably
 
 STATE = cluster().state
-OPERATION = Operation(
-    id="x", cluster="main", kind="failover", request=Request(by="dba"), old_primary="db1", started_at=WALL
-)
-
-
-def note(text):
-    return Event(kind="note", severity="info", message=text)
-
-
-async def test_store_keeps_everything_across_a_restart(tmp_path):
-    with closing(SqliteStore(tmp_path / "store.db")) as store:
-        assert await store.load("main") == (ClusterState(), 0)
-        await store.save("main", STATE, 0, WALL, [note("one")], [OPERATION])
-    with closing(SqliteStore(tmp_path / "store.db")) as store:
-        assert await store.load("main") == (STATE, 1)
-        assert await store.operation("x") == OPERATION
-        assert [(event.message, event.time) for event in await store.events("main", None, 9)] == [("one", WALL)]
-        assert await store.events("other", None, 9) == []
-
-
-async def test_save_over_a_newer_version_stores_nothing(tmp_path):
-    with closing(SqliteStore(tmp_path / "store.db")) as store:
-        await store.save("main", STATE, 0, WALL, [], [])
-        with pytest.raises(StoreError, match="someone else"):
-            await store.save("main", ClusterState(), 0, WALL, [note("lost")], [OPERATION])
-        assert (await store.load("main"), await store.events(None, None, 9)) == ((STATE, 1), [])
-
-
-async def test_history_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(sqlite, "KEPT_EVENTS", 2)
-    monkeypatch.setattr(sqlite, "KEPT_OPERATIONS", 1)
-    with closing(SqliteStore(tmp_path / "store.db")) as store:
-        await store.save("main", STATE, 0, WALL, [note(text) for text in "abc"], [OPERATION, OPERATION.but(id="y")])
-        assert [event.message for event in await store.events(None, None, 9)] == ["c", "b"]
-        assert await store.operation("x") is None
 
 
 def test_store_that_cannot_be_used_is_refused_untouched(tmp_path):
@@ -66,7 +36,7 @@ def test_store_that_cannot_be_used_is_refused_untouched(tmp_path):
 
 
 def test_agent_state(tmp_path):
-    file, path = StateFile(tmp_path), tmp_path / "agent.json"
+    file, path = state_file(tmp_path), tmp_path / "agent.json"
     state = AgentState(routes={"main": KeptRoute(route=STATE.route, last_writer="db1", confirmed_in_boot="b")})
     assert file.load() == AgentState()
     file.save(state)
@@ -75,3 +45,26 @@ def test_agent_state(tmp_path):
         path.write_text(text)
         with pytest.raises(TillermanError, match=message):
             file.load()
+
+
+def test_file_that_root_writes_under_a_strict_umask_is_readable_by_the_daemon(tmp_path):
+    usual = os.umask(0o077)
+    try:
+        replace_durably(tmp_path / "controls.json", "{}")
+    finally:
+        os.umask(usual)
+    assert (tmp_path / "controls.json").stat().st_mode & 0o777 == 0o644
+
+
+async def test_two_saves_of_one_errant_set_at_once_get_a_file_each(tmp_path):
+    class Server:
+        async def read_transactions(self, _gtids, _known, _table, path):
+            await asyncio.sleep(0)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(exist_ok=False)
+            return Extract()
+
+    reader = ErrantReader("main", cluster().settings, {"db1": Server()}, tmp_path, lambda: None)
+    inspection = Inspect("db1", GtidSet.parse("0-1-5"), EMPTY, EMPTY, save=True)
+    saved = await asyncio.gather(reader.read(inspection), reader.read(inspection))
+    assert len({finding.saved_to for _, finding in saved}) == 2

@@ -23,6 +23,7 @@ class Condition:
     route_in_force: bool
     # In units of the cluster's failure_timeout: a failover takes care of anything shorter.
     writer_lost_for: float
+    drained: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ def _assess(condition: Condition) -> Fitness:
         return Fitness.DEAD
     if not condition.route_in_force:
         return Fitness.UNCONFIRMED
-    return Fitness.NO_WRITER if condition.writer_lost_for > (3 if condition.holds else 2) else Fitness.FIT
+    if condition.writer_lost_for > (3 if condition.holds else 2):
+        return Fitness.NO_WRITER
+    return Fitness.DRAINED if condition.drained else Fitness.FIT
 
 
 def _is_better(one: Fitness, other: Fitness) -> bool:

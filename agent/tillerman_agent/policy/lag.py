@@ -6,6 +6,9 @@ from datetime import datetime
 
 from tillerman_core.observation import HeartbeatReading, ServerError
 from tillerman_core.route import Route
+from tillerman_core.topology import MemberState
+
+GAPS_KEPT = 5
 
 
 @dataclass(frozen=True)
@@ -16,10 +19,25 @@ class Sighting:
     error: ServerError | None = None
     # When each pt-heartbeat row was last seen to change.
     advanced_at: dict[int, float] = field(default_factory=dict)
+    read_at: float = 0.0
+    # Since when commits have waited for an acknowledgement.
+    waiting_since: float | None = None
+    # The seconds between the last few beats that were seen.
+    gaps: tuple[float, ...] = ()
 
     @property
     def reachable(self) -> bool:
         return self.reading is not None and self.error is None
+
+    @property
+    def writable(self) -> bool:
+        return self.reading is not None and self.error is None and self.reading.writable
+
+    @property
+    def member_state(self) -> MemberState | None:
+        return (
+            "rejecting" if self.error and self.error.rejects_queries else self.reading.galera if self.reading else None
+        )
 
     def after(self, reading: HeartbeatReading, now: float) -> "Sighting":
         before = self.reading.beats if self.reading else None
@@ -27,7 +45,12 @@ class Sighting:
         advanced_at |= {
             row: now for row, beat in reading.beats.items() if before is not None and before.get(row) != beat
         }
-        return Sighting(reading, None, advanced_at)
+        waiting = reading.commits_wait_under and before == reading.beats
+        steps = [
+            (beat - before[row]).total_seconds() for row, beat in reading.beats.items() if before and row in before
+        ]
+        gaps = (*self.gaps, *filter(None, steps))[-GAPS_KEPT:]
+        return Sighting(reading, None, advanced_at, now, (self.waiting_since or now) if waiting else None, gaps)
 
 
 def heartbeat_age(route: Route, primary: str | None, sightings: Mapping[str, Sighting], now: float) -> float | None:
@@ -39,9 +62,14 @@ def heartbeat_age(route: Route, primary: str | None, sightings: Mapping[str, Sig
     return None if at is None else now - at
 
 
+def unreachable(route: Route, sightings: Mapping[str, Sighting], now: float) -> frozenset[str]:
+    silent = {name: one for name, one in sightings.items() if one.error and not one.error.answered}
+    return frozenset(name for name, one in silent.items() if now - one.read_at > route.failure_timeout)
+
+
 def is_stale(route: Route, age: float | None) -> bool:
     """`max_lag` spans at least two beats, so this is two beats missed."""
-    return age is None or age > route.limits.max_lag
+    return age is None or age > route.tightest_lag
 
 
 def measure(

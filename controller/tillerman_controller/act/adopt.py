@@ -1,8 +1,8 @@
 """Takes a server that someone has promoted by hand as the primary, after the errant check."""
 
-from tillerman_controller.act import steps
+from tillerman_controller.act import hooks, steps
 from tillerman_controller.cluster import Cluster
-from tillerman_controller.decide import errant, promotion
+from tillerman_controller.decide import adoption, errant
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY
 
@@ -11,6 +11,7 @@ async def run(cluster: Cluster) -> None:
     operation = steps.running(cluster)
     name = operation.target
     assert name is not None
+    await hooks.before_promotion(cluster)
     # The old primary, if it lives, must find nobody to acknowledge its commits.
     await steps.revoke(cluster, cluster.situation())
 
@@ -19,8 +20,12 @@ async def run(cluster: Cluster) -> None:
     status = await steps.ask(cluster, name, cluster.databases[name].stop_receiver())
     if status.read_only:
         raise Refused("target_not_eligible", f"{name} is read-only again")
-    promotion.check_nothing_known_is_lost(s, operation.request, status)
-    verdict = promotion.check_adopted(s, name, status)
+    adoption.check_nothing_known_is_lost(s, operation.request, status)
+    if status.flavor == "mariadb" and not operation.request.accept_data_loss:
+        known, table = adoption.history_before(s, name), cluster.settings.heartbeat_table
+        if gtid := await cluster.databases[name].first_overtaken_write(status, known, table):
+            raise adoption.skipped_write_refusal(name, gtid)
+    verdict = adoption.check_adopted(s, name, status)
     # What its followers got from it is history now.
     s = errant.with_verdicts(
         s,

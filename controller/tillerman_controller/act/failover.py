@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tillerman_controller.act import steps
+from tillerman_controller.act import hooks, steps
 from tillerman_controller.cluster import Cluster
 from tillerman_controller.decide import candidates, errant, promotion, routing
 from tillerman_controller.decide.actions import Fence
@@ -13,21 +13,22 @@ from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_service.commands import CommandError
+from tillerman_service.tasks import now
+
+_FRESH_FOR = 0.02
 
 
 async def run(cluster: Cluster) -> None:
     operation = steps.running(cluster)
-    await steps.begin(cluster, "bar_writes", s=routing.publish(cluster.situation(), writer=None))
-    if cluster.situation().primary and operation.old_primary:
-        if not evidence_of_death(cluster.situation()):
-            await steps.begin(cluster, "fence_stalled", operation.old_primary)
-        cluster.repairs.start([Fence(operation.old_primary)], row=None)
-    s = cluster.situation()
-    if s.settings.fence and operation.old_primary and not (s.lossless and promotion.doubt_about_data(s) is None):
-        await _run_fence_command(cluster, s.settings.fence, operation.old_primary)
+    s = steps.noted(cluster, routing.publish(cluster.situation(), writer=None), "bar_writes")
+    if operation.old_primary and (s.primary or _needs_fence_command(s)):
+        steps.stop_if_cancelled(cluster, operation)
+        await cluster.save(s.state)
+        await _fence(cluster, operation.old_primary)
+        s = cluster.situation()
 
     # With enough ackers stopped, the old primary can acknowledge nothing new.
-    stopped = await steps.revoke(cluster, cluster.situation().storing(revoked=True))
+    stopped = await steps.revoke(cluster, s.storing(revoked=True))
     s = _among(cluster.situation(), stopped)
     s = errant.with_verdicts(
         s, {name: errant.check_without_primary(s, name, one).errant for name, one in stopped.items()}
@@ -35,14 +36,55 @@ async def run(cluster: Cluster) -> None:
     plan = promotion.choose_successor(s, operation.request)
     chosen = steps.running(cluster).but(target=plan.candidate, reasons=[operation.reasons[0], *plan.reasons])
 
-    await steps.begin(cluster, "apply", plan.candidate, s.storing(operation=chosen))
-    status = await steps.apply(cluster, plan.candidate, candidates.received(s, plan.candidate))
-    if plan.donor:
-        await steps.begin(cluster, "catch_up", f"{plan.candidate} from {plan.donor}")
-        status = await _catch_up(cluster, plan.candidate, plan.donor, candidates.received(s, plan.donor))
+    s, status = s.storing(operation=chosen), stopped.get(plan.candidate)
+    # An acker that was not seen to stop may go on acknowledging for the old primary.
+    was_fenced = any(step.name == "fence" for step in chosen.steps)
+    if s.settings.fence and operation.old_primary and not was_fenced and _needs_fence_command(s):
+        await cluster.save(s.state)
+        await _run_fence_command(cluster, s.settings.fence, operation.old_primary)
+        s, status = replace(s, state=cluster.state), None
+    if s.settings.before_promotion:
+        await cluster.save(s.state)
+        await hooks.before_promotion(cluster)
+        steps.stop_if_primary_is_back(cluster)
+        # However short it was, it may have written to the candidate.
+        s, status = replace(s, state=cluster.state), None
 
-    s = _among(cluster.situation(), stopped | {plan.candidate: status})
-    await steps.commit(cluster, s, status, errant.check_without_primary(s, plan.candidate, status))
+    s = steps.noted(cluster, s, "apply", plan.candidate)
+    if status is None or plan.donor or not _has_just_shown_all_applied(cluster, s, plan.candidate, status):
+        steps.stop_if_cancelled(cluster, operation)
+        await cluster.save(s.state)
+        status = await steps.apply(cluster, plan.candidate, candidates.received(s, plan.candidate))
+        if plan.donor:
+            await steps.begin(cluster, "catch_up", f"{plan.candidate} from {plan.donor}")
+            status = await _catch_up(cluster, plan.candidate, plan.donor, candidates.received(s, plan.donor))
+        s = _among(cluster.situation(), stopped | {plan.candidate: status})
+    try:
+        await steps.commit(cluster, s, status, errant.check_without_primary(s, plan.candidate, status))
+    except Refused:
+        # The verdicts and the choice may not be stored yet, and they explain the refusal.
+        await cluster.save(s.state)
+        raise
+
+
+def _has_just_shown_all_applied(cluster: Cluster, s: Situation, name: str, status: ServerStatus) -> bool:
+    """The errant check must not rest on an old answer."""
+    track = cluster.observer.tracks[name]
+    is_fresh = track.last is not None and track.status is status and now() - track.last.answered_at < _FRESH_FOR
+    return is_fresh and status.has_applied(candidates.received(s, name))
+
+
+def _needs_fence_command(s: Situation) -> bool:
+    return bool(s.settings.fence) and not (s.lossless and promotion.doubt_about_data(s) is None)
+
+
+async def _fence(cluster: Cluster, old: str) -> None:
+    if cluster.situation().primary:
+        if not evidence_of_death(cluster.situation()):
+            await steps.begin(cluster, "fence_stalled", old, cluster.situation().storing(fence_begun=True))
+        cluster.repairs.start([Fence(old)], row=None)
+    if cluster.settings.fence and _needs_fence_command(cluster.situation()):
+        await _run_fence_command(cluster, cluster.settings.fence, old)
 
 
 async def _run_fence_command(cluster: Cluster, command: list[str], server: str) -> None:

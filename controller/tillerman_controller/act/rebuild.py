@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tillerman_controller.act.steps import stop_if_cancelled
 from tillerman_controller.cluster import Cluster
-from tillerman_controller.decide import announce, controls, errant, healing
+from tillerman_controller.decide import announce, controls, errant, eviction, healing
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState, Operation
 from tillerman_core.database import Upstream
@@ -26,6 +26,7 @@ class Rebuild:
         self._database = cluster.databases[name]
         self._deadline = now() + cluster.settings.rebuild_timeout
         self._progress = ""
+        self._saved = EMPTY
 
     @property
     def _operation(self) -> Operation:
@@ -56,8 +57,9 @@ class Rebuild:
         cluster, name = self._cluster, self._name
         await cluster.look_afresh()
         s = errant.review(cluster.situation())
-        if not s.errant(name) or name in s.state.half_rebuilt:
+        if s.errant(name) <= self._saved or name in s.state.half_rebuilt:
             return
+        self._saved = s.errant(name)
         found = healing.finding(s, name)
         try:
             if not (found and found.saved_to and not found.incomplete):
@@ -75,16 +77,22 @@ class Rebuild:
         def may_begin(s: Situation) -> bool:
             status = s.status(self._name)
             # One that is writable may have been promoted by hand.
-            return bool(status and status.read_only and s.primary_can_be_copied)
+            return bool(status and status.read_only and s.primary_can_be_copied and not s.state.pause)
 
-        await self._until(may_begin, "waiting for a writable primary, and this server read-only")
+        while True:
+            await self._until(may_begin, "waiting for a writable primary, this server read-only, and no pause")
+            # It may have been written to during the wait.
+            await self._save()
+            if may_begin(self._cluster.situation()):
+                break
         s = self._cluster.situation()
         if (status := s.status(self._name)) and s.primary:
             healing.check_can_copy(s, self._name, status, s.primary)
         # The copy ends in a state that only a whole run puts right.
         await self._change(
             lambda state: state.but(
-                half_rebuilt=sorted({*state.half_rebuilt, self._name}), locks=_inherit_locks(state, self._name)
+                half_rebuilt=sorted({*state.half_rebuilt, self._name}),
+                locks=eviction.inherited(state.locks, state.primary, [self._name]),
             )
         )
         await first_of(self._copy_data(), self._show_progress())
@@ -96,7 +104,9 @@ class Rebuild:
             await cluster.run_command(settings.rebuild_command, self._name, seconds, self._hear)
             return
         address = settings.servers[cluster.state.primary or ""].replication_address
-        donor = Upstream(address.host, address.port, settings.user, settings.password.get_secret_value(), 0)
+        donor = Upstream(
+            address.host, address.port, settings.user, settings.password.get_secret_value(), 0, settings.replication_ca
+        )
         before = cluster.situation().snapshot.servers[self._name].last
         await self._database.clone_from(donor, seconds)
         boot = before.status.boot if before else None
@@ -143,7 +153,7 @@ class Rebuild:
             stop_if_cancelled(self._cluster, self._operation)
             if now() > self._deadline:
                 raise Refused("rebuild_timeout", f"rebuild_timeout ran out while {waiting}")
-            await self._note(waiting)
+            await self._note("waiting for `tillerman resume`" if self._cluster.state.pause else waiting)
             await asyncio.sleep(self._cluster.settings.poll_interval)
 
     async def _begin(self, step: str) -> None:
@@ -180,7 +190,7 @@ class Rebuild:
                     rebuild_failed_at=failures
                 )
             state = s.state.but(rebuilds={other: one for other, one in s.state.rebuilds.items() if other != name})
-            await cluster.save(state.but(locks=_inherit_locks(state, name)), [announce.outcome(ended, state)], ended)
+            await cluster.save(state, [announce.outcome(ended, state)], ended)
 
 
 async def end_those_that_cannot_go_on(cluster: Cluster) -> None:
@@ -193,8 +203,3 @@ async def end_those_that_cannot_go_on(cluster: Cluster) -> None:
                 rebuilds={other: one for other, one in cluster.state.rebuilds.items() if other != name}
             )
             await cluster.save(state, [announce.outcome(ended, state)], ended)
-
-
-def _inherit_locks(state: ClusterState, name: str) -> dict[str, dict[str, str]]:
-    """The copy has the primary's accounts, locked or not."""
-    return state.locks | {name: state.locks.get(name, {}) | state.locks.get(state.primary or "", {})}

@@ -1,7 +1,7 @@
 """Runs repairs in the background, one at a time on each server."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import assert_never
 
 import structlog
@@ -11,6 +11,7 @@ from tillerman_controller.decide.actions import AnyChange, CommitRow
 from tillerman_controller.decide.snapshot import Barrier
 from tillerman_controller.observe.servers import Observer
 from tillerman_core.database import Database
+from tillerman_core.gtid import EMPTY
 from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_service.tasks import Lanes, now
@@ -57,15 +58,20 @@ class Repairs:
         stale = {name for name, at in self._changed_at.items() if (tracks[name].asked_at or 0.0) < at}
         return frozenset(stale | self._lanes.busy() - {_ROW_LANE})
 
-    def claim_all(self) -> None:
+    def claim_all(self, but_for: Collection[str] = ()) -> None:
         """No server counts as settled until every earlier change to it is known to be over."""
         for name in self._databases:
-            self._lanes.start(name, self._claim(name))
+            if name not in but_for:
+                self._lanes.start(name, self._claim(name))
 
     def forget(self, name: str) -> None:
         self._lanes.cancel(name)
         for known in (self._changed_at, self._last_change, self._change_errors):
             known.pop(name, None)
+
+    def forget_lifted_locks(self, stored: Mapping[str, Mapping[str, str]]) -> None:
+        """That an earlier lock was lifted must not pass for the end of the next."""
+        self.locked = {key: is_so for key, is_so in self.locked.items() if key[2] in stored.get(key[1], {})}
 
     def start(self, changes: list[AnyChange], row: CommitRow | None) -> None:
         for name in self._change_errors.keys() - {change.server for change in changes} - self.changing():
@@ -74,7 +80,11 @@ class Repairs:
             if change.server in self._databases:
                 self._lanes.start(change.server, self._make(change))
         self._row_errors = {name: error for name, error in self._row_errors.items() if row and name == row.server}
-        if row:
+        # The decision may be older than the commit.
+        is_written = (
+            row and row.is_journal and self.barrier and self.barrier.is_journal and self.barrier.epoch == row.epoch
+        )
+        if row and not is_written:
             self._lanes.start(_ROW_LANE, self._commit(row))
 
     async def stop(self) -> None:
@@ -87,7 +97,7 @@ class Repairs:
                     await self._databases[name].claim()
                     break
             except ServerError as error:
-                if error.kind == "error":
+                if error.kind == "error" and not error.rejects_queries:
                     self._change_errors[name] = str(error)
             await asyncio.sleep(self._settings.poll_interval)
         self._changed_at[name] = now()
@@ -111,13 +121,16 @@ class Repairs:
                 self._change_errors[name] = str(error)
             await self._claim(name)
         self._last_change[name] = (change, now())
+        self._observer.look_again(name)
         self._observer.hurry(self._settings.poll_interval)
 
     async def _send(self, change: AnyChange, database: Database) -> None:
         match change:
             case actions.Attach():
                 upstream = self._settings.upstream(change.server, change.source)
-                history = self._last_status(change.source).executed
+                # The middle of a chain may never have answered.
+                last = self._observer.tracks[change.source].last
+                history = last.status.executed if last else EMPTY
                 await database.attach(
                     upstream, acknowledge=change.acknowledge, start_applier=change.start_applier, history=history
                 )
@@ -130,7 +143,7 @@ class Repairs:
             case actions.Degrade():
                 await database.stop_waiting_for_acks()
             case actions.MakeWritable():
-                await database.make_writable()
+                await database.make_writable(change.boot)
             case actions.MakeReadOnly():
                 await database.make_read_only()
             case actions.Fence():
@@ -177,7 +190,7 @@ class Repairs:
             else:
                 position = await database.write_barrier()
         except ServerError as error:
-            if error.answered and error.number != _LOCK_WAIT_TIMEOUT:
+            if error.answered and error.number != _LOCK_WAIT_TIMEOUT and not error.rejects_queries:
                 fix = "; grant the account all privileges on tillerman.*" if error.kind == "denied" else ""
                 self._row_errors = {row.server: f"{error}{fix}"}
             await asyncio.sleep(self._settings.poll_interval)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Iterable
 
 from tillerman_controller.cluster import Cluster
 from tillerman_controller.decide import announce, promotion
-from tillerman_controller.decide.death import evidence_of_death
+from tillerman_controller.decide.death import evidence_of_death, last_seen_at_work, source_may_be_silent
 from tillerman_controller.decide.errant import ErrantVerdict
 from tillerman_controller.decide.promotion import Plan
 from tillerman_controller.decide.situation import Situation
@@ -17,18 +17,22 @@ from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_service.tasks import now
 
 _WAIT_SLICE = 0.5
+_MOST_HOOKS_DUE = 16
 
 
-def new_operation(cluster: Cluster, kind: OperationKind, request: Request, plan: Plan) -> Operation:
+def new_operation(
+    cluster: Cluster, kind: OperationKind, request: Request, plan: Plan, operation_id: str | None = None
+) -> Operation:
     at = cluster.wall_clock()
     operation = Operation(
-        id=uuid.uuid4().hex[:16],
+        id=operation_id or uuid.uuid4().hex[:16],
         cluster=cluster.name,
         kind=kind,
         request=request,
         old_primary=cluster.state.primary,
         target=plan.candidate,
         reasons=plan.reasons,
+        outage_began_at=last_seen_at_work(cluster.situation()) if kind == "failover" else None,
         started_at=at,
     )
     return operation.in_step("check", at)
@@ -56,23 +60,29 @@ def stop_if_cancelled(cluster: Cluster, operation: Operation) -> None:
 async def begin(cluster: Cluster, name: str, detail: str = "", s: Situation | None = None) -> None:
     """Record a step before it starts, together with any change of state that it rests on."""
     stop_if_cancelled(cluster, running(cluster))
-    state = s.state if s else cluster.state
-    assert state.operation is not None
-    await cluster.save(state.but(operation=state.operation.in_step(name, cluster.wall_clock(), detail)))
+    await cluster.save(noted(cluster, s or cluster.situation(), name, detail).state)
+
+
+def noted(cluster: Cluster, s: Situation, name: str, detail: str = "") -> Situation:
+    """A step that sends nothing to a server can be stored together with the next."""
+    assert s.state.operation is not None
+    return s.storing(operation=s.state.operation.in_step(name, cluster.wall_clock(), detail))
 
 
 async def ask(cluster: Cluster, server: str, call: Awaitable[ServerStatus]) -> ServerStatus:
     """Make a call whose answer is also the newest knowledge of the server."""
+    cluster.settled_by_operation.discard(server)
     try:
         status = await call
     except ServerError as error:
         cluster.observer.report(server, now(), error)
         raise ServerError(error.kind, f"{server}: {error}", error.number) from None
     cluster.observer.report(server, now(), status)
+    cluster.settled_by_operation.add(server)
     return status
 
 
-async def revoke(cluster: Cluster, s: Situation) -> dict[str, ServerStatus]:
+async def revoke(cluster: Cluster, s: Situation, but_for: str | None = None) -> dict[str, ServerStatus]:
     """Stop every reachable receiver, and no applier. Returns those that are known to have stopped."""
     replicas = {
         name: status.source
@@ -81,17 +91,18 @@ async def revoke(cluster: Cluster, s: Situation) -> dict[str, ServerStatus]:
     }
     ours = {name: source.applier_running for name, source in replicas.items() if source.receiver != "stopped"}
     await begin(cluster, "revoke", ", ".join(replicas), s.storing(interrupted=ours | s.state.interrupted))
-    return await _stop_receivers(cluster, replicas)
+    return await stop_receivers(cluster, [name for name in replicas if name != but_for])
 
 
-async def _stop_receivers(cluster: Cluster, names: Iterable[str]) -> dict[str, ServerStatus]:
-    stopped = {}
+async def stop_receivers(cluster: Cluster, names: Iterable[str]) -> dict[str, ServerStatus]:
+    stopped, s = {}, cluster.situation()
 
     async def stop(name: str) -> None:
         try:
             # A receiver that is trying to reach a silent host takes 2 s to stop.
             async with asyncio.timeout(cluster.settings.failure_timeout + 2):
-                stopped[name] = await ask(cluster, name, cluster.databases[name].stop_receiver())
+                call = cluster.databases[name].stop_receiver(may_be_silent=source_may_be_silent(s, name))
+                stopped[name] = await ask(cluster, name, call)
         except (ServerError, TimeoutError):
             return
 
@@ -119,30 +130,41 @@ async def apply(cluster: Cluster, server: str, gtids: GtidSet, deadline: float |
         progress = f"{server} has {left} transaction(s) to apply ({source.applier_state})"
         if deadline is not None and now() > deadline:
             raise Refused("target_lagging", progress)
-        if deadline is None and _primary_is_back(cluster):
-            raise Refused("primary_alive", f"{cluster.state.primary} is back, and resumes")
+        if deadline is None:
+            stop_if_primary_is_back(cluster)
         events = []
         if deadline is None and page_at is not None and now() > page_at:
             events, page_at = [announce.slow_failover(running(cluster), progress)], None
         await cluster.save(cluster.state.but(operation=running(cluster).with_detail(progress)), events)
 
 
-def _primary_is_back(cluster: Cluster) -> bool:
+def stop_if_primary_is_back(cluster: Cluster) -> None:
     s = cluster.situation()
     was_there_all_along = any(step.name == "fence_stalled" for step in running(cluster).steps)
-    return s.primary is not None and not was_there_all_along and not evidence_of_death(s)
+    if s.primary is not None and not was_there_all_along and not evidence_of_death(s):
+        raise Refused("primary_alive", f"{cluster.state.primary} is back, and resumes")
 
 
 async def commit(cluster: Cluster, s: Situation, status: ServerStatus, verdict: ErrantVerdict) -> None:
     """Store the new primary. Ordinary repair opens it."""
-    operation = running(cluster)
+    request = running(cluster).request
+    promoted = promotion.promote(s, request, status, verdict)
+    proved = s.lossless and not request.accept_data_loss and promotion.doubt_about_data(s) is None
+    if running(cluster).kind == "failover":
+        promoted = promoted.storing(last_failover_at=cluster.wall_clock())
+    await store_commit(cluster, promoted, f"{verdict.server} at {status.executed.abridged()}", proved)
+
+
+async def store_commit(cluster: Cluster, promoted: Situation, detail: str, lossless: bool) -> None:
+    operation, at = promoted.state.operation, cluster.wall_clock()
+    assert operation is not None
     stop_if_cancelled(cluster, operation)
-    promoted = promotion.promote(s, operation.request, status, verdict)
-    at = cluster.wall_clock()
-    operation = operation.in_step("commit", at, f"{verdict.server} at {status.executed}").in_step("open", at)
+    operation = operation.in_step("commit", at, detail).in_step("open", at)
     state = promoted.state.but(operation=operation.but(committed=True))
     if operation.kind == "failover":
-        state = state.but(last_failover_at=at)
+        state = state.but(operation=operation.but(committed=True, lossless=lossless))
+    if cluster.settings.after_promotion:
+        state = state.but(hooks_due=[*state.hooks_due, operation][-_MOST_HOOKS_DUE:])
     await cluster.save(state, announce.changes(cluster.state, promoted))
 
 

@@ -1,11 +1,15 @@
 """A switchover, up to its commit point. It never turns into a failover."""
 
-from tillerman_controller.act import steps
+from tillerman_controller.act import hooks, steps
 from tillerman_controller.cluster import Cluster
-from tillerman_controller.decide import errant, routing
+from tillerman_controller.decide import candidates, errant, feeds, hosts, routing
 from tillerman_controller.decide.errant import ErrantVerdict
 from tillerman_core.errors import Refused
+from tillerman_core.observation import ServerStatus
+from tillerman_core.route import MAX_NAMED_CLIENTS
 from tillerman_service.tasks import first_of, now
+
+_CUT_PATIENCE = 0.5
 
 
 async def run(cluster: Cluster) -> None:
@@ -13,8 +17,10 @@ async def run(cluster: Cluster) -> None:
     old, new = operation.old_primary, operation.target
     assert old is not None and new is not None
 
-    await steps.begin(cluster, "hold", s=routing.publish(cluster.situation(), writer=old, hold=True))
-    await _let_transactions_end(cluster)
+    await hooks.before_promotion(cluster)
+    # A source reads its newest binlog from the start for each new replica, and the first commit waits for that.
+    await cluster.databases[new].rotate_binlog()
+    await hold_writes(cluster, old)
 
     await steps.begin(cluster, "read_only", old)
     closed = await steps.ask(cluster, old, cluster.databases[old].make_read_only())
@@ -22,39 +28,60 @@ async def run(cluster: Cluster) -> None:
     await steps.begin(cluster, "apply", new)
     await steps.apply(cluster, new, closed.executed, deadline=now() + cluster.settings.drain_timeout)
 
-    stopped = await steps.revoke(cluster, cluster.situation())
+    fed = feeds.of_primary(cluster.situation())
+    stopped = await (_revoke_while_fed(cluster, new) if fed else steps.revoke(cluster, cluster.situation()))
     if new not in stopped:
         raise Refused("target_not_eligible", f"the receiver of {new} could not be stopped")
     # The candidate was read first and the primary second, so the difference either way is exact.
     status = stopped[new]
     primary = await steps.ask(cluster, old, cluster.databases[old].make_read_only())
-    if primary.boot != closed.boot or not status.has_applied(primary.executed):
+    if primary.boot != closed.boot or not status.has_applied(primary.executed.without_origins(feeds.origins(fed))):
         raise Refused("primary_still_written", f"{old} restarted or took a write after it was made read-only")
     verdict = ErrantVerdict(new, status.executed, errant.against_live_primary(status.executed, primary))
     await steps.commit(cluster, cluster.situation(), status, verdict)
 
 
-async def _let_transactions_end(cluster: Cluster) -> None:
-    """An agent that does not confirm the hold cannot make it unsafe: read-only comes next."""
+async def _revoke_while_fed(cluster: Cluster, new: str) -> dict[str, ServerStatus]:
+    """A feed writes through read_only. So the candidate stops last, once it has all that the others received."""
+    deadline = now() + cluster.settings.drain_timeout
+    stopped = await steps.revoke(cluster, cluster.situation(), but_for=new)
+    s = cluster.situation()
+    for name in stopped:
+        await steps.apply(cluster, new, candidates.received(s, name), deadline)
+    if last := (await steps.stop_receivers(cluster, [new])).get(new):
+        stopped[new] = await steps.apply(cluster, new, s.clean_received(new, last), deadline)
+    return stopped
+
+
+async def hold_writes(cluster: Cluster, old: str) -> None:
+    """Returns when the open transactions have ended."""
+    await steps.begin(cluster, "hold", s=routing.publish(cluster.situation(), writer=old, hold=True))
+    seconds = cluster.settings.drain_timeout
+    if not (clients := "; ".join(await _let_transactions_end(cluster, old, seconds))):
+        return
+    if not steps.running(cluster).request.cut_clients:
+        message = f"after {seconds:g} s, clients still use {old}: {clients}. End them, or add --cut-clients"
+        raise Refused("drain_timeout", message)
+    await steps.begin(cluster, "cut", clients, routing.publish(cluster.situation(), writer=old, hold=True, cut=True))
+    # One that the proxy cannot find gets an error at its next statement.
+    await _let_transactions_end(cluster, old, min(seconds, _CUT_PATIENCE))
+
+
+async def _let_transactions_end(cluster: Cluster, old: str, seconds: float) -> list[str]:
+    """Who is left. A host that does not confirm the hold cannot make it unsafe: read-only comes next."""
     started = now()
     while True:
         steps.stop_if_cancelled(cluster, steps.running(cluster))
-        s = cluster.situation()
-        assert s.state.route is not None
-        reports = {
-            name: sighting.report.clusters[s.name]
-            for name, sighting in s.live_agents().items()
-            if sighting.report.proxy_healthy
-        }
-        confirmed = {name: one for name, one in reports.items() if (one.epoch, one.revision) == s.state.route.version}
-        busy = [f"{one.writer_busy} on {name}" for name, one in confirmed.items() if one.writer_busy]
-        waited = now() - started
-        patience = min(s.settings.failure_timeout, s.settings.drain_timeout)
-        if not busy and (len(confirmed) == len(reports) or waited >= patience):
-            return
-        if waited >= s.settings.drain_timeout:
-            raise Refused(
-                "drain_timeout",
-                f"after {s.settings.drain_timeout:g} s, connections still use {s.state.primary}: {', '.join(busy)}",
-            )
-        await first_of(cluster.agents.next_report(), timeout=s.settings.poll_interval)
+        hold, waited = hosts.hold_of(cluster.situation()), now() - started
+        settled = not hold.clients and (hold.confirmed or waited >= cluster.settings.failure_timeout)
+        if settled and not hold.hides_transactions:
+            return []
+        clients = hold.clients
+        if settled:
+            clients = (await cluster.databases[old].open_transactions())[:MAX_NAMED_CLIENTS]
+            # A transaction that was in a statement just then shows at its proxy.
+            if not (clients or hosts.hold_of(cluster.situation()).clients):
+                return []
+        if waited >= seconds:
+            return clients
+        await first_of(cluster.agents.next_report(), timeout=cluster.settings.poll_interval)

@@ -1,31 +1,63 @@
-"""The application: the REST routes, and the agents' link."""
+"""The application: the REST routes, the pages, and the agents' link."""
 
-from typing import Annotated
+from importlib.metadata import version
+from typing import Annotated, Any
 
 from fastapi import FastAPI, Path, WebSocket
 
-from tillerman_controller.api import problems, routes
-from tillerman_controller.api.agent_link import AgentLinks
-from tillerman_controller.api.context import Context
-from tillerman_controller.api.problems import Problem
-from tillerman_controller.api.tokens import holder_of
+from tillerman_controller.api import (
+    alert_routes,
+    control_routes,
+    history_routes,
+    host_routes,
+    operation_routes,
+    problems,
+    routes,
+)
+from tillerman_controller.api.context import Context, pass_on
+from tillerman_controller.api.peers import Elsewhere
+from tillerman_controller.api.problems import Problem, ProblemDocument
+from tillerman_controller.web import pages
+
+_DESCRIPTION = (
+    "Send one of the controller's `api.tokens` as a bearer token: a `viewer` reads, and an `operator` also acts. "
+    "Every error is an RFC 9457 problem document with a stable `code`."
+)
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["schemas"]["Problem"] = ProblemDocument.model_json_schema()
+        return document
 
 
 def create_app(context: Context) -> FastAPI:
-    app = FastAPI(title="tillerman", docs_url=None, redoc_url=None, openapi_url=None)
+    app = _App(
+        title="tillerman",
+        version=version("tillerman"),
+        description=_DESCRIPTION,
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
     app.state.context = context
     problems.install(app)
-    app.include_router(routes.reading)
-    app.include_router(routes.acting)
-    links = AgentLinks(context.clusters)
+    app.add_exception_handler(Elsewhere, pass_on)
+    for module in (routes, history_routes, operation_routes, control_routes, host_routes):
+        app.include_router(module.router)
+    app.include_router(alert_routes.reading)
+    app.include_router(alert_routes.changing)
+    pages.install(app)
 
     @app.websocket("/v1/agents/{name}/link")
     async def agent_link(socket: WebSocket, name: Annotated[str, Path(pattern=r"^[\w.-]{1,63}$")]) -> None:
         try:
-            holder_of(context.tokens, socket.headers.get("authorization"), "agent")
+            token = context.gate.holder_of(socket, "agent")
         except Problem:
-            await socket.close()
-            return
-        await links.serve(name, socket)
+            token = None
+        # An agent's token reports for that agent alone.
+        await (context.links.serve(token, socket) if token and token.name == name else socket.close())
 
     return app

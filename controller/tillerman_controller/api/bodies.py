@@ -1,11 +1,12 @@
 """The bodies of the REST API's requests."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from tillerman_core.gtid import GtidSet
-from tillerman_core.settings.controller import Priority
+from tillerman_core.route import DEFAULT_GROUP
+from tillerman_core.settings.controller import LimitSettings, Priority
 from tillerman_core.settings.values import Duration, Host, Name, Port
 
 
@@ -15,20 +16,27 @@ def _printable(text: str) -> str:
     return text
 
 
-GtidText = Annotated[str, AfterValidator(lambda text: str(GtidSet.parse(text)))]
-Line = Annotated[str, Field(max_length=200), AfterValidator(_printable)]
+GtidText = Annotated[str, Field(examples=["0-3-1"]), AfterValidator(lambda text: str(GtidSet.parse(text)))]
+Line = Annotated[str, Field(max_length=200, description="One line of printable text"), AfterValidator(_printable)]
 
 
 class Body(BaseModel):
     # A misspelt `dry_run` must not start a real switchover.
     model_config = ConfigDict(extra="forbid", strict=True)
 
+    dry_run: bool = Field(False, description="Run the checks and answer with the plan, but change nothing")
+
 
 class PromotionBody(Body):
-    to: Annotated[str, Field(max_length=63)] | None = None
-    dry_run: bool = False
-    accept_errant: GtidText | None = None
-    accept_data_loss: bool = False
+    to: Annotated[str, Field(max_length=63)] | None = Field(None, description="By default the best replica")
+    accept_errant: GtidText | None = Field(None, description="Promote `to` in spite of exactly this errant set")
+    accept_data_loss: bool = Field(False, description="Go on although acknowledged writes may be lost")
+    strand_feeds: bool = Field(False, description="Go on although an outside channel stays on the old primary")
+    reason: Line = ""
+
+
+class SwitchoverBody(PromotionBody):
+    cut_clients: bool = Field(False, description="Disconnect the clients that outlast drain_timeout")
 
 
 class AdoptionBody(PromotionBody):
@@ -37,7 +45,6 @@ class AdoptionBody(PromotionBody):
 
 class ErrantRepairBody(Body):
     gtids: GtidText | None = None
-    dry_run: bool = False
 
 
 class ErrantAckBody(Body):
@@ -45,13 +52,16 @@ class ErrantAckBody(Body):
 
 
 class RebuildBody(Body):
-    dry_run: bool = False
     accept_data_loss: bool = False
 
 
 class PauseBody(Body):
     duration: Annotated[Duration, Field(gt=0)]
     reason: Line = ""
+
+
+class SilenceBody(PauseBody):
+    pages: bool = Field(False, description="Hold pages back too")
 
 
 class MaintenanceBody(PauseBody):
@@ -65,7 +75,33 @@ class NewServerBody(Body):
     port: Port = 3306
     replication_host: Host | None = None
     replication_user: Line | None = None
+    site: Name | None = None
     priority: Priority = 100
     spare: bool = False
     rebuild: bool = False
-    dry_run: bool = False
+
+
+class LimitsBody(Body, LimitSettings):
+    group: Name = DEFAULT_GROUP
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.limits() == LimitSettings():
+            raise ValueError(f"needs one of {', '.join(LimitSettings.model_fields)}")
+        return self
+
+    def limits(self) -> LimitSettings:
+        return LimitSettings(**self.model_dump(exclude={"group", "dry_run"}))
+
+
+class MoveBody(Body):
+    to: Name | None = None
+    address: Host | None = None
+
+
+class DrainBody(Body):
+    reason: Line = ""
+
+
+class AlertTestBody(Body):
+    target: Annotated[str, Field(max_length=63)] | None = Field(None, description="By default every target")

@@ -1,180 +1,102 @@
-"""The REST routes."""
+"""The REST routes that read the present."""
 
-from collections.abc import Callable
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
+from pydantic import BaseModel, Field
 
 from tillerman_controller import requests
-from tillerman_controller.api import bodies, views
-from tillerman_controller.api.context import By, TheCluster, TheContext, TheServer, operator, reader
+from tillerman_controller.api import metrics, overview, problems, views
+from tillerman_controller.api.context import TheCluster, TheContext, TheName, TheServer, TheToken, operator, reader
 from tillerman_controller.api.problems import Problem
-from tillerman_controller.api.views import AdditionDocument, ClusterDocument, ClusterList, ErrantDocument, EventPage
-from tillerman_controller.cluster import Cluster
-from tillerman_controller.decide import controls
-from tillerman_controller.decide.situation import Situation
-from tillerman_controller.state import AddedServer, Operation, OperationKind, Request
+from tillerman_controller.api.views import ClusterDocument, ClusterList, ErrantDocument, ForecastDocument
+from tillerman_controller.trend import Reading
 from tillerman_core.gtid import GtidSet
+from tillerman_core.settings.controller import Role
+from tillerman_service import runbook
+from tillerman_service.metrics import CONTENT_TYPE
 
-reading = APIRouter(prefix="/v1", dependencies=[Depends(reader)])
-acting = APIRouter(prefix="/v1", dependencies=[Depends(operator)])
-
-_SERVER = "/clusters/{name}/servers/{server}"
-
-
-def _describe(cluster: Cluster) -> ClusterDocument:
-    return views.describe_cluster(cluster.situation(), cluster.problems)
+READING = problems.responses(401, 403, 404, 422, 429, 503)
+router = APIRouter(tags=["The present"], dependencies=[Depends(reader)], responses=READING)
 
 
-@reading.get("/clusters")
-async def list_clusters(context: TheContext) -> ClusterList:
-    return ClusterList(clusters=[_describe(cluster) for cluster in context.clusters.values()])
+class Caller(BaseModel):
+    name: str
+    role: Role
+    clusters: list[str] | None = Field(description="Null stands for all")
 
 
-@reading.get("/clusters/{name}")
-async def get_cluster(cluster: TheCluster) -> ClusterDocument:
-    return _describe(cluster)
+class TrendDocument(BaseModel):
+    readings: list[Reading]
 
 
-@reading.get("/operations/{operation_id}")
-async def get_operation(context: TheContext, operation_id: str) -> Operation:
-    operation = await context.store.operation(operation_id)
-    if operation is None:
-        raise Problem(404, "unknown_operation", f"there is no operation {operation_id!r}")
-    return operation
+class GtidDocument(BaseModel):
+    gtids: str
 
 
-@reading.get("/events")
-async def list_events(
-    context: TheContext,
-    cluster: str | None = None,
-    before: Annotated[int | None, Query(ge=1, lt=2**63)] = None,
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-) -> EventPage:
-    events = await context.store.events(cluster, before, limit + 1)
-    return EventPage(events=events[:limit], next=events[limit - 1].id if len(events) > limit else None)
+class RunbookDocument(BaseModel):
+    entries: dict[str, str]
 
 
-async def _operate(
-    cluster: Cluster, kind: OperationKind, request: Request, dry_run: bool, response: Response
-) -> Operation:
-    operation = await requests.operate(cluster, kind, request, dry_run)
-    response.headers["Location"] = f"/v1/operations/{operation.id}"
-    return operation
+@router.get("/v1/clusters")
+async def list_clusters(context: TheContext, token: TheToken, request: Request) -> ClusterList:
+    """Every cluster, the worst first."""
+    documents = await overview.documents(context, request, context.clusters_of(token))
+    return ClusterList(clusters=sorted(documents, key=lambda one: ("page", "warning", "ok").index(one.health)))
 
 
-async def _promote(
-    cluster: Cluster, kind: OperationKind, by: str, body: bodies.PromotionBody | None, response: Response
-) -> Operation:
-    body = body or bodies.PromotionBody()
-    return await _operate(cluster, kind, Request(by=by, **body.model_dump(exclude={"dry_run"})), body.dry_run, response)
+@router.get("/v1/clusters/{name}")
+async def get_cluster(context: TheContext, name: TheName, request: Request) -> ClusterDocument:
+    """Its servers and proxy hosts, what is wrong, and whether a failover could succeed now."""
+    for document in await overview.documents(context, request, [name]):
+        return document
+    raise Problem(503, "no_leader", context.why_no_leader(name))
 
 
-async def _control(cluster: Cluster, change: Callable[[Situation], controls.Outcome]) -> ClusterDocument:
-    await requests.control(cluster, change)
-    return _describe(cluster)
+@router.get("/v1/clusters/{name}/forecast")
+async def get_forecast(cluster: TheCluster) -> ForecastDocument:
+    """What would happen if the primary died now."""
+    return views.describe_forecast(cluster.situation())
 
 
-@acting.post("/clusters/{name}/switchover", status_code=202)
-async def switchover(
-    cluster: TheCluster, by: By, response: Response, body: bodies.PromotionBody | None = None
-) -> Operation:
-    return await _promote(cluster, "switchover", by, body, response)
+@router.get("/v1/clusters/{name}/trend")
+async def get_trend(context: TheContext, cluster: TheCluster) -> TrendDocument:
+    """Lag and readiness for each second of the last five minutes, or since the controller started."""
+    seat = context.leadership.seats.get(cluster.name)
+    return TrendDocument(readings=list(seat.trend.readings) if seat else [])
 
 
-@acting.post("/clusters/{name}/failover", status_code=202)
-async def failover(
-    cluster: TheCluster, by: By, response: Response, body: bodies.PromotionBody | None = None
-) -> Operation:
-    return await _promote(cluster, "failover", by, body, response)
-
-
-@acting.post("/clusters/{name}/adopt", status_code=202)
-async def adopt(cluster: TheCluster, by: By, response: Response, body: bodies.AdoptionBody) -> Operation:
-    return await _promote(cluster, "adopt", by, body, response)
-
-
-@acting.post("/operations/{operation_id}/cancel")
-async def cancel(context: TheContext, by: By, operation_id: str) -> Operation:
-    operation = await get_operation(context, operation_id)
-    if operation.cluster not in context.clusters:
-        raise Problem(404, "unknown_cluster", f"there is no cluster {operation.cluster!r} any more")
-    await requests.cancel(context.clusters[operation.cluster], operation_id, by)
-    return await get_operation(context, operation_id)
-
-
-@acting.post("/clusters/{name}/pause")
-async def pause(cluster: TheCluster, by: By, body: bodies.PauseBody) -> ClusterDocument:
-    return await _control(cluster, lambda s: controls.pause(s, by, body.reason, body.duration))
-
-
-@acting.post("/clusters/{name}/resume")
-async def resume(cluster: TheCluster, by: By) -> ClusterDocument:
-    return await _control(cluster, lambda s: controls.resume(s, by))
-
-
-@acting.post("/clusters/{name}/cooldown/clear")
-async def clear_cooldown(cluster: TheCluster, by: By) -> ClusterDocument:
-    return await _control(cluster, lambda s: controls.clear_cooldown(s, by))
-
-
-@acting.post("/clusters/{name}/errant/ack")
-async def acknowledge_errant(cluster: TheCluster, by: By, body: bodies.ErrantAckBody) -> ClusterDocument:
-    return await _control(cluster, lambda s: controls.silence_errant(s, by, GtidSet.parse(body.gtids)))
-
-
-# For operators only, though it changes nothing: statements hold the application's data.
-@acting.get(f"{_SERVER}/errant")
+@router.get(
+    "/v1/clusters/{name}/servers/{server}/errant", dependencies=[Depends(operator)], responses=problems.responses(409)
+)
 async def show_errant(cluster: TheCluster, server: TheServer) -> ErrantDocument:
+    """The first 1,000 errant transactions. For operators only, since statements hold the application's data."""
     extract, found = await requests.read_errant(cluster, server)
     return views.describe_errant(cluster.situation(), server, found.gtids, extract)
 
 
-@acting.post(f"{_SERVER}/errant/repair", status_code=202)
-async def repair_errant(
-    cluster: TheCluster, server: TheServer, by: By, response: Response, body: bodies.ErrantRepairBody | None = None
-) -> Operation:
-    body = body or bodies.ErrantRepairBody()
-    return await _operate(
-        cluster, "errant_repair", Request(by=by, to=server, accept_errant=body.gtids), body.dry_run, response
-    )
+@router.get("/v1/caller")
+async def get_caller(token: TheToken) -> Caller:
+    """Whose token this is."""
+    return Caller(name=token.name, role=token.role, clusters=token.clusters)
 
 
-@acting.post(f"{_SERVER}/rebuild", status_code=202)
-async def rebuild(
-    cluster: TheCluster, server: TheServer, by: By, response: Response, body: bodies.RebuildBody | None = None
-) -> Operation:
-    body = body or bodies.RebuildBody()
-    return await _operate(
-        cluster, "rebuild", Request(by=by, to=server, accept_data_loss=body.accept_data_loss), body.dry_run, response
-    )
+@router.get("/v1/gtid/subtract")
+async def subtract_gtids(
+    a: Annotated[str, Query(examples=["0-1-9,0-2-3"])], b: Annotated[str, Query(examples=["0-1-9"])]
+) -> GtidDocument:
+    """The transactions of `a` that `b` lacks."""
+    return GtidDocument(gtids=str(GtidSet.parse(a) - GtidSet.parse(b)))
 
 
-@acting.post(f"{_SERVER}/maintenance")
-async def begin_maintenance(
-    cluster: TheCluster, server: TheServer, by: By, body: bodies.MaintenanceBody
-) -> ClusterDocument:
-    request = Request(by=by, to=server, accept_data_loss=body.accept_data_loss)
-    return await _control(cluster, lambda s: controls.begin_maintenance(s, request, body.reason, body.duration))
+@router.get("/v1/runbook")
+async def get_runbook() -> RunbookDocument:
+    """Each entry as Markdown, by the name that alerts give it."""
+    return RunbookDocument(entries=runbook.entries())
 
 
-@acting.delete(f"{_SERVER}/maintenance")
-async def end_maintenance(cluster: TheCluster, server: TheServer, by: By) -> ClusterDocument:
-    return await _control(cluster, lambda s: controls.end_maintenance(s, by, server))
-
-
-@acting.post("/clusters/{name}/servers")
-async def add_server(cluster: TheCluster, by: By, body: bodies.NewServerBody) -> AdditionDocument:
-    entry = AddedServer(**body.model_dump(include=set(AddedServer.model_fields)), weight=0 if body.spare else 1)
-    reason, operation = await requests.add_server(
-        cluster, Request(by=by, to=body.name), entry, body.rebuild, body.dry_run
-    )
-    return AdditionDocument(rebuild_reason=reason, rebuild=operation)
-
-
-@acting.delete(_SERVER, status_code=202)
-async def remove_server(
-    cluster: TheCluster, server: TheServer, by: By, accept_data_loss: bool = False
-) -> ClusterDocument:
-    request = Request(by=by, to=server, accept_data_loss=accept_data_loss)
-    return await _control(cluster, lambda s: controls.remove_server(s, request))
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def get_metrics(context: TheContext, token: TheToken) -> Response:
+    """In Prometheus's text format, for the clusters that this controller leads."""
+    seats = [seat for name, seat in context.leadership.seats.items() if token.covers(name)]
+    return Response(metrics.scrape([seat.cluster for seat in seats], context.leadership), media_type=CONTENT_TYPE)

@@ -3,12 +3,28 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from tillerman_controller.decide import controls, death, healing, readiness
+from tillerman_controller.decide import (
+    consumers,
+    controls,
+    death,
+    feeds,
+    forecast,
+    foreign,
+    healing,
+    messages,
+    promotion,
+    readiness,
+)
+from tillerman_controller.decide.galera import view
 from tillerman_controller.decide.situation import Situation
-from tillerman_controller.state import Hold, Maintenance, Operation, StoredEvent
-from tillerman_core.route import Mode
+from tillerman_controller.state import Event, Hold, Maintenance, Operation, Silence
+from tillerman_core import advice
+from tillerman_core.route import DEFAULT_GROUP, Mode, ReaderGroup
+from tillerman_core.settings.controller import LimitSettings
+from tillerman_core.settings.values import SEVERITIES, Address, Severity
+from tillerman_core.topology import ForeignKind, Topology
 from tillerman_core.transactions import Effect, Extract
 
 
@@ -16,6 +32,12 @@ class Readiness(BaseModel):
     ready: bool
     reasons: list[str]
     candidate: str | None
+
+
+class ChannelDocument(BaseModel):
+    name: str
+    source: str
+    running: bool
 
 
 class ServerDocument(BaseModel):
@@ -31,41 +53,89 @@ class ServerDocument(BaseModel):
     version: str | None
     gtids: str | None
     error: str | None
+    applier_error: str | None
     stalled: bool
     evicted: bool
     spare: bool
-    # It was added at run time, and is not in the settings file.
-    added: bool
+    added: bool = Field(description="It was added at run time, and is not in the settings file")
     maintenance: Maintenance | None
     drained: bool
     needs_rebuild: str | None
     rebuild: Operation | None
+    site: str | None
+    member_state: str | None = Field(description="In Galera, or in Group Replication")
+    transfer_since: datetime | None = Field(description="Since when it has been receiving a state transfer")
+    outside_channels: list[ChannelDocument] = Field(description="They are never changed")
+    consumers: list[str] = Field(description="Who reads its binlog and is no member, as USER@HOST")
 
 
 class AgentDocument(BaseModel):
     name: str
+    site: str | None
     connected: bool
     proxy_healthy: bool
+    vip: str | None
     holds_vip: bool
     epoch: int
     writer: str | None
     readers: list[str]
+    reader_groups: dict[str, list[str]]
+    drained: bool
+    paused: bool
+    pinned: str | None
+
+
+class GroupDocument(ReaderGroup):
+    overridden: list[str] = Field(description="The keys whose values were set at run time")
+
+
+class ConditionDocument(BaseModel):
+    kind: str
+    severity: Severity
+    message: str
+    server: str | None
+    runbook: str
 
 
 class ClusterDocument(BaseModel):
     name: str
+    leader: str | None = Field(description="The URL of the controller that leads it")
+    health: Literal["ok", "warning", "page"] = Field(description="The severity of the worst condition")
+    age_seconds: float | None = Field(description="Since the controller last heard from a server, or failed to")
     primary: str | None
     epoch: int
     mode: Mode
+    topology: Topology | ForeignKind
+    not_managed: str | None = Field(description="Why the cluster can only be observed or followed")
     protected: bool
     failover_ready: Readiness
     servers: list[ServerDocument]
     agents: list[AgentDocument]
+    reader_groups: dict[str, GroupDocument]
     operation: Operation | None
     pause: Hold | None
-    # Servers that were removed at run time. The settings file may still list them.
-    removed: list[str]
+    silence: Silence | None
+    removed: list[str] = Field(description="The servers that were removed at run time")
     problems: list[str]
+    conditions: list[ConditionDocument] = Field(description="All that is wrong, the worst first")
+
+
+class ChangeDocument(ClusterDocument):
+    """The cluster after the change; after a dry run, as it still is."""
+
+    dry_run: bool
+    plan: list[str]
+
+
+class ForecastDocument(BaseModel):
+    cluster: str
+    topology: Topology
+    primary: str | None
+    candidate: str | None = Field(description="Null if nothing would be promoted unasked")
+    reasons: list[str]
+    lossless: bool = Field(description="Whether it is proved that no acknowledged write would be lost")
+    failure_timeout: float = Field(description="How long a silent primary is waited for. A killed one is not")
+    commands: list[str] = Field(description="What the page would advise, if nothing would be promoted")
 
 
 class TransactionDocument(BaseModel):
@@ -89,8 +159,7 @@ class ErrantDocument(BaseModel):
 
 
 class AdditionDocument(BaseModel):
-    # Why its data is replaced with the primary's. Null if it can catch up.
-    rebuild_reason: str | None
+    rebuild_reason: str | None = Field(description="Why its data is replaced. Null if it can catch up")
     rebuild: Operation | None
 
 
@@ -98,39 +167,55 @@ class ClusterList(BaseModel):
     clusters: list[ClusterDocument]
 
 
-class EventPage(BaseModel):
-    events: list[StoredEvent]
-    # Pass it as `before` to get older events. Null on the last page.
-    next: int | None
-
-
-def describe_cluster(s: Situation, problems: list[str]) -> ClusterDocument:
+def describe_cluster(s: Situation, wrong: list[Event], leader: str | None) -> ClusterDocument:
     assessed = readiness.assess(s)
-    live = s.live_agents()
+    worst_first = sorted(wrong, key=lambda event: -SEVERITIES.index(event.severity))
+    asked = [track.asked_at for track in s.snapshot.servers.values() if track.asked_at is not None]
+    has_no_writer = s.has_looked and (s.primary is None or s.primary.read_only) and s.state.operation is None
+    is_paged = has_no_writer or any(event.severity == "page" for event in wrong)
     return ClusterDocument(
         name=s.name,
+        leader=leader,
+        health="page" if is_paged else "warning" if wrong or not s.has_looked else "ok",
+        age_seconds=round(s.snapshot.now - max(asked), 3) if asked else None,
         primary=s.state.primary,
         epoch=s.state.epoch,
         mode=s.settings.mode,
+        topology=s.state.foreign.kind if s.state.foreign else s.settings.topology,
+        not_managed=foreign.describe(s),
         protected=s.state.protected,
         failover_ready=Readiness(ready=not assessed.reasons, reasons=assessed.reasons, candidate=assessed.candidate),
         servers=[_describe_server(s, name) for name in s.settings.servers],
-        agents=[
-            AgentDocument(
-                name=name,
-                connected=name in live,
-                proxy_healthy=name in live and sighting.report.proxy_healthy,
-                holds_vip=name in live and sighting.report.holds_vip,
-                epoch=sighting.report.clusters[s.name].epoch,
-                writer=sighting.report.clusters[s.name].writer,
-                readers=sighting.report.clusters[s.name].readers,
+        agents=[_describe_agent(s, name) for name in sorted(s.snapshot.agents)],
+        reader_groups={
+            name: GroupDocument(
+                **dict(group), overridden=list(s.state.limits.get(name, LimitSettings()).model_dump(exclude_none=True))
             )
-            for name, sighting in sorted(s.snapshot.agents.items())
-        ],
+            for name, group in s.settings.groups().items()
+        },
         operation=s.state.operation,
         pause=s.state.pause,
+        silence=s.state.silence,
         removed=s.state.removed,
-        problems=problems,
+        problems=[event.message for event in wrong if event.kind != "not_ready"],
+        conditions=[ConditionDocument(**dict(event), runbook=advice.entry_of(event.kind)) for event in worst_first],
+    )
+
+
+def describe_forecast(s: Situation) -> ForecastDocument:
+    found, commands = forecast.of(s), []
+    if found.refusal:
+        names, guide = messages.names_in(found.refusal, s, None), messages.advice_for(found.refusal, found.then, None)
+        commands = [one.format_map(names) for one in guide.commands]
+    return ForecastDocument(
+        cluster=s.name,
+        topology=s.settings.topology,
+        primary=s.state.primary,
+        candidate=found.candidate,
+        reasons=found.reasons,
+        lossless=s.state.protected if s.is_galera else s.lossless and promotion.doubt_about_data(s) is None,
+        failure_timeout=s.settings.failure_timeout,
+        commands=commands,
     )
 
 
@@ -156,7 +241,7 @@ def _describe_server(s: Situation, name: str) -> ServerDocument:
         role = "primary"
     elif s.is_quarantined(name):
         role = "quarantined"
-    elif status and s.source_of(status):
+    elif status and (s.source_of(status) or status.galera or status.group):
         role = "replica"
     return ServerDocument(
         name=name,
@@ -171,7 +256,8 @@ def _describe_server(s: Situation, name: str) -> ServerDocument:
         version=f"{status.flavor} {'.'.join(map(str, status.version))}" if status else None,
         gtids=str(status.executed) if status else None,
         error=str(failure) if failure else None,
-        stalled=role == "primary" and death.stall(s) is not None,
+        applier_error=status.source.applier_error or None if status and status.source else None,
+        stalled=role == "primary" and not s.is_galera and death.stall(s) is not None,
         evicted=name in s.state.locks.get(s.state.primary or "", {}) and name not in s.state.ackers,
         spare=s.settings.servers[name].weight == 0,
         added=name in s.state.added,
@@ -179,4 +265,39 @@ def _describe_server(s: Situation, name: str) -> ServerDocument:
         drained=role != "primary" and controls.is_drained(s, name),
         needs_rebuild=healing.why_it_needs_a_rebuild(s, name) if role != "primary" else None,
         rebuild=s.state.rebuilds.get(name),
+        site=s.settings.servers[name].site,
+        member_state=_member_state(s, name),
+        transfer_since=s.state.transfers.get(name),
+        outside_channels=[
+            ChannelDocument(name=one.name, source=str(Address(one.host, one.port)), running=one.running)
+            for one in (feeds.outside_channels(s, name, status) if status else ())
+        ],
+        consumers=[f"{one.user}@{one.host}" for one in consumers.of(s, name)],
+    )
+
+
+def _member_state(s: Situation, name: str) -> str | None:
+    if s.is_galera:
+        return view.state_of(s, name)
+    group = status.group if (status := s.status(name)) else None
+    return group.state + " in a minority" * (group.state == "online" and not group.has_majority) if group else None
+
+
+def _describe_agent(s: Situation, name: str) -> AgentDocument:
+    host, connected = s.snapshot.agents[name].report, name in s.live_agents()
+    report = host.clusters[s.name]
+    return AgentDocument(
+        name=name,
+        site=host.site,
+        connected=connected,
+        proxy_healthy=connected and host.proxy_healthy,
+        vip=host.vip,
+        holds_vip=connected and host.holds_vip,
+        epoch=report.epoch,
+        writer=report.writer,
+        readers=report.readers.get(DEFAULT_GROUP, []),
+        reader_groups=report.readers,
+        drained=host.drained,
+        paused=report.paused,
+        pinned=report.pinned,
     )

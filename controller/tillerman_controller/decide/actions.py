@@ -40,7 +40,7 @@ class Degrade(Change):
 
 @dataclass(frozen=True)
 class MakeWritable(Change):
-    pass
+    boot: int
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,7 @@ class Inspect:
     server: str
     gtids: GtidSet
     known: GtidSet
+    unapplied: GtidSet
     save: bool
 
 

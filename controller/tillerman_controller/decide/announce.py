@@ -2,26 +2,35 @@
 
 from collections.abc import Iterator
 
+from tillerman_controller.decide import hosts
+from tillerman_controller.decide.galera import health
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState, Event, Operation
+from tillerman_core.settings.values import Severity
+
+# Two conditions that begin with an event of their own.
+DEGRADED, OUTAGE = "degraded", "outage"
+
+
+def lasting(s: Situation) -> set[str]:
+    """The keys of the conditions that hold."""
+    holds = {
+        DEGRADED: s.state.degraded and s.lossless,
+        OUTAGE: not s.primary_is_open or (s.state.operation is not None and s.state.operation.kind == "failover"),
+    }
+    return {*s.state.announced, *(key for key in holds if holds[key] and s.may_operate)}
 
 
 def changes(old: ClusterState, s: Situation) -> list[Event]:
-    kinds = (_primary_changes, _errant_changes, _protection_changes, _evictions, _address_moves)
+    kinds = (
+        _primary_changes,
+        _errant_changes,
+        _protection_changes,
+        _evictions,
+        hosts.address_moves,
+        health.transfer_notices,
+    )
     return [event for kind in kinds for event in kind(old, s)]
-
-
-def _address_moves(old: ClusterState, s: Situation) -> Iterator[Event]:
-    for vip, holder in s.state.vip_holders.items():
-        before = old.vip_holders.get(vip, holder)
-        if before != holder:
-            sighting = s.live_agents().get(before)
-            if sighting is None:
-                cause = f", as {before} has gone silent"
-            else:
-                cause = "" if sighting.report.proxy_healthy else f", as the proxy on {before} does not answer"
-            message = f"the address {vip} has moved from {before} to {holder}{cause}"
-            yield Event(kind="address_moved", severity="warning", message=message)
 
 
 def _evictions(old: ClusterState, s: Situation) -> Iterator[Event]:
@@ -39,6 +48,7 @@ def _primary_changes(old: ClusterState, s: Situation) -> Iterator[Event]:
     name = s.state.primary
     if name is not None and name != old.primary and s.state.operation is None:
         message = f"{name} is the one writable server, and is taken as the primary of epoch {s.state.epoch}"
+        message = f"{name} is the writer, in epoch {s.state.epoch}" if s.is_galera else message
         yield Event(kind="primary_found", severity="notice" if old.primary else "info", message=message, server=name)
 
 
@@ -59,7 +69,8 @@ def _protection_changes(old: ClusterState, s: Situation) -> Iterator[Event]:
             f"unprotected: {'too few ackers stay in service' if planned else waited}, so semi-sync is turned off. "
             "There is no automatic failover until a replica is back"
         )
-        yield Event(kind="unprotected", severity="warning" if planned else "page", message=message)
+        severity: Severity = "warning" if planned else "page"
+        yield Event(kind="unprotected", severity=severity, message=message, condition=DEGRADED)
     elif old.protected and not new.protected:
         message = (
             "unprotected until the next barrier: semi-sync was found off, or a replica outside the set acknowledges"
@@ -75,9 +86,11 @@ def outcome(operation: Operation, state: ClusterState) -> Event:
     kind, target = operation.kind, operation.target
     if operation.state != "succeeded":
         ending = "was rolled back" if operation.state == "rolled_back" else "failed"
+        leaves_no_writer = kind == "failover" or operation.committed
         return Event(
             kind=f"{kind}_{operation.state}",
-            severity="page" if kind == "failover" or operation.committed else "warning",
+            severity="page" if leaves_no_writer else "warning",
+            condition=OUTAGE if leaves_no_writer else None,
             message=f"the {kind.replace('_', ' ')} {ending}: {operation.error}",
             server=target,
             operation=operation.id,
@@ -88,9 +101,11 @@ def outcome(operation: Operation, state: ClusterState) -> Event:
         message = f"{target} has been rebuilt, as {operation.request.by} asked. {'; '.join(operation.reasons)}"
     else:
         seconds = ((operation.finished_at or operation.started_at) - operation.started_at).total_seconds()
+        by, reason = operation.request.by, operation.request.reason
+        asked = "automatic" if by == "tillerman" else f"asked for by {by}" + f": {reason}" * bool(reason)
         message = (
             f"{kind} from {operation.old_primary} to {target} took {seconds:.2f} s (epoch {state.epoch}, "
-            f"asked for by {operation.request.by}). {'; '.join(operation.reasons)}"
+            f"{asked}). {'; '.join(operation.reasons)}"
         )
         if state.degraded:
             message += ". The cluster is unprotected: no replica acknowledges its commits"
@@ -100,6 +115,17 @@ def outcome(operation: Operation, state: ClusterState) -> Event:
     )
 
 
+def ending(condition: str) -> Event:
+    kind, *about = condition.split(":")
+    message = f"no longer: {kind.replace('_', ' ')}" + f" ({', '.join(about)})" * bool(about)
+    return Event(kind="ended", severity="info", message=message, condition=condition)
+
+
+def hook_failure(operation: Operation, hook: str, error: str) -> Event:
+    message = f"{hook} failed in the {operation.kind} from {operation.old_primary} to {operation.target}: {error}"
+    return Event(kind="hook_failed", severity="warning", message=message, operation=operation.id)
+
+
 def slow_failover(operation: Operation, progress: str) -> Event:
     message = f"there is no writer, and the failover from {operation.old_primary} has to wait: {progress}"
-    return Event(kind="failover_waiting", severity="page", message=message, operation=operation.id)
+    return Event(kind="failover_waiting", severity="page", message=message, operation=operation.id, condition=OUTAGE)

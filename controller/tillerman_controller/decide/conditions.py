@@ -2,17 +2,24 @@
 
 from collections.abc import Iterator
 
-from tillerman_controller.decide import death, healing, membership, promotion, protection, repair
+from tillerman_controller.decide import death, feeds, foreign, healing, hosts, membership, promotion, protection, repair
+from tillerman_controller.decide.candidates import how_to_start_applier
+from tillerman_controller.decide.galera import health
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import Event
-from tillerman_core.settings.controller import Severity
+from tillerman_core.observation import ServerStatus
+from tillerman_core.settings.values import Severity
 
 Condition = tuple[str, Event]
 
 
 def of(s: Situation) -> dict[str, Event]:
     """By a key that stays the same for as long as the condition lasts."""
-    return dict([*_of_logins(s), *_of_primary(s), *_of_writes(s), *_of_servers(s), *_of_errant(s), *_of_agents(s)])
+    if s.is_galera:
+        own = [condition(*trouble) for trouble in health.troubles(s)]
+    else:
+        own = [*_of_primary(s), *_of_writes(s), *_of_errant(s), *_of_channels(s)]
+    return dict([*_of_logins(s), *own, *_of_servers(s), *hosts.conditions(s)])
 
 
 def condition(kind: str, severity: Severity, message: str, server: str | None = None) -> Condition:
@@ -25,6 +32,7 @@ def _of_logins(s: Situation) -> Iterator[Condition]:
     if denied:
         failure = failures[denied[0]]
         fix = f"check user and password in [clusters.{s.name}]" if failure.number == 1045 else "check its grants"
+        fix = f"check the certificates, and tls in [clusters.{s.name}]" if failure.number in (2026, 3159) else fix
         yield condition(
             "login_refused", "page", f"{', '.join(denied)} refused the account {s.settings.user!r}: {failure}; {fix}"
         )
@@ -32,17 +40,23 @@ def _of_logins(s: Situation) -> Iterator[Condition]:
 
 def _of_primary(s: Situation) -> Iterator[Condition]:
     name = s.state.primary
+    if s.mode_overruled and (unmanaged := foreign.describe(s)):
+        message = f'{unmanaged}. It is followed, and nothing fails over. Mend that, or set mode = "follow"'
+        yield condition("not_managed", "page", message)
     if clash := membership.identity_clash(s):
         yield condition("identity_clash", "page", f"{clash}. Nothing is changed until then")
     elif name is None and any(s.status(server) for server in s.settings.servers):
         roots = membership.writable_roots(s)
         found = f"{' and '.join(roots)} are all writable" if roots else "no reachable server is writable"
-        found = f"{roots[0]} is writable, but has errant transactions" if len(roots) == 1 else found
+        found = f"{roots[0]} is writable, but {membership.doubt_about(s, roots[0])}" if len(roots) == 1 else found
         yield condition(
             "no_primary",
             "page" if s.settings.managed else "warning",
             f"there is no primary to follow: {found}. Make exactly one server writable",
         )
+    elif s.primary and s.primary.group and not s.primary.group.has_majority:
+        message = f"{name} sees no majority of its group, and no other primary answers. Restore the group's quorum"
+        yield condition("no_quorum", "page", message)
     if name is None or name not in s.settings.servers or not s.settings.managed:
         return
     if (by_hand := membership.promoted_by_hand(s)) and (s.primary or s.is_down(name)):
@@ -69,34 +83,46 @@ def _of_writes(s: Situation) -> Iterator[Condition]:
     if name not in s.settings.servers:
         return
     waited = protection.commits_have_waited(s)
-    if s.settings.managed and s.lossless and waited:
-        if waited >= s.settings.degrade_after and (s.settings.without_ackers == "block" or not s.may_repair):
-            why = (
-                "without_ackers is block" if s.may_repair else f"tillerman is paused until `tillerman resume {s.name}`"
-            )
-            message = f"commits on {name} wait for an acknowledgement, and {why}. Bring a replica back"
+    if s.primary and waited:
+        if waited >= s.settings.degrade_after and (way_on := _why_commits_stay_waiting(s, s.primary)):
+            message = f"commits on {name} wait for an acknowledgement, and {way_on}"
             yield condition("writes_blocked", "page", message, name)
     elif cause := death.stall(s):
         advice = f". If that cannot be mended, run `tillerman failover {s.name}`" if s.settings.managed else ""
         yield condition("stalled", "page", cause + advice, name)
 
 
+def _why_commits_stay_waiting(s: Situation, primary: ServerStatus) -> str | None:
+    if not (s.settings.managed and s.lossless):
+        return (
+            "tillerman does not manage semi-sync in this cluster. Bring a replica back. Failing that, run "
+            f"SET GLOBAL {primary.semi_sync.source_switch} = 0 on the primary, and writes go on without one"
+        )
+    if not s.may_repair:
+        return f"tillerman is paused until `tillerman resume {s.name}`. Bring a replica back"
+    return "without_ackers is block. Bring a replica back" if s.settings.without_ackers == "block" else None
+
+
 def _of_servers(s: Situation) -> Iterator[Condition]:
     for name, track in s.snapshot.servers.items():
-        if s.is_left_alone(name):
+        if s.is_left_alone(name) or name in s.state.transfers:
             continue
         troubles = {}
         if s.is_down(name):
             troubles["server_unreachable"] = f"{name} is unreachable: {track.failure}"
-        elif track.failure and track.failure.kind == "error":
+        elif track.failure and track.failure.kind == "error" and not track.failure.rejects_queries:
             troubles["server_error"] = f"{name} is alive, but answers with an error: {track.failure}"
         elif track.status and track.status.connections_full:
             troubles["too_many_connections"] = f"{name} is alive, but has too many connections and refuses new clients"
-        if name != s.state.primary and track.status:
+        if name != s.state.primary and track.status and not s.is_galera:
             troubles |= _of_replica(s, name)
         if error := s.snapshot.repair_errors.get(name):
             troubles["repair_failed"] = f"{name} could not be put right: {error}"
         yield from (condition(kind, "warning", message, name) for kind, message in troubles.items())
+        is_being_fenced = name in s.state.unfenced or (name == s.state.primary and s.state.fence_begun)
+        if (status := s.settled(name)) and status.offline and not is_being_fenced:
+            message = f"{name} turns applications away. To undo that, run SET GLOBAL offline_mode = 0 on it"
+            yield condition("offline_mode", "page" if name == s.state.primary else "warning", message, name)
 
 
 def _of_replica(s: Situation, name: str) -> dict[str, str]:
@@ -107,11 +133,14 @@ def _of_replica(s: Situation, name: str) -> dict[str, str]:
     troubles = {}
     if source and source.applier_running and not source.delay and s.is_stuck(name):
         troubles["applier_blocked"] = f"{name} has a backlog, and applies nothing: {source.applier_state}"
-    if source and name not in s.state.interrupted:
+    if track.status and source and name not in s.state.interrupted:
         if not source.applier_running and source.applier_error:
             troubles["applier_error"] = f"the applier of {name} has stopped: {source.applier_error}"
         elif not source.applier_running and s.is_stuck(name):
-            troubles["applier_stopped"] = f"someone has stopped the applier of {name}, and it has a backlog"
+            troubles["applier_stopped"] = (
+                f"someone has stopped the applier of {name}, and it has a backlog; "
+                + how_to_start_applier(track.status)
+            )
         quiet = s.primary is not None and s.snapshot.now - track.quiet_since >= 3 * s.settings.failure_timeout
         if (
             source.receiver_error
@@ -121,6 +150,26 @@ def _of_replica(s: Situation, name: str) -> dict[str, str]:
         ):
             troubles["receiver_error"] = f"{name} cannot receive: {source.receiver_error}"
     return troubles
+
+
+def _of_channels(s: Situation) -> Iterator[Condition]:
+    for name, stranded in s.state.stranded.items():
+        listed = " and ".join(feed.describe() for feed in stranded)
+        message = f"{listed} stayed on {name}, so it no longer feeds the cluster, and {name} does not rejoin"
+        yield condition("feed_stranded", "warning", f"{message}; {feeds.left_to_do(s, name)}", name)
+    for name, replica in s.replicas():
+        if replica.has_running_channel and replica.semi_sync.replica_on and s.lossless and s.settings.managed:
+            message = (
+                f"{name} acknowledges commits, and runs an outside channel, which the next promotion would break. "
+                "Stop that channel until it is no acker, and start it again"
+            )
+            yield condition("acker_with_channel", "warning", message, name)
+    for name in s.settings.servers:
+        if (status := s.status(name)) and (stray := feeds.stray_channel(s, status)) is not None and not s.state.foreign:
+            message = f"{name} replicates from a member on the channel {stray!r}, which is not tillerman's"
+            yield condition(
+                "stray_channel", "warning", f'{message}; give {name} channel = "{stray}", or remove it', name
+            )
 
 
 def _of_errant(s: Situation) -> Iterator[Condition]:
@@ -154,15 +203,5 @@ def _who_may_know(s: Situation, name: str) -> str:
     if last is None or last.status.source:
         return ""
     hole = "it was shut down cleanly" if last.status.flavor == "mysql" else "a client sent KILL QUERY"
-    return f"Clients may have seen them succeed if {hole} while they waited, or the cluster was unprotected. "
-
-
-def _of_agents(s: Situation) -> Iterator[Condition]:
-    for name, sighting in s.snapshot.agents.items():
-        if not sighting.report.proxy_healthy:
-            yield (
-                f"proxy:{name}",
-                Event(kind="proxy_down", severity="warning", message=f"the proxy on {name} does not answer"),
-            )
-        for kind, problem in sighting.report.clusters[s.name].problems.items():
-            yield f"{kind}:{name}", Event(kind=kind, severity="warning", message=f"{name}: {problem}")
+    otherwise = "the cluster was unprotected, or the loss was accepted"
+    return f"Clients may have seen them succeed if {hole} while they waited, {otherwise}. "

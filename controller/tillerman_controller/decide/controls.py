@@ -2,10 +2,9 @@
 
 from datetime import timedelta
 
-from tillerman_controller.decide import healing, membership, promotion
-from tillerman_controller.decide.errant import against_live_primary
+from tillerman_controller.decide import chains, errant, healing, membership, promotion
 from tillerman_controller.decide.situation import Situation
-from tillerman_controller.state import AddedServer, ClusterState, Event, Hold, Maintenance, Request
+from tillerman_controller.state import AddedServer, ClusterState, Event, Hold, Maintenance, Request, Silence, Unsound
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus
@@ -22,17 +21,23 @@ def _hold(s: Situation, by: str, reason: str, seconds: float) -> Hold:
     return Hold(by=by, reason=reason, until=s.snapshot.wall + timedelta(seconds=seconds))
 
 
-def describe(hold: Hold) -> str:
-    return f"until {hold.until:%Y-%m-%d %H:%M:%S} UTC" + (f": {hold.reason}" if hold.reason else "")
-
-
 def pause(s: Situation, by: str, reason: str, seconds: float) -> Outcome:
     hold = _hold(s, by, reason, seconds)
-    return s.storing(pause=hold), _notice("paused", f"{by} has paused failover and repair {describe(hold)}")
+    return s.storing(pause=hold), _notice("paused", f"{by} has paused failover and repair {hold.describe()}")
 
 
 def resume(s: Situation, by: str) -> Outcome:
     return s.storing(pause=None, cancelled_by=None), _notice("resumed", f"{by} has resumed failover and repair")
+
+
+def silence(s: Situation, by: str, reason: str, seconds: float, pages: bool) -> Outcome:
+    entry = Silence(**dict(_hold(s, by, reason, seconds)), pages=pages)
+    what = "every alert" if pages else "the alerts, except pages,"
+    return s.storing(silence=entry), _notice("silenced", f"{by} has silenced {what} {entry.describe()}")
+
+
+def end_silence(s: Situation, by: str) -> Outcome:
+    return s.storing(silence=None), _notice("silence_ended", f"{by} has ended the silence")
 
 
 def clear_cooldown(s: Situation, by: str) -> Outcome:
@@ -40,9 +45,13 @@ def clear_cooldown(s: Situation, by: str) -> Outcome:
 
 
 def silence_errant(s: Situation, by: str, gtids: GtidSet) -> Outcome:
-    holders = [name for name in s.state.errant if gtids and gtids <= s.errant(name)]
+    # A MariaDB GTID stands for all before it, so an earlier one would silence nothing.
+    exact = [
+        name for name in s.state.errant if gtids.flavor != "mariadb" or s.errant(name).in_streams_of(gtids) <= gtids
+    ]
+    holders = [name for name in exact if gtids and gtids <= s.errant(name)]
     if not holders:
-        found = "; ".join(f"{name} has {errant}" for name, errant in s.state.errant.items()) or "there is none"
+        found = "; ".join(f"{name} has {held}" for name, held in s.state.errant.items()) or "there is none"
         raise Refused("errant_set_differs", f"no server has the errant set '{gtids}': {found}")
     message = f"{by} has acknowledged {gtids} on {', '.join(holders)}: no more alerts, and still no promotion"
     silenced = GtidSet.parse(s.state.silenced_errant) | gtids
@@ -53,15 +62,17 @@ def _send_away(s: Situation, request: Request, entry: Maintenance) -> Situation:
     name = request.to or ""
     if name == s.state.primary:
         raise Refused("server_is_primary", f"{name} is the primary; first run `tillerman switchover {s.name}`")
-    if s.state.pause and name in s.state.ackers:
-        raise Refused("paused", f"{name} cannot leave the ackers during a pause; run `tillerman resume {s.name}`")
+    if name in (by_hand := membership.promoted_by_hand(s)):
+        raise Refused("promoted_by_hand", promotion.adoption_advice(s, by_hand))
+    if s.state.pause and (name in s.state.ackers or entry.phase == "removing"):
+        raise Refused("paused", f"{name} cannot leave during a pause; run `tillerman resume {s.name}`")
     healing.check_can_spare(s, name, request)
     return s.storing(maintenance=s.state.maintenance | {name: entry})
 
 
 def begin_maintenance(s: Situation, request: Request, reason: str, seconds: float) -> Outcome:
     entry = Maintenance(**dict(_hold(s, request.by, reason, seconds)))
-    message = f"{request.by} has put {request.to} into maintenance {describe(entry)}"
+    message = f"{request.by} has put {request.to} into maintenance {entry.describe()}"
     return _send_away(s, request, entry), _notice("maintenance", message, request.to)
 
 
@@ -83,16 +94,22 @@ def remove_server(s: Situation, request: Request) -> Outcome:
 def check_new_server(s: Situation, name: str, entry: AddedServer, listed: ServerSettings | None) -> None:
     """What can be told without asking it. `listed` is the settings file's entry of that name."""
     promotion.check_may_operate(s)
+    if s.is_galera:
+        raise Refused("not_for_galera", f"let {name} join Galera, add it to the settings file, and reload")
     stated = entry.model_dump(exclude_defaults=True) | {"port": entry.port}
-    if listed and any(getattr(listed, key) != value for key, value in stated.items()):
-        message = f"the settings file lists {name} otherwise, at {listed.address}, and its entry counts"
+    if listed and (differing := [key for key, value in stated.items() if getattr(listed, key) != value]):
+        message = f"the settings file lists {name} with another {' and '.join(differing)}, and its entry counts"
         raise Refused("server_exists", f"{message}; choose another name, or edit the file")
     for other, server in s.settings.servers.items():
         if other == name or (server.host, server.port) == (entry.host, entry.port):
             raise Refused("server_exists", f"{s.name} has that server already, as {other} at {server.address}")
     if not listed and not ((entry.replication_user or s.settings.replication_user) and s.settings.replication_password):
-        message = f"an added server needs a replication_user, and the replication_password of [clusters.{s.name}]"
+        message = f"an added server needs --replication-user, and the replication_password of [clusters.{s.name}]"
         raise Refused("no_replication_account", f"{message}; set those, or add it to the settings file")
+    sites = sorted({server.site for server in s.settings.servers.values() if server.site})
+    if not listed and bool(sites) != bool(entry.site):
+        fix = f"name its site, such as {sites[0]}, with --site" if sites else "leave --site out"
+        raise Refused("site_mismatch", f"every server has a site, or none has; {fix}")
     if len(s.settings.servers) >= MAX_SERVERS:
         raise Refused("too_many_servers", f"a cluster has at most {MAX_SERVERS} servers")
 
@@ -106,7 +123,12 @@ def plan_addition(s: Situation, name: str, status: ServerStatus, may_rebuild: bo
         raise Refused("identity_clash", clash)
     if not status.read_only:
         raise Refused("server_writable", f"{name} is writable, so it may be in use; make it read-only first")
-    if foreign := against_live_primary(status.received, s.primary):
+    before = s.state.removed_unsound.get(status.server_id, Unsound())
+    if before.half_rebuilt:
+        reason = "its last rebuild broke off"
+        if not may_rebuild:
+            raise Refused("half_rebuilt", f"{name} cannot follow: {reason}. To erase its data, add --rebuild")
+    elif foreign := errant.against_live_primary(status.received, s.primary) | _still_held(before, status):
         reason = f"it has {foreign}, which {s.state.primary} lacks"
         if not may_rebuild:
             raise Refused(
@@ -121,10 +143,17 @@ def plan_addition(s: Situation, name: str, status: ServerStatus, may_rebuild: bo
     else:
         return None
     healing.check_can_copy(s, name, status, s.primary)
+    if s.state.pause:
+        raise Refused("paused", f"{name} needs a rebuild, since {reason}; first run `tillerman resume {s.name}`")
     return reason
 
 
-def add_server(s: Situation, by: str, name: str, entry: AddedServer) -> Outcome:
+def _still_held(before: Unsound, status: ServerStatus) -> GtidSet:
+    """The primary may since have given the same numbers to other transactions."""
+    return GtidSet.parse(before.errant) & status.received
+
+
+def add_server(s: Situation, by: str, name: str, entry: AddedServer, status: ServerStatus) -> Outcome:
     """It starts as one that returns from maintenance: in service once it has caught up."""
     joining = Maintenance(by=by, reason="it is being added", until=s.snapshot.wall, phase="returning")
     s = s.storing(
@@ -133,6 +162,11 @@ def add_server(s: Situation, by: str, name: str, entry: AddedServer) -> Outcome:
         maintenance=s.state.maintenance | {name: joining},
         interrupted=s.state.interrupted | {name: True},
     )
+    unsound = dict(s.state.removed_unsound)
+    before = unsound.pop(status.server_id, Unsound())
+    s = s.storing(removed_unsound=unsound, half_rebuilt=s.state.half_rebuilt + [name] * before.half_rebuilt)
+    if held := _still_held(before, status):
+        s = s.storing(errant=s.state.errant | {name: str(held)}, quarantined=[*s.state.quarantined, name])
     return s, _notice("server_added", f"{by} has added {name} at {entry.host}:{entry.port}", name)
 
 
@@ -152,6 +186,9 @@ def review(s: Situation) -> tuple[Situation, list[Event]]:
     if s.state.pause and s.seconds_since(s.state.pause.until) >= 0:
         s = s.storing(pause=None)
         events.append(_notice("resumed", "the pause has run out, so failover and repair are back on"))
+    if s.state.silence and s.seconds_since(s.state.silence.until) >= 0:
+        s = s.storing(silence=None)
+        events.append(_notice("silence_ended", "the silence has run out"))
     maintenance = {name: entry for name, entry in s.state.maintenance.items() if name in s.others}
     for name, entry in list(maintenance.items()):
         if entry.phase == "away" and s.seconds_since(entry.until) >= 0:
@@ -172,21 +209,29 @@ def is_drained(s: Situation, name: str) -> bool:
     """No proxy sends it reads, and no failover would need it."""
     reports = [sighting.report.clusters[s.name] for sighting in s.live_agents().values()]
     routed = s.state.route is not None and bool(s.state.route.readers.get(name))
-    return name not in s.state.ackers and not routed and not any(name in report.readers for report in reports)
+    return (
+        name not in s.state.ackers
+        and not routed
+        and not any(name in names for one in reports for names in one.readers.values())
+    )
 
 
 def _still_receives(s: Situation, name: str) -> bool:
     status = s.status(name)
-    return s.may_repair and bool(status and status.source and status.source.receiver != "stopped")
+    return s.settings.managed and bool(status and status.source and status.source.receiver != "stopped")
 
 
 def _has_caught_up(s: Situation, name: str) -> bool:
     status, primary = s.settled(name), s.snapshot.servers[s.state.primary or ""].previous
+    if status and (status.galera or status.group):
+        return status.galera.state == "synced" if status.galera else bool(status.group and status.group.serves)
     if status is None or status.source is None or primary is None or s.primary is None or name in s.state.rebuilds:
         return False
     source, lag = status.source, s.lag_seconds(name)
-    if not s.follows_primary(status) or source.receiver != "running" or not source.applier_running:
+    if not chains.is_in_place(s, name, status) or source.receiver != "running" or not source.applier_running:
         return False
+    if not s.compares_gtids:
+        return lag is not None and lag <= s.settings.max_lag
     near = status.has_applied(primary.status.executed) or (
         lag is not None and lag <= s.settings.max_lag / 2 + source.delay
     )
@@ -194,7 +239,13 @@ def _has_caught_up(s: Situation, name: str) -> bool:
 
 
 def _without(state: ClusterState, name: str) -> dict[str, object]:
+    unsound = state.removed_unsound
+    if name in state.server_ids and (name in state.half_rebuilt or name in state.quarantined):
+        unsound = unsound | {
+            state.server_ids[name]: Unsound(half_rebuilt=name in state.half_rebuilt, errant=state.errant.get(name, ""))
+        }
     return {
+        "removed_unsound": dict(list(unsound.items())[-MAX_SERVERS:]),
         "added": {other: entry for other, entry in state.added.items() if other != name},
         "removed": [*state.removed, name][-MAX_SERVERS:],
         "half_rebuilt": [other for other in state.half_rebuilt if other != name],

@@ -1,5 +1,7 @@
 """Whether the primary is dead."""
 
+from datetime import datetime, timedelta
+
 from tillerman_controller.decide.situation import Situation
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import Source
@@ -34,6 +36,24 @@ def grounds_for_failover(s: Situation) -> str | None:
     return f"{name} is unreachable ({s.snapshot.servers[name].failure}), and no replica or agent hears it"
 
 
+def last_seen_at_work(s: Situation) -> datetime | None:
+    """When the primary was, as far as this controller has seen."""
+    track = s.snapshot.servers.get(s.state.primary or "")
+    if track is None or track.last is None or track.last.status.read_only:
+        return None
+    moments = filter(None, (track.stalled_since, track.waiting_since, track.last.answered_at))
+    return s.snapshot.wall - timedelta(seconds=s.snapshot.now - min(moments, default=0.0))
+
+
+def source_may_be_silent(s: Situation, replica: str) -> bool:
+    """Whether the replica's receiver may be connected to a source that would not answer it."""
+    track = s.snapshot.servers[replica]
+    if track.status and track.status.source and track.status.source.receiver != "running":
+        return False
+    is_planned = s.state.operation is not None and s.state.operation.kind == "switchover"
+    return not is_planned or s.snapshot.now - track.quiet_since > s.settings.failure_timeout / 2
+
+
 def stall(s: Situation) -> str | None:
     """Why the primary counts as stalled: it answers, and commits nothing."""
     track = s.snapshot.servers.get(s.state.primary or "")
@@ -56,7 +76,7 @@ def will_not_open(s: Situation) -> str | None:
 def _lost_transactions(s: Situation) -> str | None:
     """A restarted primary may resume only if it holds all that the replicas received."""
     primary, name = s.primary, s.state.primary
-    if primary is None or name is None or not primary.read_only or s.primary_is_open:
+    if primary is None or name is None or not primary.read_only or s.primary_is_open or not s.compares_gtids:
         return None
     sample, record = s.snapshot.servers[name].last, s.state.primary_record
     if (
@@ -106,6 +126,6 @@ def _nobody_hears_it(s: Situation) -> str | None:
     if not witnesses or _somebody_hears_it(s):
         return None
     return (
-        f"{s.state.primary} does not answer, {', '.join(witnesses)} heard nothing from it for {timeout:g} s, "
+        f"{s.state.primary} does not answer; {' and '.join(witnesses)} heard nothing from it for {timeout:g} s, "
         "and no agent saw its heartbeat advance"
     )

@@ -1,7 +1,9 @@
 """Errant transactions: those that a server has and that did not come through the primary."""
 
 from dataclasses import dataclass
+from itertools import chain
 
+from tillerman_controller.decide import feeds
 from tillerman_controller.decide.membership import promoted_by_hand
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import PrimaryRecord
@@ -43,9 +45,8 @@ def _record_from_replicas(s: Situation, server: str, status: ServerStatus) -> Pr
 
 
 def record_of(s: Situation, primary: ServerStatus) -> PrimaryRecord:
-    outside = primary.source is not None and s.source_of(primary) is None
-    feeds = [primary.source.origin] if primary.source and outside else []
-    return PrimaryRecord(origins=[primary.origin, *feeds], gtids=str(primary.executed))
+    found = feeds.found_on(s, primary)
+    return PrimaryRecord(origins=[primary.origin, *feeds.origins(found)], gtids=str(primary.executed), feeds=found)
 
 
 def with_verdicts(s: Situation, verdicts: dict[str, GtidSet]) -> Situation:
@@ -56,6 +57,8 @@ def with_verdicts(s: Situation, verdicts: dict[str, GtidSet]) -> Situation:
 
 def review(s: Situation) -> Situation:
     """Bring the stored verdicts up to date. Only a live primary can clear one."""
+    if not s.compares_gtids:
+        return s.storing(errant={}, quarantined=[], primary_record=None)
     if promoted_by_hand(s):
         return s  # What the stored primary lacks may be the new history.
     primary = s.primary if s.primary_is_open else None
@@ -66,13 +69,15 @@ def review(s: Situation) -> Situation:
         status = read_before_primary(s, name) if primary else s.status(name)
         if status is None or name in s.state.half_rebuilt:
             continue
-        follows = s.follows_primary(status) and name not in quarantined
+        follows = (s.follows_primary(status) or s.follows_its_own_source(name, status)) and name not in quarantined
         # The relay log of a server that follows another holds what that one sent.
         held = status.executed if follows else status.received
         if primary:
             found = against_live_primary(held, primary)
         elif record := s.state.primary_record:
-            found = against_dead_primary(held, record) | s.errant(name)
+            # A stranded feed may have been started on the primary since it last answered.
+            moved = map(s.stranded_origins, s.state.stranded) if follows and not status.other_channels else ()
+            found = against_dead_primary(held, record).without_origins(chain(*moved)) | s.errant(name)
         else:
             continue  # What the replicas' sets show of one another is too weak to keep.
         if name in quarantined:
@@ -80,6 +85,8 @@ def review(s: Situation) -> Situation:
             # come to have these GTIDs, for other transactions.
             found |= (s.errant(name) & held).without_origins([status.origin])
         left_behind = _left_behind(status, missed.pop(name)) if name in missed else EMPTY
+        # What a stranded feed has brought is no slip: it reaches the primary when the feed is moved.
+        found, left_behind = (one.without_origins(s.stranded_origins(name)) for one in (found, left_behind))
         verdicts[name] = found | left_behind
         diverged = left_behind or (_primary_lost(s, name, found) if follows else _has_diverged(s, name, status, found))
         if diverged and s.settings.managed and name not in quarantined:
@@ -96,6 +103,7 @@ def _left_behind(status: ServerStatus, kept: PrimaryRecord) -> GtidSet:
 
 def _has_diverged(s: Situation, name: str, status: ServerStatus, errant: GtidSet) -> bool:
     """A replica's own slips are no bar to replicating. A history that the cluster has left behind is."""
+    errant -= s.fed_directly(name, status)
     if s.source_of(status) is None:
         return not errant <= GtidSet.parse(s.state.silenced_errant)
     return bool((errant - s.errant(name)).without_origins([status.origin]))
@@ -131,7 +139,7 @@ def read_before_primary(s: Situation, server: str) -> ServerStatus | None:
 def _keep_record_current(s: Situation, primary: ServerStatus) -> Situation:
     """Store the primary's set whenever the part that the check relies on has changed."""
     old, new = s.state.primary_record, record_of(s, primary)
-    if old and old.origins == new.origins and not against_dead_primary(primary.executed, old):
+    if old and (old.origins, old.feeds) == (new.origins, new.feeds) and not against_dead_primary(primary.executed, old):
         return s
     return s.storing(primary_record=new)
 

@@ -1,13 +1,13 @@
 """Takes an unreachable acker out of the set, by locking its own replication account on the primary."""
 
-from tillerman_controller.decide import protection
+from tillerman_controller.decide import consumers, protection
 from tillerman_controller.decide.actions import SetLock
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import Acker
 
 
 def shares_account(s: Situation, name: str) -> bool:
-    """A lock would then shut another replica out too, or miss this one."""
+    """A lock would then shut another reader of the binlog out too, or miss this one."""
     account = s.settings.replication_account(name)
     for other, track in s.snapshot.servers.items():
         in_use = track.last.status.source.user if track.last and track.last.status.source else None
@@ -15,7 +15,7 @@ def shares_account(s: Situation, name: str) -> bool:
             return True
         if other != name and account in (s.settings.replication_account(other), in_use):
             return True
-    return account == s.settings.user
+    return account in (s.settings.user, *(one.user for one in consumers.of(s, s.state.primary or "")))
 
 
 def review(s: Situation) -> Situation:
@@ -33,9 +33,15 @@ def review(s: Situation) -> Situation:
     if primary and s.may_repair:
         due = {name: s.settings.replication_account(name) for name in s.state.ackers if _is_due(s, name)}
         locks[primary] = locks.get(primary, {}) | due
+    locks = inherited(locks, primary, [name for name in s.others if name in s.state.half_rebuilt])
     s = s.storing(locks={server: held for server, held in locks.items() if held})
     out = {name: Acker(standing="leaving") for name in _to_evict(s) if _is_locked(s, primary or "", name)}
     return protection.new_round(s, ackers=s.state.ackers | out) if out else s
+
+
+def inherited(locks: dict[str, dict[str, str]], primary: str | None, copies: list[str]) -> dict[str, dict[str, str]]:
+    """A copy has the primary's accounts as they were at some moment while it was made, locked or not."""
+    return locks | {name: locks.get(name, {}) | locks.get(primary or "", {}) for name in copies}
 
 
 def next_change(s: Situation, server: str) -> SetLock | None:

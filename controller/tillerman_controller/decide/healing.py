@@ -1,12 +1,12 @@
 """What to do about a server that is errant, has diverged, or cannot catch up."""
 
-from tillerman_controller.decide import protection
+from tillerman_controller.decide import feeds, protection
 from tillerman_controller.decide.actions import AnyChange, DropRelayLog, Heal, Inspect
 from tillerman_controller.decide.errant import repair_command
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ErrantNote, Finding, Request
 from tillerman_core.errors import Refused
-from tillerman_core.gtid import GtidSet
+from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
 
 MAX_EMPTY_TRANSACTIONS = 10_000
@@ -27,10 +27,16 @@ def review(s: Situation) -> Situation:
             grew = status is not None and new != new.without_origins([status.origin])
             note = ErrantNote(gtids=gtids, since=note.since if grew else wall, changed_at=wall)
         found = s.snapshot.findings.get(name)
-        notes[name] = note.but(finding=found) if found and found.gtids == gtids else note
+        note = note.but(finding=found) if found and found.gtids == gtids else note
+        notes[name] = note.but(finding=None) if _has_applied_more(s, name, note.finding) else note
     silenced = GtidSet.parse(s.state.silenced_errant)
     in_use = any(silenced.in_streams_of(s.errant(name)) for name in s.state.errant)
     return s.storing(errant_notes=notes, silenced_errant=s.state.silenced_errant if in_use else "")
+
+
+def _has_applied_more(s: Situation, name: str, found: Finding | None) -> bool:
+    status = s.status(name)
+    return bool(found and found.unapplied and status and GtidSet.parse(found.unapplied) & status.executed)
 
 
 def finding(s: Situation, name: str) -> Finding | None:
@@ -47,16 +53,18 @@ def is_growing(s: Situation, name: str) -> bool:
 
 
 def is_silenced(s: Situation, name: str) -> bool:
-    return name not in s.state.quarantined and s.errant(name) <= GtidSet.parse(s.state.silenced_errant)
+    """A person has acknowledged the set, or has given the replica the channel that brings it."""
+    last = s.snapshot.servers[name].last
+    fed = set().union(*map(s.origins_of, last.status.other_channels if last else ()))
+    unexplained = s.errant(name).without_origins(fed)
+    return name not in s.state.quarantined and unexplained <= GtidSet.parse(s.state.silenced_errant)
 
 
 def what_to_read(s: Situation, name: str, save: bool) -> Inspect:
-    primary = s.snapshot.servers[s.state.primary or ""].last
-    recorded = GtidSet.parse(s.state.primary_record.gtids if s.state.primary_record else "")
-    errant = s.errant(name)
-    known = recorded | primary.status.executed if primary else recorded
+    errant, status, known = s.errant(name), s.status(name), s.primary_history
+    unapplied = errant - status.executed if status else EMPTY
     # A stream that the primary has numbered again says nothing of where the errant part begins.
-    return Inspect(name, errant, known - known.in_streams_of(errant & known), save)
+    return Inspect(name, errant, known - known.in_streams_of(errant & known), unapplied, save)
 
 
 def inspections(s: Situation) -> list[Inspect]:
@@ -105,13 +113,14 @@ def advice(s: Situation, name: str) -> str:
     found = finding(s, name)
     if is_growing(s, name):
         return f"The set still grows: something writes to {name} in spite of read_only. Stop that first"
+    when = "" if s.primary_can_be_copied else ", once the cluster has a working primary"
     if found and found.effect == "no_data":
-        return f"No data changed ({found.summary}). To clear them, run `tillerman errant repair {s.name}`"
+        return f"No data changed ({found.summary}). To clear them, run `tillerman errant repair {s.name}`{when}"
     known = f"{found.error or found.summary}. " if found else ""
     saved = f"They are saved in {found.saved_to}. " if found and found.saved_to else ""
     return (
         f"{known}{saved}`tillerman errant show {s.name} {name}` lists them. `tillerman rebuild {s.name} {name}` "
-        f"makes its data equal to the primary's; `{repair_command(s, name)}` only clears the GTIDs"
+        f"makes its data equal to the primary's{when}; `{repair_command(s, name)}` only clears the GTIDs"
     )
 
 
@@ -165,6 +174,9 @@ def check_rebuild(s: Situation, name: str, request: Request) -> None:
 
 
 def check_can_copy(s: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> None:
+    for channel in feeds.outside_channels(s, name, status) if name not in s.state.half_rebuilt else ():
+        message = f"a rebuild would erase the channel of {name} from {channel.host}, and all that it has brought"
+        raise Refused("has_outside_channel", f"{message}; remove that channel first")
     if s.settings.rebuild_command:
         return
     if status.flavor == "mariadb":

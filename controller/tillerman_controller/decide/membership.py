@@ -1,9 +1,14 @@
-"""Who is who: the members, the primary that tillerman did not choose, identities, and the address's holder."""
+"""Who is who: the members, the primary that tillerman did not choose, and identities."""
 
+from tillerman_controller.decide import limits
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState
 from tillerman_core.observation import ServerStatus
+from tillerman_core.recognition import mixture
 from tillerman_core.settings.controller import ClusterSettings, ServerSettings
+
+# No agent may push the epoch beyond what the journal can hold.
+_LARGEST_LEAP = 1_000_000
 
 
 def in_force(from_file: ClusterSettings, state: ClusterState) -> ClusterSettings:
@@ -13,34 +18,48 @@ def in_force(from_file: ClusterSettings, state: ClusterState) -> ClusterSettings
     # A primary that is struck from the file is still replaced in the proper way.
     known = state.route.servers.get(state.primary or "") if state.route and from_file.managed else None
     if known and not any((one.host, one.port) == (known.host, known.port) for one in servers.values()):
-        servers.setdefault(state.primary or "", ServerSettings(host=known.host, port=known.port, priority="never"))
-    return from_file.model_copy(update={"servers": {n: one for n, one in servers.items() if n not in state.removed}})
+        place = known.model_dump(include={"host", "port", "site", "channel"})
+        servers.setdefault(state.primary or "", ServerSettings(**place, priority="never"))
+    members = {name: one for name, one in servers.items() if name not in state.removed}
+    mode = "follow" if state.foreign and from_file.managed else from_file.mode
+    return limits.in_force(from_file, state.limits).model_copy(update={"servers": members, "mode": mode})
 
 
 def identity_clash(s: Situation) -> str | None:
-    return clash_among({name: status for name in s.settings.servers if (status := s.status(name))})
+    # The members of Galera may share a server id.
+    answers = {name: status for name in s.settings.servers if (status := s.status(name)) and not status.galera}
+    return _twins_among(answers)
 
 
 def clash_among(statuses: dict[str, ServerStatus]) -> str | None:
     """Two entries that are one server, copies of one, or of different kinds."""
+    if evidence := mixture(statuses):
+        return f"{evidence}; a cluster is of one kind"
+    return _twins_among(statuses)
+
+
+def _twins_among(statuses: dict[str, ServerStatus]) -> str | None:
     seen: dict[object, str] = {}
-    flavors: dict[str, str] = {}
     for name, status in statuses.items():
         for label, value in (("server id", status.server_id), ("UUID", status.origin)):
             if (twin := seen.setdefault((label, value), name)) != name:
                 return f"{twin} and {name} have the same {label}, {value}; list each server once, with its own"
-        flavors[status.flavor] = name
-    if len(flavors) > 1:
-        return f"{flavors['mysql']} is MySQL and {flavors['mariadb']} is MariaDB; a cluster is of one kind"
     return None
 
 
 def writable_roots(s: Situation) -> list[str]:
     """The writable servers that replicate from no other member."""
+
+    def is_root(status: ServerStatus) -> bool:
+        # A group's old primary stays writable in a minority, where it can commit nothing.
+        if status.group:
+            return status.group.serves
+        # Another tool may promote a server and leave its old source set.
+        stopped = not s.settings.managed and status.source is not None and status.source.receiver == "stopped"
+        return stopped or s.source_of(status) is None
+
     return [
-        name
-        for name in s.settings.servers
-        if (status := s.status(name)) and not status.read_only and s.source_of(status) is None
+        name for name in s.settings.servers if (status := s.status(name)) and not status.read_only and is_root(status)
     ]
 
 
@@ -56,7 +75,7 @@ def is_zombie(s: Situation, name: str) -> bool:
 
 def promoted_by_hand(s: Situation) -> list[str]:
     """The servers that are writable while the stored primary is not."""
-    if not s.settings.managed or s.state.operation or (s.primary and not s.primary.read_only):
+    if not s.settings.manages_replication or s.state.operation or (s.primary and not s.primary.read_only):
         return []
     return [
         name
@@ -65,18 +84,37 @@ def promoted_by_hand(s: Situation) -> list[str]:
     ]
 
 
+def newest_journal_epoch(s: Situation) -> int:
+    return max((track.status.journal_epoch for track in s.snapshot.servers.values() if track.status), default=0)
+
+
+def doubt_about(s: Situation, root: str) -> str | None:
+    """Why the one writable server is not taken. With no store to say so, it may be a primary that was replaced."""
+    journal, status = newest_journal_epoch(s), s.status(root)
+    if status is None or not s.settings.managed:
+        return None
+    if s.errant(root) and journal <= s.state.epoch:
+        return "has errant transactions"
+    if status.journal_epoch < journal:
+        return f"lacks epoch {journal} of the journal, so it has been replaced"
+    unseen = [name for name in s.settings.servers if not s.status(name)]
+    is_followed = any(s.source_of(other) == root for name in s.settings.servers if (other := s.status(name)))
+    if journal and unseen and not is_followed:
+        return f"no replica follows it, and {' or '.join(unseen)} may have replaced it"
+    return None
+
+
 def find_primary(s: Situation) -> Situation:
     """Take the one writable server as the primary: at first sight, or whenever another tool leads."""
-    journal = max((track.status.journal_epoch for track in s.snapshot.servers.values() if track.status), default=0)
+    journal = newest_journal_epoch(s)
     # A journal that is ahead shows that the store is an old copy.
     if s.state.primary not in s.settings.servers or journal > s.state.epoch:
-        s = s.storing(primary=None, protected=False)
+        # Its route's writer must not go out again under a new epoch.
+        s = s.storing(primary=None, protected=False, route=None)
     if s.settings.managed and s.state.primary is not None:
         return s
     roots = writable_roots(s)
-    if len(roots) != 1 or roots[0] == s.state.primary:
-        return s
-    if s.settings.managed and s.errant(roots[0]) and journal <= s.state.epoch:
+    if len(roots) != 1 or roots[0] == s.state.primary or doubt_about(s, roots[0]):
         return s
     of_the_old_primary = (
         "primary_record",
@@ -87,6 +125,7 @@ def find_primary(s: Situation) -> Situation:
         "quarantined",
         "interrupted",
         "revoked",
+        "fence_begun",
         "operation",
     )
     blank = {key: getattr(ClusterState(), key) for key in of_the_old_primary}
@@ -96,8 +135,9 @@ def find_primary(s: Situation) -> Situation:
 def overtake_agents(s: Situation) -> Situation:
     """Agents ignore a route older than their own. After the loss of the store, every route may be."""
     reports = [sighting.report.clusters[s.name] for sighting in s.live_agents().values()]
-    newest = max(((report.epoch, report.revision) for report in reports), default=(0, 0))
-    if s.state.route and newest > s.state.route.version and writable_roots(s) == [s.state.primary]:
+    credible = [(one.epoch, one.revision) for one in reports if one.epoch <= s.state.epoch + _LARGEST_LEAP]
+    newest = max(credible, default=(0, 0))
+    if s.state.route and newest > s.state.route.version and (s.is_galera or writable_roots(s) == [s.state.primary]):
         return s.storing(epoch=max(s.state.epoch, newest[0]) + 1)
     return s
 
@@ -115,14 +155,7 @@ def note_identities(s: Situation) -> Situation:
     if primary and not primary.read_only:
         opened_at = s.state.opened_at if s.primary_is_open else s.snapshot.wall
         s = s.storing(opened_boot=primary.boot, opened_at=opened_at, revoked=False, cancelled_by=None)
+    if primary and not primary.offline:
+        s = s.storing(fence_begun=False)
     being_opened = s.primary is not None and not s.primary_is_open and s.may_repair and not promoted_by_hand(s)
     return s.storing(closed_since=(s.state.closed_since or s.snapshot.wall) if being_opened else None)
-
-
-def note_vip_holders(s: Situation) -> Situation:
-    claims: dict[str, list[str]] = {}
-    for name, sighting in s.live_agents().items():
-        if sighting.report.holds_vip and sighting.report.vip:
-            claims.setdefault(sighting.report.vip, []).append(name)
-    sole = {vip: names[0] for vip, names in claims.items() if len(names) == 1}
-    return s.storing(vip_holders=s.state.vip_holders | sole)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from tillerman_controller.decide import candidates, errant, membership, protection
+from tillerman_controller.decide import candidates, errant, feeds, foreign, hosts, membership, protection
 from tillerman_controller.decide.death import grounds_for_failover, stall
 from tillerman_controller.decide.errant import ErrantVerdict
 from tillerman_controller.decide.situation import Situation
@@ -24,7 +24,9 @@ class Plan:
 
 
 def check_may_operate(s: Situation) -> None:
-    if not s.settings.managed:
+    if unmanaged := foreign.describe(s):
+        raise Refused("not_managed", unmanaged)
+    if not s.may_operate:
         message = f'{s.name} is in {s.settings.mode} mode, which changes no server; set mode = "manual" or "auto"'
         raise Refused("mode_forbids", message)
     if operation := s.state.operation:
@@ -35,7 +37,7 @@ def check_may_operate(s: Situation) -> None:
 
 
 def plan_failover(s: Situation, request: Request) -> Plan:
-    if s.primary is None and s.state.primary_record is None:
+    if s.primary is None and s.state.primary_record is None and s.compares_gtids:
         s = errant.with_verdicts(
             s, {name: errant.check_without_primary(s, name, one).errant for name, one in s.replicas()}
         )
@@ -65,7 +67,7 @@ def adoption_advice(s: Situation, by_hand: list[str]) -> str:
 def hindrance_to_automatic(s: Situation) -> tuple[str, str] | None:
     """A code and a reason."""
     if pause := s.state.pause:
-        return "paused", f"{pause.by} has paused tillerman until {pause.until:%Y-%m-%d %H:%M:%S} UTC"
+        return "paused", f"{pause.by} has paused tillerman {pause.describe()}"
     if s.state.cancelled_by:
         return "cancelled", f"{s.state.cancelled_by} has cancelled the failover"
     if s.state.last_failover_at and s.seconds_since(s.state.last_failover_at) < s.settings.failover_cooldown:
@@ -83,6 +85,7 @@ def choose_successor(s: Situation, request: Request) -> Plan:
     proof = _prove_nothing_is_lost(s, request)
     _check_histories_can_be_judged(s, request)
     candidate, reasons = candidates.choose(s, request, by_received=True)
+    reasons += feeds.check_may_strand(s, request, "failover")
     usable = [name for name in s.others if not candidates.cannot_pass_on(s, name, request)]
     fullest = candidates.best_first(s, [name for name in usable if not s.errant(name) or name == candidate], True)[0]
     if candidates.received(s, candidate).reaches(candidates.received(s, fullest)):
@@ -103,6 +106,8 @@ def doubt_about_data(s: Situation) -> tuple[str, str] | None:
     """Why it cannot be proved that the replicas hold every acknowledged write: a code and a reason."""
     if not s.lossless:
         return None if s.settings.allow_data_loss else ("unprotected", "replication is asynchronous")
+    if disorder := feeds.doubt_about_order(s):
+        return "unprotected", disorder
     if not s.state.protected:
         why = "semi-sync is off for want of ackers" if s.state.degraded else "no barrier has passed yet"
         return "unprotected", f"the cluster is unprotected ({why})"
@@ -171,6 +176,7 @@ def plan_switchover(s: Situation, request: Request) -> Plan:
         raise Refused(
             "rebuild_in_progress", f"{name} is being rebuilt from the primary; wait for operation {rebuild.id}"
         )
+    check_proxies_would_follow(s)
     candidate, reasons = candidates.choose(s, request, by_received=False)
     status = s.status(candidate)
     assert status is not None and status.source is not None
@@ -180,51 +186,13 @@ def plan_switchover(s: Situation, request: Request) -> Plan:
     if lag > s.settings.max_lag or s.is_stuck(candidate):
         message = f"{candidate} is {lag:.1f} s behind, and writes would be held until it caught up; try again later"
         raise Refused("target_lagging", message, server=candidate)
-    return Plan(candidate, reasons)
+    return Plan(candidate, reasons + feeds.check_may_strand(s, request, "switchover"))
 
 
-def plan_adoption(s: Situation, request: Request) -> Plan:
-    name = request.to or ""
-    candidates.check_target(s, request)
-    check_may_operate(s)
-    status = s.status(name)
-    if name == s.state.primary or status is None or status.read_only:
-        fault = "is the primary already" if name == s.state.primary else "is read-only" if status else "does not answer"
-        raise Refused("target_not_eligible", f"{name} {fault}; `adopt` is for a server that someone has made writable")
-    if not (s.primary.read_only if s.primary else grounds_for_failover(s)):
-        raise Refused(
-            "primary_alive", f"the primary, {s.state.primary}, may still take writes; make it read-only first"
-        )
-    _check_is_not_being_rebuilt(s, name)
-    verdict = check_adopted(s, name, status)
-    if not candidates.accepts(request, name, verdict.errant):
-        raise candidates.errant_refusal(errant.with_verdicts(s, {name: verdict.errant}), name)
-    return Plan(
-        name, [f"{request.by} says that {name} was promoted by hand", check_nothing_known_is_lost(s, request, status)]
-    )
-
-
-def check_adopted(s: Situation, name: str, status: ServerStatus) -> ErrantVerdict:
-    """What it has written itself is its history as primary, unless it was errant before."""
-    if s.primary:
-        found = errant.against_live_primary(status.executed, s.primary)
-    else:
-        found = errant.check_without_primary(s, name, status).errant
-    return ErrantVerdict(name, status.executed, found.without_origins([status.origin]) | s.errant(name))
-
-
-def check_nothing_known_is_lost(s: Situation, request: Request, status: ServerStatus) -> str:
-    """Nobody revoked the old primary in time, so there is no proof to be had: only what can still be seen."""
-    for other, track in s.snapshot.servers.items():
-        if other == request.to or track.last is None or s.is_quarantined(other):
-            continue
-        held = s.clean_received(other, track.last.status).without_origins([status.origin])
-        if not status.has_applied(held):
-            lacks = f"{request.to} lacks {held - status.executed}, which {other} has"
-            if not request.accept_data_loss:
-                raise Refused("writes_out_of_reach", f"{lacks}. To go on regardless, add --accept-data-loss")
-            return f"{request.by} accepted a loss of data: {lacks}"
-    return f"no server is known to hold a write that {request.to} lacks"
+def check_proxies_would_follow(s: Situation) -> None:
+    if stuck := hosts.would_not_follow(s):
+        message = f"{' and '.join(stuck.values())}, so its clients could not write after a switchover"
+        raise Refused("agent_paused", f"{message}. Run `tillerman agent resume` or `unpin-writer` there")
 
 
 def promote(s: Situation, request: Request, status: ServerStatus, verdict: ErrantVerdict) -> Situation:
@@ -234,9 +202,9 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
         raise Refused("errant_check_stale", f"{name} has changed since its errant check")
     if not candidates.accepts(request, name, verdict.errant):
         raise candidates.errant_refusal(errant.with_verdicts(s, {name: verdict.errant}), name)
-    _check_is_not_being_rebuilt(s, name)
+    check_is_not_being_rebuilt(s, name)
     _check_all_is_applied(s, request, status)
-    before, is_proven = s.state, s.lossless and status.read_only and doubt_about_data(s) is None
+    before, nothing_is_lost = s.state, s.lossless and status.read_only and doubt_about_data(s) is None
     s = s.storing(
         epoch=before.epoch + 1,
         primary=name,
@@ -244,16 +212,18 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
         opened_boot=None,
         closed_since=None,
         revoked=False,
+        fence_begun=False,
         cancelled_by=None,
         protected=False,
         interrupted={other: start for other, start in before.interrupted.items() if other != name},
         maintenance={other: entry for other, entry in before.maintenance.items() if other != name},
         missed=_who_missed_it(s, status) | before.missed,
+        stranded=before.stranded | ({before.primary: feeds.of_primary(s)} if feeds.of_primary(s) else {}),
         unfenced=before.unfenced | {before.primary: before.opened_boot},
     )
     s = _quarantine_those_ahead(errant.with_verdicts(s, {}), status)
-    newly_ahead = [other for other in s.state.quarantined if other not in before.quarantined and is_proven]
-    still_ahead = [other for other in before.ahead_unacknowledged if other in before.quarantined and is_proven]
+    newly_ahead = [other for other in s.state.quarantined if other not in before.quarantined and nothing_is_lost]
+    still_ahead = [other for other in before.ahead_unacknowledged if other in before.quarantined and nothing_is_lost]
     s = s.storing(ahead_unacknowledged=still_ahead + newly_ahead)
     wanted = protection.wanted_ackers(s)
     too_few = len(wanted) < s.settings.acks and s.settings.without_ackers == "degrade"
@@ -264,7 +234,7 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
     return protection.new_round(s, ackers={other: Acker() for other in sorted(ackers)}, degraded=degraded)
 
 
-def _check_is_not_being_rebuilt(s: Situation, name: str) -> None:
+def check_is_not_being_rebuilt(s: Situation, name: str) -> None:
     if name in s.state.rebuilds or name in s.state.half_rebuilt:
         raise Refused("target_not_eligible", f"a rebuild of {name} has not finished")
 

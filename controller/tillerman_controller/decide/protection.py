@@ -9,6 +9,7 @@ So any `members - acks + 1` proven members hold all acknowledged writes between 
 from collections.abc import Iterable
 from dataclasses import replace
 
+from tillerman_controller.decide import chains, feeds
 from tillerman_controller.decide.actions import CommitRow
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.decide.snapshot import Barrier
@@ -30,6 +31,8 @@ def wanted_ackers(s: Situation) -> set[str]:
 
 def _could_acknowledge(s: Situation, name: str, status: ServerStatus) -> bool:
     if s.is_quarantined(name) or s.is_away(name) or s.lacks_binlogs(name):
+        return False
+    if chains.is_chained(s, name) or feeds.stays_detached(s, name, status) or status.has_running_channel:
         return False
     if not (status.semi_sync.installed and status.logs_updates):
         return False
@@ -231,7 +234,7 @@ def _pass_barrier(s: Situation, primary: ServerStatus, barrier: Barrier) -> Situ
 def row_to_commit(s: Situation) -> CommitRow | None:
     """The journal row once per epoch, and a barrier whenever something waits for one."""
     primary, name = s.settled(s.state.primary), s.state.primary
-    if primary is None or name is None or (primary.read_only and (s.source_of(primary) or _is_applying(primary))):
+    if primary is None or name is None or (primary.read_only and has_old_source(s, primary)):
         return None
     if s.lossless and not (not primary.semi_sync.source_on if s.state.degraded else is_lossless(s, primary)):
         return None
@@ -250,5 +253,8 @@ def row_to_commit(s: Situation) -> CommitRow | None:
     return row if can_pass and wanted and not primary.read_only and current_barrier(s) is None else None
 
 
-def _is_applying(status: ServerStatus) -> bool:
-    return status.source is not None and (status.source.applier_running or status.source.receiver != "stopped")
+def has_old_source(s: Situation, primary: ServerStatus) -> bool:
+    """A replica that has just been promoted followed a member, however it spells that. Any other source is a feed."""
+    promoted = s.state.operation is not None and s.state.operation.kind in ("failover", "switchover")
+    was_a_replica = promoted and not s.primary_is_open
+    return primary.source is not None and (was_a_replica or s.source_of(primary) is not None)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tillerman_controller.decide import candidates, eviction, promotion
+from tillerman_controller.decide import candidates, eviction, feeds, hosts, promotion
+from tillerman_controller.decide.galera import health
 from tillerman_controller.decide.situation import Situation
 from tillerman_core.errors import Refused
 
@@ -32,6 +33,13 @@ def assess(s: Situation) -> Readiness:
         rulings.append("the mode is manual, so a failover has to be asked for")
     if hindrance := promotion.hindrance_to_automatic(s):
         (faults if hindrance[0] == "cooldown" else rulings).append(hindrance[1])
+    if (stuck := hosts.would_not_follow(s)) and stuck.keys() >= s.live_agents().keys():
+        rulings.append(f"no proxy would follow: {' and '.join(stuck.values())}")
+    if s.is_galera:
+        candidate, found = health.outlook(s)
+        return Readiness(candidate, faults + found, rulings)
+    if (effect := feeds.stranding(s)) and not s.settings.strand_feeds:
+        faults.append(f"{effect}; to allow that, set strand_feeds")
     if doubt := promotion.doubt_about_data(s):
         (faults if s.lossless else rulings).append(doubt[1])
     for name in sorted(s.state.ackers.keys() & set(s.others)):

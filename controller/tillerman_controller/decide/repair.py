@@ -1,6 +1,6 @@
 """The next change that brings each server closer to the stored state."""
 
-from tillerman_controller.decide import eviction, healing, membership, protection
+from tillerman_controller.decide import chains, eviction, feeds, healing, membership, protection
 from tillerman_controller.decide.actions import (
     AnyChange,
     Attach,
@@ -18,6 +18,7 @@ from tillerman_controller.decide.situation import Situation
 from tillerman_core.observation import ServerStatus, Source
 
 _STOP_THREADS = (StopAcknowledging, DropRelayLog)
+_USUAL_STEP = 0.2
 
 
 def plan(s: Situation) -> tuple[Situation, list[AnyChange]]:
@@ -28,7 +29,9 @@ def plan(s: Situation) -> tuple[Situation, list[AnyChange]]:
     if primary is None or name is None or closed_by_hand(s) or membership.promoted_by_hand(s):
         return s, fence_zombies(s)
     changes = [_for_primary(s, name, primary) or eviction.next_change(s, name)] if s.settled(name) else []
-    changes += [_for_other(s, other, status, primary) for other in s.others if (status := s.settled(other))]
+    ackers = protection.wanted_ackers(s)
+    others = [other for other in s.others if not _can_wait_for_the_opening(s, other, ackers)]
+    changes += [_for_other(s, other, status, primary, ackers) for other in others if (status := s.settled(other))]
     wanted = [change for change in changes if change]
     interrupted = {
         other: start
@@ -48,6 +51,15 @@ def plan(s: Situation) -> tuple[Situation, list[AnyChange]]:
     return s.storing(interrupted=interrupted, finishing=s.state.finishing and not finished), wanted
 
 
+def _can_wait_for_the_opening(s: Situation, name: str, ackers: set[str]) -> bool:
+    """A switchover's old primary is closed already. While writes are held, it is attached only if they need it."""
+    operation, status = s.state.operation, s.status(name)
+    if operation is None or operation.kind != "switchover" or name != operation.old_primary:
+        return False
+    is_early = s.seconds_since(operation.steps[-1].started_at) < _USUAL_STEP
+    return is_early and status is not None and status.read_only and len(ackers - {name}) >= s.settings.acks
+
+
 def fence_zombies(s: Situation) -> list[AnyChange]:
     return [Fence(name) for name in s.others if s.settled(name) and membership.is_zombie(s, name)]
 
@@ -65,7 +77,7 @@ def closed_by_hand(s: Situation) -> bool:
 
 def _is_replicating_again(s: Situation, name: str) -> bool:
     status = s.settled(name)
-    if status is None or status.source is None or not s.follows_primary(status):
+    if status is None or status.source is None or not chains.is_in_place(s, name, status):
         return False
     applier_as_wanted = status.source.applier_running or status.source.applier_error or not s.state.interrupted[name]
     return status.source.receiver != "stopped" and bool(applier_as_wanted)
@@ -74,18 +86,17 @@ def _is_replicating_again(s: Situation, name: str) -> bool:
 def _for_primary(s: Situation, name: str, primary: ServerStatus) -> AnyChange | None:
     acks = s.settings.acks if s.lossless and not s.state.degraded else 0
     # Before it writes anything: after a restart it would replicate from the old primary again.
-    if s.source_of(primary):
+    if protection.has_old_source(s, primary):
         return Lead(name, acks, forget_source=True)
-    source = primary.source
-    running = source is not None and (source.applier_running or source.receiver != "stopped")
-    if (primary.read_only and running) or primary.semi_sync.replica_on:
+    if primary.semi_sync.replica_on:
         return Lead(name, acks)
     if acks and not protection.is_lossless(s, primary):
         return Lead(name, acks)
     if s.lossless and s.state.degraded and primary.semi_sync.source_on:
         return Degrade(name)
     ready = s.state.journal_epoch == s.state.epoch and _replicas_were_compared(s)
-    return MakeWritable(name) if primary.read_only and ready else None
+    is_closed = primary.read_only or (primary.offline and s.state.fence_begun)
+    return MakeWritable(name, primary.boot) if is_closed and ready else None
 
 
 def _replicas_were_compared(s: Situation) -> bool:
@@ -95,7 +106,9 @@ def _replicas_were_compared(s: Situation) -> bool:
     return all(read_before_primary(s, name) for name, _ in s.replicas())
 
 
-def _for_other(s: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> AnyChange | None:
+def _for_other(
+    s: Situation, name: str, status: ServerStatus, primary: ServerStatus, ackers: set[str]
+) -> AnyChange | None:
     source = status.source
     if s.is_left_alone(name):
         # It only has to get out of the set.
@@ -107,32 +120,45 @@ def _for_other(s: Situation, name: str, status: ServerStatus, primary: ServerSta
         return Fence(name)
     if not status.read_only:
         return MakeReadOnly(name) if source else Fence(name)
+    if feeds.stays_detached(s, name, status):
+        return None
     maintenance = s.state.maintenance.get(name)
     parting = name in s.state.rebuilds or (maintenance is not None and maintenance.phase == "removing")
     if parting or s.is_quarantined(name) or s.lacks_binlogs(name):
         if (source and source.receiver != "stopped") or (s.lossless and status.semi_sync.replica_on):
             return StopAcknowledging(name)
         return healing.next_change(s, name, status) if name in s.state.quarantined else None
-    return _for_replica(s, name, status, primary) or eviction.next_change(s, name)
+    return _for_replica(s, name, status, primary, ackers) or eviction.next_change(s, name)
 
 
-def _for_replica(s: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> AnyChange | None:
+def _for_replica(
+    s: Situation, name: str, status: ServerStatus, primary: ServerStatus, ackers: set[str]
+) -> AnyChange | None:
     source = status.source
     acker = s.state.ackers.get(name)
-    acknowledge = name in protection.wanted_ackers(s) and acker is not None and acker.standing != "leaving"
-    if not s.lossless:
+    acknowledge = name in ackers and acker is not None and acker.standing != "leaving"
+    may_switch = s.lossless and not status.has_running_channel
+    if not may_switch:
         acknowledge = status.semi_sync.replica_on
-    silence = StopAcknowledging(name) if status.semi_sync.replica_on and s.lossless else None
+    silence = StopAcknowledging(name) if status.semi_sync.replica_on and may_switch else None
     if source and source.receiver == "stopped" and not source.applier_running and name not in s.state.interrupted:
         # Someone stopped it. It stays stopped, and must not acknowledge when they start it.
         return silence
     if source is None or _needs_attaching(s, name, status, source):
         if protection.cannot_be_moved(s, name, status):
             return None if s.follows_primary(status) else silence
-        if not _primary_has_all_of(s, name, status, primary):
+        if not (_primary_has_all_of(s, name, status, primary) and status.has_received(primary.purged)):
             return None
         start_applier = s.state.interrupted.get(name, source is None or source.applier_running)
-        return Attach(name, s.state.primary or "", acknowledge, start_applier)
+        wanted = chains.wanted_source(s, name) or ""
+        if wanted != s.state.primary and s.source_of(status) != wanted:
+            # A replica that is ahead of its new source would be turned away, so it waits for that to pass it.
+            if source and source.receiver != "stopped":
+                return StopAcknowledging(name)
+            middle = s.status(wanted)
+            if middle is None or not middle.has_applied(s.clean_received(name, status)):
+                return None
+        return Attach(name, wanted, acknowledge, start_applier)
     if source.receiver_gave_up:
         return silence
     if source.receiver != "stopped" and not _acknowledges_wrongly(status, source, acknowledge):
@@ -143,7 +169,11 @@ def _for_replica(s: Situation, name: str, status: ServerStatus, primary: ServerS
 
 
 def _needs_attaching(s: Situation, name: str, status: ServerStatus, source: Source) -> bool:
-    if not s.follows_primary(status) or not source.uses_gtids or source.user != s.settings.replication_account(name):
+    if not (chains.is_in_place(s, name, status) and source.uses_gtids):
+        return True
+    if source.user != s.settings.replication_account(name):
+        return True
+    if s.settings.replication_ca not in (None, source.verified_by):
         return True
     applier_left_stopped = s.state.interrupted.get(name) and not (source.applier_running or source.applier_error)
     return bool(applier_left_stopped) or not 0 < source.heartbeat_period <= s.settings.failure_timeout / 4
@@ -159,7 +189,9 @@ def _primary_has_all_of(s: Situation, name: str, status: ServerStatus, primary: 
     """Then the server's relay log holds the only copy of nothing, and it has not diverged."""
     if not (s.primary_is_open or _replicas_were_compared(s)):
         return False
-    earlier = read_before_primary(s, name) if s.follows_primary(status) else status
+    earlier = (
+        read_before_primary(s, name) if s.follows_primary(status) or chains.is_in_place(s, name, status) else status
+    )
     if earlier is None:
         return False
     return s.clean_received(name, earlier) <= primary.executed | primary.in_flight

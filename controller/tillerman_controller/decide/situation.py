@@ -9,11 +9,12 @@ from typing import Any
 from tillerman_controller.decide.snapshot import AgentSighting, Snapshot
 from tillerman_controller.state import ClusterState
 from tillerman_core.gtid import EMPTY, GtidSet
-from tillerman_core.observation import ServerStatus
+from tillerman_core.observation import ServerStatus, Source
+from tillerman_core.recognition import member_at
 from tillerman_core.settings.controller import ClusterSettings
+from tillerman_core.topology import Channel
 
-# An agent reports at least once a second.
-AGENT_SILENT_AFTER = 3.0
+_LONGEST_STALL = 1.5
 
 
 @dataclass(frozen=True)
@@ -22,19 +23,40 @@ class Situation:
     settings: ClusterSettings
     state: ClusterState
     snapshot: Snapshot
+    # The file's mode would manage the cluster, and `settings` has follow in its place.
+    mode_overruled: bool = False
 
     def storing(self, **changes: Any) -> "Situation":
         if all(getattr(self.state, key) == value for key, value in changes.items()):
             return self
-        return Situation(self.name, self.settings, self.state.but(**changes), self.snapshot)
+        return Situation(self.name, self.settings, self.state.but(**changes), self.snapshot, self.mode_overruled)
 
     @property
     def lossless(self) -> bool:
-        return self.settings.durability == "lossless"
+        """By semi-sync."""
+        return self.settings.durability == "lossless" and not self.is_galera
+
+    @property
+    def is_galera(self) -> bool:
+        return self.settings.topology == "galera"
+
+    @property
+    def compares_gtids(self) -> bool:
+        """The servers' GTID sets tell what each has of one primary's history."""
+        return not self.is_galera and (self.state.foreign is None or self.state.foreign.kind == "replica_set")
+
+    @property
+    def has_looked(self) -> bool:
+        return all(track.asked_at is not None for track in self.snapshot.servers.values())
 
     @property
     def may_repair(self) -> bool:
         return self.settings.managed and (self.state.pause is None or self.state.finishing)
+
+    @property
+    def may_operate(self) -> bool:
+        """To move Galera's writer is to change only the proxies, which `follow` allows."""
+        return self.settings.managed or (self.is_galera and self.settings.mode == "follow")
 
     def is_quarantined(self, server: str) -> bool:
         return server in self.state.quarantined or server in self.state.half_rebuilt
@@ -59,9 +81,11 @@ class Situation:
         primary = self.primary
         if (
             primary is None
+            or not self.compares_gtids
             or not primary.purged
             or (status := self.status(server)) is None
             or status.has_received(primary.purged)
+            or (self.follows_its_own_source(server, status) and self.status(self.source_of(status)))
         ):
             return EMPTY
         return primary.purged - status.received
@@ -78,9 +102,22 @@ class Situation:
         """As `status`, but only if no change of ours could have made it untrue."""
         return None if server in self.snapshot.changing else self.status(server)
 
+    def is_stalled_by_a_change(self, server: str) -> bool:
+        """It has only just gone silent, under a change of ours. MySQL does so while semi-sync is turned off."""
+        track = self.snapshot.servers[server]
+        is_silent = track.failure is not None and track.failure.kind == "silent"
+        is_recent = self.snapshot.now - track.failing_since < _LONGEST_STALL
+        return server in self.snapshot.changing and is_silent and is_recent
+
     @cached_property
     def primary(self) -> ServerStatus | None:
         return self.status(self.state.primary)
+
+    @property
+    def primary_history(self) -> GtidSet:
+        """All that the primary is known to have had, whether or not it answers now."""
+        last, record = self.snapshot.servers[self.state.primary or ""].last, self.state.primary_record
+        return GtidSet.parse(record.gtids if record else "") | (last.status.executed if last else EMPTY)
 
     @property
     def primary_is_open(self) -> bool:
@@ -111,27 +148,50 @@ class Situation:
 
     def source_of(self, status: ServerStatus) -> str | None:
         """The member of the cluster that this server replicates from."""
-        if status.source is None:
-            return None
-        for name, server in self.settings.servers.items():
-            if status.source.port == server.port and status.source.host in (server.host, server.replication_host):
-                return name
-        # Under another spelling. The origin is that of the last connection, so it may be out of date.
-        for name, track in self.snapshot.servers.items():
-            if track.last and track.last.status.origin == status.source.origin:
-                return name
-        return None
+        return self.member_at(status.source) if status.source else None
+
+    def member_at(self, source: Source | Channel) -> str | None:
+        last_seen = ((name, track.last.status) for name, track in self.snapshot.servers.items() if track.last)
+        return member_at(source, self.settings.servers, last_seen)
 
     def follows_primary(self, status: ServerStatus) -> bool:
         return self.state.primary is not None and self.source_of(status) == self.state.primary
+
+    def follows_its_own_source(self, name: str, status: ServerStatus) -> bool:
+        """It is chained as its settings say, to a replica that is not quarantined."""
+        source = self.settings.servers[name].source
+        return source in self.others and self.source_of(status) == source and not self.is_quarantined(source or "")
 
     def errant(self, server: str) -> GtidSet:
         return GtidSet.parse(self.state.errant.get(server, ""))
 
     def clean_received(self, server: str, status: ServerStatus) -> GtidSet:
         """What the server holds of the primary's history, applied or not."""
-        applied = (status.executed - self.errant(server)) | status.restored_at
-        return applied | (status.source.fetched - self.errant(server)) if status.source else applied
+        apart = self.errant(server) | self.fed_directly(server, status)
+        applied = (status.executed - apart) | status.restored_at
+        return applied | (status.source.fetched - apart) if status.source else applied
+
+    def origins_of(self, channel: Channel) -> set[str]:
+        return channel.origins - self.member_origins
+
+    @cached_property
+    def member_origins(self) -> set[str]:
+        seen = {track.last.status.origin for track in self.snapshot.servers.values() if track.last}
+        return seen | set(map(str, self.state.server_ids.values()))
+
+    def stranded_origins(self, server: str) -> set[str]:
+        return {origin for feed in self.state.stranded.get(server, ()) for origin in feed.origins}
+
+    def fed_directly(self, server: str, status: ServerStatus) -> GtidSet:
+        """What an outside channel has brought to this server, and not to the primary. It grows between two verdicts."""
+        if not status.other_channels and server not in self.state.stranded:
+            return EMPTY
+        origins = self.stranded_origins(server).union(
+            *(self.origins_of(one) for one in status.other_channels if one.running)
+        )
+        last, record = self.snapshot.servers[self.state.primary or ""].last, self.state.primary_record
+        through_primary = last.status.executed if last else GtidSet.parse(record.gtids if record else "")
+        return status.received.of_origins(origins) - through_primary
 
     def is_down(self, server: str) -> bool:
         """Unreachable for long enough to act on; one late answer is not."""
@@ -159,8 +219,4 @@ class Situation:
         return status.source.lag_seconds if status and status.source else None
 
     def live_agents(self) -> dict[str, AgentSighting]:
-        return {
-            name: sighting
-            for name, sighting in self.snapshot.agents.items()
-            if sighting.connected and self.snapshot.now - sighting.heard_at <= AGENT_SILENT_AFTER
-        }
+        return {name: one for name, one in self.snapshot.agents.items() if one.is_live(self.snapshot.now)}

@@ -8,6 +8,9 @@ from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.route import Report
 
+# An agent reports at least once a second.
+_AGENT_SILENT_AFTER = 3.0
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -42,6 +45,12 @@ class Track:
     def status(self) -> ServerStatus | None:
         return self.last.status if self.last and not self.failure else None
 
+    @property
+    def is_being_timed(self) -> bool:
+        """Whether a silence, a wait or a stall has outlasted a look. A gap in the answers would start it afresh."""
+        starts = (self.quiet_since, self.waiting_since, self.stuck_since, self.stalled_since)
+        return self.last is not None and any(at is not None and at < self.last.answered_at for at in starts)
+
     def failed(self, asked_at: float, failure: ServerError, now: float) -> "Track":
         since = self.failing_since if self.failure else now
         return replace(self, failure=failure, failing_since=since, asked_at=asked_at)
@@ -52,7 +61,7 @@ class Track:
         quiet = bool(before and before.source and status.source and before.source.progress == status.source.progress)
         acknowledged = status.semi_sync.acknowledged_commits
         still_waiting = before is not None and before.semi_sync.acknowledged_commits == acknowledged
-        still_stuck = before is not None and before.executed == status.executed
+        still_stuck = before is not None and before.position == status.position
         same_kind = self.last is not None and self.last.status.flavor == status.flavor
         lost_ground = self.last and same_kind and not status.has_received(self.last.status.received)
         return Track(
@@ -78,6 +87,11 @@ class AgentSighting:
     report: Report
     heard_at: float
     connected: bool = True
+    # Since when it has said the same about the address.
+    holding_since: float = 0.0
+
+    def is_live(self, now: float) -> bool:
+        return self.connected and now - self.heard_at <= _AGENT_SILENT_AFTER
 
 
 @dataclass(frozen=True)
@@ -97,6 +111,8 @@ class Snapshot:
     wall: datetime
     servers: dict[str, Track]
     agents: dict[str, AgentSighting] = field(default_factory=dict)
+    # Since when the controller has run without a gap.
+    listening_since: float = 0.0
     # Servers that a change may be reaching, or whose latest answer is older than the last change.
     changing: frozenset[str] = frozenset()
     barrier: Barrier | None = None

@@ -8,7 +8,10 @@ from tillerman_controller.decide import (
     controls,
     errant,
     eviction,
+    feeds,
+    foreign,
     healing,
+    hosts,
     membership,
     promotion,
     protection,
@@ -19,6 +22,7 @@ from tillerman_controller.decide import (
 from tillerman_controller.decide.actions import AnyChange, CommitRow, Inspect
 from tillerman_controller.decide.conditions import Condition, condition
 from tillerman_controller.decide.death import evidence_of_death, grounds_for_failover, will_not_open
+from tillerman_controller.decide.galera import health, view, writer
 from tillerman_controller.decide.promotion import Plan
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState, Event, Operation
@@ -26,6 +30,7 @@ from tillerman_core.errors import Refused
 
 # In units of failure_timeout. A barrier or a restarted receiver takes less.
 _ALERT_WHEN_NOT_READY_FOR = 2
+NOT_PROMOTED = "the primary is dead and nothing is promoted: "
 
 
 @dataclass
@@ -38,46 +43,88 @@ class Verdict:
     row: CommitRow | None = None
     inspections: list[Inspect] = field(default_factory=list)
     failover: Plan | None = None
+    switchover: Plan | None = None
     rebuild: Plan | None = None
     finished: Operation | None = None
     # What is wrong now, announced or not.
-    problems: list[str] = field(default_factory=list)
+    wrong: list[Event] = field(default_factory=list)
 
 
 def decide(s: Situation) -> Verdict:
     before = s.state
     verdict = Verdict(before)
-    if any(track.asked_at is None for track in s.snapshot.servers.values()):
+    if not s.has_looked:
         return verdict
     wrong: dict[str, Event] = {}
 
-    s = membership.note_vip_holders(s)
+    s = foreign.review(hosts.note_holders(s))
     clash = membership.identity_clash(s)
-    s = s if clash else membership.find_primary(s)
+    if not clash:
+        s = writer.find(view.note_transfers(view.note_split(s))) if s.is_galera else membership.find_primary(s)
     if s.state.primary in s.settings.servers and not clash:
         s = membership.overtake_agents(membership.note_identities(s))
         s, verdict.events = controls.review(s)
-        s = healing.review(errant.review(s))
-        s = protection.review(eviction.review(_note_journal(s)))
-        s = routing.review(s)
-        s, verdict.finished = _follow_operation(s)
-        verdict.inspections = healing.inspections(s)
-        s, found = _respond(s, verdict)
+        s, found = (_review_galera if s.is_galera else _review_replication)(_note_journal(s), verdict)
         s, not_ready = _watch_readiness(s)
         wrong = dict(found + not_ready)
 
     wrong |= conditions.of(s)
     verdict.events += [announce.outcome(verdict.finished, s.state)] if verdict.finished else []
     verdict.events += announce.changes(before, s)
-    verdict.events += [event for key, event in wrong.items() if key not in before.announced]
-    if "not_ready" in before.announced and s.state.not_ready_since is None and s.state.operation is None:
+    verdict.wrong = [event.but(condition=key) for key, event in wrong.items()]
+    verdict.events += [announce.ending(key) for key in before.announced if key not in wrong]
+    verdict.events += [event for event in verdict.wrong if event.condition not in before.announced]
+    if "not_ready" in before.announced and s.state.not_ready_since is None and not readiness.assess(s).reasons:
         verdict.events.append(Event(kind="ready", severity="notice", message="the cluster could fail over again"))
     verdict.state = s.storing(announced=sorted(wrong)).state
-    verdict.problems = [event.message for key, event in wrong.items() if key != "not_ready"]
     return verdict
 
 
-def _respond(s: Situation, verdict: Verdict) -> tuple[Situation, list[Condition]]:
+def _review_replication(s: Situation, verdict: Verdict) -> tuple[Situation, list[Condition]]:
+    s = healing.review(errant.review(feeds.review(s)))
+    s = routing.review(protection.review(eviction.review(s)))
+    if s.state.operation:
+        death = evidence_of_death(s) if s.primary else grounds_for_failover(s)
+        s, verdict.finished = _follow_operation(s, death, will_not_open(s))
+    verdict.inspections = healing.inspections(s)
+    return respond(s, verdict)
+
+
+def _review_galera(s: Situation, verdict: Verdict) -> tuple[Situation, list[Condition]]:
+    at_work = writer.can_commit(s, s.state.primary)
+    doubt = None if at_work else s.state.history_doubt or writer.doubt_about_history(s)
+    s = s.storing(protected=health.is_protected(s), history_doubt=doubt, closed_since=None)
+    s, found = (s, []) if s.state.operation or view.split_may_pass(s) else _move_writer(s, verdict)
+    no_quorum = None if view.primaries(s) else "there is no primary component"
+    s, verdict.finished = _follow_operation(routing.review(s), writer.evidence_of_loss(s) or no_quorum, None)
+    if s.settings.managed and s.state.journal_epoch < s.state.epoch and at_work:
+        verdict.row = CommitRow(s.state.primary or "", s.state.epoch, s.state.barrier_round, is_journal=True)
+    return s, found
+
+
+def _move_writer(s: Situation, verdict: Verdict) -> tuple[Situation, list[Condition]]:
+    evidence = writer.evidence_of_loss(s)
+    try:
+        if evidence and s.settings.mode == "manual":
+            raise Refused("mode_forbids", f"the mode is manual; run `tillerman failover {s.name}`")
+        verdict.failover = writer.plan_failover(s, promotion.AUTOMATIC) if evidence else None
+    except Refused as refusal:
+        return s, [_refusal(s, refusal, evidence or "")]
+    if s.settings.mode != "manual" and not (evidence or promotion.hindrance_to_automatic(s)):
+        verdict.switchover = writer.relief(s)
+    # In observe mode, the route shows what would be done.
+    if not s.may_operate and (plan := verdict.failover or verdict.switchover):
+        verdict.failover = verdict.switchover = None
+        s = writer.promote(s, plan.candidate)
+    return s, []
+
+
+def _refusal(s: Situation, refusal: Refused, evidence: str) -> Condition:
+    message = f"{NOT_PROMOTED}{refusal}. Evidence: {evidence}"
+    return f"refused:{refusal.code}", condition("promotion_refused", "page", message, s.state.primary)[1]
+
+
+def respond(s: Situation, verdict: Verdict) -> tuple[Situation, list[Condition]]:
     """Fail over, or say why not, or repair."""
     evidence = evidence_of_death(s)
     silence = None if s.primary else grounds_for_failover(s)
@@ -100,8 +147,7 @@ def _respond(s: Situation, verdict: Verdict) -> tuple[Situation, list[Condition]
             raise Refused("mode_forbids", _what_auto_would_do(s))
         verdict.failover = promotion.plan_failover(s, promotion.AUTOMATIC)
     except Refused as refusal:
-        message = f"the primary is dead and nothing is promoted: {refusal}. Evidence: {evidence}"
-        return s, [(f"refused:{refusal.code}", condition("promotion_refused", "page", message, s.state.primary)[1])]
+        return s, [_refusal(s, refusal, evidence)]
     return s, []
 
 
@@ -122,33 +168,35 @@ def _note_journal(s: Situation) -> Situation:
     return s
 
 
-def _follow_operation(s: Situation) -> tuple[Situation, Operation | None]:
+def _follow_operation(s: Situation, death: str | None, closure: str | None) -> tuple[Situation, Operation | None]:
     """Past its commit point, an operation is finished by ordinary repair."""
     operation, route = s.state.operation, s.state.route
     if operation is None or route is None:
         return s, None
-    if evidence := evidence_of_death(s) if s.primary else grounds_for_failover(s):
-        return s.storing(operation=None), operation.ended("failed", s.snapshot.wall, evidence, "primary_died")
-    if cause := will_not_open(s):
-        return s.storing(operation=None), operation.ended("failed", s.snapshot.wall, cause, "primary_closed")
+    if death:
+        return s.storing(operation=None), operation.ended("failed", s.snapshot.wall, death, "primary_died")
+    if closure:
+        return s.storing(operation=None), operation.ended("failed", s.snapshot.wall, closure, "primary_closed")
     if route.writer != s.state.primary or route.epoch != s.state.epoch:
         return s, None
     if operation.steps[-1].name != "route":
         return s.storing(operation=operation.in_step("route", s.snapshot.wall)), None
     waited = (s.snapshot.wall - operation.steps[-1].started_at).total_seconds()
-    behind = [
-        name
-        for name, sighting in s.live_agents().items()
-        if sighting.report.proxy_healthy and sighting.report.clusters[s.name].writer != route.writer
-    ]
+    reports = {name: one.report.clusters[s.name] for name, one in s.live_agents().items() if one.report.proxy_healthy}
+    behind = [name for name, report in reports.items() if report.writer != route.writer]
     if behind and waited < s.settings.failure_timeout:
         return s, None
+    operation = operation.but(
+        proxy_seconds={name: one.proxy_seconds for name, one in reports.items() if name not in behind}
+    )
     if behind:
         operation = operation.with_detail(f"not confirmed by {', '.join(behind)}")
     return s.storing(operation=None), operation.ended("succeeded", s.snapshot.wall)
 
 
 def _what_auto_would_do(s: Situation) -> str:
+    if unmanaged := foreign.describe(s):
+        return unmanaged
     mode = f"the mode is {s.settings.mode}"
     try:
         plan = promotion.choose_successor(s, promotion.AUTOMATIC.but(accept_data_loss=not s.settings.managed))

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -30,6 +31,7 @@ class ErrantReader:
         self._settings = settings
         self._databases = databases
         self._folder = folder / "saved" / cluster
+        self._saving: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.lanes = Lanes(on_change)
         self.findings: dict[str, Finding] = {}
 
@@ -40,7 +42,13 @@ class ErrantReader:
             self.lanes.start(inspection.server, self._keep(inspection))
 
     async def read(self, inspection: Inspect) -> tuple[Extract, Finding]:
-        path = self._new_file(inspection) if inspection.save else None
+        if not inspection.save:
+            return await self._read(inspection, None)
+        # A rebuild may save while the background does, and both would choose the same file.
+        async with self._saving[inspection.server]:
+            return await self._read(inspection, self._new_file(inspection))
+
+    async def _read(self, inspection: Inspect, path: Path | None) -> tuple[Extract, Finding]:
         database = self._databases[inspection.server]
         extract = await database.read_transactions(
             inspection.gtids, inspection.known, self._settings.heartbeat_table, path
@@ -50,6 +58,7 @@ class ErrantReader:
             effect=extract.effect,
             summary=summarise(extract),
             incomplete=bool(extract.gone),
+            unapplied=str(inspection.unapplied),
             saved_to=str(path) if path else None,
         )
 

@@ -1,19 +1,53 @@
 """The store's one small interface."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol
 
+from tillerman_controller.records import Call, DeskState, Incident, KeptAnswer
 from tillerman_controller.state import ClusterState, Event, Operation, StoredEvent
 from tillerman_core.errors import TillermanError
+
+FORMAT_VERSION = 1
+KEPT_EVENTS = 100_000
+KEPT_OPERATIONS = KEPT_CALLS = 10_000
 
 
 class StoreError(TillermanError):
     pass
 
 
+class Deposed(StoreError):
+    """This controller does not lead that cluster any more."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that is worth keeping. The lists are oldest first."""
+
+    states: dict[str, ClusterState]
+    desks: dict[str, DeskState]
+    operations: list[Operation]
+    events: list[StoredEvent]
+    incidents: list[Incident]
+    calls: list[Call]
+
+
+@dataclass(frozen=True)
+class Page:
+    """Which records, by their ids. They come newest first; with `after`, oldest first."""
+
+    cluster: str | None = None
+    limit: int = 100
+    before: int | None = None
+    after: int | None = None
+    # It does not wait behind people's long pages.
+    urgent: bool = False
+
+
 class Store(Protocol):
-    async def load(self, cluster: str) -> tuple[ClusterState, int]:
+    async def load(self, cluster: str, may_be_old: bool = False) -> tuple[ClusterState, int]:
         """The state and its version, which is 0 for a cluster that was never stored."""
 
     async def save(
@@ -29,5 +63,33 @@ class Store(Protocol):
 
     async def operation(self, operation_id: str) -> Operation | None: ...
 
-    async def events(self, cluster: str | None, before: int | None, limit: int) -> list[StoredEvent]:
-        """Newest first."""
+    async def operations(self, page: Page) -> list[tuple[int, Operation]]:
+        """Without the dry runs, and each with its place in the order."""
+
+    async def events(self, page: Page) -> list[StoredEvent]: ...
+
+    async def load_desk(self, cluster: str) -> DeskState: ...
+
+    async def save_desk(self, cluster: str, desk: DeskState, incidents: Sequence[Incident]) -> None:
+        """Store all or nothing."""
+
+    async def incident(self, incident_id: int) -> Incident | None: ...
+
+    async def incidents(self, page: Page) -> list[Incident]: ...
+
+    async def save_call(self, call: Call, key: str | None, answer: KeptAnswer | None) -> None: ...
+
+    async def calls(self, page: Page) -> list[Call]: ...
+
+    async def kept_answer(self, key: str) -> KeptAnswer | None: ...
+
+    async def note(self, cluster: str, at: datetime, event: Event) -> None:
+        """Add to the history of a cluster, whoever leads it."""
+
+    async def clusters(self) -> list[str]: ...
+
+    async def fill(self, contents: Contents) -> None:
+        """For an empty store. The states come last, so one that has them has everything."""
+
+    async def tidy(self) -> None:
+        """Drop what is beyond the bounds."""

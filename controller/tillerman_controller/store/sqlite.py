@@ -7,45 +7,73 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from tillerman_controller.state import ClusterState, Event, Operation, StoredEvent
-from tillerman_controller.store.interface import StoreError
-
-FORMAT_VERSION = 1
-KEPT_EVENTS = 100_000
-KEPT_OPERATIONS = 10_000
+from tillerman_controller.records import Call, DeskState, Incident, KeptAnswer
+from tillerman_controller.state import ClusterState, Event, Operation, Record, StoredEvent
+from tillerman_controller.store.interface import (
+    FORMAT_VERSION,
+    KEPT_CALLS,
+    KEPT_EVENTS,
+    KEPT_OPERATIONS,
+    Contents,
+    Page,
+    StoreError,
+)
 
 _SCHEMA = f"""
 BEGIN;
-CREATE TABLE clusters (name TEXT PRIMARY KEY, version INTEGER NOT NULL, state TEXT NOT NULL);
-CREATE TABLE operations (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, operation TEXT NOT NULL);
-CREATE TABLE events (
+CREATE TABLE IF NOT EXISTS clusters (name TEXT PRIMARY KEY, version INTEGER NOT NULL, state TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS primary_gtids (cluster TEXT PRIMARY KEY, gtids TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS operations (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, operation TEXT NOT NULL);
+CREATE INDEX IF NOT EXISTS operations_by_cluster ON operations (json_extract(operation, '$.cluster'), number);
+CREATE TABLE IF NOT EXISTS events (
     id INTEGER PRIMARY KEY AUTOINCREMENT, cluster TEXT NOT NULL, time TEXT NOT NULL, event TEXT NOT NULL
 );
-CREATE INDEX events_by_cluster ON events (cluster, id);
+CREATE INDEX IF NOT EXISTS events_by_cluster ON events (cluster, id);
+CREATE TABLE IF NOT EXISTS desks (cluster TEXT PRIMARY KEY, desk TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS incidents (id INTEGER PRIMARY KEY, cluster TEXT NOT NULL, incident TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS calls (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, cluster TEXT, call TEXT NOT NULL, key TEXT UNIQUE, answer TEXT
+);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+# The set may have a megabyte. In a row that keeps its length, SQLite writes only the pages that differ.
+_SAVE_GTIDS = "INSERT INTO primary_gtids VALUES (?, ?) ON CONFLICT (cluster) DO UPDATE SET gtids = excluded.gtids"
+_REAL_OPERATIONS = """(
+    SELECT number AS id, json_extract(operation, '$.cluster') AS cluster, operation FROM operations
+    WHERE NOT json_extract(operation, '$.dry_run')
+)"""
 
 Result = TypeVar("Result")
+Kept = TypeVar("Kept", bound=Record)
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.db = sqlite3.connect(path, check_same_thread=False)
+        self.thread = ThreadPoolExecutor(max_workers=1)
 
 
 class SqliteStore:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, only_to_read: bool = False) -> None:
         self._path = path
         # One thread, so that a slow disk holds up no watcher and calls keep their order.
         self._thread = ThreadPoolExecutor(max_workers=1)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._lock = path.with_name(path.name + ".lock").open("w")
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not only_to_read:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._db = sqlite3.connect(path, check_same_thread=False)
             self._prepare()
+            # Apart, so that no crowd of readers holds up a failover's writes, and no long page a short look-up.
+            self._quick, self._slow = _Reader(path), _Reader(path)
         except BlockingIOError:
             raise StoreError(f"another controller is using the store {path}; stop it first") from None
         except (OSError, sqlite3.Error) as error:
-            raise StoreError(f"cannot open the store {path}: {error}; check store.path") from None
+            raise StoreError(f"cannot open the store {path}: {error}; {_advice(error) or 'check store.path'}") from None
 
     def _prepare(self) -> None:
         [version] = self._db.execute("PRAGMA user_version").fetchone()
@@ -56,13 +84,17 @@ class SqliteStore:
             raise StoreError(f"{self._path} is another program's database; check store.path")
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
-        if version == 0:
-            self._db.executescript(_SCHEMA)
+        self._db.executescript(_SCHEMA)
 
-    async def load(self, cluster: str) -> tuple[ClusterState, int]:
+    async def load(self, cluster: str, may_be_old: bool = False) -> tuple[ClusterState, int]:
         def read() -> tuple[ClusterState, int]:
-            row = self._db.execute("SELECT state, version FROM clusters WHERE name = ?", (cluster,)).fetchone()
-            return (ClusterState.model_validate_json(row[0]), row[1]) if row else (ClusterState(), 0)
+            query = (
+                "SELECT state, gtids, version FROM clusters LEFT JOIN primary_gtids ON cluster = name WHERE name = ?"
+            )
+            row = self._db.execute(query, (cluster,)).fetchone()
+            return (
+                (_with_gtids(ClusterState.model_validate_json(row[0]), row[1]), row[2]) if row else (ClusterState(), 0)
+            )
 
         return await self._run(read)
 
@@ -80,10 +112,11 @@ class SqliteStore:
                 self._db.execute("INSERT OR IGNORE INTO clusters VALUES (?, 0, '')", (cluster,))
                 changed = self._db.execute(
                     "UPDATE clusters SET version = version + 1, state = ? WHERE name = ? AND version = ?",
-                    (state.model_dump_json(), cluster, version),
+                    (_with_gtids(state, "").model_dump_json(), cluster, version),
                 )
                 if changed.rowcount != 1:
                     raise StoreError(f"someone else has changed the stored state of {cluster}")
+                self._db.execute(_SAVE_GTIDS, (cluster, state.primary_record.gtids if state.primary_record else ""))
                 self._append(cluster, at, events, operations)
             return version + 1
 
@@ -105,33 +138,140 @@ class SqliteStore:
         )
 
     async def operation(self, operation_id: str) -> Operation | None:
-        def read() -> Operation | None:
-            row = self._db.execute("SELECT operation FROM operations WHERE id = ?", (operation_id,)).fetchone()
-            return Operation.model_validate_json(row[0]) if row else None
+        return await self._one(Operation, "SELECT operation FROM operations WHERE id = ?", operation_id)
 
-        return await self._run(read)
+    async def operations(self, page: Page) -> list[tuple[int, Operation]]:
+        def parse(number: int, text: str) -> tuple[int, Operation]:
+            return number, Operation.model_validate_json(text)
 
-    async def events(self, cluster: str | None, before: int | None, limit: int) -> list[StoredEvent]:
-        def read() -> list[StoredEvent]:
-            rows = self._db.execute(
-                "SELECT id, cluster, time, event FROM events"
-                " WHERE (?1 IS NULL OR cluster = ?1) AND (?2 IS NULL OR id < ?2) ORDER BY id DESC LIMIT ?3",
-                (cluster, before, limit),
-            )
-            return [
-                StoredEvent(id=number, cluster=name, time=time, **dict(Event.model_validate_json(event)))
-                for number, name, time, event in rows
-            ]
+        return await self._page(f"id, operation FROM {_REAL_OPERATIONS}", page, parse)
 
-        return await self._run(read)
+    async def events(self, page: Page) -> list[StoredEvent]:
+        def parse(number: int, cluster: str, time: datetime, text: str) -> StoredEvent:
+            return StoredEvent(id=number, cluster=cluster, time=time, **dict(Event.model_validate_json(text)))
+
+        return await self._page("id, cluster, time, event FROM events", page, parse)
+
+    async def load_desk(self, cluster: str) -> DeskState:
+        return await self._one(DeskState, "SELECT desk FROM desks WHERE cluster = ?", cluster) or DeskState()
+
+    async def save_desk(self, cluster: str, desk: DeskState, incidents: Sequence[Incident]) -> None:
+        text = desk.model_dump_json()
+
+        def write() -> None:
+            with self._db:
+                self._db.execute("REPLACE INTO desks VALUES (?, ?)", (cluster, text))
+                rows = [(one.id, cluster, one.model_dump_json()) for one in incidents]
+                self._db.executemany("REPLACE INTO incidents VALUES (?, ?, ?)", rows)
+                # An incident is kept for as long as its first event.
+                self._db.execute("DELETE FROM incidents WHERE id < (SELECT MIN(id) FROM events)")
+
+        await self._run(write)
+
+    async def incident(self, incident_id: int) -> Incident | None:
+        return await self._one(Incident, "SELECT incident FROM incidents WHERE id = ?", incident_id)
+
+    async def incidents(self, page: Page) -> list[Incident]:
+        return await self._page("incident FROM incidents", page, Incident.model_validate_json)
+
+    async def save_call(self, call: Call, key: str | None, answer: KeptAnswer | None) -> None:
+        def write() -> None:
+            with self._db:
+                self._db.execute(
+                    "INSERT INTO calls (cluster, call, key, answer) VALUES (?, ?, ?, ?)",
+                    (call.cluster, call.model_dump_json(), key, answer.model_dump_json() if answer else None),
+                )
+                self._db.execute("DELETE FROM calls WHERE id <= (SELECT MAX(id) FROM calls) - ?", (KEPT_CALLS,))
+
+        await self._run(write)
+
+    async def calls(self, page: Page) -> list[Call]:
+        return await self._page("id, call FROM calls", page, lambda id, text: Call.model_validate_json(text).but(id=id))
+
+    async def kept_answer(self, key: str) -> KeptAnswer | None:
+        return await self._one(KeptAnswer, "SELECT answer FROM calls WHERE key = ?", key)
+
+    async def note(self, cluster: str, at: datetime, event: Event) -> None:
+        def write() -> None:
+            with self._db:
+                self._append(cluster, at, [event], [])
+
+        await self._run(write)
+
+    async def clusters(self) -> list[str]:
+        return await self._run(lambda: [name for (name,) in self._db.execute("SELECT name FROM clusters ORDER BY 1")])
+
+    async def fill(self, contents: Contents) -> None:
+        rows: dict[str, list[tuple[Any, ...]]] = {
+            "events VALUES (?, ?, ?, ?)": [
+                (one.id, one.cluster, one.time.isoformat(), Event(**dict(one)).model_dump_json())
+                for one in contents.events
+            ],
+            "operations (id, operation) VALUES (?, ?)": [
+                (one.id, one.model_dump_json()) for one in contents.operations
+            ],
+            "incidents VALUES (?, ?, ?)": [(one.id, one.cluster, one.model_dump_json()) for one in contents.incidents],
+            "calls (id, cluster, call) VALUES (?, ?, ?)": [
+                (one.id, one.cluster, one.model_dump_json()) for one in contents.calls
+            ],
+            "desks VALUES (?, ?)": [(name, one.model_dump_json()) for name, one in contents.desks.items()],
+            "clusters VALUES (?, 1, ?)": [(name, one.model_dump_json()) for name, one in contents.states.items()],
+        }
+
+        def write() -> None:
+            with self._db:
+                self._db.executemany("DELETE FROM primary_gtids WHERE cluster = ?", zip(contents.states))
+                for into, values in rows.items():
+                    self._db.executemany(f"REPLACE INTO {into}", values)
+
+        await self._run(write)
+
+    async def tidy(self) -> None:
+        """Each write does that."""
 
     def close(self) -> None:
+        for reader in (self._quick, self._slow):
+            reader.thread.shutdown(cancel_futures=True)
+            reader.db.close()
         self._thread.shutdown()
         self._db.close()
         self._lock.close()
 
-    async def _run(self, work: Callable[[], Result]) -> Result:
+    async def _one(self, kind: type[Kept], query: str, key: str | int) -> Kept | None:
+        def read() -> Kept | None:
+            rows = self._quick.db.execute(query, (key,)).fetchall()
+            return kind.model_validate_json(rows[0][0]) if rows else None
+
+        return await self._run(read, self._quick.thread)
+
+    async def _page(self, what: str, page: Page, parse: Callable[..., Result]) -> list[Result]:
+        bounds: dict[str, Any] = {"cluster = ?": page.cluster, "id < ?": page.before, "id > ?": page.after}
+        given = {test: value for test, value in bounds.items() if value is not None}
+        order = "DESC" if page.after is None else "ASC"
+        query = f"SELECT {what} WHERE {' AND '.join(given) or 'TRUE'} ORDER BY id {order} LIMIT ?"
+        reader = self._quick if page.urgent else self._slow
+
+        def read() -> list[Result]:
+            return [parse(*row) for row in reader.db.execute(query, (*given.values(), page.limit)).fetchall()]
+
+        return await self._run(read, reader.thread)
+
+    async def _run(self, work: Callable[[], Result], thread: ThreadPoolExecutor | None = None) -> Result:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            return await asyncio.get_running_loop().run_in_executor(thread or self._thread, work)
         except (sqlite3.Error, ValueError) as error:
-            raise StoreError(f"the store {self._path} failed: {error}") from None
+            cause = "a record cannot be read" if isinstance(error, ValueError) else str(error)
+            raise StoreError(f"the store {self._path} failed: {cause}; {_advice(error) or 'check its disk'}") from None
+
+
+def _with_gtids(state: ClusterState, gtids: str | None) -> ClusterState:
+    """An imported state has its own, until it is next saved."""
+    record = state.primary_record
+    return state if record is None or gtids is None else state.but(primary_record=record.but(gtids=gtids))
+
+
+def _advice(error: Exception) -> str | None:
+    code = getattr(error, "sqlite_errorname", "")
+    if isinstance(error, ValueError) or code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        return "check store.path. If it is damaged, move it away, and import a backup or start with none"
+    return "make room on its disk" if code == "SQLITE_FULL" else None

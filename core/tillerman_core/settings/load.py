@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import re
 import tomllib
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
@@ -9,6 +10,8 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 
 from tillerman_core.errors import UsageError
+from tillerman_core.settings.agent import AgentSettings
+from tillerman_core.settings.controller import ControllerSettings
 
 MAX_FILE_BYTES = 1 << 20
 _MAX_MISTAKES_SHOWN = 10
@@ -26,16 +29,30 @@ Settings = TypeVar("Settings", bound=BaseModel)
 Location = tuple[int | str, ...]
 
 
-def load_settings(path: Path, model: type[Settings]) -> Settings:
-    document = _read_toml(path)
+def load_settings(path: Path, model: type[Settings], home: Path | None = None) -> Settings:
+    """`home` is where the file will be, for its relative paths and its credentials."""
+    document, home = _read_toml(path), home or path
     try:
-        return model.model_validate(document, context={"folder": path.absolute().parent})
+        return model.model_validate(
+            document, context={"folder": home.absolute().parent, "credentials": credentials_of(home)}
+        )
     except ValidationError as error:
         mistakes = _describe(error, model)[:_MAX_MISTAKES_SHOWN]
         raise UsageError("\n".join(f"{path}: {mistake}" for mistake in mistakes)) from None
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def load_either(path: Path, home: Path | None = None) -> ControllerSettings | AgentSettings:
+    """The kind with which the file has more keys in common."""
+    keys = _read_toml(path).keys()
+    is_agents = len(keys & AgentSettings.model_fields) > len(keys & ControllerSettings.model_fields)
+    return load_settings(path, AgentSettings, home) if is_agents else load_settings(path, ControllerSettings, home)
+
+
+def credentials_of(path: Path) -> Path:
+    return path.absolute().with_suffix(".credentials")
+
+
+def read_text(path: Path, errors: str = "strict") -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
@@ -45,11 +62,35 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path}: a settings file may have at most 1 MiB")
     encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return tomllib.loads(raw.decode(encoding))
+        return raw.decode(encoding, errors)
     except UnicodeError:
         raise UsageError(f"{path}: the file is not UTF-8 text; save it as UTF-8") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path}: not valid TOML: {error}") from None
+        raise UsageError(f"{path}: not valid TOML: {error}{_advise_on_syntax(text, str(error))}") from None
+
+
+def _advise_on_syntax(text: str, complaint: str) -> str:
+    """It names the key and never the value, which may be a secret."""
+    lines, place = text.rstrip().split("\n"), re.search(r"at line (\d+)", complaint)
+    line = lines[min(int(place[1]), len(lines)) - 1] if place else lines[-1]
+    if not (entry := re.match(r"\s*([\w.-]+)\s*([=:])\s*(.?)", line)):
+        return ""
+    key, sign, start = entry.groups()
+    if sign == ":":
+        return f"; write = after {key}"
+    if "overwrite" in complaint:
+        return f"; {key} is set twice, so remove one"
+    if "escape" in complaint.lower() or "hex value" in complaint:
+        return f"; the value of {key} has a backslash, so put it in single quotes"
+    if start and start in "\"'[{":
+        return f"; check the quotes and brackets of {key}"
+    return f"; put the value of {key} in straight double quotes, unless it is a number, true or false"
 
 
 def _describe(error: ValidationError, model: type[BaseModel]) -> list[str]:

@@ -3,9 +3,10 @@
 import ipaddress
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -16,6 +17,7 @@ from pydantic import (
     PlainValidator,
     SecretStr,
     ValidationInfo,
+    WithJsonSchema,
 )
 
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
@@ -42,6 +44,7 @@ class Timing:
     evict_after: float
     degrade_after: float
     max_lag: float
+    ramp: float
     frozen_after: float
     advert_interval: float
 
@@ -49,9 +52,11 @@ class Timing:
 TimingName = Literal["steady", "fast"]
 TIMINGS: dict[TimingName, Timing] = {
     "steady": Timing(
-        failure_timeout=5, evict_after=10, degrade_after=10, max_lag=5, frozen_after=2, advert_interval=0.5
+        failure_timeout=5, evict_after=10, degrade_after=10, max_lag=5, ramp=30, frozen_after=2, advert_interval=0.5
     ),
-    "fast": Timing(failure_timeout=1, evict_after=3, degrade_after=5, max_lag=1, frozen_after=0.4, advert_interval=0.1),
+    "fast": Timing(
+        failure_timeout=1, evict_after=3, degrade_after=5, max_lag=1, ramp=3, frozen_after=0.4, advert_interval=0.1
+    ),
 }
 
 
@@ -61,7 +66,7 @@ def parse_duration(value: object) -> float:
     elif isinstance(value, str) and (match := re.fullmatch(r"\s*(\d*\.?\d+)\s*(ms|s|min|m|h)\s*", value)):
         seconds = float(match[1]) * _UNITS[match[2]]
     else:
-        raise ValueError('must be a duration, such as "500ms", "2s" or "10m"')
+        raise ValueError('must be a duration, such as "500ms", "2s", "10m" or "1h"')
     if not 0 <= seconds <= _LONGEST_DURATION:
         raise ValueError("must be between 0 and 720h")
     return float(seconds)
@@ -104,19 +109,33 @@ def _read_secret(value: object, info: ValidationInfo) -> SecretStr:
                 raise ValueError(f"names the environment variable {name}, which is not set")
             text = os.environ[name]
         case {"file": str(name), **rest} if not rest:
-            path = parse_path(name, info)
-            try:
-                with path.open(encoding="utf-8-sig") as file:
-                    text = file.read(_LONGEST_SECRET + 3).rstrip("\r\n")
-            except OSError as error:
-                raise ValueError(f"names the file {path}, which cannot be read: {error.strerror}") from None
-            except UnicodeError:
-                raise ValueError(f"names the file {path}, which is not UTF-8 text") from None
+            text = _read_secret_file(parse_path(name, info))
+        case {"credential": str(name), **rest} if not rest and re.fullmatch(r"\w[\w.-]{0,99}", name):
+            text = _read_credential(name, (info.context or {}).get("credentials", Path()))
         case _:
-            raise ValueError('must be text in quotes, { file = "PATH" } or { env = "NAME" }')
+            raise ValueError('must be text in quotes, { file = "PATH" }, { env = "NAME" } or { credential = "NAME" }')
     if len(text) > _LONGEST_SECRET:
         raise ValueError(f"is longer than {_LONGEST_SECRET} characters")
     return SecretStr(text)
+
+
+def _read_credential(name: str, folder: Path) -> str:
+    """systemd hands a service copies of the files in a folder that only root can read."""
+    if not (copies := os.environ.get("CREDENTIALS_DIRECTORY")):
+        return _read_secret_file(folder / name)
+    if not os.access(copy := Path(copies, f"tillerman_{name}"), os.F_OK):
+        raise ValueError(f"names the credential {name}; put it into {folder}, and restart the service")
+    return _read_secret_file(copy)
+
+
+def _read_secret_file(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(_LONGEST_SECRET + 3).rstrip("\r\n")
+    except OSError as error:
+        raise ValueError(f"names the file {path}, which cannot be read: {error.strerror}") from None
+    except UnicodeError:
+        raise ValueError(f"names the file {path}, which is not UTF-8 text") from None
 
 
 def _check_token(token: SecretStr) -> SecretStr:
@@ -134,13 +153,76 @@ def matching(pattern: str, description: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-Duration = Annotated[float, BeforeValidator(parse_duration)]
+def at_least(seconds: float) -> AfterValidator:
+    def check(value: float) -> float:
+        if value < seconds:
+            raise ValueError(f"must be {seconds * 1000:g}ms or more")
+        return value
+
+    return AfterValidator(check)
+
+
+_DURATION_SCHEMA = {
+    "description": 'Seconds, or text such as "500ms" or "2h"; at most 720 h',
+    "anyOf": [
+        {"type": "number", "minimum": 0, "maximum": _LONGEST_DURATION},
+        {"type": "string", "pattern": "^[0-9]*[.]?[0-9]+ ?(ms|s|min|m|h)$"},
+    ],
+}
+Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema(_DURATION_SCHEMA)]
 Host = Annotated[str, AfterValidator(parse_host)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 HostPort = Annotated[Address, PlainValidator(parse_address)]
 FilePath = Annotated[Path, PlainValidator(parse_path)]
 Secret = Annotated[SecretStr, PlainValidator(_read_secret)]
 Token = Annotated[Secret, AfterValidator(_check_token)]
-Name = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", "at most 63 letters, digits, '_', '.' or '-'")]
+_NAME = "[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+Name = Annotated[
+    str,
+    matching(_NAME, "at most 63 letters, digits, '_', '.' or '-'"),
+    WithJsonSchema({"type": "string", "pattern": f"^{_NAME}$"}),
+]
 Command = Annotated[list[Annotated[str, matching(r"[^\x00]*", "text")]], Field(min_length=1)]
 TableName = Annotated[str, matching(r"[A-Za-z0-9_]{1,64}\.[A-Za-z0-9_]{1,64}", '"SCHEMA.TABLE"')]
+Severity = Literal["info", "notice", "warning", "page"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+Url = Annotated[
+    str,
+    matching(
+        r"https?://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[\w./-]*)?",
+        'a URL such as "http://192.0.2.5:7480"',
+    ),
+]
+WebUrl = Annotated[str, matching(r"https?://[^\s/@#?]+(/[^\s#?]*)?", "an http or https URL with no login in it")]
+
+
+class TargetSettings(Section):
+    url: Secret
+    min_severity: Severity | None = None
+    clusters: Annotated[list[Name], Field(min_length=1)] | None = None
+
+
+class AlertSettings(Section):
+    urls: Annotated[list[Secret], Field(max_length=16)] = []
+    min_severity: Severity = "notice"
+    targets: Annotated[dict[Name, TargetSettings], Field(max_length=16)] = {}
+    page_url: WebUrl | None = None
+
+    def by_name(self) -> dict[str, TargetSettings]:
+        plain = {f"urls[{number}]": url for number, url in enumerate(self.urls, start=1)}
+        return {name: TargetSettings.model_construct(url=url) for name, url in plain.items()} | self.targets
+
+    def recipients(self, severity: Severity, clusters: Collection[str]) -> list[str]:
+        return [
+            name
+            for name, target in self.by_name().items()
+            if SEVERITIES.index(severity) >= SEVERITIES.index(target.min_severity or self.min_severity)
+            and (target.clusters is None or any(one in clusters for one in target.clusters))
+        ]
+
+    def check_clusters_are(self, known: Collection[str]) -> None:
+        """A misspelt name would send a cluster's pages nowhere."""
+        for name, target in self.targets.items():
+            if unknown := [one for one in target.clusters or () if one not in known]:
+                key = f"alerts.targets.{name}.clusters"
+                raise ValueError(f"has no cluster {unknown[0]}, which {key} names; it has {', '.join(known)}")

@@ -1,0 +1,24 @@
+"""The driver that the settings name. Only that one is imported, since each costs memory."""
+
+from functools import partial
+
+from tillerman_core.proxy import ProxyDriver
+from tillerman_core.settings.agent import AgentSettings
+
+
+def create_driver(settings: AgentSettings) -> ProxyDriver:
+    if settings.proxysql:
+        from tillerman_agent.handover import note_originals_if_possible
+        from tillerman_proxysql.driver import ProxysqlDriver
+
+        note = partial(note_originals_if_possible, settings)
+        return ProxysqlDriver(settings.proxysql, settings.places(), settings.probe_timeout, note)
+    if settings.maxscale:
+        from tillerman_maxscale.driver import MaxscaleDriver
+
+        monitors = {name: cluster.monitor or "" for name, cluster in settings.clusters.items()}
+        return MaxscaleDriver(settings.maxscale, settings.places(), monitors, settings.probe_timeout)
+    from tillerman_haproxy.driver import HaproxyDriver
+
+    assert settings.haproxy is not None
+    return HaproxyDriver(settings.haproxy, settings.places(), settings.probe_timeout)

@@ -1,0 +1,121 @@
+"""`agent take-over` and `hand-back`. What was found is stored before anything is changed, so both can be run again."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+
+import structlog
+
+from tillerman_agent.state import StateFile, Versioned, state_file
+from tillerman_core.errors import ProxyError, Refused, TillermanError, UsageError
+from tillerman_core.settings.agent import AgentSettings
+from tillerman_proxysql import handover, rows, setup
+from tillerman_proxysql.admin import Admin
+from tillerman_proxysql.handover import Found
+
+log = structlog.get_logger()
+
+
+class Originals(Versioned):
+    clusters: dict[str, Found] = {}
+    # They hold for the whole proxy, and go back with the last cluster.
+    variables: dict[str, str] = {}
+    # As they were before `doctor --fix`. They go back only with `release`.
+    fixed: dict[str, str] = {}
+
+
+def _originals_file(settings: AgentSettings) -> StateFile[Originals]:
+    return StateFile(settings.state_dir / "handover.json", Originals, "put ProxySQL's rows back by hand")
+
+
+async def note_originals(settings: AgentSettings, admin: Admin, cluster: str) -> Found:
+    """The first note of the servers and the variables stands, since a later one would show the agent's own work."""
+    found = await handover.find(admin, rows.hostgroups(settings.places()[cluster]))
+    variables = await admin.variables()
+
+    def store() -> None:
+        with _originals_file(settings).editing() as originals:
+            earlier = originals.clusters.get(cluster, found)
+            originals.clusters[cluster] = Found(pairs=found.pairs or earlier.pairs, servers=earlier.servers)
+            for name in variables.keys() & {setup.HEARTBEAT_VARIABLE, setup.SERVER_SYNC_VARIABLE}:
+                originals.variables.setdefault(name, variables[name])
+
+    await asyncio.to_thread(store)
+    return found
+
+
+async def note_variables(settings: AgentSettings, admin: Admin, names: Sequence[str]) -> None:
+    variables = await admin.variables()
+    with _originals_file(settings).editing() as originals:
+        originals.fixed = {name: variables[name] for name in names} | originals.fixed
+
+
+async def note_originals_if_possible(settings: AgentSettings, admin: Admin, cluster: str) -> None:
+    """A full disk must not keep a route from the proxy."""
+    try:
+        await note_originals(settings, admin, cluster)
+    except ProxyError:
+        raise
+    except TillermanError as error:
+        log.warning(f"`agent hand-back` will not know ProxySQL's old rows: {error}")
+
+
+class Handover:
+    def __init__(self, settings: AgentSettings) -> None:
+        if settings.proxysql is None:
+            raise UsageError("this is for ProxySQL; the agent takes nothing over from another proxy")
+        self._settings = settings
+        self._admin = Admin(settings.proxysql)
+        self._file = _originals_file(settings)
+
+    def check_agent_will_route(self, cluster: str) -> None:
+        kept = state_file(self._settings.state_dir).load().routes.get(cluster)
+        if kept is None or kept.route.mode == "observe":
+            message = f"the agent does not route {cluster} yet, so nothing would follow a new primary"
+            raise Refused("mode_forbids", f'{message}; first set its mode to "follow", "manual" or "auto"')
+
+    def check_was_taken_over(self, cluster: str) -> None:
+        if cluster not in self._file.load().clusters:
+            raise UsageError(f"the agent has never routed {cluster} on this host, so there is nothing to hand back")
+
+    def originals(self) -> Originals:
+        return self._file.load()
+
+    async def undo_fixes(self) -> AsyncIterator[str]:
+        with contextlib.closing(self._admin) as admin:
+            for name, value in self._file.load().fixed.items():
+                await admin.set_variable(name, value)
+                yield f"{name} is {value!r} again."
+        with self._file.editing() as originals:
+            originals.fixed = {}
+
+    async def take_over(self, cluster: str) -> AsyncIterator[str]:
+        hostgroups = rows.hostgroups(self._settings.places()[cluster])
+        with contextlib.closing(self._admin) as admin:
+            found, variables = await note_originals(self._settings, admin, cluster), await admin.variables()
+            # First, or this host would copy the row back from a peer.
+            if await setup.copies_servers_from_peers(admin, variables):
+                await admin.set_variable(setup.SERVER_SYNC_VARIABLE, "0")
+                yield "ProxySQL Cluster no longer syncs any hostgroup to this host. Users and rules still sync."
+            await handover.take_over(admin, hostgroups)
+            if found.pairs:
+                yield f"The row of {cluster} is out of mysql_replication_hostgroups, and kept in {self._file.path}."
+
+    async def hand_back(self, cluster: str) -> AsyncIterator[str]:
+        kept = self._file.load()
+        with contextlib.closing(self._admin) as admin:
+            await handover.hand_back(admin, rows.hostgroups(self._settings.places()[cluster]), kept.clusters[cluster])
+            yield f"The rows of {cluster} have their old weights and limits, and today's writer."
+            if kept.clusters[cluster].pairs:
+                yield "ProxySQL's monitor moves its servers again."
+            variables, is_last = await admin.variables(), len(kept.clusters) == 1
+            view = self._settings.proxysql.heartbeat_view if self._settings.proxysql else False
+            ours = {setup.HEARTBEAT_VARIABLE: view, setup.SERVER_SYNC_VARIABLE: "0"}
+            for name, value in kept.variables.items():
+                # A value that someone else has set since is theirs.
+                if is_last and value != variables[name] == ours[name]:
+                    await admin.set_variable(name, value)
+                    yield f"{name} is {value!r} again."
+        with self._file.editing() as originals:
+            originals.clusters.pop(cluster, None)
+            originals.variables = originals.variables if originals.clusters else {}

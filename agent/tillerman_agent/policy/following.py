@@ -1,0 +1,69 @@
+"""The route in force: the controller's, unless the servers or a person on this host know better."""
+
+from collections.abc import Iterator, Mapping
+
+from tillerman_agent.policy.lag import Sighting
+from tillerman_core.observation import JournalRow
+from tillerman_core.route import Route
+
+Sightings = Mapping[str, Sighting]
+
+
+def row_to_follow(
+    route: Route, last_writer: str | None, followed: JournalRow | None, seen: Sightings
+) -> JournalRow | None:
+    """A promotion that the route has missed, once its server has opened. It stays followed if that then fails."""
+    opened = [row for name, row in _rows(seen) if row.primary == name and seen[name].writable]
+    newest = max(opened, key=lambda row: row.epoch, default=None)
+    outdated = newest is None or any(row.epoch > newest.epoch for _, row in _rows(seen))
+    candidates = [
+        row for row in (followed, None if outdated else newest) if row and _is_news(route, last_writer, row, seen)
+    ]
+    return max(candidates, key=lambda row: row.epoch, default=None)
+
+
+def _is_news(route: Route, last_writer: str | None, row: JournalRow, seen: Sightings) -> bool:
+    if route.mode not in ("manual", "auto") or row.primary not in route.servers:
+        return False
+    # Between the commit point and the opening, a route has the new epoch and not yet the new writer.
+    unfinished = route.hold or not seen.get(route.writer or "", Sighting()).writable
+    return row.epoch > route.epoch or (row.epoch == route.epoch and row.primary != last_writer and unfinished)
+
+
+def is_behind(route: Route, primary: str | None, seen: Sightings) -> bool:
+    """Some server knows of a later primary."""
+    return route.mode in ("manual", "auto") and any(
+        row.epoch >= route.epoch and row.primary != primary for _, row in _rows(seen)
+    )
+
+
+def _rows(seen: Sightings) -> Iterator[tuple[str, JournalRow]]:
+    return ((name, one.reading.journal) for name, one in seen.items() if one.reading and one.reading.journal)
+
+
+def in_force(
+    route: Route,
+    last_writer: str | None,
+    followed: JournalRow | None,
+    pinned: str | None,
+    cut_off: bool,
+    seen: Sightings,
+) -> Route:
+    if followed:
+        # Revision 0 yields to whatever the controller publishes in that epoch.
+        version = {"epoch": followed.epoch, "revision": 0} if followed.epoch > route.epoch else {}
+        route = _writing_to(route, followed.primary).model_copy(update=version)
+    elif cut_off and last_writer is not None and _may_lapse(route, last_writer, seen):
+        route = _writing_to(route, last_writer)
+    return _writing_to(route, pinned) if pinned is not None and pinned in route.servers else route
+
+
+def _may_lapse(route: Route, last_writer: str, seen: Sightings) -> bool:
+    """Nobody is left to end the wait. Routing is no fence, so this risks no write."""
+    waiting = route.hold or route.writer is None
+    return waiting and seen.get(last_writer, Sighting()).writable and not is_behind(route, last_writer, seen)
+
+
+def _writing_to(route: Route, writer: str) -> Route:
+    readers = {name: weight for name, weight in route.readers.items() if name != writer}
+    return route.model_copy(update={"writer": writer, "hold": False, "cut": False, "readers": readers})

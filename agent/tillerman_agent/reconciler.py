@@ -1,0 +1,113 @@
+"""Brings one cluster's part of the proxy into line with a routing, and knows what the proxy really has."""
+
+from dataclasses import replace
+
+import structlog
+
+from tillerman_core.errors import ProxyError
+from tillerman_core.proxy import LiveRouting, ProxyDriver, Routing
+from tillerman_core.route import Route
+from tillerman_service.tasks import now
+
+log = structlog.get_logger()
+
+# How often an unchanged routing is compared with the proxy's.
+COMPARE_EVERY = 0.5
+WAIT_UNDISTURBED_FOR = 0.3
+ADMIN_PORT_GRACE = 2.0
+# So that edits which keep coming make one alert.
+_REVERT_SHOWN_FOR = 10.0
+
+
+class Reconciler:
+    def __init__(self) -> None:
+        self.live = LiveRouting()
+        # Of the route that the proxy has.
+        self.version = (0, 0)
+        # The proxy has been compared with a routing since it last started.
+        self.in_line = False
+        self._applied: Routing | None = None
+        self._applied_for: Route | None = None
+        self._read_at = self._waiting_since = -COMPARE_EVERY
+        self._error: str | None = None
+        self._worked_at = now()
+        self._reverted = ("", -_REVERT_SHOWN_FOR)
+
+    def forget_proxy(self) -> None:
+        """The proxy may have restarted, with any routing."""
+        self.in_line, self._applied = False, None
+        self.version, self._read_at, self._worked_at = (0, 0), -COMPARE_EVERY, now()
+
+    @property
+    def out_of_control(self) -> bool:
+        """The proxy has rejected us for longer than its admin port takes to open after a start."""
+        return self._error is not None and now() - self._worked_at > ADMIN_PORT_GRACE
+
+    def is_draining(self, route: Route) -> bool:
+        """A switchover waits for this count. Once it is 0, looking often would only take time from the switchover."""
+        return (
+            route.hold and self.version == route.version and (self.live.writer_busy > 0 or self.live.hides_transactions)
+        )
+
+    async def read_if_due(self, driver: ProxyDriver, route: Route) -> bool:
+        is_time = now() - self._read_at >= COMPARE_EVERY and not self._writes_began_to_wait_lately
+        if not (self.is_draining(route) or is_time):
+            return False
+        self.live, self._read_at = await driver.read(route), now()
+        return True
+
+    async def apply(self, driver: ProxyDriver, route: Route, routing: Routing, due: bool, may_change: bool) -> None:
+        if not may_change:
+            self._applied = None
+            if route.mode == "observe" or self.live.writers == (route.writer,):
+                self.version = route.version
+        elif self._only_readers_differ_while_writes_wait(routing):
+            self.version = route.version
+        elif due or (routing, route.version) != (self._applied, self.version):
+            changes = await self._bring_into_line(driver, route, routing)
+            if changes:
+                log.info("routing changed", cluster=route.cluster, changes="; ".join(changes))
+            if changes or route.hold:
+                self.live = await driver.read(route)
+            if self._applied is None or replace(routing, readers=self._applied.readers) != self._applied:
+                self._waiting_since = now()
+            self._applied, self._applied_for, self.version = routing, route, route.version
+        self.in_line, self._error, self._worked_at = True, None, now()
+
+    async def _bring_into_line(self, driver: ProxyDriver, route: Route, routing: Routing) -> list[str]:
+        applied, edits = self._applied, []
+        if (routing, route.version) == (applied, self.version) and not routing.cut:
+            return await self._revert_edits(driver, route, routing)
+        # A change would hide someone's edit. There is time to look first, unless writes wait for that change.
+        writes_flow = routing.writer is not None and not routing.hold
+        if writes_flow and applied and self._applied_for and replace(routing, readers=applied.readers) == applied:
+            edits = await self._revert_edits(driver, self._applied_for, applied)
+        return edits + await driver.apply(route, routing)
+
+    async def _revert_edits(self, driver: ProxyDriver, route: Route, applied: Routing) -> list[str]:
+        if changes := await driver.apply(route, applied):
+            self._reverted = ("; ".join(changes), now())
+        return changes
+
+    @property
+    def _writes_began_to_wait_lately(self) -> bool:
+        waiting = self._applied is not None and (self._applied.hold or self._applied.writer is None)
+        return waiting and now() - self._waiting_since < WAIT_UNDISTURBED_FOR
+
+    def _only_readers_differ_while_writes_wait(self, routing: Routing) -> bool:
+        """Each call to the proxy lengthens the outage, so a change of readers waits a moment for its end."""
+        applied = self._applied
+        is_alike = applied is not None and replace(routing, readers=applied.readers) == applied
+        return is_alike and self._writes_began_to_wait_lately
+
+    def failed(self, error: ProxyError) -> None:
+        self._error, self._applied, self._read_at = str(error), None, -COMPARE_EVERY
+
+    def problems(self) -> dict[str, str]:
+        problems = {"proxy_error": self._error} if self._error and self.out_of_control else {}
+        if now() - self._reverted[1] < _REVERT_SHOWN_FOR:
+            problems["edit_reverted"] = (
+                f"someone changed the proxy's routing, and the agent has put it back: {self._reverted[0][:500]}. "
+                "To keep such an edit, first run `tillerman agent pause` there"
+            )
+        return problems

@@ -1,0 +1,17 @@
+"""`tillerman gtid`."""
+
+import typer
+
+from tillerman_cli.output import Document, with_json
+
+gtid = typer.Typer(help="Arithmetic on GTID sets, MySQL's or MariaDB's.", no_args_is_help=True)
+
+
+@gtid.command()
+@with_json
+def subtract(a: str, b: str) -> Document:
+    """Print the transactions of A that B lacks."""
+    from tillerman_core.gtid import GtidSet
+
+    print(left := GtidSet.parse(a) - GtidSet.parse(b))
+    return {"gtids": str(left)}

@@ -1,0 +1,77 @@
+"""The controller's metrics."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from tillerman_controller.api import views
+from tillerman_controller.cluster import Cluster
+from tillerman_controller.leadership import Leadership
+from tillerman_controller.state import OperationKind
+from tillerman_core.settings.values import SEVERITIES
+from tillerman_service.metrics import Scrape
+
+
+def scrape(clusters: Sequence[Cluster], leadership: Leadership) -> bytes:
+    found = Scrape("controller", leadership.chat)
+    found.add("store_up", "Whether this controller can use its store", leadership.alarm.cause() is None)
+    found.add("clusters_led", "How many clusters this controller leads", len(leadership.seats))
+    news = leadership.news
+    for cluster in (one for one in clusters if one.situation().has_looked):
+        name, document = cluster.name, views.describe_cluster(cluster.situation(), cluster.wrong, None)
+        _of_cluster(found, document)
+        _of_members(found, document)
+        _of_operations(found, cluster)
+        for severity in SEVERITIES:
+            found.add(
+                "events_total", "Events in the history", news.counts[name, severity], cluster=name, severity=severity
+            )
+    return found.text()
+
+
+def _of_cluster(found: Scrape, one: views.ClusterDocument) -> None:
+    writable = any(server.role == "primary" and server.read_only is False for server in one.servers)
+    found.add("cluster_info", "The mode and the primary", 1, cluster=one.name, mode=one.mode, primary=one.primary or "")
+    for name, meaning, value in (
+        ("epoch", "It rises with each promotion", one.epoch),
+        ("writable", "Whether the primary answers, and is not read-only", writable),
+        ("protected", "Whether no acknowledged write can be lost", one.protected),
+        ("failover_ready", "Whether a dead primary would be replaced unasked", one.failover_ready.ready),
+        ("paused", "Whether failover and repair are paused", one.pause is not None),
+        ("silenced", "Whether its alerts are silenced", one.silence is not None),
+        ("operation_running", "Whether an operation runs", one.operation is not None),
+        ("observation_age_seconds", "Since the controller last heard from a server, or failed to", one.age_seconds),
+    ):
+        found.add(f"cluster_{name}", meaning, value, cluster=one.name)
+    for severity in ("warning", "page"):
+        count = sum(condition.severity == severity for condition in one.conditions)
+        found.add("cluster_conditions", "How many things are wrong", count, cluster=one.name, severity=severity)
+
+
+def _of_members(found: Scrape, one: views.ClusterDocument) -> None:
+    for server in one.servers:
+        for name, meaning, value in (
+            ("up", "Whether the controller reaches it", server.reachable),
+            ("primary", "Whether it is the primary", server.role == "primary"),
+            ("acker", "Whether it is an acker", server.acker),
+            ("errant", "Whether it has errant transactions", bool(server.errant)),
+            ("quarantined", "Whether it is quarantined", server.role == "quarantined"),
+            ("away", "Whether it is in maintenance, or being rebuilt", bool(server.maintenance or server.rebuild)),
+            ("lag_seconds", "How far it is behind the primary", server.lag_seconds),
+        ):
+            found.add(f"server_{name}", meaning, value, cluster=one.name, server=server.name)
+    for host in one.agents:
+        for name, meaning, value in (
+            ("connected", "Whether its agent is heard", host.connected),
+            ("proxy_up", "Whether its proxy answers", host.proxy_healthy),
+        ):
+            found.add(f"host_{name}", meaning, value, cluster=one.name, host=host.name)
+
+
+def _of_operations(found: Scrape, cluster: Cluster) -> None:
+    for kind in get_args(OperationKind):
+        of = {"cluster": cluster.name, "kind": kind}
+        for state in ("succeeded", "failed", "rolled_back"):
+            found.add("operations_total", "Operations that have ended", cluster.ended[kind, state], **of, state=state)
+        last = cluster.last_ended.get(kind)
+        took = (last.finished_at - last.started_at).total_seconds() if last and last.finished_at else None
+        found.add("last_operation_duration_seconds", "How long the last one took", took, **of)

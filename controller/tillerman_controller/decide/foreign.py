@@ -1,0 +1,26 @@
+"""Recognises what tillerman does not manage. Such a cluster is followed, whatever its mode."""
+
+from dataclasses import replace
+
+from tillerman_controller.decide.situation import Situation
+from tillerman_controller.state import Foreign
+from tillerman_core.recognition import NAMES, recognise
+
+
+def review(s: Situation) -> Situation:
+    if s.is_galera:
+        return s.storing(foreign=None)
+    known = {name: track.last.status for name, track in s.snapshot.servers.items() if track.last}
+    found = recognise(known, s.state.primary, [name for name, status in known.items() if s.source_of(status)])
+    if found is None:
+        # What showed it may be a server that has not answered since this controller started.
+        return s.storing(foreign=None) if known.keys() == s.settings.servers.keys() else s
+    if s.settings.managed:
+        s = replace(s, settings=s.settings.model_copy(update={"mode": "follow"}), mode_overruled=True)
+    return s.storing(foreign=Foreign(kind=found[0], evidence=found[1]))
+
+
+def describe(s: Situation) -> str | None:
+    if (foreign := s.state.foreign) is None:
+        return None
+    return f"{s.name} is {NAMES[foreign.kind]} ({foreign.evidence}), which tillerman only observes or follows"

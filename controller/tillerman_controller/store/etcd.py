@@ -1,0 +1,295 @@
+"""The store in etcd, which several controllers share. A cluster's leader can write only for as long as it leads."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import TypeVar
+
+from tillerman_controller.records import Call, DeskState, Incident, KeptAnswer
+from tillerman_controller.state import ClusterState, Event, Operation, Record, StoredEvent
+from tillerman_controller.store import etcd_client as etcd
+from tillerman_controller.store.etcd_client import Entry, Etcd, Message
+from tillerman_controller.store.etcd_logs import Log
+from tillerman_controller.store.interface import (
+    FORMAT_VERSION,
+    KEPT_CALLS,
+    KEPT_EVENTS,
+    KEPT_OPERATIONS,
+    Contents,
+    Deposed,
+    Page,
+    StoreError,
+)
+
+Kept = TypeVar("Kept", bound=Record)
+Item = TypeVar("Item")
+# A log, the cluster, and the record.
+Addition = tuple[Log, str | None, str]
+# etcd takes 128 requests and 1.5 MiB in a transaction.
+_MOST_REQUESTS, _MOST_BYTES, _MOST_EVENTS = 120, 1 << 20, 20
+_KEPT_DRY_RUNS = 1000
+_TIDYINGS_BEFORE_COMPACTION = 5
+
+
+class _State(Record):
+    state: ClusterState
+    # By this a writer knows its own write, after an answer that was lost.
+    write: str = ""
+
+
+class _Call(Record):
+    call: Call
+    key: str | None
+
+
+class EtcdStore:
+    def __init__(self, client: Etcd, prefix: str, compact: bool = True) -> None:
+        self.client, self.prefix = client, prefix
+        # By cluster: when this controller's leader key was created.
+        self.terms: dict[str, int] = {}
+        self._compact = compact
+        self._events, self._operations, self._dry_runs, self._incidents, self._calls = (
+            Log(f"{prefix}/{name}") for name in ("events", "operations", "dry-runs", "incidents", "calls")
+        )
+        self._counters: dict[str, Entry] = {}
+        self._appending = asyncio.Lock()
+        self._running: dict[str, set[str]] = {}
+        self._revisions: deque[int] = deque(maxlen=_TIDYINGS_BEFORE_COMPACTION)
+
+    def key(self, kind: str, name: str = "") -> str:
+        return f"{self.prefix}/{kind}/{name}"
+
+    @property
+    def event_counter(self) -> str:
+        return self._events.counter
+
+    async def prepare(self) -> None:
+        key = f"{self.prefix}/format"
+        created, found = await self.client.transact(
+            [etcd.put(key, str(FORMAT_VERSION))], [etcd.was_created(key, 0)], [etcd.get(key)]
+        )
+        if not created and (version := found[0][0].value) != str(FORMAT_VERSION):
+            raise StoreError(f"{self.prefix} in etcd has format {version[:20]}, from a newer tillerman; upgrade")
+
+    async def load(self, cluster: str, may_be_old: bool = False) -> tuple[ClusterState, int]:
+        found = await self.client.read(self.key("state", cluster), serializable=may_be_old)
+        return (_parse(_State, found[0].value).state, found[0].version) if found else (ClusterState(), 0)
+
+    async def save(
+        self,
+        cluster: str,
+        state: ClusterState,
+        version: int,
+        at: datetime,
+        events: Sequence[Event],
+        operations: Sequence[Operation],
+    ) -> int:
+        key, text = self.key("state", cluster), _State(state=state, write=uuid.uuid4().hex).model_dump_json()
+        puts = [
+            etcd.put(key, text),
+            *(etcd.put(self.key("operation", one.id), one.model_dump_json()) for one in operations),
+        ]
+        new = [
+            one
+            for one in operations
+            if one.id not in self._running.get(cluster, ()) and not await self.operation(one.id)
+        ]
+        additions = [(self._dry_runs if one.dry_run else self._operations, cluster, one.id) for one in new]
+        first, *others = list(_in_parts([self._event(cluster, at, event) for event in events], _MOST_EVENTS)) or [[]]
+
+        def was_written(found: list[Entry]) -> bool:
+            if (found[0].version if found else 0) == version:
+                return False
+            if found and found[0].value == text:
+                return True
+            raise StoreError(f"someone else has changed the stored state of {cluster}")
+
+        await self._write(cluster, puts, additions + first, (key, version, was_written))
+        self._running[cluster] = {one.id for one in operations if one.state == "running"}
+        for part in others:
+            await self._write(cluster, [], part)
+        return version + 1
+
+    def _event(self, cluster: str, at: datetime, event: Event) -> Addition:
+        return self._events, cluster, StoredEvent(id=0, cluster=cluster, time=at, **dict(event)).model_dump_json()
+
+    async def _write(
+        self,
+        led: str | None,
+        puts: list[Message],
+        additions: Sequence[Addition] = (),
+        unchanged: tuple[str, int, Callable[[list[Entry]], bool]] | None = None,
+    ) -> None:
+        """All or nothing, if `led` is still led from here. Another writer's additions only make it try again."""
+        term, leader = self.terms.get(led or ""), self.key("leader", led or "")
+        when = [etcd.was_created(leader, term)] if term else []
+        when += [etcd.has_version(*unchanged[:2])] if unchanged else []
+        counters = sorted({log.counter for log, _, _ in additions})
+        otherwise = [etcd.get(key) for key in (leader, unchanged[0] if unchanged else leader, *counters)]
+        async with self._appending if additions else contextlib.nullcontext():
+            while True:
+                numbered, tests, after = self._numbered(additions)
+                done, found = await self.client.transact(puts + numbered, when + tests, otherwise)
+                if done:
+                    self._counters |= after
+                    return
+                if unchanged and unchanged[2](found[1]):
+                    return
+                if term and [one.created for one in found[0]] != [term]:
+                    raise Deposed(f"another controller leads {led} now")
+                for key, entries in zip(counters, found[2:], strict=True):
+                    self._counters[key] = entries[0] if entries else Entry(key, "0", 0, 0)
+                if after and all(self._counters[key].value == one.value for key, one in after.items()):
+                    return
+
+    def _numbered(self, additions: Sequence[Addition]) -> tuple[list[Message], list[Message], dict[str, Entry]]:
+        """The puts, the tests that the counters are as last seen, and the counters afterwards."""
+        puts, tests, after, write = [], [], {}, uuid.uuid4().hex
+        for log in dict.fromkeys(log for log, _, _ in additions):
+            counter = self._counters.get(log.counter, Entry(log.counter, "0", 0, 0))
+            number = int(counter.value.partition(" ")[0])
+            for _, cluster, text in (one for one in additions if one[0] == log):
+                puts += log.puts(cluster, number := number + 1, text)
+            after[log.counter] = Entry(log.counter, f"{number} {write}", counter.version + 1, 0)
+            puts.append(etcd.put(log.counter, after[log.counter].value))
+            tests.append(etcd.has_version(log.counter, counter.version))
+        return puts, tests, after
+
+    async def note(self, cluster: str, at: datetime, event: Event) -> None:
+        await self._write(None, [], [self._event(cluster, at, event)])
+
+    async def operation(self, operation_id: str) -> Operation | None:
+        return await self._one(Operation, self.key("operation", operation_id))
+
+    async def operations(self, page: Page) -> list[tuple[int, Operation]]:
+        found = []
+        for part in _in_parts(await self._operations.read(self.client, page), _MOST_REQUESTS):
+            _, read = await self.client.transact([etcd.get(self.key("operation", name)) for _, name in part])
+            found += [
+                (number, _parse(Operation, own[0].value)) for (number, _), own in zip(part, read, strict=True) if own
+            ]
+        return found
+
+    async def events(self, page: Page) -> list[StoredEvent]:
+        return [_parse(StoredEvent, text).but(id=number) for number, text in await self._events.read(self.client, page)]
+
+    async def load_desk(self, cluster: str) -> DeskState:
+        return await self._one(DeskState, self.key("desk", cluster)) or DeskState()
+
+    async def save_desk(self, cluster: str, desk: DeskState, incidents: Sequence[Incident]) -> None:
+        puts = [put for one in incidents for put in self._incidents.puts(cluster, one.id, one.model_dump_json())]
+        for part in _in_transactions([*puts, etcd.put(self.key("desk", cluster), desk.model_dump_json())]):
+            await self._write(cluster, part)
+
+    async def incident(self, incident_id: int) -> Incident | None:
+        _, [found] = await self.client.transact([self._incidents.get(incident_id)])
+        return _parse(Incident, found[0].value) if found else None
+
+    async def incidents(self, page: Page) -> list[Incident]:
+        return [_parse(Incident, text) for _, text in await self._incidents.read(self.client, page)]
+
+    async def save_call(self, call: Call, key: str | None, answer: KeptAnswer | None) -> None:
+        puts = [etcd.put(self.key("answer", key), answer.model_dump_json())] if key and answer else []
+        await self._write(None, puts, [(self._calls, call.cluster, _Call(call=call, key=key).model_dump_json())])
+
+    async def calls(self, page: Page) -> list[Call]:
+        return [_parse(_Call, text).call.but(id=number) for number, text in await self._calls.read(self.client, page)]
+
+    async def kept_answer(self, key: str) -> KeptAnswer | None:
+        return await self._one(KeptAnswer, self.key("answer", key))
+
+    async def clusters(self) -> list[str]:
+        found = await self.client.read(self.key("state"), etcd.end_of(self.key("state")), keys_only=True)
+        return [one.key.removeprefix(self.key("state")) for one in found]
+
+    async def fill(self, contents: Contents) -> None:
+        logs: dict[Log, list[tuple[int, str | None, str]]] = {
+            self._events: [(one.id, one.cluster, one.model_dump_json()) for one in contents.events],
+            self._operations: [
+                (number, one.cluster, one.id) for number, one in enumerate(contents.operations, start=1)
+            ],
+            self._incidents: [(one.id, one.cluster, one.model_dump_json()) for one in contents.incidents],
+            self._calls: [(one.id, one.cluster, _Call(call=one, key=None).model_dump_json()) for one in contents.calls],
+        }
+        puts = [etcd.put(self.key("operation", one.id), one.model_dump_json()) for one in contents.operations]
+        for log, records in logs.items():
+            puts += [put for number, cluster, text in records for put in log.puts(cluster, number, text)]
+            puts += [etcd.put(log.counter, str(number)) for number, _, _ in records[-1:]]
+        puts += [etcd.put(self.key("desk", name), one.model_dump_json()) for name, one in contents.desks.items()]
+        puts += [
+            etcd.put(self.key("state", name), _State(state=one).model_dump_json())
+            for name, one in contents.states.items()
+        ]
+        for part in _in_transactions(puts):
+            await self.client.transact(part)
+
+    async def tidy(self) -> None:
+        clusters = await self.clusters()
+        await self._trim(self._operations, KEPT_OPERATIONS, clusters, lambda name: self.key("operation", name))
+        await self._trim(self._dry_runs, _KEPT_DRY_RUNS, clusters, lambda name: self.key("operation", name))
+        await self._trim(
+            self._calls, KEPT_CALLS, clusters, lambda text: self.key("answer", _parse(_Call, text).key or "")
+        )
+        if (gone := await self._last(self._events) - KEPT_EVENTS) > 0:
+            await self._delete(self._incidents.drop_up_to(gone, clusters) + self._events.drop_up_to(gone, clusters))
+        # etcd keeps every old value until it is told not to.
+        if self._compact and len(self._revisions) == self._revisions.maxlen:
+            await self._compact_up_to(self._revisions.popleft())
+        self._revisions.append(self.client.revision)
+
+    async def _compact_up_to(self, revision: int) -> None:
+        try:
+            await self.client.call("kv/compaction", {"revision": str(revision)})
+        except StoreError as error:
+            # Another controller may have been there first.
+            if "has been compacted" not in str(error):
+                raise
+
+    async def _last(self, log: Log) -> int:
+        return sum(int(one.value.partition(" ")[0]) for one in await self.client.read(log.counter))
+
+    async def _trim(self, log: Log, kept: int, clusters: list[str], also: Callable[[str], str]) -> None:
+        first_kept = await self._last(log) - kept + 1
+        while old := await log.older_than(self.client, first_kept, _MOST_REQUESTS):
+            await self._delete([etcd.delete(key) for key in {also(text) for _, text in old}])
+            await self._delete(log.drop_up_to(old[-1][0], clusters))
+
+    async def _delete(self, requests: list[Message]) -> None:
+        for part in _in_transactions(requests):
+            await self.client.transact(part)
+
+    async def _one(self, kind: type[Kept], key: str) -> Kept | None:
+        found = await self.client.read(key)
+        return _parse(kind, found[0].value) if found else None
+
+
+def _parse(kind: type[Kept], text: str) -> Kept:
+    try:
+        return kind.model_validate_json(text)
+    except ValueError:
+        raise StoreError(
+            "a record in etcd is damaged; stop the controllers, remove the prefix, and import a backup if you have one"
+        ) from None
+
+
+def _in_parts(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while part := list(itertools.islice(remaining, size)):
+        yield part
+
+
+def _in_transactions(requests: Iterable[Message]) -> Iterator[list[Message]]:
+    part: list[Message] = []
+    size = 0
+    for request in requests:
+        if part and (len(part) == _MOST_REQUESTS or size + len(json.dumps(request)) > _MOST_BYTES):
+            yield part
+            part, size = [], 0
+        part.append(request)
+        size += len(json.dumps(request))
+    yield from filter(None, [part])

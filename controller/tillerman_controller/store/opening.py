@@ -1,0 +1,32 @@
+"""The store that the settings name."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+
+from tillerman_controller.store.elections import Alone, Elections, EtcdElections
+from tillerman_controller.store.etcd import EtcdStore
+from tillerman_controller.store.etcd_client import Etcd
+from tillerman_controller.store.interface import Store
+from tillerman_controller.store.sqlite import SqliteStore
+from tillerman_core.settings.controller import ControllerSettings
+
+
+@contextlib.asynccontextmanager
+async def opened(settings: ControllerSettings, only_to_read: bool = False) -> AsyncIterator[tuple[Store, Elections]]:
+    if etcd := settings.store.etcd:
+        async with contextlib.aclosing(Etcd(etcd, settings.lease)) as client:
+            store = EtcdStore(client, etcd.prefix, etcd.compact)
+            yield store, EtcdElections(store, settings.api.url, settings.clusters, settings.lease)
+    else:
+        with contextlib.closing(SqliteStore(settings.store.path, only_to_read)) as file:
+            yield file, Alone(settings.api.url, settings.clusters)
+
+
+def hand_to_the_service(settings: ControllerSettings) -> None:
+    """Files that root has made belong to whoever owns their folder."""
+    path = settings.store.path
+    if os.geteuid() == 0 and not settings.store.etcd:
+        owner = path.parent.stat()
+        for file in path.parent.glob(f"{path.name}*"):
+            os.chown(file, owner.st_uid, owner.st_gid, follow_symlinks=False)

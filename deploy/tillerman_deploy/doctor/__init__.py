@@ -1,0 +1,1 @@
+"""`tillerman doctor`. Each check is a pure function of what was seen."""

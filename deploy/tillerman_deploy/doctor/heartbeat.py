@@ -1,0 +1,65 @@
+"""Checks of pt-heartbeat."""
+
+from collections.abc import Iterator
+
+from tillerman_deploy.doctor.findings import Finding
+from tillerman_deploy.estate import Estate
+from tillerman_deploy.steps import step
+from tillerman_mysql import accounts, statements
+from tillerman_mysql.inspection import Inspection
+
+# With these, pt-heartbeat runs statements that MySQL 8.4 lacks.
+_STOCK_COLUMNS = ("file", "position", "relay_master_log_file", "exec_master_log_pos")
+START = "systemctl enable --now tillerman-heartbeat"
+
+
+def table(e: Estate) -> Iterator[Finding]:
+    if e.primary is None:
+        return
+    name, primary = e.settings.heartbeat_table, e.servers[e.primary]
+    columns = primary.heartbeat_tables.get(name)
+    if columns is None:
+        fix = step("sql", e.primary, *statements.create_heartbeat_table(name))
+        yield Finding("heartbeat_table", "error", e.primary, f"there is no table {name} of pt-heartbeat's", [fix])
+    elif primary.is_mysql and (stock := [one for one in _STOCK_COLUMNS if one in columns]):
+        problem = f"pt-heartbeat dies on MySQL 8.4 or later while {name} has its stock columns. Restart it afterwards"
+        fix = step("sql", e.primary, statements.drop_columns(name, stock))
+        yield Finding("heartbeat_table", "warning", e.primary, problem, [fix])
+
+
+def writer(e: Estate) -> Iterator[Finding]:
+    for name, server in e.servers.items():
+        if (e.settings.servers[name].priority != "never" or name == e.primary) and not _has_harmless_writer(e, server):
+            problem = (
+                "no pt-heartbeat is connected under an account of its own that read_only stops. "
+                "Without one, a promotion ends the beats, or makes them errant"
+            )
+            fix = [step("shell", name, START), step("by_hand", name, "then stop any other pt-heartbeat")]
+            yield Finding("heartbeat_writer", "error", name, problem, fix)
+
+
+def _has_harmless_writer(e: Estate, server: Inspection) -> bool:
+    bypass = accounts.BYPASS_READ_ONLY[server.status.flavor]
+    return any(
+        account.user in server.connected_users
+        and account.has(("INSERT", e.settings.heartbeat_table))
+        and not any(map(account.has, [*bypass, ("INSERT", accounts.EVERYTHING)]))
+        for account in server.accounts
+    )
+
+
+def interval(e: Estate) -> Iterator[Finding]:
+    if e.primary is None or e.settings.heartbeat_table not in e.servers[e.primary].heartbeat_tables:
+        return
+    limit = min(group.max_lag for group in e.settings.groups().values())
+    if e.beat_interval is None or e.beat_interval > limit * 0.55:
+        found = "no beat came" if e.beat_interval is None else f"it beats every {e.beat_interval:.1f} s"
+        fix = step(
+            "by_hand", e.primary, f"run pt-heartbeat with --interval {limit / 2:g} or less, as tillerman-heartbeat does"
+        )
+        yield Finding(
+            "heartbeat_interval", "warning", e.primary, f"{found}, and a max_lag of {limit:g} s needs two beats", [fix]
+        )
+
+
+CHECKS = (table, writer, interval)

@@ -1,0 +1,109 @@
+"""Checks of how a server replicates, and of what it can pass on."""
+
+from collections.abc import Iterator
+
+from tillerman_deploy.doctor.findings import Finding, set_for_good
+from tillerman_deploy.estate import Estate
+from tillerman_deploy.steps import step
+from tillerman_mysql import statements
+
+DAY = 86400
+_STAGES = ("OFF", "OFF_PERMISSIVE", "ON_PERMISSIVE", "ON")
+_LONGEST_RETRY_PAUSE = 10
+
+
+def gtid_mode(e: Estate) -> Iterator[Finding]:
+    modes = {name: _STAGES.index(mode) for name, one in e.servers.items() if (mode := one.value("gtid_mode"))}
+    behind = [name for name, mode in modes.items() if _STAGES[mode] != "ON"]
+    if not behind:
+        return
+    fix = []
+    for stage, statement in enumerate(statements.GTID_MODE_STAGES):
+        if _STAGES[stage] == "ON":
+            advice = "wait until Ongoing_anonymous_transaction_count is 0, and each replica has applied all until then"
+            fix.append(step("by_hand", "every server", advice))
+        fix += [step("sql", name, statement) for name in behind if modes[name] < stage or stage == 0]
+    yield Finding("gtid_mode", "error", ", ".join(behind), "transactions have no GTID", fix)
+
+
+def auto_position(e: Estate) -> Iterator[Finding]:
+    for name, server in e.replicas.items():
+        if server.status.source and not server.status.source.uses_gtids:
+            option: dict[str, str | float] = {"AUTO_POSITION": 1} if server.is_mysql else {"USE_GTID": "slave_pos"}
+            problem = (
+                "it does not find its place by the GTIDs that it has replicated, so it cannot follow a new primary"
+            )
+            yield Finding(
+                "auto_position", "error", name, problem, [step("sql", name, *statements.change_source(server, option))]
+            )
+
+
+def logs_updates(e: Estate) -> Iterator[Finding]:
+    for name, server in e.servers.items():
+        if off := [one for one in ("log_bin", "log_replica_updates") if server.value(one) != "ON"]:
+            lines = (f"{server.variables[one].name} = {'binlog' if one == 'log_bin' else 'ON'}" for one in off)
+            problem = "it does not log what it replicates, so as a replica it can be neither an acker nor promoted"
+            yield Finding(
+                "logs_updates", "error", name, problem, [step("options", name, *lines), step("restart", name)]
+            )
+
+
+def binlog_retention(e: Estate) -> Iterator[Finding]:
+    variable = "binlog_expire_logs_seconds"
+    for name, server in e.servers.items():
+        if 0 < (seconds := int(server.value(variable) or 0)) < DAY:
+            problem = (
+                f"binlogs are kept for {seconds} s, and a server that is away for longer needs a rebuild. "
+                "See that the disk has room for more"
+            )
+            yield Finding("binlog_retention", "warning", name, problem, set_for_good(name, server, variable, str(DAY)))
+
+
+def heartbeat_and_retries(e: Estate) -> Iterator[Finding]:
+    timeout = e.settings.failure_timeout
+    for name, server in e.replicas.items():
+        channel, source = server.channel, server.status.source
+        assert channel and source
+        # With its source gone, the relay log may hold the only copy of a write.
+        safe = source.receiver == "running" and source.applier_running and not source.delay
+        beat = {} if 0 < channel.heartbeat_period <= timeout / 4 else {"HEARTBEAT_PERIOD": round(timeout / 5, 3)}
+        if beat:
+            change = statements.change_source(server, beat)
+            problem = f"with a replication heartbeat of {channel.heartbeat_period:g} s, a dead primary looks idle"
+            yield Finding("replication_heartbeat", "warning", name, problem, [step("sql", name, *change)], safe)
+        gives_up = channel.retry_count and channel.retry_count * channel.connect_retry < DAY
+        if gives_up or channel.connect_retry > _LONGEST_RETRY_PAUSE:
+            wanted = {"CONNECT_RETRY": 1} | ({"RETRY_COUNT": 30 * DAY} if channel.retry_count else {})
+            problem = f"it tries to reconnect every {channel.connect_retry} s"
+            problem += f", and gives up after {channel.retry_count} tries" if gives_up else ""
+            change = statements.change_source(server, {**beat, **wanted})
+            yield Finding("replication_retries", "warning", name, problem, [step("sql", name, *change)], safe)
+
+
+def net_timeout(e: Estate) -> Iterator[Finding]:
+    variable, least = "replica_net_timeout", 2 * e.settings.failure_timeout
+    for name, server in e.servers.items():
+        if (seconds := int(server.value(variable) or 0)) < least:
+            problem = f"it gives a silent source up after {seconds} s, and a failover then takes 2 s longer"
+            fix = set_for_good(name, server, variable, str(max(60, round(least + 1))))
+            yield Finding("net_timeout", "warning", name, problem, fix, safe=True, variable=variable)
+
+
+def filters(e: Estate) -> Iterator[Finding]:
+    for name, server in e.servers.items():
+        for option, value in server.filters.items() if e.settings.servers[name].priority != "never" else ():
+            fix = [step("by_hand", name, f"take {option} out of its option file")]
+            is_logs = option.startswith("binlog")
+            fix.append(
+                step("restart", name) if is_logs else step("sql", name, *statements.clear_filter(server, option))
+            )
+            fix.append(
+                step("by_hand", "the controller", f'rebuild what has missed rows, or give {name} priority = "never"')
+            )
+            effect = "its replicas would lack those writes" if is_logs else "it is neither an acker nor promoted"
+            yield Finding(
+                "filters", "error" if is_logs else "warning", name, f"it has {option} = {value[:200]}, so {effect}", fix
+            )
+
+
+CHECKS = (gtid_mode, auto_position, logs_updates, binlog_retention, heartbeat_and_retries, net_timeout, filters)

@@ -1,0 +1,77 @@
+"""The checks of a cluster's servers, and their safe fixes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tillerman_core.settings.controller import ClusterSettings, ControllerSettings
+from tillerman_deploy import record
+from tillerman_deploy.admin import Administrator
+from tillerman_deploy.boot import Options
+from tillerman_deploy.doctor import channels, durability, galera, heartbeat, replication, topology, writers
+from tillerman_deploy.doctor.findings import Finding, plain_http
+from tillerman_deploy.estate import Estate
+
+CHECKS = (
+    *topology.CHECKS,
+    *channels.CHECKS,
+    *replication.CHECKS,
+    *durability.CHECKS,
+    *writers.CHECKS,
+    *heartbeat.CHECKS,
+)
+# All that routing rests on. The other fixes could damage what another tool has set up.
+_OF_ANY = (topology.reachable, writers.grants, writers.requires_tls, *heartbeat.CHECKS)
+GALERA_CHECKS = (*_OF_ANY, *galera.CHECKS, writers.non_innodb, topology.sites)
+
+
+def diagnose(estate: Estate) -> list[Finding]:
+    return [finding for check in _checks_of(estate) for finding in check(estate)]
+
+
+def _checks_of(estate: Estate) -> Sequence[Callable[[Estate], Iterator[Finding]]]:
+    if estate.is_galera:
+        return GALERA_CHECKS
+    if estate.foreign is None:
+        return CHECKS
+    # Without GTIDs, the usual checks are the way to them.
+    return (topology.not_managed, *(CHECKS if estate.foreign[0] == "no_gtids" else _OF_ANY))
+
+
+class ServerDoctor:
+    def __init__(
+        self, config: Path, name: str, settings: ClusterSettings, admin: Administrator, options: Mapping[str, Options]
+    ) -> None:
+        self.subject = name
+        self._record_path = record.path_of(config, name)
+        self._settings = settings
+        self._admin = admin.of(settings)
+        self._options = dict(options)
+
+    async def look(self) -> Estate:
+        estate = await self._admin.with_beat_interval(await self._admin.survey(self.subject, self._settings))
+        return replace(estate, options=self._options, record=record.load(self._record_path))
+
+    async def examine(self) -> list[Finding]:
+        return diagnose(await self.look())
+
+    async def treat(self, findings: Sequence[Finding]) -> None:
+        """What is about to change is recorded first."""
+        if kept := record.load(self._record_path):
+            for finding in findings:
+                if finding.variable:
+                    kept.fixed[finding.where] = sorted({*kept.fixed.get(finding.where, ()), finding.variable})
+            record.save(self._record_path, kept)
+        await self._admin.run(self._settings, [step for finding in findings for step in finding.fix])
+
+
+class ControllerDoctor:
+    """The checks of the controller's own settings. None has a fix that is safe to apply."""
+
+    subject = "the controller"
+
+    def __init__(self, settings: ControllerSettings) -> None:
+        self._settings = settings
+
+    async def examine(self) -> list[Finding]:
+        return plain_http(self.subject, self._settings.plain_links())

@@ -1,0 +1,143 @@
+"""Checks of the accounts, and of whatever writes where it should not."""
+
+from collections.abc import Iterator
+
+from tillerman_deploy.doctor.findings import Finding, listed
+from tillerman_deploy.estate import Estate
+from tillerman_deploy.steps import Step, step
+from tillerman_mysql import accounts, statements
+from tillerman_mysql.accounts import Account, Grant
+from tillerman_mysql.inspection import Inspection
+
+_LOCAL = ("localhost", "127.0.0.1", "::1")
+# By whether it is the primary that lacks an account.
+_HOW_TO_ADD = {
+    True: "run the accounts.sql that `tillerman init` wrote, or create the account and run `doctor --fix`",
+    False: "let it catch up with the primary; creating the account here would be an errant transaction",
+}
+
+
+def needed_grants(e: Estate, server: Inspection) -> dict[str, list[Grant]]:
+    flavor, table = server.status.flavor, e.settings.heartbeat_table
+    needed = {
+        user: accounts.of_replica() for name in e.settings.servers if (user := e.settings.replication_account(name))
+    }
+    if e.record:
+        needed[e.record.agent_user] = accounts.of_agent(flavor, table)
+        needed[e.record.heartbeat_user] = accounts.of_heartbeat(table)
+    return needed | {e.settings.user: accounts.of_controller(flavor, server.status.version, table)}
+
+
+def _on(e: Estate, name: str, *lines: str) -> Step:
+    return step(
+        "sql", name, *(lines if name == e.primary or e.is_galera else statements.unlogged(e.servers[name], *lines))
+    )
+
+
+def _primary_first(e: Estate) -> list[tuple[str, Inspection]]:
+    """What the primary has wrong too is named once, and mended through replication."""
+    return sorted(e.servers.items(), key=lambda entry: entry[0] != e.primary)
+
+
+def grants(e: Estate) -> Iterator[Finding]:
+    on_primary: set[str] = set()
+    for name, server in _primary_first(e):
+        found = [one for one in _lacking_grants(e, name, server) if one.problem not in on_primary]
+        on_primary |= {one.problem for one in found if name == e.primary}
+        yield from found
+
+
+def _lacking_grants(e: Estate, name: str, server: Inspection) -> Iterator[Finding]:
+    for user, needed in needed_grants(e, server).items():
+        own = [account for account in server.accounts if account.user == user]
+        if not own:
+            fix = step("by_hand", name, _HOW_TO_ADD[name == e.primary])
+            yield Finding("grants", "error", name, f"there is no account {user!r}", [fix])
+        for account in own:
+            if missing := [grant for grant in needed if not account.has(grant)]:
+                lacks = listed([f"{privilege} on {place}" for privilege, place in missing])
+                fix = _on(e, name, *accounts.give(account, missing))
+                yield Finding("grants", "error", name, f"{account} lacks {lacks}", [fix], safe=True)
+
+
+def requires_tls(e: Estate) -> Iterator[Finding]:
+    if e.primary is None:
+        return
+    primary = e.servers[e.primary]
+    for account in primary.accounts:
+        replicates = account.user in map(e.settings.replication_account, e.settings.servers)
+        key = "replication_ca" if replicates else "tls"
+        if account.requires_tls and account.user in needed_grants(e, primary) and not getattr(e.settings, key):
+            problem = f"{account} requires TLS. Set {key} in [clusters.{e.name}], or lift that"
+            yield Finding(
+                "requires_tls", "error", e.primary, problem, [_on(e, e.primary, statements.allow_without_tls(account))]
+            )
+
+
+def own_replication_accounts(e: Estate) -> Iterator[Finding]:
+    if e.settings.durability == "lossless" and e.settings.shares_a_replication_account:
+        problem = "the servers share a replication account, so a dead acker cannot be evicted, and blocks a failover"
+        yield Finding(
+            "own_replication_accounts",
+            "warning",
+            e.name,
+            problem,
+            [step("shell", "the controller", f"tillerman lossless {e.name}")],
+        )
+
+
+def bypass_read_only(e: Estate) -> Iterator[Finding]:
+    connected = {user for server in e.servers.values() for user in server.connected_users}
+    on_primary: set[str] = set()
+    for name, server in _primary_first(e):
+        bypass = accounts.BYPASS_READ_ONLY[server.status.flavor]
+        for account in server.accounts:
+            # Every server has a local root.
+            is_idle = account.host in _LOCAL and account.user not in connected
+            is_expected = account.user in (e.settings.user, e.admin) or str(account) in on_primary
+            if account.can_log_in and not (is_idle or is_expected) and any(map(account.has, bypass)):
+                problem = (
+                    f"{account} writes through read_only, so it can make errant transactions. Unless it is a person's"
+                )
+                yield Finding(
+                    "bypass_read_only",
+                    "warning",
+                    name,
+                    f"{problem}, revoke that",
+                    [_on(e, name, *_revocations(account, bypass))],
+                )
+                on_primary |= {str(account)} if name == e.primary else set()
+
+
+def _revocations(account: Account, bypass: list[Grant]) -> list[str]:
+    roles = [accounts.take_role(account, role) for role in account.roles if any(map(role.has, bypass))]
+    return [*accounts.take(account, [grant for grant in bypass if grant in account.grants]), *roles]
+
+
+def non_innodb(e: Estate) -> Iterator[Finding]:
+    on_primary: list[tuple[str, str, str]] = []
+    for name, server in _primary_first(e):
+        if tables := [one for one in server.tables_not_innodb if one not in on_primary]:
+            named = listed([f"{schema}.{table} ({engine})" for schema, table, engine in tables])
+            problem = (
+                f"{named}: outside InnoDB a crash can lose a write, and a restart empties a MEMORY table under an "
+                "errant GTID. The ALTER blocks writes while it runs"
+            )
+            fix = _on(e, name, *(statements.to_innodb(schema, table) for schema, table, _ in tables))
+            yield Finding("non_innodb", "warning", name, problem, [fix])
+        on_primary = server.tables_not_innodb if name == e.primary else on_primary
+
+
+def scheduled_events(e: Estate) -> Iterator[Finding]:
+    for name, server in e.servers.items():
+        if server.enabled_events and server.value("event_scheduler") == "ON":
+            named, is_replica = listed([f"{one.schema}.{one.name}" for one in server.enabled_events]), name != e.primary
+            fix = [_on(e, name, *(statements.disable_event(one, is_replica) for one in server.enabled_events))]
+            problem = f"{named} runs on a replica, and can make errant transactions"
+            if not is_replica:
+                problem = f"{named} does not follow a promotion: it stays off on the new primary, and on here"
+                fix.insert(0, step("by_hand", "another host", "do its work from cron, through the floating IP"))
+            yield Finding("scheduled_events", "warning", name, problem, fix)
+
+
+CHECKS = (grants, requires_tls, own_replication_accounts, bypass_read_only, non_innodb, scheduled_events)

@@ -1,0 +1,136 @@
+"""The folder that `init` writes: one subfolder for each host, and the SQL."""
+
+import secrets
+import shutil
+from datetime import UTC, datetime
+from pathlib import Path
+
+from tillerman_core.errors import UsageError
+from tillerman_core.settings.agent import AgentSettings
+from tillerman_core.settings.controller import hash_of
+from tillerman_core.settings.load import load_either
+from tillerman_deploy import files, record
+from tillerman_deploy.init.discovery import AGENT_USER, CONTROLLER_USER, HEARTBEAT_USER, Discovery, Request
+from tillerman_deploy.record import FoundServer, Record
+from tillerman_keepalived import render as keepalived
+from tillerman_mysql import accounts, statements
+from tillerman_mysql.accounts import Account
+
+CONTROLLER = "controller"
+_KEEPALIVED_FOLDER = Path("/etc/keepalived")
+
+
+def new_password() -> str:
+    """Within the 32 characters of a replication password, and with each class that validate_password asks for."""
+    return f"{secrets.token_hex(14)}-Aa1"
+
+
+def check_folder(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} is not an empty folder; choose a new one with --into")
+
+
+def write(folder: Path, request: Request, found: Discovery) -> Record:
+    """All or nothing."""
+    check_folder(folder)
+    if twice := {CONTROLLER, *found.members} & request.hosts.keys():
+        raise UsageError(f"a proxy host cannot be named {min(twice)}; give it as --proxy NAME=HOST")
+    kept = _record(request, found)
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    try:
+        for name, text in _files(request, found, kept).items():
+            _write_file(folder / name, text)
+        # Whatever the umask: `cp -a` gives a host folder's mode to /etc/tillerman.
+        for path in filter(Path.is_dir, folder.rglob("*")):
+            path.chmod(0o700 if path.suffix == ".credentials" else 0o755)
+        for path in folder.glob("*/*.toml"):
+            settings = load_either(path)
+            if isinstance(settings, AgentSettings) and settings.keepalived:
+                home = path.parent.absolute() / "keepalived"
+                keepalived.write(settings, home, to_be_in=home if request.portable else _KEEPALIVED_FOLDER)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return kept
+
+
+def _write_file(path: Path, text: str) -> None:
+    is_secret = path.parent.suffix == ".credentials" or path.suffix in (".sql", ".cnf", ".token")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    path.chmod(0o600 if is_secret else 0o644)
+    path.write_text(text)
+
+
+def _record(request: Request, found: Discovery) -> Record:
+    primary, table = found.members[found.primary].seen, found.heartbeat_table
+    schema, view = table.split(".")[0], f"{table}_latest"
+    objects = [("VIEW", view)] * (view not in primary.heartbeat_tables)
+    objects += [("TABLE", table)] * (table not in primary.heartbeat_tables)
+    objects += [("DATABASE", name) for name in (schema, "tillerman") if name not in primary.schemas]
+    lacking = [one for one in primary.accounts if one.user == found.monitor_user and not one.has(("SELECT", view))]
+    return Record(
+        adopted_at=datetime.now(UTC),
+        primary=found.primary,
+        durability="lossless" if primary.status.semi_sync.source_lossless else "async",
+        servers={name: FoundServer.of(one.seen) for name, one in found.members.items()},
+        replication_user=found.replication_user,
+        account_host=request.account_host,
+        users=[CONTROLLER_USER, AGENT_USER, HEARTBEAT_USER],
+        agent_user=AGENT_USER,
+        heartbeat_user=HEARTBEAT_USER,
+        objects=objects,
+        monitor_grant=(lacking[0].user, view) if lacking else None,
+    )
+
+
+def _files(request: Request, found: Discovery, kept: Record) -> dict[str, str]:
+    passwords = {user: new_password() for user in kept.users}
+    operator, tokens = secrets.token_hex(24), {name: secrets.token_hex(24) for name in found.hosts}
+    holders = [("operator", "operator", operator), *((name, "agent", token) for name, token in tokens.items())]
+    database = f"{request.cluster}.database"
+    own = {database: passwords[CONTROLLER_USER], record.own_password_of(request.cluster): new_password()}
+    own[record.shared_password_of(request.cluster)] = found.replication_password
+    values = {"request": request, "found": found, "record": kept}
+    written = {
+        "accounts.sql": "".join(f"{line};\n" for line in _accounts_sql(found, kept, passwords)),
+        f"{CONTROLLER}/controller.toml": files.render(
+            "controller.toml",
+            user=CONTROLLER_USER,
+            tokens=[(name, role, hash_of(token)) for name, role, token in holders],
+            **values,
+        ),
+        str(record.path_of(Path(CONTROLLER, "controller.toml"), request.cluster)): kept.model_dump_json(indent=1),
+    }
+    written |= {f"{CONTROLLER}/controller.credentials/{name}": f"{text}\n" for name, text in own.items()}
+    written["operator.token"] = f"{operator}\n"
+    for name, host in found.hosts.items():
+        peers = found.peers.get(name)
+        written[f"{name}/agent.toml"] = files.render("agent.toml", name=name, host=host, peers=peers, **values)
+        given = host.credentials | {"agent-token": tokens[name], database: passwords[AGENT_USER]}
+        written |= {f"{name}/agent.credentials/{key}": f"{text}\n" for key, text in given.items()}
+    for name, member in found.members.items():
+        beat = files.heartbeat(found.heartbeat_table, member.address.port, HEARTBEAT_USER, passwords[HEARTBEAT_USER])
+        written |= {f"{name}/{file}": text for file, text in beat.items()}
+        written[f"{name}/{files.HEARTBEAT_UNIT.name}"] = files.HEARTBEAT_UNIT.read_text()
+    return written
+
+
+def _accounts_sql(found: Discovery, kept: Record, passwords: dict[str, str]) -> list[str]:
+    primary, table = found.members[found.primary].seen, found.heartbeat_table
+    flavor, oldest = primary.status.flavor, min(one.seen.status.version for one in found.members.values())
+    writer, view = Account(HEARTBEAT_USER, "127.0.0.1"), f"{table}_latest"
+    has_stock_columns = len(primary.heartbeat_tables.get(table, ())) > 2
+    needs = {
+        Account(CONTROLLER_USER, kept.account_host): accounts.of_controller(flavor, oldest, table),
+        Account(AGENT_USER, kept.account_host): accounts.of_agent(flavor, table),
+        writer: accounts.of_heartbeat(table) + accounts.of_stock_heartbeat(flavor) * has_stock_columns,
+    }
+    lines = ["SET SESSION sql_mode = ''", *statements.create_heartbeat_table(table)]
+    lines += [
+        line for account, grants in needs.items() for line in accounts.create(account, passwords[account.user], grants)
+    ]
+    lines += [statements.create_heartbeat_view(view, table, writer)] * (("VIEW", view) in kept.objects)
+    monitors = [one for one in primary.accounts if kept.monitor_grant and one.user == kept.monitor_grant[0]]
+    return lines + [line for account in monitors for line in accounts.give(account, [("SELECT", view)])]

@@ -1,0 +1,171 @@
+"""The way from how a cluster's servers are to how they were found, with today's primary."""
+
+from collections.abc import Iterator, Mapping
+
+from tillerman_core.errors import Refused
+from tillerman_core.settings.agent import AgentSettings
+from tillerman_deploy.estate import Estate
+from tillerman_deploy.record import FoundServer, Record
+from tillerman_deploy.steps import HIDDEN, Step, step
+from tillerman_mysql import accounts, statements
+from tillerman_mysql.inspection import READ_ONLY, SEMI_SYNC_ROLES, SEMI_SYNC_TERMS, Inspection
+
+# What `doctor` may have had a person put into an option file.
+_ADVISED = (
+    "sync_binlog",
+    "innodb_flush_log_at_trx_commit",
+    "log_replica_updates",
+    "binlog_expire_logs_seconds",
+    "replica_net_timeout",
+)
+
+
+def check(e: Estate, kept: Record, is_for_real: bool) -> None:
+    for name, error in e.failures.items():
+        message = f"{name} cannot be put back: {error}. Start it, or take it out of the file"
+        for other, one in e.servers.items():
+            if one.status.semi_sync.waiting_commits:
+                message += (
+                    f". To let the commits on {other} go on, run SET GLOBAL {one.status.semi_sync.source_switch} = 0"
+                )
+        raise Refused("server_unreachable", message)
+    if e.primary is None:
+        raise Refused("no_primary", "make exactly one server writable first")
+    for name, ids in e.unlisted_followers().items():
+        users = {one.user for one in e.servers[name].threads if one.command.startswith("Binlog Dump")}
+        if users & set(kept.users) - {one.channel.user for one in e.servers.values() if one.channel}:
+            message = f"server id {ids[0]} replicates from {name} and would lose its account; add it to the file first"
+            raise Refused("unlisted_replica", message)
+    for user, daemon in ((e.settings.user, "the controller"), (kept.agent_user, "the agents")):
+        if is_for_real and any(user in one.connected_users for one in e.servers.values()):
+            message = f"{user!r} is still connected. Run `tillerman release` on each proxy host, and then stop {daemon}"
+            raise Refused("still_running", message)
+
+
+def plan(e: Estate, kept: Record, replication_password: str) -> list[Step]:
+    """The primary stops waiting before any replica stops acknowledging, and the accounts go last."""
+    assert e.primary is not None
+    names = sorted(e.servers, key=lambda name: name != e.primary)
+    steps = [step("sql", name, *_variables(e, kept, name)) for name in names]
+    steps += [_channel(e, kept, name, replication_password) for name in e.replicas]
+    steps += [step("sql", name, *_plugins(e.servers[name], _own(kept, name))) for name in reversed(names)]
+    for name, server in e.replicas.items():
+        if server.value("super_read_only") == "ON" and _is_off(_in_this_role(e, kept, name), "super_read_only"):
+            steps.append(step("sql", name, statements.set_variable(server, "super_read_only", "OFF")))
+    steps.append(step("sql", e.primary, *_objects(e.servers[e.primary], kept)))
+    return [one for one in [*steps, *_by_hand(e, kept)] if one.lines]
+
+
+def _a_replica(kept: Record) -> FoundServer:
+    return next(one for name, one in kept.servers.items() if name != kept.primary and one.channel)
+
+
+def _own(kept: Record, name: str) -> FoundServer:
+    return kept.servers.get(name) or _a_replica(kept)
+
+
+def _in_this_role(e: Estate, kept: Record, name: str) -> FoundServer:
+    if name == e.primary:
+        return kept.servers[kept.primary]
+    # The two have changed places, so that as many acknowledge as before.
+    return _own(kept, (e.primary or "") if name == kept.primary else name)
+
+
+def _variables(e: Estate, kept: Record, name: str) -> Iterator[str]:
+    server, own, role = e.servers[name], _own(kept, name), _in_this_role(e, kept, name)
+    wanted = {key: role.variables[key].value if key in role.variables else "OFF" for key in SEMI_SYNC_ROLES}
+    fixed = [key for key in kept.fixed.get(name, ()) if key not in (*SEMI_SYNC_ROLES, *READ_ONLY)]
+    wanted |= {key: own.variables[key].value for key in (*SEMI_SYNC_TERMS, *fixed) if key in own.variables}
+    for key, value in wanted.items():
+        if server.value(key) not in (value, None):
+            yield statements.set_variable(server, key, value)
+    # A former primary goes on booting read-only, as a replica should.
+    at_boot = {*kept.fixed.get(name, ()), *(READ_ONLY if name == e.primary or name != kept.primary else ())}
+    for key in sorted(at_boot & server.variables.keys()):
+        found = (role if key in READ_ONLY and name == e.primary else own).variables.get(key)
+        before = found.persisted if found else None
+        if before != server.variables[key].persisted:
+            restore = statements.set_variable(server, key, before or "", "PERSIST_ONLY")
+            yield restore if before else statements.forget_persisted(server, key)
+
+
+def _channel(e: Estate, kept: Record, name: str, password: str) -> Step:
+    server, role = e.servers[name], _in_this_role(e, kept, name)
+    now, before = server.channel, role.channel or _a_replica(kept).channel
+    assert now and before
+    changes: dict[str, str | float] = {
+        key: value
+        for key, value, present in (
+            ("HEARTBEAT_PERIOD", before.heartbeat_period, now.heartbeat_period),
+            ("CONNECT_RETRY", before.connect_retry, now.connect_retry),
+            ("RETRY_COUNT", before.retry_count, now.retry_count),
+        )
+        if value is not None and value != present
+    }
+    stops_acknowledging = server.status.semi_sync.replica_active and _is_off(role, SEMI_SYNC_ROLES[1])
+
+    def lines(secret: str) -> tuple[str, ...]:
+        login: Mapping[str, str] = {"USER": kept.replication_user, "PASSWORD": secret} if now.user in kept.users else {}
+        if not (changes or login):
+            return tuple(statements.on_channel(server, *statements.RESTART_RECEIVER)) if stops_acknowledging else ()
+        return tuple(statements.change_source(server, {**login, **changes}))
+
+    return Step("sql", name, lines(HIDDEN), lines(password))
+
+
+def _is_off(found: FoundServer, key: str) -> bool:
+    return key not in found.variables or found.variables[key].value == "OFF"
+
+
+def _plugins(server: Inspection, found: FoundServer) -> list[str]:
+    added = sorted(server.plugins & statements.PLUGINS.keys() - set(found.plugins)) if server.is_mysql else []
+    if not added:
+        return []
+    return statements.unlogged(server, *map(statements.uninstall_plugin, added))
+
+
+def _objects(primary: Inspection, kept: Record) -> Iterator[str]:
+    if kept.monitor_grant:
+        user, grant = kept.monitor_grant[0], ("SELECT", kept.monitor_grant[1])
+        for account in (one for one in primary.accounts if one.user == user and grant in one.grants):
+            yield from accounts.take(account, [grant])
+    ours = [name for kind, name in kept.objects if kind != "DATABASE" and name in primary.heartbeat_tables]
+    yield from (statements.drop(kind, name) for kind, name in kept.objects if name in ours)
+    for name in (name for kind, name in kept.objects if kind == "DATABASE" and name in primary.schemas):
+        # Someone may have put tables of their own beside the heartbeat.
+        if name == "tillerman" or primary.schemas[name] == sum(one.startswith(f"{name}.") for one in ours):
+            yield statements.drop("DATABASE", name)
+    yield from (statements.drop_user(one) for one in primary.accounts if one.user in kept.users)
+
+
+def _by_hand(e: Estate, kept: Record) -> Iterator[Step]:
+    if e.primary and not kept.servers[kept.primary].boots_read_only:
+        yield step("by_hand", e.primary, "FIRST make it boot writable, as below: nothing else opens it after a restart")
+        yield step(
+            "options", e.primary, *(f"{key} = OFF" for key in READ_ONLY if key in e.servers[e.primary].variables)
+        )
+    for name, server in e.servers.items():
+        own = _own(kept, name).variables
+        undone = kept.fixed.get(name, ()) if server.is_mysql else ()
+        changed = [
+            own[key] for key in _ADVISED if key in own and key not in undone and server.value(key) != own[key].value
+        ]
+        yield step("options", name, *(f"{one.name} = {one.value}" for one in changed))
+    if beating := [name for name, one in e.servers.items() if kept.heartbeat_user in one.connected_users]:
+        yield step("shell", ", ".join(beating), "systemctl disable --now tillerman-heartbeat")
+        yield step("by_hand", e.primary or "", "start your own pt-heartbeat again, if you had one")
+
+
+def left_on_a_host(settings: AgentSettings, is_last_cluster: bool) -> list[Step]:
+    lines = []
+    if settings.maxscale:
+        lines.append("link every server to its monitor and services again, and clear its drain and maintenance")
+        lines.append("set max_replication_lag on the services as you had it")
+    if settings.haproxy:
+        lines.append("take `disabled` off today's writer and the readers in haproxy.cfg, before HAProxy next reloads")
+    if not is_last_cluster:
+        return [step("by_hand", settings.name, *lines, "take the cluster out of the agent's settings, and reload it")]
+    if settings.keepalived:
+        lines.append("if keepalived.conf still includes tillerman.conf, change it back in the manual's order")
+    stop = step("shell", settings.name, "systemctl disable --now tillerman-agent")
+    return [step("by_hand", settings.name, *lines), stop] if lines else [stop]

@@ -1,0 +1,1 @@
+"""The benchmark: tillerman beside its peers and the floor, under one load and one checking client."""

@@ -1,0 +1,143 @@
+"""What watching and semi-sync cost the primary, in sysbench's transactions a second.
+
+The primary has one core to itself, as it has a host to itself outside the lab. On the others sysbench goes first, so
+that the watchers take no time from it. Each cost comes from many short pairs of slices, with and without, because a
+virtual machine's speed drifts by more than the cost. The processor time that is left for sysbench's connections does
+not drift, so its loss is given too.
+"""
+
+import contextlib
+import os
+import signal
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from tillerman_core.errors import TillermanError
+from tillerman_lab import access, network, processes, programs
+from tillerman_lab.bench.bare import semi_sync
+from tillerman_lab.model import Lab
+
+_PRIMARY = "db1"
+_THREADS = 16
+_SETTLE_FOR, _COUNT_FOR = 0.4, 1.0
+
+
+class _Slice(NamedTuple):
+    commits_per_second: float
+    # What the threads that serve sysbench had of the primary's core.
+    share_of_core: float
+
+
+def measure(lab: Lab, runs: int, without_controller: bool) -> str:
+    if not programs.which("sysbench") or len(os.sched_getaffinity(0)) < 2:
+        raise TillermanError("this needs two cores, and sysbench; on Debian, run `apt-get install sysbench`")
+
+    def watch(on: bool) -> None:
+        names = ("controller", "agent", "heartbeat")
+        pids = (processes.pid_of(node, name) for node in lab.nodes.values() for name in names if name in node.pidfiles)
+        processes.send(filter(None, pids), signal.SIGCONT if on else signal.SIGSTOP)
+
+    def wait_for_acks(on: bool) -> None:
+        access.sql(lab, _PRIMARY, f"SET GLOBAL {semi_sync(lab)[0]}_enabled = {on:d}")
+
+    found = []
+    with network.inside(lab.client_netns):
+        programs.run(*_sysbench(lab, "oltp_read_write"), "prepare")
+    for workload in ("oltp_read_only", "oltp_read_write"):
+        with _running(lab, workload):
+            found.append(f"in {workload}, watching costs {_cost(lab, runs, watch)}")
+    # A controller would put semi-sync back.
+    watch(False)
+    with _running(lab, "oltp_read_write"):
+        found.append(f"in oltp_read_write, semi-sync costs {_cost(lab, runs, wait_for_acks)}")
+    return "; ".join(found)
+
+
+def _sysbench(lab: Lab, workload: str) -> list[str | Path]:
+    login = lab.folder / "ctl1" / "sysbench.cnf"
+    host = lab.nodes[_PRIMARY].address
+    login.write_text(f"mysql-host={host}\nmysql-user={lab.app.user}\nmysql-password={lab.app.password}\nmysql-db=app\n")
+    options = ["--table-size=50000", "--rand-type=uniform", f"--threads={_THREADS}", "--time=0"]
+    return [programs.which("sysbench") or "sysbench", f"--config-file={login}", *options, workload]
+
+
+@contextlib.contextmanager
+def _running(lab: Lab, workload: str) -> Iterator[None]:
+    pidfile = lab.folder / "ctl1" / "sysbench.pid"
+    with network.inside(lab.client_netns):
+        processes.spawn(pidfile, [*_sysbench(lab, workload), "run"])
+    pid = int(pidfile.read_text())
+    try:
+        time.sleep(2)
+        _give_the_primary_a_core(lab)
+        _put_first(pid)
+        yield
+    finally:
+        processes.send([pid], signal.SIGKILL)
+
+
+def _put_first(pid: int) -> None:
+    try:
+        for thread in psutil.Process(pid).threads():
+            os.sched_setscheduler(thread.id, os.SCHED_RR, os.sched_param(1))
+    except psutil.NoSuchProcess:
+        raise TillermanError("sysbench has stopped; run it by hand to see why") from None
+    except PermissionError:
+        raise TillermanError("sysbench may not have real-time priority here; run this outside a container") from None
+
+
+def _give_the_primary_a_core(lab: Lab) -> None:
+    own, *others = sorted(os.sched_getaffinity(0))
+    primary = processes.pid_of(lab.nodes[_PRIMARY], "database")
+    for pid in processes.pids_in(network.namespaces(lab.folder)):
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            for thread in psutil.Process(pid).threads():
+                os.sched_setaffinity(thread.id, [own] if pid == primary else others)
+
+
+def _cost(lab: Lab, pairs: int, switch: Callable[[bool], None]) -> str:
+    pid = processes.pid_of(lab.nodes[_PRIMARY], "database")
+    slices: dict[bool, list[_Slice]] = {True: [], False: []}
+    with access.as_admin(lab, _PRIMARY) as connection:
+
+        def count() -> tuple[int, float, dict[Path, float]]:
+            [row] = access.execute(connection, "SHOW GLOBAL STATUS LIKE 'Com_commit'")
+            return int(row["Value"]), time.monotonic(), _seconds_of_threads(pid)
+
+        for number in range(max(2, pairs)):
+            for on in (True, False) if number % 2 else (False, True):
+                switch(on)
+                time.sleep(_SETTLE_FOR)
+                before, began, used = count()
+                time.sleep(_COUNT_FOR)
+                after, ended, in_all = count()
+                busiest = sorted(seconds - used.get(thread, 0) for thread, seconds in in_all.items())[-_THREADS:]
+                slices[on].append(_Slice((after - before) / (ended - began), sum(busiest) / (ended - began)))
+    switch(True)
+    (rates, shares), (rates_without, shares_without) = (zip(*slices[on], strict=True) for on in (True, False))
+    if not all(rates_without):
+        raise TillermanError("sysbench commits nothing; the machine may be too busy")
+    return (
+        f"{_loss(rates, rates_without)} of {statistics.mean(rates_without):.0f} a second, and"
+        f" {_loss(shares, shares_without)} of the {statistics.mean(shares_without):.0%} of a core that they get"
+    )
+
+
+def _seconds_of_threads(pid: int | None) -> dict[Path, float]:
+    """psutil counts in hundredths of a second, which is as much as the cost."""
+    seconds = {}
+    for thread in Path(f"/proc/{pid}/task").glob("*"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            seconds[thread] = int((thread / "schedstat").read_text().split()[0]) / 1e9
+    return seconds
+
+
+def _loss(with_it: Sequence[float], without: Sequence[float]) -> str:
+    base = statistics.mean(without)
+    losses = [100 * (whole - rest) / base for rest, whole in zip(with_it, without, strict=True)]
+    return f"{statistics.mean(losses):.1f}% (standard error {statistics.stdev(losses) / len(losses) ** 0.5:.1f})"

@@ -1,0 +1,1 @@
+"""The MaxScale driver. Internal."""

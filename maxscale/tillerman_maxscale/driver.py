@@ -1,0 +1,203 @@
+"""Drives MaxScale through its REST API: the servers of one monitor for each cluster, and of its services."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tillerman_core.errors import ProxyError
+from tillerman_core.proxy import LagReading, LiveRouting, Places, Routing
+from tillerman_core.route import Route
+from tillerman_core.settings.agent import MaxscaleSettings
+from tillerman_maxscale import plan, setup
+from tillerman_maxscale.plan import Present, Server
+from tillerman_maxscale.rest import Document, Rest
+from tillerman_mysql.spellings import Spellings
+
+# An idle agent applies what it has just read, and asking again would double its work.
+_REUSE_WITHIN = 0.003
+_SERVERS = "servers?fields[servers]=state,parameters,replication_lag,monitors,services"
+
+
+class MaxscaleDriver:
+    def __init__(
+        self,
+        settings: MaxscaleSettings,
+        places: Mapping[str, Places[str]],
+        monitors: Mapping[str, str],
+        probe_timeout: float,
+    ) -> None:
+        self._rest = Rest(settings)
+        self._client = settings.client
+        self._places = places
+        self._monitors = monitors
+        self._probe_timeout = probe_timeout
+        self._spellings = Spellings()
+        self._probed: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._just_read: tuple[Route, Present, float] | None = None
+        # By cluster.
+        self._closed: dict[str, frozenset[str]] = {}
+        self._usurpers: dict[str, tuple[object, frozenset[str]]] = {}
+        self._lags: dict[str, dict[str, LagReading]] = {}
+        self._lag_limits: dict[str, dict[str, float | None]] = {}
+
+    async def probe(self) -> None:
+        """Only the greeting: a login fails with no backend, and failed ones get this address blocked."""
+        self._hang_up()
+        try:
+            async with asyncio.timeout(self._probe_timeout):
+                self._probed = await asyncio.open_connection(self._client.host, self._client.port)
+                length = int.from_bytes((await self._probed[0].readexactly(4))[:3], "little")
+                await self._probed[0].readexactly(length)
+        except (OSError, EOFError) as error:
+            self._hang_up()
+            raise ProxyError(f"MaxScale at {self._client}: {str(error) or 'no answer'}") from None
+
+    async def idle(self) -> None:
+        if self._probed is None:
+            await asyncio.Event().wait()
+        else:
+            with contextlib.suppress(OSError):
+                await self._probed[0].read(1)
+
+    async def read(self, route: Route) -> LiveRouting:
+        present = await self._present(route, afresh=True)
+        self._just_read = (route, present, time.monotonic())
+        places, servers = present.places, {one.name or one.id: one for one in present.servers}
+        writers = tuple(name for name, one in servers.items() if one.is_master and places.writer in one.services)
+        # With no Master, MaxScale knows no lag. The last reading stands, so that the limit does not come and go.
+        lags = self._lags.get(route.cluster, {}) | {
+            n: LagReading(one.lag, 0) for n, one in servers.items() if one.lag is not None
+        }
+        self._lags[route.cluster] = {name: one for name, one in lags.items() if name in route.servers}
+
+        def readers(service: str) -> Iterator[str]:
+            for name, one in servers.items():
+                usable = service in one.services and not (one.drained or one.in_maintenance)
+                if usable and not (service == places.writer and one.is_master):
+                    yield name
+
+        return LiveRouting(
+            writers=writers,
+            readers={group: tuple(readers(places.readers[group])) for group in route.groups},
+            parked=dict.fromkeys(route.groups, frozenset(name for name, one in servers.items() if one.parked)),
+            writer_busy=servers[route.writer].operations if route.hold and route.writer in servers else 0,
+            hides_transactions=True,
+            lag_readings=self._lags[route.cluster],
+        )
+
+    async def apply(self, route: Route, routing: Routing) -> list[str]:
+        if refusal := setup.unsafe_pairing(route):
+            raise ProxyError(refusal)
+        changes = await self._apply_once(route, routing)
+        # A server joins the monitor only once that runs. Left to the next comparison, it would pass for someone's edit.
+        return changes + await self._apply_once(route, routing) if changes and not routing.hold else changes
+
+    async def _apply_once(self, route: Route, routing: Routing) -> list[str]:
+        recent, self._just_read = self._just_read, None
+        is_fresh = recent is not None and recent[0] is route and time.monotonic() - recent[2] < _REUSE_WITHIN
+        present = recent[1] if recent and is_fresh else await self._present(route)
+        added, refusals = list(plan.additions(route, present)), []
+        for call in added:
+            try:
+                await self._rest.send(call)
+            except ProxyError as error:
+                refusals.append(error)  # One server that cannot be added must not keep the writer from moving.
+        present = self._with_usurpers(route, routing, await self._present(route) if added else present)
+        # An agent that has just started takes those in maintenance as closed, but not a writer that is held.
+        found_closed = frozenset(one.id for one in present.servers if one.in_maintenance and one.name != routing.writer)
+        calls, closed = plan.calls(route, routing, present, self._closed.get(route.cluster, found_closed))
+        if calls:
+            self._lag_limits.pop(route.cluster, None)
+        for call in calls:
+            await self._rest.send(call)
+        self._closed[route.cluster] = closed
+        if refusals:
+            raise refusals[0]
+        return [call.effect for call in added + calls]
+
+    def _with_usurpers(self, route: Route, routing: Routing, present: Present) -> Present:
+        """Out of the monitor a server shows no role, so it is remembered until the route changes."""
+        under = (route.version, routing.writer)
+        noted_under, known = self._usurpers.get(route.cluster, (under, frozenset[str]()))
+        found = {one.id for one in present.servers if one.is_master and one.name != routing.writer}
+        usurpers = (known if noted_under == under else frozenset()) | found
+        self._usurpers[route.cluster] = (under, usurpers)
+        return replace(present, usurpers=usurpers)
+
+    async def check(self, routes: Sequence[Route], may_change: bool) -> dict[str, list[str]]:
+        problems = {}
+        with _making_sense():
+            version = (await self._rest.get("maxscale?fields[maxscale]=version"))["attributes"]["version"]
+            for route in routes:
+                monitor, service = self._monitors[route.cluster], self._places[route.cluster].writer
+                found = setup.of_monitor(monitor, (await self._rest.get(f"monitors/{monitor}"))["attributes"])
+                described = await self._rest.get(f"services/{service}?fields[services]=router,parameters")
+                problems[route.cluster] = found + setup.of_writer_service(service, described["attributes"], version)
+                await self._spellings.learn(route, _hosts(await self._rest.get(_SERVERS)), again=True)
+        return problems
+
+    async def close(self) -> None:
+        self._hang_up()
+        await self._rest.close()
+
+    def _hang_up(self) -> None:
+        if self._probed:
+            self._probed[1].close()
+        self._probed = None
+
+    async def _present(self, route: Route, afresh: bool = False) -> Present:
+        places, monitor = self._places[route.cluster], self._monitors[route.cluster]
+        services = {places.readers[group] for group in route.groups}
+        with _making_sense():
+            if (afresh and not route.hold) or self._lag_limits.get(route.cluster, {}).keys() != services:
+                self._lag_limits[route.cluster] = {one: await self._lag_limit(one) for one in services}
+            found = await self._rest.get(_SERVERS + ",statistics" * route.hold)
+            state = (await self._rest.get(f"monitors/{monitor}?fields[monitors]=state"))["attributes"]["state"]
+            await self._spellings.learn(route, _hosts(found))
+            servers = [self._read_server(route, entry) for entry in found]
+        # Of two entries for one server, the one in use counts. Another monitor's servers are not ours to change.
+        in_use = [
+            one for one in servers if monitor in one.monitors or (not one.monitors and places.writer in one.services)
+        ]
+        spare = {one.name: one for one in servers if one.name and not one.monitors}
+        in_use += [one for name, one in spare.items() if name not in {other.name for other in in_use}]
+        if taken := [one for one in servers if one.name and one.name not in {other.name for other in in_use}]:
+            raise ProxyError(
+                f"MaxScale's server {taken[0].id} belongs to another monitor than {monitor}; check `monitor`"
+            )
+        return Present(monitor, state == "Running", places, in_use, self._lag_limits[route.cluster])
+
+    async def _lag_limit(self, service: str) -> float | None:
+        described = await self._rest.get(f"services/{service}?fields[services]=parameters")
+        limit = described["attributes"]["parameters"].get("max_replication_lag")
+        return None if limit is None else int(limit.removesuffix("ms")) / 1000
+
+    def _read_server(self, route: Route, entry: Document) -> Server:
+        attributes, parameters = entry["attributes"], entry["attributes"]["parameters"]
+
+        def linked(kind: str) -> frozenset[str]:
+            return frozenset(one["id"] for one in entry.get("relationships", {}).get(kind, {}).get("data", []))
+
+        return Server(
+            id=entry["id"],
+            name=self._spellings.server_at(route, parameters["address"] or "", parameters["port"]),
+            states=frozenset(attributes["state"].split(", ")),
+            monitors=linked("monitors"),
+            services=linked("services"),
+            lag=lag if (lag := attributes.get("replication_lag", -1)) >= 0 else None,
+            operations=attributes.get("statistics", {}).get("active_operations", 0),
+        )
+
+
+def _hosts(servers: list[Document]) -> list[str]:
+    return [host for entry in servers if (host := entry["attributes"]["parameters"]["address"])]
+
+
+@contextlib.contextmanager
+def _making_sense() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ProxyError(f"MaxScale's answer is not understood ({error!r}); the agent is tested with 24.02") from None

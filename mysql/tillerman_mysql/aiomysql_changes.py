@@ -1,0 +1,111 @@
+"""Where aiomysql has to behave otherwise than it does."""
+
+import ssl
+from dataclasses import dataclass
+from typing import Any
+
+import aiomysql
+from aiomysql.connection import MySQLResult
+from pymysql.constants import CLIENT
+from pymysql.protocol import MysqlPacket
+
+_KEPT_LAYOUTS = 256
+# As the first byte of a value, and of a packet. Above NULL, a longer length follows.
+_NULL, _END, _ERROR = 0xFB, 0xFE, 0xFF
+_SMALL_PACKET = 4096
+
+
+@dataclass(frozen=True)
+class _Columns:
+    packets: bytes
+    description: Any
+    converters: Any
+
+
+# By the number of columns, and how their packets begin. Shared, so that a connection's first use is quick too.
+_layouts: dict[tuple[int, bytes], _Columns] = {}
+
+
+class _Result(MySQLResult):  # type: ignore[misc]
+    async def _get_descriptions(self) -> None:
+        """Most of a status describes its columns. Bytes that have been parsed before are not parsed again."""
+        raw, first = self.connection, self.connection._next_seq_id
+        buffer = raw._reader._buffer
+        known = _layouts.get((self.field_count, bytes(buffer[: 4 + int.from_bytes(buffer[:3], "little")])))
+        if known and buffer.startswith(known.packets):
+            await raw._read_bytes(len(known.packets))
+            raw._next_seq_id = (first + self.field_count) % 256
+            if not (await raw._read_packet()).is_eof_packet():
+                raise ValueError("the columns have no end")
+            self.description, self.converters = known.description, known.converters
+            return
+        await super()._get_descriptions()
+        if len(_layouts) >= _KEPT_LAYOUTS:
+            _layouts.clear()
+        packets = [_framed(one.get_all_data(), number) for number, one in enumerate(self.fields, first)]
+        _layouts[self.field_count, packets[0]] = _Columns(b"".join(packets), self.description, self.converters)
+
+    def _read_row_from_packet(self, packet: Any) -> tuple[object, ...]:
+        """Nearly every value is short, and aiomysql spends three calls on each."""
+        data, at, row = packet.get_all_data(), 0, []
+        for encoding, converter in self.converters:
+            if at >= len(data) or data[at] > _NULL:
+                return tuple(super()._read_row_from_packet(packet))
+            if (length := data[at]) == _NULL:
+                value, at = None, at + 1
+            else:
+                value, at = data[at + 1 : at + 1 + length], at + 1 + length
+                value = value.decode(encoding) if encoding else value
+                value = converter(value) if converter else value
+            row.append(value)
+        return tuple(row)
+
+
+def _framed(payload: bytes, number: int) -> bytes:
+    return len(payload).to_bytes(3, "little") + bytes([number % 256]) + payload
+
+
+class Cursor(aiomysql.Cursor):  # type: ignore[misc]
+    async def _show_warnings(self, conn: Any) -> None:
+        """Saves the round trip that aiomysql spends on fetching warnings."""
+
+
+class Raw(aiomysql.Connection):  # type: ignore[misc]
+    _next_seq_id: int
+
+    async def _request_authentication(self) -> None:
+        # aiomysql would go on without it.
+        if self._ssl_context and not self.server_capabilities & CLIENT.SSL:
+            raise ssl.SSLError("the server does not offer it")
+        await super()._request_authentication()
+
+    async def _read_packet(self, packet_type: Any = MysqlPacket) -> Any:
+        """A small packet that has arrived whole, and in turn, is taken straight from the buffer."""
+        buffer = self._reader._buffer if self._reader else b""
+        end = 4 + int.from_bytes(buffer[:3], "little")
+        if not 4 < end <= min(len(buffer), _SMALL_PACKET) or buffer[3] != self._next_seq_id or buffer[4] == _ERROR:
+            return await super()._read_packet(packet_type)
+        payload = bytes(buffer[4:end])
+        del self._reader._buffer[:end]
+        self._next_seq_id = (self._next_seq_id + 1) % 256
+        return packet_type(payload, self._encoding)
+
+    def take_arrived_packets(self) -> list[bytes]:
+        """All that are whole, up to the first that is large, out of turn, the end or an error."""
+        buffer, at, turn, payloads = bytes(self._reader._buffer), 0, self._next_seq_id, []
+        while at + 4 < len(buffer):
+            end = at + 4 + (buffer[at] | buffer[at + 1] << 8)
+            if buffer[at + 2] or buffer[at + 3] != turn or not at + 4 < end <= len(buffer) or buffer[at + 4] >= _END:
+                break
+            payloads.append(buffer[at + 4 : end])
+            at, turn = end, (turn + 1) % 256
+        del self._reader._buffer[:at]
+        self._next_seq_id = turn
+        return payloads
+
+    async def _read_query_result(self, unbuffered: bool = False) -> None:
+        self._result = None
+        await (result := _Result(self)).read()
+        self._result, self._affected_rows = result, result.affected_rows
+        if result.server_status is not None:
+            self.server_status = result.server_status

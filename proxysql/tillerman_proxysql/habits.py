@@ -1,0 +1,51 @@
+"""What does no harm while ProxySQL and the agent run, and shows at a restart or a slow switchover. For `doctor`."""
+
+from collections.abc import Mapping
+
+import psutil
+
+from tillerman_proxysql.admin import Admin
+from tillerman_proxysql.setup import HEARTBEAT_VARIABLE, NEEDED, Fault
+
+HOLD_VARIABLE, INTERVAL_VARIABLE = "mysql-connect_timeout_server_max", "mysql-monitor_replication_lag_interval"
+_SHORTEST_HOLD = 10_000
+_LONGEST_INTERVAL = 5_000
+
+
+async def faults(admin: Admin, variables: Mapping[str, str], view: str | None, table: str | None) -> list[Fault]:
+    saved = {
+        row["variable_name"]: row["variable_value"] for row in await admin.query("SELECT * FROM disk.global_variables")
+    }
+    found = [
+        Fault("unsaved", f"{name} is not saved, and after a restart {harm}", (name, value))
+        for name, (value, harm) in NEEDED.items()
+        if variables.get(name) == value and _as_number(saved.get(name, value)) != _as_number(value)
+    ]
+    if (hold := int(variables[HOLD_VARIABLE])) < _SHORTEST_HOLD:
+        harm = f"clients get an error once a switchover has held them for {hold} ms"
+        found.append(Fault("hold_limit", harm, (HOLD_VARIABLE, str(_SHORTEST_HOLD))))
+    if (interval := int(variables[INTERVAL_VARIABLE])) > _LONGEST_INTERVAL:
+        harm = f"ProxySQL measures lag every {interval} ms, so its own limit can be no tighter"
+        found.append(Fault("lag_interval", harm, (INTERVAL_VARIABLE, "1000")))
+    if view and variables[HEARTBEAT_VARIABLE] == table != view:
+        harm = f"ProxySQL reads the oldest row of {table}, so after a promotion it would shun every reader"
+        found.append(Fault("heartbeat_view", harm, (HEARTBEAT_VARIABLE, view)))
+    if _was_started_with_initial(admin.port):
+        harm = "ProxySQL runs with --initial, so each restart discards the saved routing"
+        found.append(Fault("initial", harm, advice="take --initial off its command line, and restart it"))
+    return found
+
+
+def _as_number(value: str) -> str:
+    return {"true": "1", "false": "0"}.get(value.lower(), value)
+
+
+def _was_started_with_initial(port: int) -> bool:
+    pids = {
+        one.pid
+        for one in psutil.net_connections("tcp")
+        if one.status == "LISTEN" and one.laddr and one.laddr.port == port
+    }
+    return any(
+        "--initial" in (one.info["cmdline"] or ()) for one in psutil.process_iter(["cmdline"]) if one.pid in pids
+    )

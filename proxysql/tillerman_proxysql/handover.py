@@ -1,0 +1,62 @@
+"""Takes a cluster's hostgroups over from ProxySQL's own monitor, and gives them back. Neither moves the writer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pydantic import BaseModel
+
+from tillerman_proxysql import rows, setup
+from tillerman_proxysql.admin import Admin
+from tillerman_proxysql.rows import DRAINED_MARK, ServerRow
+
+_PAIRS = "mysql_replication_hostgroups"
+
+
+class Found(BaseModel):
+    """A cluster's rows as they were before."""
+
+    pairs: list[dict[str, str | None]]
+    servers: list[dict[str, str]]
+
+
+async def find(admin: Admin, hostgroups: Sequence[int]) -> Found:
+    return Found(
+        pairs=await admin.query(f"SELECT * FROM runtime_{_PAIRS} WHERE {setup.naming(hostgroups)}"),
+        servers=await admin.query(f"SELECT * FROM runtime_mysql_servers WHERE {rows.among(hostgroups)}"),
+    )
+
+
+async def take_over(admin: Admin, hostgroups: Sequence[int]) -> None:
+    """The servers stay where the monitor has put them, which only the runtime shows."""
+    own = await admin.own_rows(hostgroups)
+    removal = f"{_PAIRS} WHERE {setup.naming(hostgroups)}"
+    await admin.load_servers([*rows.statements(own.memory, own.live + own.shelved), f"DELETE FROM main.{removal}"], own)
+    await admin.save_servers(hostgroups)
+    await admin.query(f"DELETE FROM disk.{removal}")
+
+
+async def hand_back(admin: Admin, hostgroups: Sequence[int], found: Found) -> None:
+    own = await admin.own_rows(hostgroups)
+    pairs = [rows.insert(f"main.{_PAIRS}", pair) for pair in found.pairs]
+    wanted = as_found(own.live, [rows.read_row(row) for row in found.servers], hostgroups[0])
+    wanted += [row for row in own.shelved if row.hostgroup != hostgroups[0]]
+    await admin.load_servers([*rows.statements(own.memory, wanted), *pairs], own)
+    await admin.save_servers(hostgroups)
+    await admin.run([rows.insert(f"disk.{_PAIRS}", pair) for pair in found.pairs])
+
+
+def as_found(live: Sequence[ServerRow], before: Sequence[ServerRow], writer_hostgroup: int) -> list[ServerRow]:
+    """Today's roles, with the weights and limits of before, and without the agent's drains."""
+    writers = {row.key[1:] for row in live if row.hostgroup == writer_hostgroup}
+    result = []
+    for row in live:
+        drained = DRAINED_MARK in row.comment
+        if drained and row.key[1:] in writers:
+            continue
+        alike = [one for one in before if one.key == row.key] or [
+            one for one in before if one.hostgroup == row.hostgroup
+        ]
+        weight, limit = (alike[0].weight, alike[0].max_replication_lag) if alike else (1, 0)
+        status = "ONLINE" if drained or row.hostgroup == writer_hostgroup else row.status
+        result.append(replace(row, status=status, comment=row.own_comment, weight=weight, max_replication_lag=limit))
+    return result

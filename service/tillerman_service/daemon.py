@@ -1,0 +1,112 @@
+"""A daemon's life: start, systemd's watchdog, reload on SIGHUP, and the end."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
+
+import structlog
+import uvloop
+
+from tillerman_core.errors import TillermanError
+from tillerman_service import systemd
+from tillerman_service.logs import LogFormat, configure_logging
+from tillerman_service.tasks import Bell, first_of, now
+
+log = structlog.get_logger()
+
+Settings = TypeVar("Settings")
+
+# Longer than a loop can take when each of its calls runs to its deadline.
+STUCK_AFTER = 60.0
+_FEED_EVERY = 1.0
+_POLL = 0.02
+
+
+class Daemon(Protocol):
+    async def run(self) -> None:
+        """Until it is cancelled. It then leaves nothing open, so that another can follow."""
+
+    def turned_at(self) -> float | None:
+        """When the slowest of its main loops last came round. None until each has."""
+
+    def is_busy(self) -> bool:
+        """A reload now would undo something."""
+
+
+def run_daemon(load: Callable[[], Settings], create: Callable[[Settings], Daemon], log_format: LogFormat) -> None:
+    """Run until SIGTERM or SIGINT. An error in any task ends the process, for its supervisor to see."""
+
+    async def until_signalled() -> None:
+        stop, life, loop = asyncio.Event(), Life(load, create), asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop.set)
+        loop.add_signal_handler(signal.SIGHUP, life.reload.ring)
+        await first_of(life.run(), stop.wait())
+
+    configure_logging(log_format)
+    # A thread that stores something asks for the interpreter at each statement, and by default waits 5 ms for it.
+    sys.setswitchinterval(0.0002)
+    uvloop.run(until_signalled())
+
+
+class Life(Generic[Settings]):
+    def __init__(self, load: Callable[[], Settings], create: Callable[[Settings], Daemon]) -> None:
+        self.reload = Bell()
+        self._load = load
+        self._create = create
+        self._settings = load()
+        # What to go back to, until the new settings have been seen to work.
+        self._earlier: Settings | None = None
+        self._status = "running"
+
+    async def run(self) -> None:
+        while True:
+            try:
+                daemon = self._create(self._settings)
+                await first_of(daemon.run(), self._feed_watchdog(daemon), self._until_new_settings(daemon))
+            except (TillermanError, OSError) as error:
+                if self._earlier is None:
+                    raise
+                self._settings, self._earlier = self._earlier, None
+                self._refuse(error)
+
+    async def _feed_watchdog(self, daemon: Daemon) -> None:
+        await _until(lambda: daemon.turned_at() is not None)
+        if self._earlier is not None:
+            log.info("the new settings are in force")
+            self._earlier, self._status = None, "running"
+        systemd.notify("READY=1", f"STATUS={self._status}")
+        while True:
+            if now() - (daemon.turned_at() or 0.0) < STUCK_AFTER:
+                systemd.notify("WATCHDOG=1")
+            await asyncio.sleep(_FEED_EVERY)
+
+    async def _until_new_settings(self, daemon: Daemon) -> None:
+        await _until(lambda: daemon.turned_at() is not None and self._earlier is None)
+        while True:
+            await self.reload.wait()
+            try:
+                fresh = await asyncio.to_thread(self._load)
+            except (TillermanError, OSError) as error:
+                self._refuse(error)
+                continue
+            if fresh != self._settings:
+                break
+            log.info("the settings have not changed")
+            systemd.notify("STATUS=running")
+        if daemon.is_busy():
+            log.info("the new settings wait for an operation to end")
+            await _until(lambda: not daemon.is_busy())
+        self._settings, self._earlier = fresh, self._settings
+
+    def _refuse(self, error: Exception) -> None:
+        self._status = f"the reload failed, and the old settings stay: {error}"
+        log.error(self._status)
+        systemd.notify(f"STATUS={self._status}")
+
+
+async def _until(holds: Callable[[], bool]) -> None:
+    while not holds():
+        await asyncio.sleep(_POLL)

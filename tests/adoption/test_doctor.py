@@ -1,0 +1,439 @@
+"""Each check: the thing is broken on a real server, named, mended by the printed fix, and passes."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import re
+import shlex
+import subprocess
+
+import httpx
+import pytest
+import tomlkit
+
+from tests.adoption import person
+from tests.adoption.person import config_of, restart, set_options
+from tests.support import change_source, free_port, replication, run, stop, until, wait_until_equal, write_on_replica
+from tillerman_core.errors import TillermanError
+from tillerman_core.settings.controller import ClusterSettings
+from tillerman_core.settings.load import load_either
+from tillerman_deploy.admin import Administrator
+from tillerman_deploy.boot import parse_options
+from tillerman_deploy.doctor.host import HostDoctor
+from tillerman_deploy.doctor.servers import ServerDoctor
+from tillerman_lab import access, faults, lifecycle, processes, programs
+from tillerman_lab.model import PROXY_ADMIN_PORT
+from tillerman_lab.network import inside
+from tillerman_lab.processes import wait_for
+
+pytestmark = pytest.mark.long
+SERVERS = ("db1", "db2", "db3")
+
+
+class Patient:
+    def __init__(self, lab, node="ctl1"):
+        self.lab, self.node, self.with_options = lab, node, True
+        self.is_mysql = lab.options.database == "mysql"
+
+    def findings(self):
+        lab, path = self.lab, config_of(self.lab, self.node)
+        if self.node == "ctl1":
+            options = {
+                name: parse_options((lab.folder / name / "my.cnf").read_text()) for name in SERVERS if self.with_options
+            }
+            admin = Administrator(lab.admin.user, lab.admin.password)
+            doctor = ServerDoctor(path, lab.cluster, load_either(path).clusters[lab.cluster], admin, options)
+        else:
+            doctor = HostDoctor(path, load_either(path), path.with_name("keepalived.conf"))
+        with inside(lab.nodes[self.node].netns):
+            # A lab has TLS only when it is asked to.
+            return [one for one in asyncio.run(doctor.examine()) if one.check != "plain_http"]
+
+    def cure(self, check, where, by_hand=lambda said: None):
+        """`by_hand` gets the text of each step that is not SQL, an option or a restart."""
+        finding, *_ = wait_for(
+            check, lambda: [one for one in self.findings() if (one.check, one.where) == (check, where)], 20
+        )
+        for step in finding.fix:
+            person.follow(self.lab, [dataclasses.asdict(step)])
+            if step.kind in ("by_hand", "shell"):
+                by_hand("\n".join(step.lines))
+        wait_for(
+            f"{check} to pass", lambda: (check, where) not in {(one.check, one.where) for one in self.findings()}, 20
+        )
+
+    def assert_well(self):
+        with contextlib.suppress(TillermanError):
+            wait_for("no finding", lambda: not self.findings(), 20)
+            return
+        assert self.findings() == []
+
+    def sql(self, name, *statements):
+        return access.sql(self.lab, name, *statements)
+
+
+@pytest.fixture
+def patient(lab):
+    """With no controller to mend things first."""
+    stop(lab, "ctl1", "controller")
+    patient = Patient(lab)
+    patient.assert_well()
+    yield patient
+    patient.assert_well()
+
+
+def edit_cluster(lab, change):
+    path = config_of(lab, "ctl1")
+    document = tomlkit.parse(path.read_text())
+    change(document["clusters"][lab.cluster])
+    path.write_text(tomlkit.dumps(document))
+
+
+def test_variables_and_replication(patient):
+    lab = patient.lab
+    for check, variable, value in (
+        ("sync_binlog", "sync_binlog", 0),
+        ("innodb_flush_log_at_trx_commit", "innodb_flush_log_at_trx_commit", 2),
+        ("binlog_retention", "binlog_expire_logs_seconds", 600),
+        ("net_timeout", "replica_net_timeout" if patient.is_mysql else "slave_net_timeout", 1),
+        ("writable_replica", "read_only", 0),
+    ):
+        # It would beat on a writable replica.
+        faults.freeze(lab, "db2", "heartbeat")
+        patient.sql("db2", f"SET GLOBAL {variable} = {value}")
+        patient.cure(check, "db2")
+        faults.thaw(lab, "db2", "heartbeat")
+    for check, option in (
+        ("replication_heartbeat", "SOURCE_HEARTBEAT_PERIOD = 30"),
+        ("replication_retries", "SOURCE_CONNECT_RETRY = 60"),
+        ("auto_position", "SOURCE_AUTO_POSITION = 0" if patient.is_mysql else "MASTER_USE_GTID = no"),
+        ("direct_replica", f"SOURCE_HOST = '{lab.nodes['db2'].address}'"),
+        *[("replication_retries", "SOURCE_RETRY_COUNT = 10")] * patient.is_mysql,
+    ):
+        change_source(lab, "db3", option)
+        patient.cure(check, "db3")
+    ignore = (
+        "CHANGE REPLICATION FILTER REPLICATE_IGNORE_DB = (logs)"
+        if patient.is_mysql
+        else "SET GLOBAL replicate_ignore_db = logs"
+    )
+    patient.sql("db3", "STOP REPLICA", ignore, "START REPLICA")
+    patient.cure("filters", "db3")
+    change_source(lab, "db1", f"SOURCE_HOST = '{lab.nodes['db2'].address}', SOURCE_USER = 'nobody'")
+    patient.cure("circular_replication", "db1")
+    patient.sql("db1", "SET GLOBAL read_only = 1")
+    patient.cure("one_primary", lab.cluster, lambda _: patient.sql("db1", "SET GLOBAL read_only = 0"))
+    wait_for(
+        "db3",
+        lambda: (
+            replication(lab, "db3")["Replica_IO_Running"] == replication(lab, "db3")["Replica_SQL_Running"] == "Yes"
+        ),
+    )
+
+
+def test_accounts_tables_and_events(patient):
+    lab = patient.lab
+    patient.sql("db1", "REVOKE PROCESS ON *.* FROM tillerman")
+    patient.cure("grants", "db1")
+    write_on_replica(lab, "db3", "SET sql_log_bin = 0", "REVOKE DELETE ON meta.heartbeat FROM tillerman")
+    patient.cure("grants", "db3")
+    patient.sql("db3", "STOP REPLICA SQL_THREAD")
+    patient.sql("db1", "CREATE USER late", "GRANT REPLICATION SLAVE ON *.* TO late")
+    edit_cluster(lab, lambda cluster: cluster["servers"]["db1"].update(replication_user="late"))
+    patient.cure("grants", "db3", lambda said: "catch up" in said and patient.sql("db3", "START REPLICA"))
+    edit_cluster(lab, lambda cluster: cluster["servers"]["db1"].update(replication_user="repl_db1"))
+    patient.sql("db1", "ALTER USER repl_db1 REQUIRE SSL")
+    patient.cure("requires_tls", "db1")
+    patient.sql("db1", "CREATE USER `o'dd`", "GRANT ALL ON *.* TO `o'dd`")
+    patient.cure("bypass_read_only", "db1")
+    patient.sql("db1", "CREATE ROLE boss", "GRANT ALL ON *.* TO boss", "GRANT boss TO app")
+    patient.cure("bypass_read_only", "db1")
+    patient.sql("db1", "CREATE TABLE app.`a``b` (n INT) ENGINE = MyISAM")
+    patient.cure("non_innodb", "db1")
+    patient.sql(
+        "db1",
+        "SET GLOBAL event_scheduler = ON",
+        "CREATE DEFINER = app EVENT app.nightly ON SCHEDULE EVERY 1 DAY DO DO 1",
+    )
+    patient.cure("scheduled_events", "db1")
+    assert patient.sql("db1", "SHOW EVENTS FROM app")[0]["Definer"] == "app@%"
+    wait_for("the event", lambda: patient.sql("db2", "SHOW EVENTS FROM app"))
+    write_on_replica(
+        lab, "db2", "SET GLOBAL event_scheduler = ON", "SET sql_log_bin = 0", "ALTER EVENT app.nightly ENABLE"
+    )
+    patient.cure("scheduled_events", "db2")
+
+
+def test_heartbeat(patient):
+    lab, settings = patient.lab, patient.lab.folder / "db1" / "heartbeat.conf"
+
+    def restart_with(old, new):
+        settings.write_text(settings.read_text().replace(old, new))
+        stop(lab, "db1", "heartbeat")
+        lifecycle.start(lab, "db1")
+
+    stop(lab, "db3", "heartbeat")
+    patient.cure("heartbeat_writer", "db3", lambda _: lifecycle.start(lab, "db3"))
+    restart_with("interval=0.1", "interval=1")
+    patient.cure(
+        "heartbeat_interval",
+        "db1",
+        lambda said: restart_with("interval=1", "interval=" + re.search(r"--interval (\S+)", said)[1]),
+    )
+    restart_with("interval=0.5", "interval=0.1")
+    patient.sql("db1", "DROP TABLE meta.heartbeat")
+    patient.cure("heartbeat_table", "db1")
+    if patient.is_mysql:
+        patient.sql("db1", "ALTER TABLE meta.heartbeat ADD file TEXT, ADD position BIGINT")
+        patient.cure("heartbeat_table", "db1")
+    for name in SERVERS:
+        lifecycle.start(lab, name)
+
+
+def test_what_shows_at_a_restart(patient):
+    lab = patient.lab
+    options = lab.folder / "db3" / "my.cnf"
+    for check, *lines in (
+        ("boot_read_only", "read_only = OFF", "loose_super_read_only = OFF"),
+        ("sync_binlog", "sync-binlog = 100"),
+        ("boot_semi_sync", f"rpl_semi_sync_{'replica' if patient.is_mysql else 'slave'}_enabled"),
+    ):
+        set_options(lab, "db3", *lines)
+        patient.cure(check, "db3")
+    patient.with_options = False
+    patient.cure("boot_unseen", "db1", lambda _: setattr(patient, "with_options", True))
+
+    # With the primary waiting for one replica, the other can go.
+    stop(lab, "db3", "database")
+    patient.cure("reachable", "db3", lambda _: lifecycle.start(lab, "db3"))
+    assert patient.sql("db3", "SELECT @@read_only + @@sync_binlog AS sum") == [{"sum": 2}]
+    set_options(lab, "db3", "log_slave_updates = OFF", *["init_rpl_role = SLAVE"] * (not patient.is_mysql))
+    restart(lab, "db3")
+    patient.cure("logs_updates", "db3")
+    if not patient.is_mysql:
+        patient.with_options = False
+        patient.cure("init_rpl_role", "db3")
+        patient.with_options = True
+    set_options(lab, "db3", "binlog_ignore_db = logs")
+    restart(lab, "db3")
+    patient.cure(
+        "filters", "db3", lambda _: options.write_text(options.read_text().replace("binlog_ignore_db = logs", ""))
+    )
+
+
+def test_what_only_mysql_has(make_lab, mysql):
+    lab = make_lab(mysql)
+    stop(lab, "ctl1", "controller")
+    patient = Patient(lab)
+    for variable, value in (("sync_binlog", 0), ("rpl_semi_sync_source_enabled", "ON"), ("super_read_only", "OFF")):
+        patient.sql("db3", f"SET PERSIST_ONLY {variable} = {value}")
+        patient.cure("persisted", "db3")
+    patient.sql("db1", "SET GLOBAL rpl_semi_sync_source_enabled = OFF")
+    patient.sql("db3", "STOP REPLICA", "SET GLOBAL rpl_semi_sync_replica_enabled = OFF", "START REPLICA")
+    for check, plugin in (("clone_plugin", "clone"), ("semi_sync_plugins", "rpl_semi_sync_source")):
+        write_on_replica(lab, "db3", f"UNINSTALL PLUGIN {plugin}", "SET GLOBAL super_read_only = ON")
+        patient.cure(check, "db3")
+        assert patient.sql("db3", "SELECT @@super_read_only AS closed") == [{"closed": 1}]
+
+    for name in SERVERS[1:]:
+        change_source(lab, name, "SOURCE_AUTO_POSITION = 0")
+    faults.freeze(lab, "db1", "heartbeat")
+    wait_until_equal(lab, SERVERS)
+    for mode in ("ON_PERMISSIVE", "OFF_PERMISSIVE"):
+        for name in SERVERS:
+            patient.sql(name, f"SET GLOBAL gtid_mode = {mode}")
+    patient.cure("gtid_mode", "db1, db2, db3")
+    faults.heal(lab)
+    for name in SERVERS[1:]:
+        patient.cure("auto_position", name)
+    patient.assert_well()
+
+
+def test_what_the_settings_or_the_controller_mend(any_lab):
+    lab, patient = any_lab, Patient(any_lab)
+    faults.plant_errant(lab, "db3")
+    until(lab, lambda now: access.server(now, "db3")["errant"])
+    patient.cure(
+        "errant",
+        "db3",
+        lambda said: [run(lab, *shlex.split(line)[1:], *["--yes"] * ("repair" in line)) for line in said.splitlines()],
+    )
+    whole = config_of(lab, "ctl1").read_text()
+    edit_cluster(lab, lambda cluster: cluster["servers"].pop("db3"))
+    patient.cure("unlisted_replica", "db1", lambda _: config_of(lab, "ctl1").write_text(whole))
+    patient.assert_well()
+
+
+def test_shared_replication_account(lab):
+    def share(cluster):
+        for entry in cluster["servers"].values():
+            entry["replication_user"] = "repl_db1"
+
+    def by_hand(said):
+        assert said == f"tillerman lossless {lab.cluster}"
+        assert "is lossless" in person.make_lossless(lab)
+
+    edit_cluster(lab, share)
+    person.reload(lab, "ctl1", "controller")
+    wait_for("the shared account", lambda: replication(lab, "db3")["Source_User"] == "repl_db1")
+    Patient(lab).cure("own_replication_accounts", lab.cluster, by_hand)
+    assert replication(lab, "db3")["Source_User"] == "tillerman_repl_3"
+
+
+def test_old_server_is_named_until_it_is_upgraded(as_root, mysql_homes, tmp_path):
+    if not (old := os.environ.get("TILLERMAN_OLD_MYSQL_HOME")) or "8.4" not in mysql_homes:
+        pytest.skip("it needs MySQL 8.4, and one older than 8.0.26 in TILLERMAN_OLD_MYSQL_HOME")
+    port = free_port()
+    settings = ClusterSettings(user="u", password="p", servers={"db1": {"host": "127.0.0.1", "port": port}})
+    doctor = ServerDoctor(tmp_path / "controller.toml", "shop", settings, Administrator("root", ""), {})
+    options = ["--no-defaults", "--user=root", f"--datadir={tmp_path}/data", "--bind-address=127.0.0.1"]
+    options += [f"--port={port}", f"--socket={tmp_path}/socket", "--mysqlx=OFF"]
+
+    def findings():
+        found = {one.check: one for one in asyncio.run(doctor.examine())}
+        return None if "reachable" in found else found
+
+    def findings_under(home):
+        with subprocess.Popen([f"{home}/bin/mysqld", *options]) as server:
+            try:
+                return wait_for("the server", findings, 120, pause=0.5)
+            finally:
+                server.terminate()
+
+    programs.run(f"{old}/bin/mysqld", *options, "--initialize-insecure")
+    assert findings_under(old)["version"].fix[0].lines == ("upgrade it to 8.0.26 or later",)
+    assert "version" not in findings_under(mysql_homes["8.4"])
+
+
+def test_maxscale(make_lab):
+    lab = make_lab(proxy="maxscale")
+    patient = Patient(lab, "proxy1")
+
+    def alter(kind, name, setting):
+        """As maxctrl does."""
+        key, value = setting.split("=")
+        with inside(lab.nodes["proxy1"].netns), httpx.Client(trust_env=False, auth=("admin", "mariadb")) as client:
+            change = {"data": {"attributes": {"parameters": {key: value == "true"}}}}
+            client.patch(f"http://127.0.0.1:{PROXY_ADMIN_PORT}/v1/{kind}s/{name}", json=change).raise_for_status()
+
+    for fault in (("monitor", "monitor", "auto_rejoin=true"), ("service", "writer", "transaction_replay=false")):
+        alter(*fault)
+        patient.cure("maxscale_setup", "proxy1", lambda said: alter(*re.search("maxctrl alter (.*)`", said)[1].split()))
+
+
+def test_proxysql(make_lab):
+    lab = make_lab(proxy="proxysql")
+    patient = Patient(lab, "proxy1")
+    assert [one.check for one in patient.findings()] == ["keepalived_reload_check"]
+
+    def admin(*statements):
+        access.proxysql_admin(lab, "proxy1", *statements)
+
+    def by_hand(said):
+        assert "tillerman agent take-over" in said
+        person.on(lab, "proxy1", "agent", "take-over", "--config", config_of(lab, "proxy1"))
+
+    for check, variable, value in (
+        ("query_retries_on_failure", "query_retries_on_failure", 1),
+        ("auto_increment_delay_multiplex", "auto_increment_delay_multiplex", 5),
+        ("handle_warnings", "handle_warnings", 1),
+        ("multiplexing", "multiplexing", "false"),
+        ("hold_limit", "connect_timeout_server_max", 2000),
+        ("lag_interval", "monitor_replication_lag_interval", 10000),
+        ("heartbeat_view", "monitor_replication_lag_use_percona_heartbeat", "'meta.heartbeat'"),
+    ):
+        admin(f"SET mysql-{variable} = {value}", "LOAD MYSQL VARIABLES TO RUNTIME")
+        patient.cure(f"proxysql_{check}", "proxy1")
+    for check, *statements in (
+        (
+            "unsaved",
+            "UPDATE disk.global_variables SET variable_value = 1 WHERE variable_name = 'mysql-handle_warnings'",
+        ),
+        (
+            "rule_repeats_writes",
+            "INSERT INTO mysql_query_rules (rule_id, active, retries) VALUES (9, 1, 3)",
+            "LOAD MYSQL QUERY RULES TO RUNTIME",
+        ),
+        (
+            "fast_forward",
+            "UPDATE mysql_users SET fast_forward = 1 WHERE username = 'app'",
+            "LOAD MYSQL USERS TO RUNTIME",
+        ),
+        (
+            "monitored_hostgroups",
+            "INSERT INTO mysql_replication_hostgroups (writer_hostgroup, reader_hostgroup) VALUES (10, 20)",
+            "LOAD MYSQL SERVERS TO RUNTIME",
+        ),
+        (
+            "cluster_sync",
+            f"INSERT INTO proxysql_servers (hostname) VALUES ('{lab.nodes['proxy2'].address}')",
+            "LOAD PROXYSQL SERVERS TO RUNTIME",
+        ),
+    ):
+        admin(*statements)
+        patient.cure(f"proxysql_{check}", "proxy1", by_hand)
+
+    stop(lab, "proxy1", "proxy")
+    patient.cure(
+        "proxy_reachable",
+        "proxy1",
+        lambda _: processes.start(
+            lab.nodes["proxy1"], "proxy", [*lifecycle.command_of(lab, "proxy1", "proxy"), "--initial"]
+        ),
+    )
+    patient.cure("proxysql_initial", "proxy1", lambda _: (stop(lab, "proxy1", "proxy"), lifecycle.start(lab, "proxy1")))
+
+
+def test_keepalived_and_haproxy(make_lab):
+    lab = make_lab(proxy="haproxy")
+    patient, folder = Patient(lab, "proxy1"), lab.folder / "proxy1"
+    path = folder / "keepalived.conf"
+
+    def by_hand(said):
+        lines = path.read_text().splitlines()
+        for line in said.splitlines():
+            if found := re.fullmatch(r"remove lines (\d+) to (\d+) of .*", line):
+                del lines[int(found[1]) - 1 : int(found[2])]
+            elif found := re.fullmatch(r"add `(.*)` to .*", line):
+                lines.append(found[1])
+            elif found := re.fullmatch(r"at .*:(\d+), write (\w+)", line):
+                lines[int(found[1]) - 1] = re.sub(r"^\w+", found[2], lines[int(found[1]) - 1])
+            elif found := re.fullmatch(r"add (.*) to global_defs .*", line):
+                lines[1:1] = found[1].split(" and ")
+            elif line.startswith("correct that"):
+                lines.remove("nonsense")
+            elif line.startswith("tillerman"):
+                person.on(lab, "proxy1", *shlex.split(line)[1:])
+        path.write_text("\n".join([*lines, ""]))
+
+    old = f"vrrp_instance VI_1\n{{ # ours\n interface eth0\n virtual_ipaddress {{ {lab.vip}/24 dev eth0 }}\n}}\n"
+    path.write_text(
+        f'global_defs {{\nscript_user root\n}}\nvrr_script chk {{\n script "service proxysql status # }}"\n}}\n{old}'
+    )
+    (folder / "tillerman.conf").unlink()
+    for check in ("rendered", "changeover", "spelling", "reload_check"):
+        patient.cure(f"keepalived_{check}", "proxy1", by_hand)
+    assert "VI_1" not in path.read_text()
+    faults.shut_down(lab, "proxy1", "keepalived")
+    lifecycle.start(lab, "proxy1")
+    until(lab, lambda now: not now["problems"])
+    path.write_text(path.read_text() + "nonsense\n")
+    patient.cure("keepalived_config", "proxy1", by_hand)
+    patient.assert_well()
+
+    settings = folder / "haproxy.cfg"
+    settings.write_text(settings.read_text().replace("level admin", "level user"))
+    stop(lab, "proxy1", "proxy")
+    lifecycle.start(lab, "proxy1")
+
+    def raise_level(said):
+        settings.write_text(settings.read_text().replace("level user", re.search("`(.*)`", said)[1]))
+        stop(lab, "proxy1", "proxy")
+        lifecycle.start(lab, "proxy1")
+
+    patient.cure("haproxy_setup", "proxy1", raise_level)
+
+    stop(lab, "proxy1", "agent")
+    (folder / "state" / "agent.json").unlink()
+    patient.cure("no_route", "proxy1", lambda _: lifecycle.start(lab, "proxy1"))

@@ -1,0 +1,156 @@
+"""Stories with a timing that chance hardly ever brings about."""
+
+import asyncio
+
+import pytest
+
+from tests.simulation.run import Faults, simulate, until, what_is_not_whole
+from tests.simulation.world import FAILURE_TIMEOUT
+from tillerman_controller import requests
+from tillerman_controller.decide import controls
+from tillerman_controller.state import Request
+
+
+def played(script, flavor=None, size=3):
+    """Play it in the first five worlds that fit, each with an account for every replica and one ack."""
+    outcomes = []
+
+    async def play(world):
+        settings = world.settings
+        accounts = {settings.replication_account(name) for name in settings.servers}
+        is_plain = (settings.acks, settings.without_ackers) == (1, "degrade") and flavor in (None, world.flavor)
+        if is_plain and len(accounts) == size == len(world.servers):
+            outcomes.append(None)
+            await script(world)
+
+    for seed in range(1000):
+        failure, story = simulate(seed, play)
+        assert failure is None, "\n".join(story)
+        if len(outcomes) == 5:
+            return
+    pytest.fail("too few worlds fit")
+
+
+async def start(world, **settings):
+    world.settings = world.settings.model_copy(update=settings)
+    world.start_controller()
+    await until_whole(world)
+
+
+async def until_whole(world):
+    await until(world, lambda: what_is_not_whole(world))
+
+
+async def moment(holds):
+    async with asyncio.timeout(100 * FAILURE_TIMEOUT):
+        while not holds():
+            await asyncio.sleep(0.001)
+
+
+def cut(world, name, *others):
+    world.cuts |= {frozenset((name, other)) for other in others or ["ctl", "proxy", *world.servers] if other != name}
+
+
+def test_fence_command_runs_when_an_acker_is_lost_during_the_failover():
+    async def script(world):
+        async def power_off(_arguments, variables, *_):
+            world.servers[variables["TILLERMAN_SERVER"]].crash()
+
+        world.run_command = power_off
+        await start(world, fence=["power-off"])
+        await requests.control(world.cluster, lambda s: controls.pause(s, "dba", "", 3600))
+        cut(world, "db1")
+        await asyncio.sleep(3 * FAILURE_TIMEOUT)
+        request = Request(by="dba", to=None, accept_data_loss=True)
+        Faults(world).request(lambda cluster: requests.operate(cluster, "failover", request, False))
+        await moment(lambda: world.stored.operation)
+        cut(world, "db3", "ctl")
+        await moment(lambda: world.stored.primary == "db2")
+        assert not world.servers["db1"].up
+
+    played(script)
+
+
+def test_lock_that_a_copy_took_along_is_lifted_though_the_primary_has_lifted_its_own():
+    async def script(world):
+        may_end = asyncio.Event()
+
+        async def copy(donor, recipient):
+            await moment(lambda: donor.locked)
+            recipient.become_copy_of(donor)
+            await may_end.wait()
+
+        world.copy = copy
+        await start(world)
+        Faults(world).ask("rebuild", "db2")
+        await moment(lambda: "db2" in world.stored.half_rebuilt)
+        cut(world, "db3")
+        await moment(lambda: world.servers["db2"].locked)
+        world.cuts.clear()
+        await moment(lambda: "db1" not in world.stored.locks)
+        may_end.set()
+        await until_whole(world)
+        assert not world.servers["db2"].locked
+
+    played(script, size=4)
+
+
+def test_primary_whose_fence_was_cut_short_takes_clients_again():
+    async def script(world):
+        await start(world)
+        primary = world.primary
+        primary.disk_full = True
+        await asyncio.sleep(3 * FAILURE_TIMEOUT)
+        Faults(world).ask("failover", None)
+        await moment(lambda: primary.offline)
+        world.kill_controller()
+        await asyncio.sleep(FAILURE_TIMEOUT)
+        primary.disk_full, primary.late = False, []
+        world.start_controller()
+        await until_whole(world)
+        assert (world.primary, primary.offline) == (primary, False)
+
+        primary.offline = True
+        await moment(lambda: "offline_mode:" in world.story[-1])
+        await asyncio.sleep(10 * FAILURE_TIMEOUT)
+        assert primary.offline
+
+    played(script, "mysql")
+
+
+def test_primary_that_restarts_just_before_it_is_opened_is_not_opened_without_semi_sync():
+    async def script(world):
+        await start(world)
+        primary, wire = world.primary, world.cluster.databases["db1"]
+        make_writable, opened_with = wire.make_writable, []
+
+        async def restart_first(*arguments):
+            if primary.boot == 2:
+                primary.crash()
+                primary.start()
+            await make_writable(*arguments)
+            opened_with.append(primary.source_on)
+
+        wire.make_writable = restart_first
+        primary.crash()
+        primary.start()
+        await moment(lambda: opened_with)
+        assert opened_with == [True]
+
+    played(script)
+
+
+def test_replica_is_put_right_though_its_source_has_never_answered():
+    async def script(world):
+        servers, last = world.settings.servers, world.servers["db3"]
+        chained = servers | {"db3": servers["db3"].model_copy(update={"source": "db2"})}
+        world.settings = world.settings.model_copy(update={"servers": chained})
+        world.start_controller()
+        await moment(lambda: last.channel and last.channel.source.name == "db2" and not world.stored.interrupted)
+        world.kill_controller()
+        cut(world, "db2", "ctl")
+        last.channel.heartbeat_period = 30
+        world.start_controller()
+        await moment(lambda: last.channel.heartbeat_period < 30)
+
+    played(script, size=4)

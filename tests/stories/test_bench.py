@@ -1,0 +1,55 @@
+"""The benchmark, on the real programs. No time is asserted, only that one was taken."""
+
+import json
+import re
+
+import pytest
+
+from tests.support import tillerman
+from tillerman_lab import programs
+from tillerman_lab.bench import run
+from tillerman_lab.model import Options
+
+
+def test_bench_times_tillerman_and_the_floor_and_names_an_absent_peer(as_root):
+    contenders = [word for name in ("floor", "tillerman", "orchestrator") for word in ("--contender", name)]
+    done = tillerman("lab", "bench", "--runs", 1, "--rate", 100, "--scenario", "primary-killed", *contenders, "--json")
+    assert done.returncode == 0, done.stderr
+    floor, own, peer = json.loads(done.stdout)["rows"]
+    for row in (floor, own):
+        assert (row["scenario"], row["runs"], row["lost"], row["absent"]) == ("primary-killed", 1, 0, None)
+        assert row["median_ms"] == row["worst_ms"] is not None and row["acknowledged"] > 0
+    assert own["breakdown_ms"].keys() >= {"detection", "revoke", "apply", "open", "route delivery", "proxy"}
+    assert sum(own["breakdown_ms"].values()) == pytest.approx(own["median_ms"], abs=1)
+    assert (peer["contender"], peer["runs"], peer["median_ms"]) == ("orchestrator", 0, None) and peer["absent"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("scenario", "contender"),
+    [
+        *run.choose([], []),
+        *run.choose(["primary-killed"], [one.name for one in run.ON_REQUEST]),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_each_contender_gets_through_each_of_its_scenarios(as_root, database, scenario, contender):
+    flavor, home = database
+    options = Options(database=flavor, proxy=programs.choose_proxy(None, print))
+    [row] = run.bench([(scenario, contender)], 1, 200, options, home, print)
+    if row.absent:
+        pytest.skip(row.absent)
+    # The usual recipe asks only whether the process exists.
+    assert (row.median_ms is None) == ((scenario, contender.name) == ("proxy-frozen", "keepalived-usual"))
+    assert (row.runs, row.lost, row.doubled) == (1, 0, 0) and row.acknowledged > 0
+
+
+@pytest.mark.long
+def test_sysbench_gives_the_cost_of_watching_and_of_semi_sync(as_root):
+    if not programs.which("sysbench"):
+        pytest.skip("sysbench is not on PATH")
+    done = tillerman("lab", "measure", "sysbench", "--runs", 2)
+    assert done.returncode == 0, done.stderr
+    costs = re.findall(r"([\w-]+) costs -?[\d.]+% .*? of [1-9]\d* a second", done.stdout)
+    assert costs == ["watching", "watching", "semi-sync"]
+    assert len(re.findall(r"of the [1-9]\d*% of a core that they get", done.stdout)) == 3
