@@ -7,6 +7,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tillerman_core.errors import UsageError
+from tillerman_core.settings.values import TIMINGS, TimingName
 from tillerman_mysql.connection import quote
 
 REBUILD_MARIADB = Path(__file__).with_name("rebuild-mariadb")
@@ -53,9 +54,9 @@ def render(name: str, /, **values: object) -> str:
     return _templates.get_template(f"{name}.j2").render(values)
 
 
-def heartbeat(table: str, port: int, user: str, password: str) -> dict[str, str]:
+def heartbeat(table: str, port: int, timing: TimingName, user: str, password: str) -> dict[str, str]:
     """pt-heartbeat's settings and its login, by the names that its unit expects."""
     return {
-        "heartbeat.conf": render("heartbeat.conf", table=table, port=port),
+        "heartbeat.conf": render("heartbeat.conf", table=table, port=port, interval=TIMINGS[timing].beat_interval),
         "heartbeat.cnf": f"[client]\nuser = {_double_quoted(user)}\npassword = {_double_quoted(password)}\n",
     }

@@ -65,7 +65,8 @@ def prepare(lab: Lab, seeds: Seeds) -> None:
             options = estate.server_options(lab, number)
         else:
             options = _options_of_topology(lab, name, number)
-            for file, text in heartbeat("meta.heartbeat", 3306, **lab.accounts["heartbeat"].model_dump()).items():
+            account = lab.accounts["heartbeat"].model_dump()
+            for file, text in heartbeat("meta.heartbeat", 3306, lab.options.timing, **account).items():
                 (folder / file).write_text(text)
         if lab.ca:
             options += (

@@ -12,6 +12,7 @@ import httpx
 import psutil
 
 from tillerman_core.errors import TillermanError
+from tillerman_core.settings.values import TIMINGS
 from tillerman_lab import access, faults, lifecycle, overhead, processes, styles
 from tillerman_lab.client import CheckingClient
 from tillerman_lab.model import CHECK_PORT, READER_HOSTGROUP, WRITER_HOSTGROUP, Lab
@@ -57,7 +58,8 @@ def _switchovers(lab: Lab, runs: int, without_controller: bool) -> str:
 
 
 def _stall_replica(lab: Lab, runs: int, without_controller: bool) -> str:
-    access.call(lab, "PATCH", f"/v1/clusters/{lab.cluster}/limits", {"max_lag": "500ms"})
+    five_beats = 5 * TIMINGS[lab.options.timing].beat_interval
+    access.call(lab, "PATCH", f"/v1/clusters/{lab.cluster}/limits", {"max_lag": f"{five_beats:g}s"})
     hosts, times = lab.names("proxy"), []
 
     def is_read(host: str) -> bool:

@@ -10,6 +10,7 @@ from tillerman_mysql.inspection import Inspection
 
 # With these, pt-heartbeat runs statements that MySQL 8.4 lacks.
 _STOCK_COLUMNS = ("file", "position", "relay_master_log_file", "exec_master_log_pos")
+_SETTINGS = "/etc/tillerman/heartbeat.conf"
 START = "systemctl enable --now tillerman-heartbeat"
 
 
@@ -54,9 +55,8 @@ def interval(e: Estate) -> Iterator[Finding]:
     limit = min(group.max_lag for group in e.settings.groups().values())
     if e.beat_interval is None or e.beat_interval > limit * 0.55:
         found = "no beat came" if e.beat_interval is None else f"it beats every {e.beat_interval:.1f} s"
-        fix = step(
-            "by_hand", e.primary, f"run pt-heartbeat with --interval {limit / 2:g} or less, as tillerman-heartbeat does"
-        )
+        advice = f"run pt-heartbeat with --interval {limit / 2:g} or less; for tillerman-heartbeat, in {_SETTINGS}"
+        fix = step("by_hand", e.primary, advice)
         yield Finding(
             "heartbeat_interval", "warning", e.primary, f"{found}, and a max_lag of {limit:g} s needs two beats", [fix]
         )

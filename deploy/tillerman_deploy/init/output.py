@@ -111,7 +111,9 @@ def _files(request: Request, found: Discovery, kept: Record) -> dict[str, str]:
         given = host.credentials | {"agent-token": tokens[name], database: passwords[AGENT_USER]}
         written |= {f"{name}/agent.credentials/{key}": f"{text}\n" for key, text in given.items()}
     for name, member in found.members.items():
-        beat = files.heartbeat(found.heartbeat_table, member.address.port, HEARTBEAT_USER, passwords[HEARTBEAT_USER])
+        beat = files.heartbeat(
+            found.heartbeat_table, member.address.port, request.timing, HEARTBEAT_USER, passwords[HEARTBEAT_USER]
+        )
         written |= {f"{name}/{file}": text for file, text in beat.items()}
         written[f"{name}/{files.HEARTBEAT_UNIT.name}"] = files.HEARTBEAT_UNIT.read_text()
     return written
