@@ -2,13 +2,16 @@
 
 import json
 import re
+import time
+from functools import partial
 
 import pytest
 
 from tests.support import tillerman
-from tillerman_lab import programs
+from tillerman_lab import faults, measure, network, programs
 from tillerman_lab.bench import run
 from tillerman_lab.model import Options
+from tillerman_lab.processes import wait_for
 
 
 def test_bench_times_tillerman_and_the_floor_and_names_an_absent_peer(as_root):
@@ -42,6 +45,32 @@ def test_each_contender_gets_through_each_of_its_scenarios(as_root, database, sc
     # The usual recipe asks only whether the process exists.
     assert (row.median_ms is None) == ((scenario, contender.name) == ("proxy-frozen", "keepalived-usual"))
     assert (row.runs, row.lost, row.doubled) == (1, 0, 0) and row.acknowledged > 0
+
+
+def client_sends_to(lab, host):
+    def ip(netns, *words):
+        return json.loads(programs.run(lab.programs["ip"], "-json", "-n", netns, *words))[0]
+
+    known = ip(lab.client_netns, "neighbour", "show", lab.vip).get("lladdr")
+    return known == ip(lab.nodes[host].netns, "link", "show", "eth0")["address"]
+
+
+@pytest.mark.long
+def test_peers_keepalived_keeps_its_clients_after_missed_adverts(as_root):
+    [(scenario, tuned)] = run.choose(["proxy-killed"], ["keepalived-tuned"])
+    options = Options(database="mariadb", proxy=programs.choose_proxy(None, print))
+    if why := tuned.why_absent(scenario, options, None):
+        pytest.skip(why)
+    with measure.fresh_lab(options, None, print, build=partial(tuned.build, scenario)) as lab:
+        wait_for("the first host to hold the address", lambda: network.holders(lab) == ["proxy1"])
+        # Which host hears the other first is chance.
+        for _ in range(5):
+            time.sleep(6)  # keepalived repeats an announcement after 5 s, which would hide the fault.
+            faults.cut(lab, "proxy1", ["proxy2"])
+            wait_for("the other to draw the client", lambda: client_sends_to(lab, "proxy2"))
+            faults.heal(lab)
+            wait_for("the client to come back", lambda: client_sends_to(lab, "proxy1"), 20)
+        assert network.holders(lab) == ["proxy1"]
 
 
 @pytest.mark.long

@@ -1,6 +1,7 @@
 """The benchmark's arithmetic, and what it prints."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from datetime import UTC, datetime
 from unittest.mock import Mock
 from xml.etree import ElementTree
@@ -46,6 +47,14 @@ def test_row_has_the_median_the_worst_and_the_sums():
 def test_run_that_never_recovers_counts_as_the_longest():
     row = results.row_of("s", "c", [outcome(None), outcome(0.1), outcome(0.2)], None)
     assert (row.median_ms, row.worst_ms, row.runs) == (200, None, 3)
+
+
+@pytest.mark.parametrize(("percents", "is_named"), [((0, 1.5, 40), False), ((0, 15, 40), True)])
+def test_time_that_a_hypervisor_took_is_named_where_it_matters(percents, is_named):
+    row = results.row_of("s", "c", [replace(outcome(0.1), stolen_percent=one) for one in percents], None)
+    found = results.Results(database="MariaDB", proxy="haproxy", hardware="2 cores", rate=500, rows=[row])
+    assert row.stolen_percent == percents[1]
+    assert ("The hypervisor took up to" in results.as_text(found)) == is_named
 
 
 def bench_whose_runs_end(monkeypatch, *ends):

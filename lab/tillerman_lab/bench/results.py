@@ -17,6 +17,8 @@ from tillerman_lab import programs
 from tillerman_lab.ledger import Account
 from tillerman_lab.model import Options
 
+_NOTABLY_STOLEN_PERCENT = 2
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -26,6 +28,7 @@ class Outcome:
     commits_per_second: float
     errors: int
     account: Account
+    stolen_percent: float = 0.0
 
     def describe(self) -> str:
         parts = ", ".join(f"{name} {seconds * 1000:.0f}" for name, seconds in self.parts.items())
@@ -46,6 +49,8 @@ class Row(BaseModel):
     doubled: int = 0
     acknowledged: int = 0
     commits_per_second: int | None = None
+    # Of the cores' time, what a hypervisor gave to other machines.
+    stolen_percent: float | None = None
     # The median of each part.
     breakdown_ms: dict[str, float] = {}
     absent: str | None = None
@@ -89,6 +94,7 @@ def row_of(
         doubled=sum(len(one.account.doubled) for one in outcomes),
         acknowledged=sum(one.account.acknowledged for one in outcomes),
         commits_per_second=round(statistics.median(one.commits_per_second for one in outcomes)),
+        stolen_percent=round(statistics.median(one.stolen_percent for one in outcomes), 1),
         breakdown_ms={name: round(seconds * 1000, 1) for name, seconds in parts.items()},
         failures=list(failures),
     )
@@ -120,7 +126,9 @@ def as_text(results: Results) -> str:
     columns = ("scenario", "contender", "median", "worst", "runs", "lost", "errors", "commits/s")
     absent = dict.fromkeys(f"{row.contender} is absent: {row.absent}." for row in results.rows if row.absent)
     failed = (f"A run of {row.scenario}, {row.contender} failed: {why}" for row in results.rows for why in row.failures)
-    notes = "\n".join([*absent, *failed])
+    stolen = max((row.stolen_percent or 0 for row in results.rows), default=0)
+    slowed = f"The hypervisor took up to {stolen:.0f}% of the cores' time, which lengthens short outages most."
+    notes = "\n".join([*absent, *failed, *([slowed] if stolen >= _NOTABLY_STOLEN_PERCENT else [])])
     blocks = [heading, _table(columns, map(_cells, results.rows)), _breakdown(results.rows), notes]
     return "\n\n".join(filter(None, blocks))
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from tillerman_core.errors import TillermanError, UsageError
 from tillerman_lab import access, faults, measure, network, programs, timings
 from tillerman_lab.bench import ageing, maxscale, orchestrator, recipes
@@ -96,6 +98,7 @@ def run_once(contender: Contender, scenario: str, lab: Lab, rate: int, phase: fl
         client.wait_for_writes(rate // 4)
         holder = _holder(lab) if client.target.host == lab.vip else ""
         before, began = len(client.acknowledged), time.monotonic()
+        psutil.cpu_times_percent()  # The next call covers the time since this one.
         time.sleep(measure.WARM_UP + phase * contender.cycle)
         struck, errors_before = time.monotonic(), client.failed_writes + client.failed_reads
         reached = (len(client.acknowledged) - before) / (struck - began)
@@ -109,12 +112,13 @@ def run_once(contender: Contender, scenario: str, lab: Lab, rate: int, phase: fl
                 start, end = client.longest_outage(struck)
                 to_wall = time.time() - time.monotonic()
                 seconds, parts = end - start, contender.breakdown(lab, start + to_wall, end + to_wall)
+        stolen = psutil.cpu_times_percent().steal
         client.abandon(patience=1)
         if seconds is None:
             faults.heal(lab)
         writer = access.writer_behind(lab, client.target) if scenario in OF_THE_PRIMARY else PRIMARY
         errors = client.failed_writes + client.failed_reads - errors_before
-        return Outcome(seconds, parts, reached, errors, client.account(writer))
+        return Outcome(seconds, parts, reached, errors, client.account(writer), stolen)
 
 
 def _holder(lab: Lab) -> str:
