@@ -47,31 +47,20 @@ class Timing:
     ramp: float
     frozen_after: float
     advert_interval: float
-    # Each beat is a commit on the primary, so ten span max_lag and no more.
-    beat_interval: float
+
+    @property
+    def beat_interval(self) -> float:
+        """Each beat is a commit on the primary, so ten span max_lag and no more."""
+        return self.max_lag / 10
 
 
 TimingName = Literal["steady", "fast"]
 TIMINGS: dict[TimingName, Timing] = {
     "steady": Timing(
-        failure_timeout=5,
-        evict_after=10,
-        degrade_after=10,
-        max_lag=5,
-        ramp=30,
-        frozen_after=2,
-        advert_interval=0.5,
-        beat_interval=0.5,
+        failure_timeout=5, evict_after=10, degrade_after=10, max_lag=5, ramp=30, frozen_after=2, advert_interval=0.5
     ),
     "fast": Timing(
-        failure_timeout=1,
-        evict_after=3,
-        degrade_after=5,
-        max_lag=1,
-        ramp=3,
-        frozen_after=0.4,
-        advert_interval=0.1,
-        beat_interval=0.1,
+        failure_timeout=1, evict_after=3, degrade_after=5, max_lag=1, ramp=3, frozen_after=0.4, advert_interval=0.1
     ),
 }
 
