@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import subprocess
 import uuid
 from dataclasses import replace
@@ -88,6 +89,16 @@ def open_store(request):
 
 def with_gtids(gtids):
     return STATE.but(primary_record=PrimaryRecord(origins=["1"], gtids=gtids))
+
+
+async def test_set_that_is_larger_than_a_request_to_etcd_is_kept_through_saves_that_leave_it_alone(open_store):
+    chance = random.Random(1)
+    sources = [uuid.UUID(int=chance.getrandbits(128)) for _ in range(1000)]
+    text = ",".join(f"{one}:" + ":".join(map(str, sorted(chance.sample(range(10**9), 190)))) for one in sources)
+    store, state = open_store(), with_gtids(text)
+    for version in range(3):
+        await store.save("main", state.but(epoch=version), version, WALL, [], [])
+    assert len(text) > 1_900_000 and await store.load("main") == (state.but(epoch=2), 3)
 
 
 async def test_primarys_set_is_that_of_the_last_save_or_import(open_store):

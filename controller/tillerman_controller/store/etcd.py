@@ -1,10 +1,12 @@
 """The store in etcd, which several controllers share. A cluster's leader can write only for as long as it leads."""
 
 import asyncio
+import base64
 import contextlib
 import itertools
 import json
 import uuid
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -25,6 +27,7 @@ from tillerman_controller.store.interface import (
     Page,
     StoreError,
 )
+from tillerman_controller.store.primary_gtids import SavedGtids, gtids_of, with_gtids
 
 Kept = TypeVar("Kept", bound=Record)
 Item = TypeVar("Item")
@@ -33,6 +36,7 @@ Addition = tuple[Log, str | None, str]
 # etcd takes 128 requests and 1.5 MiB in a transaction.
 _MOST_REQUESTS, _MOST_BYTES, _MOST_EVENTS = 120, 1 << 20, 20
 _KEPT_DRY_RUNS = 1000
+_DAMAGED = "a record in etcd is damaged; stop the controllers, remove the prefix, and import a backup if you have one"
 _TIDYINGS_BEFORE_COMPACTION = 5
 
 
@@ -58,6 +62,7 @@ class EtcdStore:
         )
         self._counters: dict[str, Entry] = {}
         self._appending = asyncio.Lock()
+        self._saved_gtids = SavedGtids()
         self._running: dict[str, set[str]] = {}
         self._revisions: deque[int] = deque(maxlen=_TIDYINGS_BEFORE_COMPACTION)
 
@@ -77,8 +82,11 @@ class EtcdStore:
             raise StoreError(f"{self.prefix} in etcd has format {version[:20]}, from a newer tillerman; upgrade")
 
     async def load(self, cluster: str, may_be_old: bool = False) -> tuple[ClusterState, int]:
-        found = await self.client.read(self.key("state", cluster), serializable=may_be_old)
-        return (_parse(_State, found[0].value).state, found[0].version) if found else (ClusterState(), 0)
+        both = [etcd.get(self.key(kind, cluster), serializable=may_be_old) for kind in ("state", "gtids")]
+        _, [found, gtids] = await self.client.transact(both)
+        if not found:
+            return ClusterState(), 0
+        return with_gtids(_parse(_State, found[0].value).state, _unpacked(gtids)), found[0].version
 
     async def save(
         self,
@@ -89,9 +97,10 @@ class EtcdStore:
         events: Sequence[Event],
         operations: Sequence[Operation],
     ) -> int:
-        key, text = self.key("state", cluster), _State(state=state, write=uuid.uuid4().hex).model_dump_json()
+        key, text = self.key("state", cluster), _state_text(state, write=uuid.uuid4().hex)
         puts = [
             etcd.put(key, text),
+            *([] if self._saved_gtids.are_those_of(cluster, version, state) else [self._put_gtids(cluster, state)]),
             *(etcd.put(self.key("operation", one.id), one.model_dump_json()) for one in operations),
         ]
         new = [
@@ -110,10 +119,15 @@ class EtcdStore:
             raise StoreError(f"someone else has changed the stored state of {cluster}")
 
         await self._write(cluster, puts, additions + first, (key, version, was_written))
+        self._saved_gtids.note(cluster, version + 1, state)
         self._running[cluster] = {one.id for one in operations if one.state == "running"}
         for part in others:
             await self._write(cluster, [], part)
         return version + 1
+
+    def _put_gtids(self, cluster: str, state: ClusterState) -> Message:
+        packed = zlib.compress(gtids_of(state).encode(), level=1)
+        return etcd.put(self.key("gtids", cluster), base64.b64encode(packed).decode())
 
     def _event(self, cluster: str, at: datetime, event: Event) -> Addition:
         return self._events, cluster, StoredEvent(id=0, cluster=cluster, time=at, **dict(event)).model_dump_json()
@@ -221,10 +235,9 @@ class EtcdStore:
             puts += [put for number, cluster, text in records for put in log.puts(cluster, number, text)]
             puts += [etcd.put(log.counter, str(number)) for number, _, _ in records[-1:]]
         puts += [etcd.put(self.key("desk", name), one.model_dump_json()) for name, one in contents.desks.items()]
-        puts += [
-            etcd.put(self.key("state", name), _State(state=one).model_dump_json())
-            for name, one in contents.states.items()
-        ]
+        puts += [self._put_gtids(name, one) for name, one in contents.states.items()]
+        puts += [etcd.put(self.key("state", name), _state_text(one)) for name, one in contents.states.items()]
+        self._saved_gtids = SavedGtids()
         for part in _in_transactions(puts):
             await self.client.transact(part)
 
@@ -268,13 +281,22 @@ class EtcdStore:
         return _parse(kind, found[0].value) if found else None
 
 
+def _state_text(state: ClusterState, write: str = "") -> str:
+    return _State(state=with_gtids(state, ""), write=write).model_dump_json()
+
+
+def _unpacked(gtids: list[Entry]) -> str:
+    try:
+        return zlib.decompress(base64.b64decode(gtids[0].value)).decode()
+    except (IndexError, ValueError, zlib.error):
+        raise StoreError(_DAMAGED) from None
+
+
 def _parse(kind: type[Kept], text: str) -> Kept:
     try:
         return kind.model_validate_json(text)
     except ValueError:
-        raise StoreError(
-            "a record in etcd is damaged; stop the controllers, remove the prefix, and import a backup if you have one"
-        ) from None
+        raise StoreError(_DAMAGED) from None
 
 
 def _in_parts(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

@@ -20,6 +20,7 @@ from tillerman_controller.store.interface import (
     Page,
     StoreError,
 )
+from tillerman_controller.store.primary_gtids import SavedGtids, gtids_of, with_gtids
 
 _SCHEMA = f"""
 BEGIN;
@@ -39,7 +40,7 @@ CREATE TABLE IF NOT EXISTS calls (
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
-# The set may have a megabyte. In a row that keeps its length, SQLite writes only the pages that differ.
+# In a row that keeps its length, SQLite writes only the pages that differ.
 _SAVE_GTIDS = "INSERT INTO primary_gtids VALUES (?, ?) ON CONFLICT (cluster) DO UPDATE SET gtids = excluded.gtids"
 _REAL_OPERATIONS = """(
     SELECT number AS id, json_extract(operation, '$.cluster') AS cluster, operation FROM operations
@@ -59,6 +60,7 @@ class _Reader:
 class SqliteStore:
     def __init__(self, path: Path, only_to_read: bool = False) -> None:
         self._path = path
+        self._saved_gtids = SavedGtids()
         # One thread, so that a slow disk holds up no watcher and calls keep their order.
         self._thread = ThreadPoolExecutor(max_workers=1)
         try:
@@ -93,7 +95,7 @@ class SqliteStore:
             )
             row = self._db.execute(query, (cluster,)).fetchone()
             return (
-                (_with_gtids(ClusterState.model_validate_json(row[0]), row[1]), row[2]) if row else (ClusterState(), 0)
+                (with_gtids(ClusterState.model_validate_json(row[0]), row[1]), row[2]) if row else (ClusterState(), 0)
             )
 
         return await self._run(read)
@@ -112,12 +114,14 @@ class SqliteStore:
                 self._db.execute("INSERT OR IGNORE INTO clusters VALUES (?, 0, '')", (cluster,))
                 changed = self._db.execute(
                     "UPDATE clusters SET version = version + 1, state = ? WHERE name = ? AND version = ?",
-                    (_with_gtids(state, "").model_dump_json(), cluster, version),
+                    (with_gtids(state, "").model_dump_json(), cluster, version),
                 )
                 if changed.rowcount != 1:
                     raise StoreError(f"someone else has changed the stored state of {cluster}")
-                self._db.execute(_SAVE_GTIDS, (cluster, state.primary_record.gtids if state.primary_record else ""))
+                if not self._saved_gtids.are_those_of(cluster, version, state):
+                    self._db.execute(_SAVE_GTIDS, (cluster, gtids_of(state)))
                 self._append(cluster, at, events, operations)
+            self._saved_gtids.note(cluster, version + 1, state)
             return version + 1
 
         return await self._run(write)
@@ -219,6 +223,7 @@ class SqliteStore:
         }
 
         def write() -> None:
+            self._saved_gtids = SavedGtids()
             with self._db:
                 self._db.executemany("DELETE FROM primary_gtids WHERE cluster = ?", zip(contents.states))
                 for into, values in rows.items():
@@ -262,12 +267,6 @@ class SqliteStore:
         except (sqlite3.Error, ValueError) as error:
             cause = "a record cannot be read" if isinstance(error, ValueError) else str(error)
             raise StoreError(f"the store {self._path} failed: {cause}; {_advice(error) or 'check its disk'}") from None
-
-
-def _with_gtids(state: ClusterState, gtids: str | None) -> ClusterState:
-    """An imported state has its own, until it is next saved."""
-    record = state.primary_record
-    return state if record is None or gtids is None else state.but(primary_record=record.but(gtids=gtids))
 
 
 def _advice(error: Exception) -> str | None:
