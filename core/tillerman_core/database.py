@@ -81,6 +81,9 @@ class Database(Protocol):
 
     async def let_in(self, account: str) -> None: ...
 
+    async def disarm_channel(self) -> None:
+        """Stop MySQL's channel for good, and leave its files. From then on the server shows no source."""
+
     async def lead(self, acks: int, *, forget_source: bool) -> None:
         """Have commits wait for `acks` replicas. With 0 they wait for none."""
 

@@ -163,6 +163,9 @@ class GtidSet:
             return sum(self._last_by_domain.values())
         return sum(ranges.size for _, ranges in self.streams)
 
+    def intervals(self) -> int:
+        return sum(len(ranges) for _, ranges in self.streams)
+
     def each_mysql_gtid(self) -> Iterator[str]:
         for (uuid, tag), ranges in self.streams:
             prefix = f"{uuid}:{tag}" if tag else uuid

@@ -113,6 +113,8 @@ class ServerStatus:
     journal_primary: str = ""
     # The name of the channel that `source` describes.
     channel: str = ""
+    # What is left of its source, after a promotion that had no time to reset the channel.
+    has_disarmed_channel: bool = False
     other_channels: tuple[Channel, ...] = ()
     binlog_readers: tuple[BinlogReader, ...] = ()
     has_gtids: bool = True

@@ -92,6 +92,8 @@ class Thread:
 
 class Dialect(ABC):
     wait_point: str
+    # MySQL's may be large, and only the watcher needs it.
+    reads_purged = True
 
     def __init__(self, connection: Connection, facts: Facts, channel: str = "") -> None:
         self.connection = connection

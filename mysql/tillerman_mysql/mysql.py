@@ -29,11 +29,13 @@ _CLOSE_ROUNDS = 50
 _LARGE_SET, _LARGE_PURGED_SET_HOLDS = 10_000, 5.0
 # The clone succeeded, and the server stops because it has no supervisor.
 _NOBODY_RESTARTS_IT = 3707
+# No such account exists, so a channel with it fetches nothing, whoever starts it.
+_DISARMED = "tillerman: source forgotten"
 
 
 class Mysql(Dialect):
     wait_point = "AFTER_SYNC"
-    _lists_a_channel = False
+    _lists_a_channel = True
     _purged, _purged_holds_until = EMPTY, 0.0
 
     @property
@@ -43,7 +45,8 @@ class Mysql(Dialect):
     async def read_status(self) -> ServerStatus:
         # The server needs 13 ms to print a set of 100,000 intervals, so none is asked for twice, or without need.
         executed = "NULL" if self._lists_a_channel else "@@global.gtid_executed"
-        purged = "NULL" if time.monotonic() < self._purged_holds_until else "@@global.gtid_purged"
+        wants_purged = self.reads_purged and time.monotonic() >= self._purged_holds_until
+        purged = "@@global.gtid_purged" if wants_purged else "NULL"
         # A transaction moves from owned to executed, so in this order none is missed.
         [owned], channels, heartbeats, [variables], semi_sync, followers, members = await self.connection.batch(
             "SELECT @@global.gtid_owned AS gtids",
@@ -72,6 +75,7 @@ class Mysql(Dialect):
             self._purged_holds_until = time.monotonic() + _LARGE_PURGED_SET_HOLDS if is_large else 0.0
         default = [row for row in channels if row["Channel_Name"].lower() == self.channel.lower()]
         others = [row for row in channels if row not in default and row["Channel_Name"] not in groups.OWN_CHANNELS]
+        is_disarmed = bool(default) and default[0]["Source_User"] == _DISARMED
         return ServerStatus(
             flavor="mysql",
             version=self.facts.version,
@@ -81,7 +85,8 @@ class Mysql(Dialect):
             read_only=is_on(variables["read_only"]),
             executed=GtidSet.parse(channels[-1]["Executed_Gtid_Set"] if channels else variables["executed"], "mysql"),
             in_flight=read_owned(owned["gtids"]),
-            source=_read_source(default[0], heartbeats[0]) if default and heartbeats else None,
+            source=_read_source(default[0], heartbeats[0]) if default and heartbeats and not is_disarmed else None,
+            has_disarmed_channel=is_disarmed,
             semi_sync=self.read_semi_sync(variables, semi_sync),
             journal_epoch=self.facts.journal.epoch,
             journal_primary=self.facts.journal.primary,
@@ -119,11 +124,17 @@ class Mysql(Dialect):
             await self.kill(coordinator)
         await self.on_own_channel("STOP REPLICA", *then)
 
+    async def disarm_channel(self) -> None:
+        await self.stop_receiver()
+        # While the applier runs, this keeps the relay log.
+        await self.on_own_channel(f"CHANGE REPLICATION SOURCE TO SOURCE_USER = {quote(_DISARMED)}")
+        await self.stop_replication()
+
     async def _auto_positions(self) -> dict[str, bool]:
         """For each channel that has a source: whether it replicates by GTID."""
         rows = await self.connection.query(
             "SELECT CHANNEL_NAME AS name, AUTO_POSITION AS by_gtid"
-            " FROM performance_schema.replication_connection_configuration"
+            f" FROM performance_schema.replication_connection_configuration WHERE USER != {quote(_DISARMED)}"
         )
         return {row["name"].lower(): is_on(row["by_gtid"]) for row in rows}
 

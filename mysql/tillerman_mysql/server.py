@@ -65,6 +65,8 @@ class Server:
     async def status(self) -> ServerStatus:
         session = await self._session("watch")
         status, now = await session.status(), time.monotonic()
+        if status.flavor == "mysql":
+            self._purged = status.purged
         moved = status.position != self._position
         if moved:
             self._position, self._position_since = status.position, now
@@ -98,8 +100,7 @@ class Server:
         """Add what the watcher has found out at leisure."""
         if status.source and self._applier_obstacle:
             status = replace(status, source=replace(status.source, applier_state=self._applier_obstacle))
-        purged = self._purged if status.flavor == "mariadb" else status.purged
-        return replace(status, purged=purged, binlog_readers=self._readers, shell_topology=self._shell_topology)
+        return replace(status, purged=self._purged, binlog_readers=self._readers, shell_topology=self._shell_topology)
 
     async def idle(self) -> None:
         session = self._sessions.get("watch")
@@ -155,6 +156,11 @@ class Server:
 
     async def let_in(self, account: str) -> None:
         await (await self._session("change")).set_account_lock(account, locked=False)
+
+    async def disarm_channel(self) -> None:
+        session = await self._session("change")
+        assert isinstance(session, Mysql)
+        await session.disarm_channel()
 
     async def lead(self, acks: int, *, forget_source: bool) -> None:
         session = await self._session("change")
@@ -284,6 +290,7 @@ class Server:
                 session = await self._open_watcher()
             else:
                 session = await self._open(CHANGE_TIMEOUT, "tillerman.change" if purpose == "change" else None)
+                session.reads_purged = False
             self._sessions[purpose], self._boot_and_plugins = session, (session.facts.boot, session.facts.role_words)
         return session
 

@@ -12,7 +12,7 @@ from tillerman_core.observation import ServerError
 from tillerman_core.settings.controller import ControllerSettings
 from tillerman_core.settings.load import load_settings
 from tillerman_core.settings.values import Address
-from tillerman_lab import access, faults
+from tillerman_lab import access, faults, lifecycle
 from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
 from tillerman_mysql import binlog_events
@@ -182,6 +182,29 @@ async def test_what_a_person_changes_on_a_running_mysql_is_seen(make_lab, mysql)
         status = await until(server, lambda now: now.offline)
         await server.make_writable(status.boot)
         assert not (await server.status()).offline
+        server.close()
+
+
+async def test_disarmed_channel_fetches_nothing_after_a_restart_and_can_be_attached_again(make_lab, mysql):
+    lab = await asyncio.to_thread(make_lab, mysql)
+    stop(lab, "ctl1", "controller")
+    cluster = load_settings(lab.folder / "ctl1" / "controller.toml", ControllerSettings).clusters["lab"]
+    with inside(lab.client_netns):
+        server = Server("lab", login(lab, "db3", lab.admin), 30)
+        await server.disarm_channel()
+        status = await server.status()
+        assert (status.source, status.other_channels, status.has_disarmed_channel) == (None, (), True)
+
+        stop(lab, "db3", "database")
+        access.sql(lab, "db1", INSERT)
+        await asyncio.to_thread(lifecycle.start, lab, "db3")
+        wait_for("a refused login", lambda: access.sql(lab, "db3", "SHOW REPLICA STATUS")[0]["Last_IO_Errno"] == 1045)
+        assert access.sql(lab, "db3", "SELECT * FROM app.ledger") == []
+
+        await server.attach(cluster.upstream("db3", "db1"), acknowledge=False, start_applier=True)
+        wait_for("the row", lambda: access.sql(lab, "db3", "SELECT * FROM app.ledger"))
+        status = await server.status()
+        assert (status.source.receiver, status.has_disarmed_channel) == ("running", False)
         server.close()
 
 

@@ -15,6 +15,7 @@ from tests.support import (
     wait_until_equal,
 )
 from tillerman_lab import access, faults, lifecycle
+from tillerman_lab.bench import ageing
 from tillerman_lab.client import CheckingClient
 from tillerman_lab.processes import wait_for
 
@@ -39,6 +40,32 @@ def test_primary_killed_under_load_loses_no_write(routed_lab):
     assert "was passed over" in operation["reasons"][-1]
     journal = access.sql(lab, cluster["primary"], "SELECT epoch, primary_name FROM tillerman.journal ORDER BY epoch")
     assert [tuple(row.values()) for row in journal] == [(1, "db1"), (2, cluster["primary"])]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("controllers", [1, 2], ids=["sqlite", "etcd"])
+def test_cluster_with_a_large_gtid_set_is_switched_and_failed_over(make_lab, mysql, controllers):
+    lab = make_lab(mysql, controllers=controllers)
+    for name in lab.names("controller"):
+        stop(lab, name, "controller")
+    ageing.lengthen_gtid_set(lab)
+    for name in lab.names("controller"):
+        lifecycle.start(lab, name)
+    lifecycle.wait_until_ready(lab)
+
+    def until_it_has_no_channel(name):
+        wait_for("the channel to go", lambda: not access.sql(lab, name, "SHOW REPLICA STATUS"))
+
+    with CheckingClient(lab, fixed_rate=100) as client:
+        access.ask_for(lab, "switchover")
+        second = until_replaced(lab, "db1")["primary"]
+        until_it_has_no_channel(second)
+        lifecycle.wait_until_ready(lab)
+        faults.kill(lab, second)
+        until_it_has_no_channel(until_replaced(lab, second)["primary"])
+        client.wait_for_writes(100)
+        assert_nothing_lost(client)
+    assert "disarm_channel=True" in "".join(path.read_text() for path in lab.folder.glob("*/controller.log"))
 
 
 @pytest.mark.long_on_mysql

@@ -20,7 +20,7 @@ from tests.unit.clusters import (
     status,
     track,
 )
-from tillerman_controller.decide import adoption, conditions, controls, errant, healing, membership, promotion
+from tillerman_controller.decide import adoption, conditions, controls, errant, healing, membership, promotion, repair
 from tillerman_controller.decide.actions import DropRelayLog, Fence, Heal, Lead
 from tillerman_controller.decide.verdict import decide
 from tillerman_controller.state import (
@@ -92,6 +92,42 @@ def test_new_primary_forgets_its_source_before_it_writes_the_journal_row():
     stopped = Source("db2", 3306, receiver="stopped", applier_running=False)
     verdict = decide(cluster(primary(read_only=True, source=stopped), opened_boot=None, journal_epoch=0))
     assert (verdict.changes, verdict.row) == ([Lead("db1", 1, forget_source=True)], None)
+
+
+AGED = f"{A}:1-10,{C}:" + ":".join(map(str, range(1, 10_000, 2)))
+PROMOTION = Operation(
+    id="1", cluster="main", kind="failover", request=Request(by="dba"), old_primary="db2", started_at=WALL
+).in_step("open", WALL)
+
+
+@pytest.mark.parametrize(
+    ("executed", "fetched", "operation", "later"),
+    [
+        (AGED, "", PROMOTION, True),
+        (f"{A}:1-10", "", PROMOTION, False),
+        (AGED, f"{A}:11", PROMOTION, False),
+        (AGED, "", None, False),
+    ],
+    ids=["large set", "small set", "something unapplied", "no promotion"],
+)
+def test_slow_reset_of_the_channel_is_put_off_in_a_promotion(executed, fetched, operation, later):
+    source = Source("db2", 3306, receiver="stopped", fetched=gtids(fetched))
+    s = cluster(primary(executed, read_only=True, source=source), opened_boot=None, operation=operation)
+    assert repair.plan(s)[1] == [Lead("db1", 1, forget_source=not later, disarm_channel=later)]
+
+
+def test_disarmed_channel_is_reset_once_the_promotion_is_over():
+    disarmed = primary(has_disarmed_channel=True)
+    assert repair.plan(cluster(disarmed, operation=PROMOTION))[1] == []
+    assert repair.plan(cluster(disarmed))[1] == [Lead("db1", 1, forget_source=True)]
+
+
+def test_state_holds_a_large_set_once_however_many_servers_miss_the_failover():
+    record = PrimaryRecord(origins=[A], gtids=AGED)
+    s = bereaved(orphan("db2", AGED), failing(replica("db3", AGED)), primary_record=record)
+    leader, request = s.status("db2"), Request(by="dba", accept_data_loss=True)
+    state = promotion.promote(s, request, leader, errant.check_without_primary(s, "db2", leader)).state
+    assert {name: kept.gtids for name, kept in state.missed.items()} == {"db3": f"{A}:1-10"}
 
 
 def test_primary_that_was_never_seen_is_replaced_only_on_request_and_by_comparing_the_replicas():

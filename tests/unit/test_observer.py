@@ -57,6 +57,18 @@ def test_promotion_gets_the_looks_that_it_asks_for_and_the_others_follow_it():
     assert [at for at in looks_during(promotion) if at >= 2] == [2.05, 2.15, 2.17, 2.19]
 
 
+@pytest.mark.parametrize(("each_takes", "resumes_at"), [(0.005, 2.15), (0.02, 2.45), (0.2, 2.75)])
+def test_slow_looks_stand_back_for_longer(each_takes, resumes_at):
+    async def promotion(observer, right_of_way):
+        await asyncio.sleep(2)
+        observer.stand_back(0.15)
+        observer.hurry(1)
+        observer.look_again("db1")
+        await asyncio.sleep(1)
+
+    assert next(at for at in looks_during(promotion, each_takes=each_takes) if at > 2) == resumes_at
+
+
 @pytest.mark.parametrize(("each_takes", "rest"), [(0.005, 0.02), (0.015, 0.045), (0.2, 0.1)])
 def test_server_that_is_slow_to_answer_rests_longer_between_hurried_looks(each_takes, rest):
     async def hurry(observer, right_of_way):

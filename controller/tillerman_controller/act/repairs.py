@@ -139,6 +139,8 @@ class Repairs:
             case actions.StopAcknowledging():
                 await database.stop_acknowledging()
             case actions.Lead():
+                if change.disarm_channel:
+                    await database.disarm_channel()
                 await database.lead(change.acks, forget_source=change.forget_source)
             case actions.Degrade():
                 await database.stop_waiting_for_acks()

@@ -31,6 +31,7 @@ class StopAcknowledging(Change):
 class Lead(Change):
     acks: int
     forget_source: bool = False
+    disarm_channel: bool = False
 
 
 @dataclass(frozen=True)

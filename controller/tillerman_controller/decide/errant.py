@@ -45,8 +45,13 @@ def _record_from_replicas(s: Situation, server: str, status: ServerStatus) -> Pr
 
 
 def record_of(s: Situation, primary: ServerStatus) -> PrimaryRecord:
+    return _sources_of(s, primary).but(gtids=str(primary.executed))
+
+
+def _sources_of(s: Situation, primary: ServerStatus) -> PrimaryRecord:
+    """Without the set, which takes long to print if it is large."""
     found = feeds.found_on(s, primary)
-    return PrimaryRecord(origins=[primary.origin, *feeds.origins(found)], gtids=str(primary.executed), feeds=found)
+    return PrimaryRecord(origins=[primary.origin, *feeds.origins(found)], gtids="", feeds=found)
 
 
 def with_verdicts(s: Situation, verdicts: dict[str, GtidSet]) -> Situation:
@@ -138,10 +143,10 @@ def read_before_primary(s: Situation, server: str) -> ServerStatus | None:
 
 def _keep_record_current(s: Situation, primary: ServerStatus) -> Situation:
     """Store the primary's set whenever the part that the check relies on has changed."""
-    old, new = s.state.primary_record, record_of(s, primary)
+    old, new = s.state.primary_record, _sources_of(s, primary)
     if old and (old.origins, old.feeds) == (new.origins, new.feeds) and not against_dead_primary(primary.executed, old):
         return s
-    return s.storing(primary_record=new)
+    return s.storing(primary_record=record_of(s, primary))
 
 
 def repair_command(s: Situation, server: str) -> str:

@@ -252,7 +252,9 @@ def _who_missed_it(s: Situation, leader: ServerStatus) -> dict[str, PrimaryRecor
     old = s.state.primary_record
     if old is None or (s.primary and s.primary.read_only and leader.has_applied(s.primary.executed)):
         return {}
-    return {name: old.but(gtids=str(leader.executed)) for name in s.others if not s.status(name)}
+    # Only the old primary's own history is compared, and the whole set may have a megabyte.
+    kept = old.but(gtids=str(leader.executed.of_origins(old.origins)))
+    return {name: kept for name in s.others if not s.status(name)}
 
 
 def _quarantine_those_ahead(s: Situation, leader: ServerStatus) -> Situation:

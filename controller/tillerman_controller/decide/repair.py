@@ -19,6 +19,8 @@ from tillerman_core.observation import ServerStatus, Source
 
 _STOP_THREADS = (StopAcknowledging, DropRelayLog)
 _USUAL_STEP = 0.2
+# MySQL reads a row for each interval before it resets a channel: a quarter of a second for 100,000.
+_INTERVALS_THAT_SLOW_A_RESET = 5000
 
 
 def plan(s: Situation) -> tuple[Situation, list[AnyChange]]:
@@ -87,7 +89,8 @@ def _for_primary(s: Situation, name: str, primary: ServerStatus) -> AnyChange | 
     acks = s.settings.acks if s.lossless and not s.state.degraded else 0
     # Before it writes anything: after a restart it would replicate from the old primary again.
     if protection.has_old_source(s, primary):
-        return Lead(name, acks, forget_source=True)
+        later = _reset_can_wait(s, primary)
+        return Lead(name, acks, forget_source=not later, disarm_channel=later)
     if primary.semi_sync.replica_on:
         return Lead(name, acks)
     if acks and not protection.is_lossless(s, primary):
@@ -96,7 +99,16 @@ def _for_primary(s: Situation, name: str, primary: ServerStatus) -> AnyChange | 
         return Degrade(name)
     ready = s.state.journal_epoch == s.state.epoch and _replicas_were_compared(s)
     is_closed = primary.read_only or (primary.offline and s.state.fence_begun)
-    return MakeWritable(name, primary.boot) if is_closed and ready else None
+    if is_closed:
+        return MakeWritable(name, primary.boot) if ready else None
+    is_time_to_reset = primary.has_disarmed_channel and s.state.operation is None
+    return Lead(name, acks, forget_source=True) if is_time_to_reset else None
+
+
+def _reset_can_wait(s: Situation, primary: ServerStatus) -> bool:
+    """A restart would apply what is left in the relay log, so nothing may be."""
+    is_slow = primary.flavor == "mysql" and primary.executed.intervals() >= _INTERVALS_THAT_SLOW_A_RESET
+    return is_slow and s.state.operation is not None and not primary.has_backlog
 
 
 def _replicas_were_compared(s: Situation) -> bool:

@@ -82,7 +82,10 @@ class Observer:
 
     def stand_back(self, seconds: float) -> None:
         """Put off the looks that are due by the clock. A promotion asks for those it needs, and others slow it down."""
-        self._stand_back_until = now() + seconds
+        slowest = max(map(hurried_pause, self.tracks.values()), default=HURRIED_INTERVAL)
+        # Where looks are slow, so is the promotion. Answers that are too far apart would prove no silence.
+        longest = max(seconds, self._settings.failure_timeout / 3)
+        self._stand_back_until = now() + min(longest, seconds * slowest / HURRIED_INTERVAL)
 
     async def refresh(self, names: Iterable[str | None]) -> None:
         """Wait for a new look at each of these. One that is known to be silent is not waited for."""
