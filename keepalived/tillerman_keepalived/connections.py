@@ -31,7 +31,8 @@ def established(ips: Sequence[str]) -> list[Connection]:
             for _, own, client, state, *_ in map(str.split, lines):
                 if state == _ESTABLISHED and (end := _read_end(own))[0] in wanted:
                     found.append(Connection(*end, *_read_end(client)))
-    return found
+    # While the table changes, the kernel may list a row twice.
+    return list(dict.fromkeys(found))
 
 
 def _read_end(text: str) -> tuple[Ip, int]:
