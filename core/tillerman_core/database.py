@@ -136,6 +136,9 @@ class Database(Protocol):
     async def write_housekeeping(self, heartbeat_table: str, server_id: int, rows: Housekeeping) -> None:
         """Make this server's rows equal to `rows`, unlogged."""
 
+    async def restore_beat(self, heartbeat_table: str, server_id: int, rows: Housekeeping) -> None:
+        """Insert that server's missing row of the heartbeat table, unlogged, and start the applier."""
+
     async def clone_from(self, donor: Upstream, seconds: float) -> None:
         """MySQL: replace all data with the donor's. The server then restarts, or stops."""
 

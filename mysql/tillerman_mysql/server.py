@@ -251,6 +251,15 @@ class Server:
             "BEGIN", *housekeeping.statements(heartbeat_table, server_id, present, rows), "COMMIT"
         )
 
+    async def restore_beat(self, heartbeat_table: str, server_id: int, rows: Housekeeping) -> None:
+        session = await self._session("change")
+        present = await housekeeping.read(session.connection, heartbeat_table, server_id)
+        if present.heartbeat or not rows.heartbeat:
+            raise ServerError("error", f"its applier misses a row of {heartbeat_table} that is not the primary's")
+        wanted = replace(present, heartbeat=rows.heartbeat)
+        await session.run_unlogged(*housekeeping.statements(heartbeat_table, server_id, present, wanted))
+        await session.on_own_channel("START REPLICA SQL_THREAD")
+
     async def clone_from(self, donor: Upstream, seconds: float) -> None:
         async with self._own_session() as session:
             assert isinstance(session, Mysql)

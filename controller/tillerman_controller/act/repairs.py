@@ -156,6 +156,10 @@ class Repairs:
                 await self._set_lock(change, database)
             case actions.Heal():
                 await self._heal(change, database)
+            case actions.RestoreBeat():
+                table, server_id = self._settings.heartbeat_table, self._last_status(change.primary).server_id
+                rows = await self._databases[change.primary].read_housekeeping(table, server_id)
+                await database.restore_beat(table, server_id, rows)
             case _:
                 assert_never(change)
 

@@ -78,6 +78,13 @@ class Heal(Change):
 
 
 @dataclass(frozen=True)
+class RestoreBeat(Change):
+    """Give a replica the primary's row of the heartbeat table, and start the applier that missed it."""
+
+    primary: str
+
+
+@dataclass(frozen=True)
 class Inspect:
     """Read a server's errant transactions. It changes no server."""
 
@@ -110,4 +117,5 @@ AnyChange = (
     | DropRelayLog
     | SetLock
     | Heal
+    | RestoreBeat
 )

@@ -11,6 +11,7 @@ from tillerman_controller.decide.actions import (
     MakeReadOnly,
     MakeWritable,
     RestartReceiver,
+    RestoreBeat,
     StopAcknowledging,
 )
 from tillerman_controller.decide.errant import read_before_primary
@@ -140,7 +141,20 @@ def _for_other(
         if (source and source.receiver != "stopped") or (s.lossless and status.semi_sync.replica_on):
             return StopAcknowledging(name)
         return healing.next_change(s, name, status) if name in s.state.quarantined else None
-    return _for_replica(s, name, status, primary, ackers) or eviction.next_change(s, name)
+    return (
+        _for_replica(s, name, status, primary, ackers)
+        or eviction.next_change(s, name)
+        or _for_a_missed_beat(s, name, status)
+    )
+
+
+def _for_a_missed_beat(s: Situation, name: str, status: ServerStatus) -> AnyChange | None:
+    """A MariaDB that is opened by hand beats while it still applies. Its followers may skip the row's insertion."""
+    source = status.source
+    if status.flavor != "mariadb" or source is None or source.receiver != "running" or source.applier_running:
+        return None
+    lacks_the_row = f"on table {s.settings.heartbeat_table}; Can't find record" in source.applier_error
+    return RestoreBeat(name, s.state.primary) if lacks_the_row and s.state.primary else None
 
 
 def _for_replica(
