@@ -91,6 +91,7 @@ def test_refused_failover_names_the_command_that_goes_on(make_lab, database):
     wait_for("a write", lambda: access.execute(access.connect(lab, lab.vip, lab.write_port, lab.app), INSERT) == [])
 
 
+@pytest.mark.long
 def test_alerts_wait_in_order_for_a_chat_that_hangs_and_is_down_across_a_restart(make_lab):
     lab = with_chat(make_lab)
     with chat_of(lab) as chat:

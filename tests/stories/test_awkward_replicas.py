@@ -63,6 +63,7 @@ def test_replica_that_stopped_long_ago_is_not_promoted(lab):
     assert access.status(lab)["primary"] == "db1"
 
 
+@pytest.mark.long_on_mysql
 def test_delayed_replica_is_never_promoted_or_waited_for_and_keeps_its_delay(lab):
     configure(lab, servers={"db3": {"priority": 500}})
     change_source(lab, "db3", "SOURCE_DELAY = 3600")
@@ -88,6 +89,7 @@ def test_delayed_replica_is_never_promoted_or_waited_for_and_keeps_its_delay(lab
     assert "db3 was passed over: it is delayed by 3600 s" in event(lab, "failover")["message"]
 
 
+@pytest.mark.long_on_mysql
 def test_filtered_replica_is_no_candidate(lab):
     configure(lab, servers={"db3": {"priority": 500}})
     mysql = "CHANGE REPLICATION FILTER REPLICATE_IGNORE_TABLE = (app.other)"
@@ -216,6 +218,7 @@ def test_half_received_transaction_is_rolled_back(lab):
     assert "a repair failed" not in (lab.folder / "ctl1" / "controller.log").read_text()
 
 
+@pytest.mark.long_on_mysql
 def test_schema_change_that_waits_is_no_stall_and_a_switchover_names_it(lab):
     stop(lab, "db1", "heartbeat")
     with access.as_admin(lab, "db1") as cut_over:

@@ -48,6 +48,7 @@ def test_cancelled_failover_stays_cancelled_and_the_old_primary_resumes(lab):
     assert (cluster["primary"], cluster["epoch"]) == ("db1", 1)
 
 
+@pytest.mark.long
 def test_operation_past_its_commit_point_cannot_be_cancelled(make_lab):
     lab = make_lab()
     configure(lab, without_ackers="block", degrade_after="1h", servers={"db3": {"priority": "never"}})
@@ -164,6 +165,27 @@ def test_adopt_of_a_server_with_a_backlog(lab, writes_too_soon):
         run(lab, "resume", "lab")
     wait_until_equal(lab, ["db2", "db3"])
     assert access.sql(lab, "db3", "SELECT COUNT(*) AS n FROM app.ledger") == [{"n": 6 + writes_too_soon}]
+
+
+def test_follower_that_skips_the_first_beat_of_an_adopted_mariadb_is_given_the_row(any_lab):
+    lab = any_lab
+    run(lab, "pause", "lab", "--for", "1h")
+    access.sql(lab, "db2", "STOP REPLICA SQL_THREAD")
+    access.sql(lab, "db1", *[INSERT] * 50)
+    wait_until_equal(lab, ["db1", "db3"])
+    faults.kill(lab, "db1")
+    access.sql(lab, "db2", "SET GLOBAL read_only = 0")
+    beat = "SELECT ts FROM meta.heartbeat WHERE server_id = 2"
+    wait_for("its first beat", lambda: access.sql(lab, "db2", beat))
+    access.sql(lab, "db2", "START REPLICA SQL_THREAD")
+    wait_for("the backlog", lambda: post(lab, "adopt", to="db2", dry_run=True).status_code < 300)
+    run(lab, "adopt", "lab", "db2", "--yes")
+    run(lab, "resume", "lab")
+    access.sql(lab, "db2", INSERT)
+    wait_until_equal(lab, ["db2", "db3"])
+    wait_for("a beat", lambda: access.sql(lab, "db3", beat))
+    assert "RestoreBeat(server='db3'" in (lab.folder / "ctl1" / "controller.log").read_text()
+    assert not server(until(lab, lambda now: server(now, "db3")["acker"]), "db3")["errant"]
 
 
 @pytest.mark.long_on_mysql

@@ -80,6 +80,7 @@ def test_errant_target_is_refused_while_the_primary_is_dead(lab):
         assert (answer["code"], answer["errant"]) == ("errant_transactions", gtid)
 
 
+@pytest.mark.long_on_mysql
 def test_repair_takes_the_exact_set_and_makes_a_candidate_again(lab):
     with CheckingClient(lab) as client:
         client.wait_for_writes()
@@ -135,6 +136,7 @@ def shown(lab, name):
     return json.loads(run(lab, "errant", "show", "lab", name, "--json"))["servers"][0]
 
 
+@pytest.mark.long_on_mysql
 def test_flush_on_every_replica_changes_no_data_and_one_command_repairs_it(lab):
     for name in ("db2", "db3"):
         plant(lab, name)
@@ -192,6 +194,7 @@ def test_tagged_gtid_is_read_and_repaired(make_lab, mysql):
     lifecycle.wait_until_ready(lab)
 
 
+@pytest.mark.long_on_mysql
 def test_purged_errant_transaction_is_still_errant_and_show_says_that_it_is_gone(lab):
     gtid = plant(lab, "db3")
     purge_binlogs(lab, "db3")

@@ -174,6 +174,7 @@ def test_block_acknowledges_nothing_until_a_replica_is_back(lab):
         assert_nothing_lost(client)
 
 
+@pytest.mark.long
 def test_two_acks_of_five_servers_survive_the_primary_and_a_replica(make_lab, mysql):
     lab = make_lab(mysql, servers=5, acks=2)
     with CheckingClient(lab, writers=4) as client:
@@ -217,6 +218,7 @@ def test_lost_store_is_rebuilt_from_the_journal(any_lab):
     assert cluster["primary"] == "db2"
 
 
+@pytest.mark.long_on_mysql
 def test_primary_with_too_many_connections_is_alive(lab):
     access.sql(lab, "db1", "SET GLOBAL max_connections = 30")
     with ExitStack() as clients:
@@ -257,6 +259,7 @@ def small_disk(lab):
         subprocess.run(["umount", "--lazy", data], check=True)
 
 
+@pytest.mark.long_on_mysql
 def test_primary_with_a_full_disk_is_stalled_and_a_person_can_force_a_failover(lab, small_disk):
     with CheckingClient(lab) as client:
         client.wait_for_writes()

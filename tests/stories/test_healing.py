@@ -45,6 +45,7 @@ def rows(lab, name, table):
     return access.sql(lab, name, f"SELECT * FROM {table} WHERE server_id = 1")
 
 
+@pytest.mark.long_on_mysql
 def test_old_primary_that_is_ahead_only_by_a_heartbeat_is_put_right_and_rejoins(lab):
     thread, _ = write_that_reaches_no_replica(lab, "REPLACE INTO meta.heartbeat VALUES ('2001-01-01T00:00:00', 1)")
     stop(lab, "db1", "database")
@@ -99,6 +100,7 @@ def test_old_primary_with_a_write_of_its_own_is_quarantined_saved_and_rebuilt_on
     assert [one["errant"] for one in access.status(lab)["servers"]] == ["", "", ""]
 
 
+@pytest.mark.long
 def test_mysql_shut_down_while_a_commit_waits_tells_the_client_ok_and_the_alert_says_so(make_lab, mysql):
     lab = make_lab(mysql)
     thread, told = write_that_reaches_no_replica(lab)
@@ -113,6 +115,7 @@ def test_mysql_shut_down_while_a_commit_waits_tells_the_client_ok_and_the_alert_
     assert Path(re.search(r"saved in (\S+)\.", alert)[1]).stat().st_size > 200
 
 
+@pytest.mark.long
 def test_rebuild_shows_progress_can_be_cancelled_and_is_resumed_by_the_next_controller(make_lab):
     lab = make_lab(("mariadb", None))
     gate = lab.folder / "ctl1" / "gate"
@@ -174,8 +177,7 @@ def test_failovers_in_a_row_each_end_with_three_equal_servers(make_lab, database
     assert events(lab, "rebuild")
 
 
-@pytest.mark.long_on_mysql
-@pytest.mark.long_behind_other_proxies
+@pytest.mark.long
 def test_server_is_removed_and_added_again_as_a_spare_and_by_rebuild(make_lab, database, proxy):
     lab = make_lab(database, proxy)
     add = [
@@ -318,6 +320,7 @@ def test_rolling_upgrade_from_mysql_8_0_to_8_4(make_lab, mysql_homes):
     assert (cluster["epoch"], events(lab, "failover"), events(lab, severity="page")) == (2, [], [])
 
 
+@pytest.mark.long
 def test_chaos_prints_a_timeline_and_a_report(as_root):
     done = tillerman("lab", "chaos", "--seed", "3", "--minutes", "0.2")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -46,6 +46,7 @@ def test_demo(as_root, database, proxy):
     assert re.search(r"Writes: [1-9]\d+ acknowledged, 0 lost, 0 doubled", done.stdout)
 
 
+@pytest.mark.long
 def test_two_labs_run_side_by_side_and_leave_nothing(folder, any_lab):
     links = host_links()
     assert tillerman("lab", "up", "--dir", folder).returncode == 0
@@ -146,6 +147,7 @@ def test_checking_client_catches_a_promotion_that_loses_writes(any_lab):
         assert len(client.account("db3").lost) >= 100
 
 
+@pytest.mark.long
 def test_measure_reports_each_run(as_root):
     done = tillerman("lab", "measure", "kill-proxy", "--runs", "1")
     assert done.returncode == 0, done.stderr

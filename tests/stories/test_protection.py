@@ -27,6 +27,7 @@ def variable(lab, name, which):
     return access.sql(lab, name, f"SELECT @@{which} AS value")[0]["value"]
 
 
+@pytest.mark.long_on_mysql
 def test_losing_every_acker_degrades_and_their_return_protects(lab):
     semi_sync = source_semi_sync(lab)
     wait_point = "AFTER_SYNC" if lab.options.database == "mysql" else "AFTER_COMMIT"

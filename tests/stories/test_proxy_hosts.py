@@ -88,7 +88,7 @@ def test_hold_lapses_when_the_controller_dies_in_it(make_lab):
     assert client.failed_writes == 0
 
 
-@pytest.mark.long_on_mysql
+@pytest.mark.long
 def test_with_no_controller_the_agents_page_with_a_way_out_that_works(make_lab, database):
     with Webhook() as chat:
         lab = make_lab(database, alert_url=chat.url)
@@ -120,6 +120,7 @@ def test_with_no_controller_the_agents_page_with_a_way_out_that_works(make_lab, 
             client.wait_for_writes(5)
 
 
+@pytest.mark.long
 def test_pause_and_pin_outlast_a_restart_and_are_alerted(any_lab):
     lab = any_lab
     [first] = holders(lab)

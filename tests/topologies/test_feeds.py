@@ -126,7 +126,7 @@ def test_fed_primary_dies_and_no_verdict_is_false(make_lab, database):
 
 
 @pytest.mark.parametrize("channel", ["ext", pytest.param("", marks=pytest.mark.long)])
-@pytest.mark.long_on_mysql
+@pytest.mark.long
 def test_switchover_leaves_the_feed_untouched_and_the_old_primary_rejoins_once_it_is_moved(make_lab, database, channel):
     lab = with_an_outsider(make_lab, database)
     add_channel(lab, "db1", channel)
