@@ -13,7 +13,7 @@ from tests.support import free_port
 from tests.unit.clusters import WALL, cluster
 from tillerman_controller.records import Call, DeskState, Incident, KeptAnswer
 from tillerman_controller.state import ClusterState, Event, Operation, PrimaryRecord, Request
-from tillerman_controller.store import backup, etcd, sqlite
+from tillerman_controller.store import backup, etcd, etcd_client, sqlite
 from tillerman_controller.store.elections import EtcdElections
 from tillerman_controller.store.etcd import EtcdStore
 from tillerman_controller.store.etcd_client import Etcd, delete, put
@@ -99,6 +99,16 @@ async def test_set_that_is_larger_than_a_request_to_etcd_is_kept_through_saves_t
     for version in range(3):
         await store.save("main", state.but(epoch=version), version, WALL, [], [])
     assert len(text) > 1_900_000 and await store.load("main") == (state.but(epoch=2), 3)
+
+
+async def test_state_in_etcd_may_hold_its_own_set_and_one_whose_set_is_gone_is_damaged(open_etcd):
+    store, state = open_etcd(), with_gtids("0-1-5")
+    await store.save("main", state, 0, WALL, [], [])
+    await store.client.transact([etcd_client.delete(store.key("gtids", "main"))])
+    with pytest.raises(StoreError, match="damaged"):
+        await store.load("main")
+    await store.client.transact([etcd_client.put(store.key("state", "main"), f'{{"state":{state.model_dump_json()}}}')])
+    assert await store.load("main") == (state, 2)
 
 
 async def test_primarys_set_is_that_of_the_last_save_or_import(open_store):

@@ -86,7 +86,9 @@ class EtcdStore:
         _, [found, gtids] = await self.client.transact(both)
         if not found:
             return ClusterState(), 0
-        return with_gtids(_parse(_State, found[0].value).state, _unpacked(gtids)), found[0].version
+        state = _parse(_State, found[0].value).state
+        is_whole = state.primary_record is None or gtids_of(state)
+        return state if is_whole else with_gtids(state, _unpacked(gtids)), found[0].version
 
     async def save(
         self,
