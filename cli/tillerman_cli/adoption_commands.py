@@ -8,9 +8,8 @@ import typer
 
 from tillerman_cli import administrator, agent_commands, talk
 from tillerman_cli.administrator import AdminUser, EitherConfig, OptionFiles, Skip
-from tillerman_cli.lab_options import ProxyName
 from tillerman_cli.output import Document, with_json
-from tillerman_cli.talk import AnyCluster, ClusterName, DryRun, Yes
+from tillerman_cli.talk import AnyCluster, ClusterName, DryRun, ProxyName, Yes
 from tillerman_core.errors import UsageError
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tillerman_cli import talk
-from tillerman_cli.cluster_commands import All, for_each
+from tillerman_cli.every_cluster import All, for_each
 from tillerman_cli.output import Document, Failed, say, with_json
 from tillerman_cli.talk import AnyCluster, DryRun, For, Reason, Yes, path
 from tillerman_core.errors import UsageError

@@ -1,14 +1,14 @@
 """The commands about a whole cluster: its primary, and whether tillerman acts on it."""
 
-from collections.abc import Callable, Iterator
 from typing import Annotated
 
 import typer
 
 from tillerman_cli import talk
+from tillerman_cli.every_cluster import All, for_each
 from tillerman_cli.output import Document, say, with_json
 from tillerman_cli.talk import AnyCluster, ClusterName, DryRun, For, Reason, ServerName, Yes, path
-from tillerman_core.errors import Refused, UsageError
+from tillerman_core.errors import UsageError
 
 cooldown = typer.Typer(help="The wait between automatic failovers.", no_args_is_help=True)
 
@@ -27,7 +27,6 @@ AcceptDataLoss = Annotated[
 StrandFeeds = Annotated[
     bool, typer.Option("--strand-feeds", help="Go on although an outside channel stays on the old primary.")
 ]
-All = Annotated[bool, typer.Option("--all", help="Every cluster of this controller.")]
 
 
 @with_json
@@ -154,37 +153,6 @@ def clear(cluster: ClusterName, dry_run: DryRun = False, yes: Yes = False) -> Do
     if not (done := talk.control(lambda dry: api.post(route, {"dry_run": dry}), dry_run, yes))["dry_run"]:
         say(f"The cooldown of {cluster} is cleared.")
     return done
-
-
-def for_each(
-    cluster: str | None,
-    every: bool,
-    call: Callable[[str, bool], Document],
-    outcome: Callable[[Document], str],
-    dry_run: bool,
-    yes: bool,
-) -> Document:
-    """One question for them all. A cluster that refuses does not keep the others from it."""
-    if every == bool(cluster):
-        raise UsageError("name one cluster, or give --all")
-    refusals: dict[str, Refused] = {}
-
-    def ask(names: list[str], dry: bool) -> Iterator[Document]:
-        for name in names:
-            try:
-                yield call(name, dry)
-            except Refused as refusal:
-                refusals[name] = refusal
-
-    done = list(ask([cluster] if cluster else [one["name"] for one in talk.clusters(talk.connect(), None)], True))
-    for plan in done:
-        say(*(f"{plan['name']}: {line}." for line in plan["plan"]))
-    if done and talk.go_on_with_what_can_be_undone(dry_run, yes):
-        done = list(ask([plan["name"] for plan in done], False))
-        say(*map(outcome, done))
-    if refusals:
-        raise Refused(next(iter(refusals.values())).code, "; ".join(f"{name}: {one}" for name, one in refusals.items()))
-    return done[0] if cluster else {"clusters": done}
 
 
 def _promote(cluster: str, kind: str, body: Document, dry_run: bool, yes: bool) -> Document:

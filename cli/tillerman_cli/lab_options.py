@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from tillerman_cli.talk import ProxyName
+
 if TYPE_CHECKING:
     from tillerman_lab.model import Lab, Options
 
 Flavor = Literal["mariadb", "mysql"]
-ProxyName = Literal["proxysql", "maxscale", "haproxy"]
 TopologyName = Literal["replication", "galera", "two-sites", "group-replication"]
 Folder = Annotated[Path, typer.Option("--dir", metavar="DIR", help="The lab's own folder.")]
 Database = Annotated[Flavor | None, typer.Option(help="By default mariadb, or mysql with --mysql-home.")]

@@ -1,7 +1,7 @@
-"""`tillerman store` and `tillerman token`. They need no running controller."""
+"""`tillerman store`. It needs no running controller."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from tillerman_core.settings.controller import ControllerSettings
 
 store = typer.Typer(help="Back the controller's store up, or move it.", no_args_is_help=True)
-token = typer.Typer(help="Tokens for the API.", no_args_is_help=True)
 
 Config = Annotated[Path, typer.Option(metavar="FILE", help="The controller's settings, which name the store.")]
 Backup = Annotated[Path, typer.Argument(metavar="FILE")]
@@ -87,31 +86,3 @@ def import_(
         hand_to_the_service(settings)
         print("It is imported. Start the controllers.")
     return summary
-
-
-@token.command()
-@with_json
-def new(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="Its holder, as the history names them; or the agent.")],
-    role: Annotated[Literal["viewer", "operator", "agent"], typer.Option()],
-    cluster: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Limit it to these clusters.")] = None,
-) -> Document:
-    """Make a token, and the entry for api.tokens that holds only its hash."""
-    import json
-    import secrets
-
-    from pydantic import ValidationError
-
-    from tillerman_core.settings.controller import TokenSettings, hash_of
-
-    secret = secrets.token_hex(24)
-    try:
-        entry = TokenSettings(name=name, role=role, hash=hash_of(secret), clusters=cluster).model_dump(
-            exclude_none=True
-        )
-    except ValidationError:
-        raise UsageError("a name has at most 63 letters, digits, '_', '.' or '-'") from None
-    fields = ", ".join(f"{key} = {json.dumps(value)}" for key, value in entry.items())
-    print(f"The token, which is shown only now:\n    {secret}")
-    print(f"Add this to api.tokens on each controller, and reload:\n    {{ {fields} }},")
-    return {"token": secret, "entry": entry}

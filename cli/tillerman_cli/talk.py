@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -42,6 +42,7 @@ def complete_host(incomplete: str) -> list[str]:
     return _names(lambda one: [agent["name"] for agent in one["agents"]], incomplete)
 
 
+ProxyName = Literal["proxysql", "maxscale", "haproxy"]
 ClusterName = Annotated[str, typer.Argument(metavar="CLUSTER", autocompletion=complete_cluster)]
 AnyCluster = Annotated[str | None, typer.Argument(metavar="[CLUSTER]", autocompletion=complete_cluster)]
 ServerName = Annotated[str, typer.Argument(metavar="SERVER", autocompletion=complete_server)]

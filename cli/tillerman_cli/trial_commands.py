@@ -92,7 +92,10 @@ def bench(
     runs: Annotated[int, typer.Option(min=1, max=1000)] = 3,
     rate: Annotated[int, typer.Option(min=100, max=5000, help="The commits a second to try for.")] = 500,
     scenarios: Annotated[list[str] | None, typer.Option("--scenario", metavar="NAME", help="By default all.")] = None,
-    contenders: Annotated[list[str] | None, typer.Option("--contender", metavar="NAME", help="By default all.")] = None,
+    contenders: Annotated[
+        list[str] | None,
+        typer.Option("--contender", metavar="NAME", help="By default all but those with a large GTID set or logs."),
+    ] = None,
     database: Database = None,
     mysql_home: MysqlHome = None,
     proxy: Proxy = None,
