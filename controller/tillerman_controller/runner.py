@@ -1,6 +1,7 @@
 """One cluster's loop: observe, decide, act."""
 
 import contextlib
+from dataclasses import replace
 
 from tillerman_controller.act import adopt, errant_repair, failover, galera, hooks, rebuild, steps, switchover
 from tillerman_controller.cluster import Cluster
@@ -94,7 +95,7 @@ class Runner:
             await steps.record(cluster, steps.new_operation(cluster, "rebuild", promotion.AUTOMATIC, verdict.rebuild))
         for name in cluster.state.rebuilds.keys() - self._rebuilds.busy():
             self._rebuilds.start(name, rebuild.Rebuild(cluster, name).run())
-        if not self._hooks.busy() and hooks.is_after_promotion_due(cluster.state):
+        if not self._hooks.busy() and hooks.is_after_promotion_due(replace(s, state=cluster.state)):
             self._hooks.start("after_promotion", hooks.after_promotion(cluster))
 
     async def _operate(self, operation: Operation) -> None:

@@ -48,6 +48,9 @@ def plan(e: Estate, kept: Record, replication_password: str) -> list[Step]:
     names = sorted(e.servers, key=lambda name: name != e.primary)
     steps = [step("sql", name, *_variables(e, kept, name)) for name in names]
     steps += [_channel(e, kept, name, replication_password) for name in e.replicas]
+    for name, server in e.servers.items():
+        if server.status.has_disarmed_channel:
+            steps.append(step("sql", name, *statements.on_channel(server, "STOP REPLICA", "RESET REPLICA ALL")))
     steps += [step("sql", name, *_plugins(e.servers[name], _own(kept, name))) for name in reversed(names)]
     for name, server in e.replicas.items():
         if server.value("super_read_only") == "ON" and _is_off(_in_this_role(e, kept, name), "super_read_only"):

@@ -154,7 +154,7 @@ class Mysql(Dialect):
             # With the applier left running this is quick, and the relay log is kept.
             await self.stop_receiver()
         else:
-            await self.on_own_channel("STOP REPLICA")
+            await self.stop_replication()
             options += ", SOURCE_AUTO_POSITION = 1"
         await self.set_acknowledging(acknowledge)
         await self.run_with_password(f"CHANGE REPLICATION SOURCE TO {options} {self.own}", upstream)

@@ -1,6 +1,7 @@
 """The adoption's rules that no lab here can show, and its files."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import tomlkit
@@ -24,6 +25,13 @@ def inspected(name, source=None, **variables):
     seen = status(name, "", read_only=bool(source), source=Source(source, 3306, "repl") if source else None)
     values = {key: Variable(key, value, True, None) for key, value in variables.items()}
     return Inspection(seen, values, channel, {}, frozenset(), [], [], {}, [], [], {}, frozenset(), False)
+
+
+def test_release_resets_a_channel_that_a_promotion_left_disarmed():
+    servers = {"db1": inspected("db1"), "db2": inspected("db2", "db1")}
+    servers["db1"] = replace(servers["db1"], status=replace(servers["db1"].status, has_disarmed_channel=True))
+    plan = release.plan(Estate("main", cluster().settings, "dba", servers), record.load(DATA / "adoption-1.json"), "")
+    assert [one.where for one in plan if "RESET REPLICA ALL" in one.lines] == ["db1"]
 
 
 def test_release_gives_a_former_primary_the_semi_sync_role_that_todays_primary_had():

@@ -20,6 +20,7 @@ from tests.unit.clusters import (
     status,
     track,
 )
+from tillerman_controller.act import hooks
 from tillerman_controller.decide import adoption, conditions, controls, errant, healing, membership, promotion, repair
 from tillerman_controller.decide.actions import DropRelayLog, Fence, Heal, Lead
 from tillerman_controller.decide.verdict import decide
@@ -120,6 +121,35 @@ def test_disarmed_channel_is_reset_once_the_promotion_is_over():
     disarmed = primary(has_disarmed_channel=True)
     assert repair.plan(cluster(disarmed, operation=PROMOTION))[1] == []
     assert repair.plan(cluster(disarmed))[1] == [Lead("db1", 1, forget_source=True)]
+
+
+def test_after_promotion_waits_for_the_reset_while_the_promotion_is_being_finished():
+    def is_due(disarmed, finishing):
+        s = cluster(primary(has_disarmed_channel=disarmed), hooks_due=[PROMOTION.but(target="db1")])
+        return hooks.is_after_promotion_due(s.storing(finishing=finishing))
+
+    assert [is_due(True, True), is_due(True, False), is_due(False, True)] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("applied", "event", "host", "restored"),
+    [
+        ("0-2-9,0-1-12", "Update", "db1", True),
+        ("0-2-8", "Update", "db1", False),
+        ("0-2-9,0-1-12", "Delete", "db1", False),
+        ("0-2-9,0-1-12", "Update", "db2", False),
+    ],
+    ids=["the primary's row", "an earlier primary's", "a deletion", "another source"],
+)
+def test_only_the_primarys_own_beat_is_restored(applied, event, host, restored):
+    error = f"Could not execute {event}_rows_v1 event on table percona.heartbeat; Can't find record in 'heartbeat'"
+    stuck = replica("db3", applied, host=host, applier_running=False, applier_error=error).status
+    s = cluster(
+        primary("0-2-9,0-1-20", flavor="mariadb", origin="1"),
+        db3=track(replace(stuck, flavor="mariadb")),
+        settings={"heartbeat_table": "percona.heartbeat"},
+    )
+    assert repair.misses_the_primarys_beat(s, "db3") == restored
 
 
 def test_state_holds_a_large_set_once_however_many_servers_miss_the_failover():

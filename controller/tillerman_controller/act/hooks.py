@@ -3,7 +3,8 @@
 from tillerman_controller.act import steps
 from tillerman_controller.cluster import Cluster
 from tillerman_controller.decide import announce
-from tillerman_controller.state import ClusterState, Event, Operation
+from tillerman_controller.decide.situation import Situation
+from tillerman_controller.state import Event, Operation
 from tillerman_core.errors import Refused
 from tillerman_service.commands import CommandError
 
@@ -20,12 +21,21 @@ async def before_promotion(cluster: Cluster) -> None:
         await cluster.save(failed, [announce.hook_failure(operation, "before_promotion", error)])
 
 
-def is_after_promotion_due(state: ClusterState) -> bool:
+def is_after_promotion_due(s: Situation) -> bool:
     """Once the proxies have been given the new writer, however late that opened, or once it has been replaced."""
+    state = s.state
     if not state.hooks_due or state.operation:
+        return False
+    # The channel's reset would erase a feed that the command has set up.
+    if s.may_repair and state.finishing and state.primary and _awaits_its_reset(s, state.primary):
         return False
     promoted = state.hooks_due[0].target
     return promoted != state.primary or (state.route is not None and state.route.writer == promoted)
+
+
+def _awaits_its_reset(s: Situation, name: str) -> bool:
+    last = s.snapshot.servers[name].last
+    return last is not None and last.status.has_disarmed_channel
 
 
 async def after_promotion(cluster: Cluster) -> None:

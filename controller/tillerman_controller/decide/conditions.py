@@ -136,6 +136,8 @@ def _of_replica(s: Situation, name: str) -> dict[str, str]:
     if track.status and source and name not in s.state.interrupted:
         if not source.applier_running and source.applier_error:
             troubles["applier_error"] = f"the applier of {name} has stopped: {source.applier_error}"
+            if s.settings.managed and repair.misses_the_primarys_beat(s, name):
+                troubles["applier_error"] += ". Repair gives it the primary's heartbeat row, and starts it again"
         elif not source.applier_running and s.is_stuck(name):
             troubles["applier_stopped"] = (
                 f"someone has stopped the applier of {name}, and it has a backlog; "

@@ -31,7 +31,9 @@ def plan(s: Situation) -> tuple[Situation, list[AnyChange]]:
     # may hold the only copy of a write. So nothing else is touched.
     if primary is None or name is None or closed_by_hand(s) or membership.promoted_by_hand(s):
         return s, fence_zombies(s)
-    changes = [_for_primary(s, name, primary) or eviction.next_change(s, name)] if s.settled(name) else []
+    changes = []
+    if s.settled(name):
+        changes.append(_for_primary(s, name, primary) or eviction.next_change(s, name) or _late_reset(s, name, primary))
     ackers = protection.wanted_ackers(s)
     others = [other for other in s.others if not _can_wait_for_the_opening(s, other, ackers)]
     changes += [_for_other(s, other, status, primary, ackers) for other in others if (status := s.settled(other))]
@@ -87,7 +89,7 @@ def _is_replicating_again(s: Situation, name: str) -> bool:
 
 
 def _for_primary(s: Situation, name: str, primary: ServerStatus) -> AnyChange | None:
-    acks = s.settings.acks if s.lossless and not s.state.degraded else 0
+    acks = _acks(s)
     # Before it writes anything: after a restart it would replicate from the old primary again.
     if protection.has_old_source(s, primary):
         later = _reset_can_wait(s, primary)
@@ -100,10 +102,16 @@ def _for_primary(s: Situation, name: str, primary: ServerStatus) -> AnyChange | 
         return Degrade(name)
     ready = s.state.journal_epoch == s.state.epoch and _replicas_were_compared(s)
     is_closed = primary.read_only or (primary.offline and s.state.fence_begun)
-    if is_closed:
-        return MakeWritable(name, primary.boot) if ready else None
-    is_time_to_reset = primary.has_disarmed_channel and s.state.operation is None
-    return Lead(name, acks, forget_source=True) if is_time_to_reset else None
+    return MakeWritable(name, primary.boot) if is_closed and ready else None
+
+
+def _acks(s: Situation) -> int:
+    return s.settings.acks if s.lossless and not s.state.degraded else 0
+
+
+def _late_reset(s: Situation, name: str, primary: ServerStatus) -> AnyChange | None:
+    is_due = primary.has_disarmed_channel and not primary.read_only and s.state.operation is None
+    return Lead(name, _acks(s), forget_source=True) if is_due else None
 
 
 def _reset_can_wait(s: Situation, primary: ServerStatus) -> bool:
@@ -141,20 +149,21 @@ def _for_other(
         if (source and source.receiver != "stopped") or (s.lossless and status.semi_sync.replica_on):
             return StopAcknowledging(name)
         return healing.next_change(s, name, status) if name in s.state.quarantined else None
-    return (
-        _for_replica(s, name, status, primary, ackers)
-        or eviction.next_change(s, name)
-        or _for_a_missed_beat(s, name, status)
-    )
+    change = _for_replica(s, name, status, primary, ackers) or eviction.next_change(s, name)
+    return change or (RestoreBeat(name, s.state.primary or "") if misses_the_primarys_beat(s, name) else None)
 
 
-def _for_a_missed_beat(s: Situation, name: str, status: ServerStatus) -> AnyChange | None:
+def misses_the_primarys_beat(s: Situation, name: str) -> bool:
     """A MariaDB that is opened by hand beats while it still applies. Its followers may skip the row's insertion."""
-    source = status.source
-    if status.flavor != "mariadb" or source is None or source.receiver != "running" or source.applier_running:
-        return None
-    lacks_the_row = f"on table {s.settings.heartbeat_table}; Can't find record" in source.applier_error
-    return RestoreBeat(name, s.state.primary) if lacks_the_row and s.state.primary else None
+    status, primary = s.status(name), s.primary
+    if status is None or primary is None or (source := status.source) is None or status.flavor != "mariadb":
+        return False
+    error = f"Update_rows_v1 event on table {s.settings.heartbeat_table}; Can't find record"
+    if source.receiver != "running" or source.applier_running or error not in source.applier_error:
+        return False
+    # So the row is not an earlier primary's.
+    is_in_this_epoch = status.has_applied(primary.executed.without_origins([primary.origin]))
+    return is_in_this_epoch and chains.is_in_place(s, name, status)
 
 
 def _for_replica(
