@@ -63,6 +63,8 @@ class Cluster:
         # Held by whoever decides and stores: a pass, a request's checks, or an operation.
         self.turn = asyncio.Lock()
         self.requests_turn = asyncio.Lock()
+        # When a change was last asked for. Such a request may wait for long before it holds either lock.
+        self.asked_at = 0.0
         # Who has asked to cancel an operation, by its id.
         self.cancellations: dict[str, str] = {}
         # The servers that have answered the running operation's last call to them.

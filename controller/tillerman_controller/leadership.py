@@ -103,7 +103,8 @@ class Leadership:
         cluster = seat.cluster
         if now() - seat.since > self.settings.lease:
             self.alarm.works(cluster.name)
-        if leaders.should_hand_over(self.elections.standing, cluster.name, now(), seat.since) and cluster.is_calm():
+        since = max(seat.since, cluster.asked_at)
+        if leaders.should_hand_over(self.elections.standing, cluster.name, now(), since) and cluster.is_calm():
             seat.hand_over.set()
 
     async def _serve_a_term(self, name: str) -> None:

@@ -178,6 +178,21 @@ def test_without_a_quorum_traffic_flows_nothing_is_promoted_and_it_recovers(make
 
 
 @pytest.mark.long
+def test_cluster_is_not_handed_back_under_a_request(make_three):
+    lab = make_three()
+    choice = first_choice(lab)
+    faults.shut_down(lab, choice)
+    leader = only(lab, wait_for("another leader", lambda: (name := access.leader(lab)) != choice and name))
+    lifecycle.start(lab, choice)
+    wait_for("it to answer", lambda: access.status(only(lab, choice))["leader"])
+    codes, long_after = set(), time.monotonic() + leaders.HAND_OVER_AFTER * 1.3
+    while time.monotonic() < long_after:
+        codes.add(post(leader, "switchover", dry_run=True).status_code)
+    assert 202 in codes and codes <= {202, 409} and [access.status(lab)["leader"]] == leader.api
+    wait_for("the handover", lambda: access.leader(lab) == choice, 120, pause=0.5)
+
+
+@pytest.mark.long
 def test_rolling_restart_of_everything_gives_no_client_an_error(make_three):
     lab = make_three()
     daemons = [

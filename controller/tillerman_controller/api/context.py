@@ -51,7 +51,7 @@ class Context:
         """The cluster, if it is led from here; or its leader's URL."""
         deadline = now() + _LEADER_PATIENCE
         while True:
-            if seat := self.leadership.seats.get(name):
+            if (seat := self.leadership.seats.get(name)) and not seat.hand_over.is_set():
                 await seat.cluster.until_first_look()
                 return seat.cluster
             if (url := self.leadership.elections.standing.leader_url(name)) or now() > deadline:
@@ -61,6 +61,8 @@ class Context:
     async def led_cluster(self, name: str, request: Request) -> Cluster:
         found = await self.find_leader(name)
         if isinstance(found, Cluster):
+            if request.method not in ("GET", "HEAD"):
+                found.asked_at = now()
             return found
         if found and FORWARDED not in request.headers:
             raise Elsewhere(name, found)

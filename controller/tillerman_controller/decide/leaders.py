@@ -45,8 +45,8 @@ def should_stand(standing: Standing, cluster: str, vacant_for: float) -> bool:
     return first_choice(standing, cluster) == standing.me or vacant_for >= _TAKE_AFTER
 
 
-def should_hand_over(standing: Standing, cluster: str, now: float, leading_since: float) -> bool:
+def should_hand_over(standing: Standing, cluster: str, now: float, undisturbed_since: float) -> bool:
     choice = first_choice(standing, cluster)
     if choice is None or choice == standing.me:
         return False
-    return now - max(standing.members[choice].first_seen_at, leading_since) >= HAND_OVER_AFTER
+    return now - max(standing.members[choice].first_seen_at, undisturbed_since) >= HAND_OVER_AFTER
