@@ -238,3 +238,25 @@ def test_schema_change_that_waits_is_no_stall_and_a_switchover_names_it(lab):
         assert (access.status(lab)["agents"], events(lab, "stalled")) == (routing, [])
     for thread in waiting:
         thread.join()
+
+
+@pytest.mark.parametrize("servers", [2, pytest.param(3, marks=pytest.mark.long)])
+def test_failover_waits_while_the_only_copy_is_applied_by_hand_from_a_mariadb_relay_log(make_lab, servers):
+    lab = make_lab(servers=servers)
+    access.sql(lab, "db2", "STOP SLAVE SQL_THREAD")
+    for other in lab.names("database")[2:]:
+        faults.cut(lab, other, ["db1"])
+    access.sql(lab, "db1", *[INSERT] * 3)
+    faults.kill(lab, "db1")
+    event(lab, "promotion_refused")
+    access.sql(lab, "db2", "STOP SLAVE")
+    place = "RELAY_LOG_FILE = '{Relay_Log_File}', RELAY_LOG_POS = {Relay_Log_Pos}".format_map(replication(lab, "db2"))
+    access.sql(lab, "db2", f"CHANGE MASTER TO MASTER_USE_GTID = no, {place}")
+    outlast(3)
+    assert access.status(lab)["epoch"] == 1
+    access.sql(lab, "db2", "START SLAVE SQL_THREAD")
+    wait_for("the relay log", lambda: "has read all" in replication(lab, "db2")["Replica_SQL_Running_State"])
+    access.sql(lab, "db2", "STOP SLAVE", "CHANGE MASTER TO MASTER_USE_GTID = slave_pos")
+    promoted = until_replaced(lab, "db1")["primary"]
+    assert access.sql(lab, promoted, "SELECT COUNT(*) AS n FROM app.ledger") == [{"n": 3}]
+    assert events(lab, "not_managed") == []

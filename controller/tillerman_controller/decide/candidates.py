@@ -71,7 +71,9 @@ def cannot_pass_on(s: Situation, name: str, request: Request) -> str | None:
 def how_to_start_applier(status: ServerStatus) -> str:
     if status.flavor == "mariadb" and status.source and status.source.receiver == "stopped":
         return "START REPLICA would discard its relay log; start it as the manual's Operations page says"
-    return f"start it: {status.on_own_channel('START REPLICA SQL_THREAD')}"
+    # An alert is read long after it was written.
+    caution = ", while its receiver is not stopped" * (status.flavor == "mariadb")
+    return f"start it{caution}: {status.on_own_channel('START REPLICA SQL_THREAD')}"
 
 
 def cannot_lead(s: Situation, name: str, request: Request) -> str | None:

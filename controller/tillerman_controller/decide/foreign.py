@@ -11,7 +11,10 @@ def review(s: Situation) -> Situation:
     if s.is_galera:
         return s.storing(foreign=None)
     known = {name: track.last.status for name, track in s.snapshot.servers.items() if track.last}
-    found = recognise(known, s.state.primary, [name for name, status in known.items() if s.source_of(status)])
+    replicas = {name: one.source for name, one in known.items() if one.source and s.source_of(one)}
+    # A person leaves GTIDs for a moment to apply a relay log by hand, and keeps the receiver stopped.
+    is_handiwork = s.state.foreign is None and all(one.receiver == "stopped" for one in replicas.values())
+    found = recognise(known, s.state.primary, () if is_handiwork else replicas)
     if found is None:
         # What showed it may be a server that has not answered since this controller started.
         return s.storing(foreign=None) if known.keys() == s.settings.servers.keys() else s
