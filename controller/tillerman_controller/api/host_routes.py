@@ -19,7 +19,7 @@ from tillerman_service.tasks import now
 
 router = changing_router("The floating IP", Depends(unscoped))
 
-_MOVE_PATIENCE = 11.0
+_MOVE_PATIENCE, _CLAIM_PATIENCE = 11.0, 3.0
 
 
 class MoveDocument(BaseModel):
@@ -53,6 +53,7 @@ async def drain(context: TheContext, by: By, host: str, body: bodies.DrainBody |
         await _record(
             context, host, "host_drained", f"{by} has drained {host}" + f": {body.reason}" * bool(body.reason)
         )
+        await _until_it_shows(context, host, drained=True)
         document.new_holder = await _until_it_has_moved(context, plan) if plan.target else None
     return document
 
@@ -65,6 +66,7 @@ async def undrain(context: TheContext, by: By, host: str, dry_run: bool = False)
     if not dry_run:
         await context.links.order(host, "undrain", by)
         await _record(context, host, "host_undrained", f"{by} has ended the drain of {host}")
+        await _until_it_shows(context, host, drained=False)
     return document
 
 
@@ -84,6 +86,13 @@ async def _describe(context: Context, plan: Move, by: str, dry_run: bool) -> Mov
     return MoveDocument(
         address=plan.address, old_holder=holder, new_holder=plan.target, connections=connections, dry_run=dry_run
     )
+
+
+async def _until_it_shows(context: Context, host: str, drained: bool) -> None:
+    """A host is slow to claim more, and the next request would be judged by its old claim."""
+    deadline = now() + _CLAIM_PATIENCE
+    while now() < deadline and (report := _heard(context).get(host)) and not hosts.shows_drain(report, drained):
+        await asyncio.sleep(0.02)
 
 
 async def _until_it_has_moved(context: Context, plan: Move) -> str:

@@ -7,6 +7,7 @@ from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState, Event
 from tillerman_core.advice import PAGES_OF_AN_AGENT
 from tillerman_core.errors import Refused
+from tillerman_core.fitness import Fitness
 from tillerman_core.route import Report
 from tillerman_core.settings.values import Severity
 
@@ -90,6 +91,12 @@ def conditions(s: Situation) -> Iterator[tuple[str, Event]]:
         yield "no_proxy", Event(kind="no_proxy", severity="page", message=message)
     for vip, holders in _holders(s).items():
         yield from _of_address(s, vip, holders)
+
+
+def shows_drain(report: Report, drained: bool) -> bool:
+    """Whether the host's claim to the address has followed a drain, or its end."""
+    stale = None if drained else Fitness.DRAINED.value
+    return report.drained == drained and report.unfit != stale
 
 
 def has_no_proxy(s: Situation) -> bool:
