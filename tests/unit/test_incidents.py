@@ -113,6 +113,15 @@ async def test_failover_and_all_that_follows_is_one_opening_and_one_closing(nigh
     assert night.last.body.startswith("Over after 10 min")
 
 
+async def test_closing_gives_a_server_that_is_just_back_time_to_pass_a_barrier(night):
+    assert await night.at(0, DOWN, FAILED_OVER) == ["failover"]
+    night.state = {"maintenance": {"db1": Maintenance(phase="returning", **LATER)}}
+    assert await night.at(10, ends=[DOWN]) + await night.at(50) == []
+    night.state = {}
+    assert await night.at(51, once("in_service", "notice", "db1")) + await night.at(55) == []
+    assert await night.at(60) == ["resolved: failover"]
+
+
 async def test_refused_failover_closes_as_soon_as_someone_has_promoted(night):
     assert await night.at(0, DOWN, REFUSED) + await night.at(1) == ["promotion refused"]
     assert "\n    tillerman failover main --accept-data-loss\n" in night.last.body

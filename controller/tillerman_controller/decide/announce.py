@@ -98,7 +98,7 @@ def outcome(operation: Operation, state: ClusterState) -> Event:
     if kind == "errant_repair":
         message = f"{operation.request.by} cleared the errant transactions of {target}; its rows are unchanged"
     elif kind == "rebuild":
-        message = f"{target} has been rebuilt, as {operation.request.by} asked. {'; '.join(operation.reasons)}"
+        message = f"{target} has been rebuilt, as {operation.request.by} asked: {'; '.join(operation.reasons)}"
     else:
         seconds = ((operation.finished_at or operation.started_at) - operation.started_at).total_seconds()
         by, reason = operation.request.by, operation.request.reason

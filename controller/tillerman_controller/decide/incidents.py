@@ -208,7 +208,9 @@ def over_since(incident: Incident, s: Situation) -> datetime | None:
     last = max(filter(None, endings))
     # Nobody needs to hear of what came and went during a silence.
     unheard = incident.opened_at is None and _is_held_back(incident, s)
-    return last if unheard or _has_passed(s, last, _SETTLE_FOR) else None
+    # A server that is just back has yet to pass a barrier, and the closing would call the cluster not ready.
+    calm_since = max([last, *(one.time for one in incident.remedies)])
+    return last if unheard or _has_passed(s, calm_since, _SETTLE_FOR) else None
 
 
 def needs_closing(incident: Incident) -> bool:
