@@ -206,8 +206,7 @@ def writes_go_to(lab, host, name):
 
 def on_host(lab, host, *arguments):
     """`tillerman agent ...` succeeded there, and printed this."""
-    command = [*TILLERMAN, "agent", *arguments, "--config", lab.folder / host / "agent.toml"]
-    done = tillerman("lab", "exec", "--dir", lab.folder, host, "--", *command)
+    done = tillerman("lab", "exec", "--dir", lab.folder, host, "--", *TILLERMAN, "agent", *arguments)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -44,7 +44,7 @@ class Host:
         with self._editing() as controls:
             controls.paused = {name: one for name, one in controls.paused.items() if name not in clusters}
 
-    def pin(self, cluster: str, server: str, reason: str) -> None:
+    def check_can_pin(self, cluster: str, server: str) -> None:
         self.clusters(cluster)
         kept = self._state.load().routes.get(cluster)
         if kept is None:
@@ -53,6 +53,9 @@ class Host:
             raise UsageError(f"{cluster} has no server {server!r}; its servers are {', '.join(kept.route.servers)}")
         if kept.route.mode == "observe":
             raise UsageError(f"{cluster} is in observe mode, in which the agent does not change the proxy")
+
+    def pin(self, cluster: str, server: str, reason: str) -> None:
+        self.check_can_pin(cluster, server)
         with self._editing() as controls:
             _check_is_not_paused(controls, cluster)
             controls.pinned[cluster] = Pin(server=server, **dict(_ruling(reason)))

@@ -35,11 +35,11 @@ Skip = Annotated[list[str] | None, typer.Option(metavar="CHECK", help="Leave out
 
 
 def config_path(given: Path | None) -> Path:
-    present = [path for path in USUAL_FILES if path.exists()]
+    controller, agent = USUAL_FILES[0], Path(os.environ.get("TILLERMAN_AGENT_CONFIG") or USUAL_FILES[1])
+    present = [path for path in (controller, agent) if path.exists()]
     if given is None and len(present) != 1:
-        raise UsageError(
-            f"{'both' if present else 'neither'} of {' and '.join(map(str, USUAL_FILES))} exist; give --config"
-        )
+        found = f"both {controller} and {agent} exist" if present else f"neither {controller} nor {agent} exists"
+        raise UsageError(f"{found}; give --config")
     return given or present[0]
 
 

@@ -113,7 +113,8 @@ def init(
     print(f"The durability is {kept.durability}, and the mode is observe. Nothing was changed.")
     print(f"\n{into} has a folder for each host, to copy into its /etc/tillerman. Next:")
     print(f"  1. Read {into / 'accounts.sql'}, and run it on {found.primary}.")
-    print(f"  2. tillerman doctor --config {shlex.quote(str(into / output.CONTROLLER / 'controller.toml'))}")
+    print("  2. Copy each folder to its host, and start its service, as docs/adopt.md says.")
+    print(f"  3. tillerman doctor --config {shlex.quote(str(into / output.CONTROLLER / 'controller.toml'))}")
     servers = {name: str(one.address) for name, one in found.members.items()}
     return {
         "folder": str(into),
@@ -136,7 +137,6 @@ def lossless(
 ) -> Document:
     """Give each server its own replication account, turn lossless durability on, and show what a commit costs."""
     import asyncio
-    import difflib
 
     from tillerman_core.settings.controller import ControllerSettings
     from tillerman_core.settings.load import load_settings, read_text
@@ -156,8 +156,7 @@ def lossless(
         print("Each commit will wait for a replica. If none answers, writes stop for degrade_after.")
         print("The servers have been checked. For the proxies, run `tillerman doctor` on each host.\n")
         print(steps.describe([change.step()]), f"and then in {path}:", sep="\n")
-        changed = difflib.unified_diff(read_text(path).splitlines(), change.new_text().splitlines(), n=0, lineterm="")
-        print(*(f"    {line[1:]}" for line in list(changed)[2:] if line.startswith("+")), sep="\n")
+        print(*(f"    {line}" for line in lossless.describe_edit(read_text(path), change.new_text())), sep="\n")
         if not talk.go_on(dry_run, yes):
             return {"cluster": cluster, "lossless": False, "commit_seconds": None}
         asyncio.run(change.prepare())

@@ -123,6 +123,7 @@ def pin_writer(
 ) -> Document:
     """Send this host's writes to one server, whatever the controller says."""
     host = local_host(config)
+    host.check_can_pin(cluster, server)
     say(f"Nothing checks that {server} has every write. No server is changed.")
     if talk.go_on(dry_run, yes):
         host.pin(cluster, server, reason)

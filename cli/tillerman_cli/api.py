@@ -156,7 +156,11 @@ class Api:
 
 
 def _with_query(path: str, query: Document | None) -> str:
-    given = {key: value for key, value in (query or {}).items() if value is not None}
+    given = {
+        key: json.dumps(value) if isinstance(value, bool) else value
+        for key, value in (query or {}).items()
+        if value is not None
+    }
     return f"{path}?{urlencode(given, errors='replace')}" if given else path
 
 

@@ -133,6 +133,8 @@ def execute(
     running = running_lab(folder)
     search = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     environment = os.environ | access.variables(running) | {"PATH": search}
+    if node in running.names("proxy"):
+        environment["TILLERMAN_AGENT_CONFIG"] = str(running.folder / node / "agent.toml")
     with inside(running.client_netns if node == "client" else running.node(node).netns):
         try:
             os.execvpe(command[0], command, environment)

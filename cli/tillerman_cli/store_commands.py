@@ -29,7 +29,7 @@ def _settings(config: Path) -> "ControllerSettings":
 
 def _summary(contents: "Contents", what: str) -> Document:
     counts = {key: len(getattr(contents, key)) for key in ("operations", "events", "incidents", "calls")}
-    listed = ", ".join(f"{count} {key}" for key, count in counts.items())
+    listed = ", ".join(f"{count} {key[:-1].replace('call', 'request')}(s)" for key, count in counts.items())
     print(f"{what} {', '.join(contents.states) or 'no cluster'}, with {listed}.")
     return {"clusters": list(contents.states), **counts}
 
@@ -74,13 +74,20 @@ def import_(
     from tillerman_controller.store.opening import hand_to_the_service, opened
 
     settings, contents = _settings(config), backup.parse(file.read_bytes(), str(file))
-    summary = _summary(contents, f"{file} has")
-    print("Each cluster's writable server is then taken as its primary, and is unprotected until a barrier has passed.")
+
+    async def check() -> None:
+        async with opened(settings, only_to_read=True) as (target, _):
+            await backup.check_is_empty(target)
 
     async def fill() -> None:
         async with opened(settings) as (target, _):
             await backup.restore(target, contents)
 
+    if settings.store.etcd or settings.store.path.exists():
+        asyncio.run(check())
+        hand_to_the_service(settings)
+    summary = _summary(contents, f"{file} has")
+    print("Each cluster's writable server is then taken as its primary, and is unprotected until a barrier has passed.")
     if talk.go_on_with_what_can_be_undone(dry_run, yes):
         asyncio.run(fill())
         hand_to_the_service(settings)

@@ -1,6 +1,7 @@
 """From asynchronous replication on a shared account to lossless durability. The controller makes the change itself."""
 
 import asyncio
+import difflib
 import os
 import statistics
 import time
@@ -73,6 +74,15 @@ def proposed_settings(text: str, cluster: str, users: dict[str, str]) -> str:
         table["servers"][name].pop("replication_password", None)
         table["servers"][name]["replication_user"] = user
     return tomlkit.dumps(document)
+
+
+def describe_edit(old: str, new: str) -> list[str]:
+    """The new lines, and the keys that go. An old line is never shown, since it may hold a password."""
+    changed = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0, lineterm=""))[2:]
+    added = [line[1:] for line in changed if line.startswith("+")]
+    old_keys = [line[1:].partition("=")[0].strip() for line in changed if line.startswith("-")]
+    gone = [key for key in ("replication_user", "allow_data_loss") if key in old_keys]
+    return added + [f"# the former {key} goes" for key in gone]
 
 
 @dataclass

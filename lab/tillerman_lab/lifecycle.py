@@ -142,6 +142,10 @@ def _build_unmanaged(lab: Lab, seeds: Seeds) -> None:
     build_servers(lab, seeds)
     for name in lab.names("proxy"):
         estate.write_proxy_host(lab, name)
+    # Hosts that start together may both take the address, and the loser would keep a client's transaction open.
+    first = lab.names("proxy")[0]
+    start(lab, first)
+    wait_for("the address to be taken", lambda: network.holders(lab) == [first])
     start_all(lab)
     estate.start_replication(lab)
     estate.wait_until_it_serves(lab)
@@ -294,7 +298,12 @@ def down(folder: Path) -> bool:
     processes.send(processes.pids_in(namespaces), signal.SIGSTOP)
     processes.kill_all_in(namespaces)
     for namespace in namespaces:
-        programs.run(programs.which("ip") or "ip", "netns", "delete", namespace.name)
+        try:
+            programs.run(programs.which("ip") or "ip", "netns", "delete", namespace.name)
+        except TillermanError:
+            # A `lab up` whose processes were just ended clears up too.
+            if namespace.exists():
+                raise
     if not (folder / PLAN_FILE).exists():
         return bool(namespaces)
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == PLAN_FILE):

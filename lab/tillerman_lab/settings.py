@@ -25,7 +25,7 @@ def write_controller(lab: Lab, name: str) -> None:
         "api": {
             "listen": f"{lab.nodes[name].address}:{API_PORT}",
             "tokens": [
-                {"name": "lab", "role": "operator", "hash": hash_of(lab.token)},
+                {"name": "dba", "role": "operator", "hash": hash_of(lab.token)},
                 *({"name": host, "role": "agent", "hash": hash_of(token)} for host, token in lab.agent_tokens.items()),
             ],
             **_tls(lab, name),

@@ -87,7 +87,7 @@ def test_refused_failover_names_the_command_that_goes_on(make_lab, database):
         [command] = commands_in(page)
         assert "db2 is the primary of lab" in typed(lab, command)
         print(closing := heard(chat, "resolved: promotion refused"))
-        assert "failover from db1 to db2, as lab asked" in closing and "Acknowledged writes may be lost" in closing
+        assert "failover from db1 to db2, as dba asked" in closing and "Acknowledged writes may be lost" in closing
     wait_for("a write", lambda: access.execute(access.connect(lab, lab.vip, lab.write_port, lab.app), INSERT) == [])
 
 
@@ -123,7 +123,7 @@ def test_dead_proxy_is_told_when_a_silence_ends(make_lab):
         faults.kill(lab, holder, "proxy")
         event(lab, "address_moved")
         post(lab, "cooldown/clear")
-        assert "Silenced: by lab" in run(lab, "status")
+        assert "Silenced: by dba" in run(lab, "status")
         run(lab, "alerts", "unsilence", "--all")
         assert f"the proxy on {holder} does not answer" in heard(chat, "proxy down")
         lifecycle.start(lab, holder)
@@ -146,7 +146,7 @@ def test_hooks_get_text_as_text_and_stop_a_switchover_but_no_failover(any_lab, t
     lifecycle.wait_until_ready(lab)
     access.operate(lab, "switchover", to="db2", reason=ODD_TEXT)
     event(lab, "hook")
-    facts = f"switchover|db1|db2|{lab.nodes['db2'].address}|lab|{ODD_TEXT}|"
+    facts = f"switchover|db1|db2|{lab.nodes['db2'].address}|dba|{ODD_TEXT}|"
     assert notes.read_text().splitlines() == [f"before_promotion|{facts}", f"after_promotion|{facts}"]
 
     fault.touch()

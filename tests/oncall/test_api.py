@@ -51,7 +51,7 @@ def test_request_that_is_repeated_with_its_key_starts_one_operation(any_lab):
     assert access.outcome(lab, started)["state"] == "succeeded"
     assert switch(lab, "one", reason="another").json()["code"] == "idempotency_key_reused"
     done, refused = access.get(lab, "/v1/audit?cluster=lab")["calls"]
-    assert (done["by"], done["user"], done["body"], done["operation"]) == ("lab", "someone", {"reason": "why"}, started)
+    assert (done["by"], done["user"], done["body"], done["operation"]) == ("dba", "someone", {"reason": "why"}, started)
     assert (refused["status"], refused["code"]) == (409, "unknown_server")
 
     # Also after a restart, and if the controller died before it had kept its answer.

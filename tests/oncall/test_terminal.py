@@ -70,7 +70,7 @@ def test_changes_are_planned_asked_for_and_on_record(any_lab):
     operation = json.loads(done.stdout)
     assert operation["state"] == "succeeded" and re.search(r"\d+ ms  revoke", done.stderr)
     assert re.search(
-        rf"lab asked for it: {re.escape(ODD_TEXT)}(?s:.*)revoke +\d+ ms", run(lab, "explain", operation["id"])
+        rf"dba asked for it: {re.escape(ODD_TEXT)}(?s:.*)revoke +\d+ ms", run(lab, "explain", operation["id"])
     )
     assert operation["id"] in run(lab, "operations", "lab")
     assert re.search(rf"/failover.*primary_alive(?s:.*)/switchover reason={re.escape(ODD_TEXT)}", run(lab, "audit"))

@@ -171,7 +171,7 @@ def test_move_and_drain_say_first_how_many_connections_they_cut(any_lab):
 
     run(lab, "vip", "move", "--yes")
     assert holders(lab) == [other(first)]
-    assert event(lab, "address_moved")["message"].endswith("as lab asked")
+    assert event(lab, "address_moved")["message"].endswith("as dba asked")
     assert "cuts 0 connection(s)" in run(lab, "vip", "drain", other(first), "--yes")
     assert holders(lab) == [first]
     stop(lab, other(first), "agent")
@@ -181,6 +181,12 @@ def test_move_and_drain_say_first_how_many_connections_they_cut(any_lab):
     )
     until(lab, lambda now: all(one["connected"] for one in now["agents"]))
     assert "no_fit_host" in one_message(cli(lab, "vip", "drain", first, "--yes"), 3)
+
+    # Each at once after the other, as in a script that patches a host.
+    access.call(lab, "DELETE", f"/v1/agents/{other(first)}/drain").raise_for_status()
+    access.call(lab, "POST", "/v1/vip/move", {"to": other(first), "dry_run": True}).raise_for_status()
+    access.call(lab, "POST", f"/v1/agents/{other(first)}/drain").raise_for_status()
+    assert access.call(lab, "POST", "/v1/vip/move", {"dry_run": True}).json()["code"] == "no_fit_host"
 
     # A drained host is better than none.
     stop(lab, first, "proxy")

@@ -39,7 +39,7 @@ def test_cancelled_failover_stays_cancelled_and_the_old_primary_resumes(lab):
             operation = event(lab, "failover_waiting")["operation"]
             assert "is cancelled" in run(lab, "cancel", operation)
             assert access.outcome(lab, operation)["code"] == "cancelled"
-        problem(lab, "lab has cancelled the failover")
+        problem(lab, "dba has cancelled the failover")
         outlast(2.5)
         assert refusal(access.call(lab, "POST", f"/v1/operations/{operation}/cancel")) == "operation_ended"
         cluster = until_whole(lab)
@@ -87,7 +87,7 @@ def test_pause_stops_repair_and_failover_outlives_a_restart_and_runs_out(any_lab
     until(lab, lambda now: all(agent["readers"] == ["db2"] for agent in now["agents"]))
     assert replication(lab, "db3")["Replica_IO_Running"] == "No"
     faults.kill(lab, "db1")
-    problem(lab, "lab has paused tillerman")
+    problem(lab, "dba has paused tillerman")
 
     assert post(lab, "pause", duration="1s").status_code == 200
     assert until_replaced(lab, "db1")["pause"] is None

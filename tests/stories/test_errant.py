@@ -112,7 +112,7 @@ def test_override_names_the_exact_set_and_is_recorded(lab):
     gtid = plant(lab, "db2")
     assert post(lab, "switchover", to="db2", accept_errant=gtid + "0").json()["code"] == "errant_transactions"
     operation = access.operate(lab, "switchover", to="db2", accept_errant=gtid)
-    assert (operation["request"]["by"], operation["request"]["accept_errant"]) == ("lab", gtid)
+    assert (operation["request"]["by"], operation["request"]["accept_errant"]) == ("dba", gtid)
     lifecycle.wait_until_ready(lab)
     assert server(access.status(lab), "db2")["role"] == "primary"
 

@@ -103,6 +103,14 @@ def test_lossless_keeps_a_files_comments_and_other_settings():
     }
 
 
+def test_lossless_shows_what_it_writes_and_removes_but_no_old_password():
+    text = '[clusters.a]\nreplication_user = "repl"\nreplication_password = "hunter2"\n'
+    text += '[clusters.a.servers.db1]\nhost = "x"\n'
+    shown = lossless.describe_edit(text, lossless.proposed_settings(text, "a", {"db1": "own"}))
+    assert {'replication_user = "own"', "# the former replication_user goes"} <= set(shown)
+    assert "hunter2" not in "".join(shown)
+
+
 def test_record_of_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     kept = record.load(DATA / "adoption-1.json")
     assert (kept.primary, kept.servers["db2"].channel.user, kept.monitor_grant[0]) == ("db1", "repl", "monitor")

@@ -62,12 +62,16 @@ def distrusted(state: ClusterState) -> ClusterState:
     return state.but(primary=None, protected=False, ackers={}, operation=None, hooks_due=[], rebuilds={})
 
 
-async def restore(store: Store, contents: Contents) -> None:
+async def check_is_empty(store: Store) -> None:
     if present := await store.clusters():
         message = (
             f"the store has {', '.join(present)} already; stop every controller, and move it away or choose another"
         )
         raise Refused("store_not_empty", message)
+
+
+async def restore(store: Store, contents: Contents) -> None:
+    await check_is_empty(store)
     states = {name: distrusted(state) for name, state in contents.states.items()}
     operations = [
         one.ended("failed", one.started_at, "it was under way when the backup was made", "interrupted")
