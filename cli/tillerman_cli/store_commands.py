@@ -28,8 +28,9 @@ def _settings(config: Path) -> "ControllerSettings":
 
 
 def _summary(contents: "Contents", what: str) -> Document:
-    counts = {key: len(getattr(contents, key)) for key in ("operations", "events", "incidents", "calls")}
-    listed = ", ".join(f"{count} {key[:-1].replace('call', 'request')}(s)" for key, count in counts.items())
+    nouns = {"operations": "operation", "events": "event", "incidents": "incident", "calls": "request"}
+    counts = {key: len(getattr(contents, key)) for key in nouns}
+    listed = ", ".join(f"{counts[key]} {noun}(s)" for key, noun in nouns.items())
     print(f"{what} {', '.join(contents.states) or 'no cluster'}, with {listed}.")
     return {"clusters": list(contents.states), **counts}
 

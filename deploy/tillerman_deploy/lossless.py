@@ -27,6 +27,7 @@ from tillerman_mysql.accounts import Account
 _COMMITS, _COMMIT_TIMEOUT = 200, 5.0
 _ACCOUNTS_ARRIVE_WITHIN = 60.0
 _LOOK_EVERY = 0.5
+_DROPPED_KEYS = ("replication_user", "allow_data_loss")
 
 
 def check(e: Estate, skipped: Collection[str]) -> None:
@@ -68,7 +69,7 @@ def proposed_settings(text: str, cluster: str, users: dict[str, str]) -> str:
     password = tomlkit.inline_table()
     password["credential"] = own_password_of(cluster)
     table["durability"], table["replication_password"] = "lossless", password
-    for key in ("replication_user", "allow_data_loss"):
+    for key in _DROPPED_KEYS:
         table.pop(key, None)
     for name, user in users.items():
         table["servers"][name].pop("replication_password", None)
@@ -81,7 +82,7 @@ def describe_edit(old: str, new: str) -> list[str]:
     changed = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0, lineterm=""))[2:]
     added = [line[1:] for line in changed if line.startswith("+")]
     old_keys = [line[1:].partition("=")[0].strip() for line in changed if line.startswith("-")]
-    gone = [key for key in ("replication_user", "allow_data_loss") if key in old_keys]
+    gone = [key for key in _DROPPED_KEYS if key in old_keys]
     return added + [f"# the former {key} goes" for key in gone]
 
 

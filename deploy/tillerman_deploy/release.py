@@ -153,10 +153,8 @@ def _by_hand(e: Estate, kept: Record) -> Iterator[Step]:
         changed = [
             own[key] for key in _ADVISED if key in own and key not in undone and server.value(key) != own[key].value
         ]
-        before = [f"{one.name} = {one.value}" for one in changed]
-        yield step(
-            "options", name, *(["# Optional: as it was found. Today's values are safer.", *before] * bool(before))
-        )
+        if before := [f"{one.name} = {one.value}" for one in changed]:
+            yield step("options", name, "# Optional: as it was found. Today's values are safer.", *before)
     if beating := [name for name, one in e.servers.items() if kept.heartbeat_user in one.connected_users]:
         yield step("shell", ", ".join(beating), "systemctl disable --now tillerman-heartbeat")
         yield step("by_hand", e.primary or "", "start your own pt-heartbeat again, if you had one")
