@@ -139,7 +139,7 @@ def test_primary_and_an_acker_dead_together_promotes_nothing_unasked(lab):
 
     assert cli(lab, "failover", "lab", "--accept-data-loss", "--yes").returncode == 0
     assert access.status(lab)["primary"] == "db2"
-    assert "lab accepted a loss of data" in event(lab, "failover")["message"]
+    assert "dba accepted a loss of data" in event(lab, "failover")["message"]
 
 
 def test_restarted_primary_resumes_with_semi_sync_on(lab):

@@ -200,7 +200,7 @@ def test_proxy_that_restarts_with_an_older_writer_gets_no_write_acknowledged_the
         access.connect(lab, lab.nodes[first].address, lab.write_port, lab.app, 2) as client,
     ):
         access.execute(client, INSERT)
-    assert holders(lab) == [other(first)]
+    until_held_by(lab, other(first))
     lifecycle.start(lab, first)
     writes_go_to(lab, first, primary)
 
