@@ -1,17 +1,22 @@
 """What watching and semi-sync cost the primary, in sysbench's transactions a second.
 
 The primary has one core to itself, as it has a host to itself outside the lab. On the others sysbench goes first, so
-that the watchers take no time from it. Each cost comes from many short pairs of slices, with and without, because a
+that the watchers take no time from it. Each cost comes from many short slices, with and without, because a
 virtual machine's speed drifts by more than the cost. The processor time that is left for sysbench's connections does
 not drift, so its loss is given too.
+
+Virtual cores are not independent, so the watchers slow the primary merely by running on its machine. To tell that
+from what they ask of it, a third kind of slice runs the watchers of an idle twin of the lab in their place.
 """
 
 import contextlib
+import itertools
 import os
 import signal
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +25,7 @@ import psutil
 from tillerman_core.errors import TillermanError
 from tillerman_lab import access, network, processes, programs
 from tillerman_lab.bench.bare import semi_sync
+from tillerman_lab.measure import fresh_lab
 from tillerman_lab.model import Lab
 
 _PRIMARY = "db1"
@@ -37,25 +43,37 @@ def measure(lab: Lab, runs: int, without_controller: bool) -> str:
     if not programs.which("sysbench") or len(os.sched_getaffinity(0)) < 2:
         raise TillermanError("this needs two cores, and sysbench; on Debian, run `apt-get install sysbench`")
 
-    def watch(on: bool) -> None:
-        names = ("controller", "agent", "heartbeat")
-        pids = (processes.pid_of(node, name) for node in lab.nodes.values() for name in names if name in node.pidfiles)
-        processes.send(filter(None, pids), signal.SIGCONT if on else signal.SIGSTOP)
+    mysql_home = lab.programs["mysqld"].parents[1] if lab.options.database == "mysql" else None
+    with fresh_lab(lab.options, mysql_home, print) as twin:
+        return "".join(f"\n  {cost}" for cost in _costs(lab, twin, runs))
+
+
+def _costs(lab: Lab, twin: Lab, rounds: int) -> Iterator[str]:
+    def watch_only(watched: Lab | None) -> None:
+        for one in (lab, twin):
+            processes.send(_watchers(one), signal.SIGCONT if one is watched else signal.SIGSTOP)
 
     def wait_for_acks(on: bool) -> None:
         access.sql(lab, _PRIMARY, f"SET GLOBAL {semi_sync(lab)[0]}_enabled = {on:d}")
 
-    found = []
     with network.inside(lab.client_netns):
         programs.run(*_sysbench(lab, "oltp_read_write"), "prepare")
     for workload in ("oltp_read_only", "oltp_read_write"):
-        with _running(lab, workload):
-            found.append(f"in {workload}, watching costs {_cost(lab, runs, watch)}")
+        with _running(lab, twin, workload):
+            watched, beside, alone = _slices(lab, rounds, [partial(watch_only, one) for one in (lab, twin, None)])
+        yield f"{workload}: against the twin's watchers, watching costs {_cost(watched, beside)}"
+        yield f"{workload}: against no watchers, watching costs {_cost(watched, alone)}"
     # A controller would put semi-sync back.
-    watch(False)
-    with _running(lab, "oltp_read_write"):
-        found.append(f"in oltp_read_write, semi-sync costs {_cost(lab, runs, wait_for_acks)}")
-    return "; ".join(found)
+    watch_only(None)
+    with _running(lab, twin, "oltp_read_write"):
+        waiting, free = _slices(lab, rounds, [partial(wait_for_acks, on) for on in (True, False)])
+    yield f"oltp_read_write: semi-sync costs {_cost(waiting, free)}"
+
+
+def _watchers(lab: Lab) -> list[int]:
+    names = ("controller", "agent", "heartbeat")
+    pids = (processes.pid_of(node, name) for node in lab.nodes.values() for name in names if name in node.pidfiles)
+    return [pid for pid in pids if pid]
 
 
 def _sysbench(lab: Lab, workload: str) -> list[str | Path]:
@@ -67,14 +85,14 @@ def _sysbench(lab: Lab, workload: str) -> list[str | Path]:
 
 
 @contextlib.contextmanager
-def _running(lab: Lab, workload: str) -> Iterator[None]:
+def _running(lab: Lab, twin: Lab, workload: str) -> Iterator[None]:
     pidfile = lab.folder / "ctl1" / "sysbench.pid"
     with network.inside(lab.client_netns):
         processes.spawn(pidfile, [*_sysbench(lab, workload), "run"])
     pid = int(pidfile.read_text())
     try:
         time.sleep(2)
-        _give_the_primary_a_core(lab)
+        _give_the_primary_a_core(lab, twin)
         _put_first(pid)
         yield
     finally:
@@ -91,35 +109,40 @@ def _put_first(pid: int) -> None:
         raise TillermanError("sysbench may not have real-time priority here; run this outside a container") from None
 
 
-def _give_the_primary_a_core(lab: Lab) -> None:
+def _give_the_primary_a_core(lab: Lab, twin: Lab) -> None:
     own, *others = sorted(os.sched_getaffinity(0))
     primary = processes.pid_of(lab.nodes[_PRIMARY], "database")
-    for pid in processes.pids_in(network.namespaces(lab.folder)):
+    for pid in processes.pids_in([*network.namespaces(lab.folder), *network.namespaces(twin.folder)]):
         with contextlib.suppress(psutil.Error, ProcessLookupError):
             for thread in psutil.Process(pid).threads():
                 os.sched_setaffinity(thread.id, [own] if pid == primary else others)
 
 
-def _cost(lab: Lab, pairs: int, switch: Callable[[bool], None]) -> str:
+def _slices(lab: Lab, rounds: int, conditions: Sequence[Callable[[], None]]) -> list[list[_Slice]]:
+    """A slice a round for each condition, in every order by turns."""
     pid = processes.pid_of(lab.nodes[_PRIMARY], "database")
-    slices: dict[bool, list[_Slice]] = {True: [], False: []}
+    slices: list[list[_Slice]] = [[] for _ in conditions]
+    orders = itertools.cycle(itertools.permutations(range(len(conditions))))
     with access.as_admin(lab, _PRIMARY) as connection:
 
         def count() -> tuple[int, float, dict[Path, float]]:
             [row] = access.execute(connection, "SHOW GLOBAL STATUS LIKE 'Com_commit'")
             return int(row["Value"]), time.monotonic(), _seconds_of_threads(pid)
 
-        for number in range(max(2, pairs)):
-            for on in (True, False) if number % 2 else (False, True):
-                switch(on)
+        for order in itertools.islice(orders, max(2, rounds)):
+            for index in order:
+                conditions[index]()
                 time.sleep(_SETTLE_FOR)
                 before, began, used = count()
                 time.sleep(_COUNT_FOR)
                 after, ended, in_all = count()
                 busiest = sorted(seconds - used.get(thread, 0) for thread, seconds in in_all.items())[-_THREADS:]
-                slices[on].append(_Slice((after - before) / (ended - began), sum(busiest) / (ended - began)))
-    switch(True)
-    (rates, shares), (rates_without, shares_without) = (zip(*slices[on], strict=True) for on in (True, False))
+                slices[index].append(_Slice((after - before) / (ended - began), sum(busiest) / (ended - began)))
+    return slices
+
+
+def _cost(with_it: Sequence[_Slice], without: Sequence[_Slice]) -> str:
+    (rates, shares), (rates_without, shares_without) = zip(*with_it, strict=True), zip(*without, strict=True)
     if not all(rates_without):
         raise TillermanError("sysbench commits nothing; the machine may be too busy")
     return (

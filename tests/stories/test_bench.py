@@ -80,5 +80,5 @@ def test_sysbench_gives_the_cost_of_watching_and_of_semi_sync(as_root):
     done = tillerman("lab", "measure", "sysbench", "--runs", 2)
     assert done.returncode == 0, done.stderr
     costs = re.findall(r"([\w-]+) costs -?[\d.]+% .*? of [1-9]\d* a second", done.stdout)
-    assert costs == ["watching", "watching", "semi-sync"]
-    assert len(re.findall(r"of the [1-9]\d*% of a core that they get", done.stdout)) == 3
+    assert costs == ["watching"] * 4 + ["semi-sync"]
+    assert len(re.findall(r"of the [1-9]\d*% of a core that they get", done.stdout)) == 5
