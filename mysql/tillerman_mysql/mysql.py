@@ -76,6 +76,8 @@ class Mysql(Dialect):
         default = [row for row in channels if row["Channel_Name"].lower() == self.channel.lower()]
         others = [row for row in channels if row not in default and row["Channel_Name"] not in groups.OWN_CHANNELS]
         is_disarmed = bool(default) and default[0]["Source_User"] == _DISARMED
+        # A restart starts its applier again, which would pass half a transaction off as one in flight.
+        is_at_rest = is_disarmed and default[0]["Replica_SQL_Running"] == "No"
         return ServerStatus(
             flavor="mysql",
             version=self.facts.version,
@@ -85,7 +87,7 @@ class Mysql(Dialect):
             read_only=is_on(variables["read_only"]),
             executed=GtidSet.parse(channels[-1]["Executed_Gtid_Set"] if channels else variables["executed"], "mysql"),
             in_flight=read_owned(owned["gtids"]),
-            source=_read_source(default[0], heartbeats[0]) if default and heartbeats and not is_disarmed else None,
+            source=_read_source(default[0], heartbeats[0]) if default and heartbeats and not is_at_rest else None,
             has_disarmed_channel=is_disarmed,
             semi_sync=self.read_semi_sync(variables, semi_sync),
             journal_epoch=self.facts.journal.epoch,

@@ -204,6 +204,12 @@ async def test_disarmed_channel_fetches_nothing_after_a_restart_and_can_be_attac
         # The error varies: for an unknown account, the source pretends to one of its ways of logging in.
         wait_for("a failed login", lambda: access.sql(lab, "db3", "SHOW REPLICA STATUS")[0]["Last_IO_Error"])
         assert access.sql(lab, "db3", "SELECT * FROM app.ledger") == []
+        server.close()
+        server = Server("lab", login(lab, "db3", lab.admin), 30)
+        status = await server.status()
+        assert status.source.applier_running and status.has_disarmed_channel
+        await server.disarm_channel()
+        assert (await server.status()).source is None
 
         await server.attach(cluster.upstream("db3", "db1"), acknowledge=False, start_applier=True)
         wait_for("the row", lambda: access.sql(lab, "db3", "SELECT * FROM app.ledger"))
