@@ -105,9 +105,12 @@ def resume(
     """End a pause."""
     host = local_host(config)
     clusters = host.clusters(cluster)
-    if _agreed("The agent then puts back whatever was edited in the proxy meanwhile.", dry_run, yes):
-        host.resume(clusters)
-        _confirm(host, f"The agent routes {', '.join(clusters)} again.")
+    paused = [name for name in clusters if name in host.reasons_for_pauses()]
+    if not paused:
+        print(f"The agent is not paused for {', '.join(clusters)}.")
+    elif _agreed("The agent then puts back whatever was edited in the proxy meanwhile.", dry_run, yes):
+        host.resume(paused)
+        _confirm(host, f"The agent routes {', '.join(paused)} again.")
     return host.document()
 
 

@@ -134,8 +134,9 @@ def test_pause_and_pin_outlast_a_restart_and_are_alerted(any_lab):
     primary = until_replaced(lab, "db1")["primary"]
     until_held_by(lab, other(first))
     assert {one["name"]: one["writer"] for one in access.status(lab)["agents"]} == {first: "db1", other(first): primary}
-    on_host(lab, first, "resume")
+    assert "routes lab again" in on_host(lab, first, "resume")
     writes_go_to(lab, first, primary)
+    assert "is not paused for lab" in on_host(lab, first, "resume")
 
     replica = "db3" if primary == "db2" else "db2"
     stop(lab, first, "agent")
