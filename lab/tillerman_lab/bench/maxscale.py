@@ -30,7 +30,12 @@ class Maxscale(Contender):
         return asked.model_copy(update={"proxy": "maxscale", "proxies": 1})
 
     def build(self, scenario: str, lab: Lab, seeds: Seeds) -> None:
-        bare.build_cluster(lab, seeds, **({"heartbeat_period": 0.25} if self.tuning else {}))
+        if self.tuning:
+            # It shortens the stopping of a receiver whose source is silent.
+            short_goodbye = "SET GLOBAL rpl_semi_sync_slave_kill_conn_timeout = 1"
+            bare.build_cluster(lab, seeds, short_goodbye, heartbeat_period=0.25)
+        else:
+            bare.build_cluster(lab, seeds)
         (lab.folder / "proxy1" / "maxscale").mkdir(parents=True)
         estate.write_from_template(lab, "proxy1", "maxscale.cnf", interval=round(self.cycle * 1000), tuning=self.tuning)
         lifecycle.start_process(lab, "proxy1", "proxy")

@@ -20,7 +20,12 @@ _POLLS_BEFORE_IT_ACTS = 3
 
 @dataclass(frozen=True)
 class Orchestrator(Contender):
-    tuned: bool
+    # When the replicas give a silent source up, and its heartbeat's period. None leaves every timing at its default.
+    replicas_patience: tuple[int, float] | None = None
+
+    @property
+    def tuned(self) -> bool:
+        return self.replicas_patience is not None
 
     def why_absent(self, scenario: str, options: Options, mysql_home: Path | None) -> str | None:
         if not programs.which("orchestrator"):
@@ -30,9 +35,10 @@ class Orchestrator(Contender):
         return without_proxysql(options)
 
     def build(self, scenario: str, lab: Lab, seeds: Seeds) -> None:
-        if self.tuned:
-            quick = {"heartbeat_period": 2, "connect_retry": 1, "retry_count": 86400}
-            bare.build_cluster(lab, seeds, "SET GLOBAL replica_net_timeout = 4", **quick)
+        if self.replicas_patience:
+            timeout, period = self.replicas_patience
+            quick = {"heartbeat_period": period, "connect_retry": 1, "retry_count": 86400}
+            bare.build_cluster(lab, seeds, f"SET GLOBAL replica_net_timeout = {timeout}", **quick)
         else:
             bare.build_cluster(lab, seeds)
         self._start(lab)
@@ -87,6 +93,7 @@ def _call(lab: Lab, path: str) -> Any:
 
 
 CONTENDERS = (
-    Orchestrator("orchestrator", OF_THE_PRIMARY, cycle=5, tuned=False),
-    Orchestrator("orchestrator-tuned", OF_THE_PRIMARY, cycle=1, tuned=True),
+    Orchestrator("orchestrator", OF_THE_PRIMARY, cycle=5),
+    Orchestrator("orchestrator-tuned", OF_THE_PRIMARY, cycle=1, replicas_patience=(4, 2)),
+    Orchestrator("orchestrator-tightest", OF_THE_PRIMARY, cycle=1, replicas_patience=(1, 0.25)),
 )

@@ -133,10 +133,10 @@ def _stall_a_reader(lab: Lab, holder: str) -> float:
 def _recovers(scenario: str, lab: Lab, client: CheckingClient, writes: int) -> bool:
     try:
         client.wait_for_writes(writes, _PATIENCE[scenario])
+        # Those writes may have come before the pause.
+        if scenario == "switchover":
+            wait_for("another primary", lambda: access.writer_behind(lab, client.target) != PRIMARY)
+            client.wait_for_writes(writes // 4)
     except TillermanError:
         return False
-    # Those writes may have come before the pause.
-    if scenario == "switchover":
-        wait_for("another primary", lambda: access.writer_behind(lab, client.target) != PRIMARY)
-        client.wait_for_writes(writes // 4)
     return True
