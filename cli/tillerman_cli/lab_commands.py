@@ -109,6 +109,8 @@ def fault(
     elif kind == "cut":
         faults.cut(running, node, peers or ())
     elif kind == "errant":
+        if running.options.topology in ("galera", "group-replication"):
+            raise UsageError("a group's members are not checked for errant transactions; use a lab that replicates")
         faults.plant_errant(running, node)
     else:
         {"kill": faults.kill, "stop": faults.shut_down, "freeze": faults.freeze}[kind](running, node, process)

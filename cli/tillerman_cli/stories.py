@@ -127,7 +127,9 @@ def show_incident(incident: Document) -> None:
 def show_forecast(forecast: Document) -> None:
     supposing = f"If {forecast['primary'] or 'the primary'} died now, "
     outcome = (f"{forecast['candidate']} would be promoted.", "bold green")
-    if not forecast["candidate"]:
+    if forecast["topology"] == "group_replication":
+        outcome = ("you would be paged, and the group would elect another if it kept a majority.", "bold")
+    elif not forecast["candidate"]:
         outcome = ("nothing would be promoted, and you would be paged.", "bold red")
     console().print(Text.assemble(supposing, outcome))
     say(*(f"  {reason}" for reason in forecast["reasons"]))

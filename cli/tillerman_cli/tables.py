@@ -50,7 +50,7 @@ def cluster_view(cluster: Document) -> Group:
     heading = Text.assemble(
         (cluster["name"], "bold"),
         f"  primary {cluster['primary'] or 'unknown'}, epoch {cluster['epoch']}, {cluster['mode']} mode, ",
-        "Galera, " * (cluster["topology"] == "galera"),
+        {"galera": "Galera, ", "group_replication": "Group Replication, "}.get(cluster["topology"], ""),
         ("no quorum, " * any(one["kind"] == "no_quorum" for one in cluster["conditions"]), COLOURS["page"]),
         ("protected", "green") if cluster["protected"] else ("unprotected", "yellow"),
         ", ",

@@ -31,7 +31,7 @@ def measure(lab: Lab, clusters: int, minutes: float, runs: int) -> Iterator[str]
     watch(lab, clusters - 1)
     parts = max(1, round(minutes / 5))
     for part in range(1, parts + 1):
-        yield f"{clusters} clusters, until minute {minutes * part / parts:g}: {_cost(lab, minutes * 60 / parts)}"
+        yield f"{clusters} clusters, at minute {minutes * part / parts:g}: {_cost(lab, minutes * 60 / parts)}"
     yield f"{clusters} clusters: {_outages(lab, runs)}"
     processes.send([pid], signal.SIGUSR1)
     wait_for("the silence to show", lambda: _count(lab, reachable=False) == silent, pause=1)

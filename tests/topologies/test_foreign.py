@@ -49,7 +49,8 @@ def changes_by_the_controller(lab, name):
 @pytest.mark.long
 def test_proxies_follow_the_elections_of_group_replication(make_lab, mysql):
     lab = make_lab(mysql, topology="group-replication")
-    assert re.search(r"(?s)db2 .* member +online.*is Group Replication", run(lab, "status"))
+    assert re.search(r"(?s)mode, Group Replication.*db2 .* member +online.*is Group Replication", run(lab, "status"))
+    assert "the group would elect" in run(lab, "explain", "lab")
     assert [(one.check, one.severity) for one in findings(lab)] == [("not_managed", "note")]
     page_shows(lab, "group-replication", db1="primary", db2="online")
     configure(lab, mode="auto")
@@ -67,6 +68,7 @@ def test_proxies_follow_the_elections_of_group_replication(make_lab, mysql):
             reads_go_to(lab, {"db1", "db2", "db3"} - {old, new})
             client.wait_for_writes(20)
             if strike is faults.kill:
+                assert "elects another primary" in event(lab, "primary_unreachable")["message"]
                 assert changes_by_the_controller(lab, new) == []
                 until_whole(lab)
         assert_nothing_lost(client)

@@ -62,6 +62,7 @@ def test_writer_is_switched_relieved_and_replaced_and_never_moved_back(galera):
     assert findings(lab) == []
     assert refusal(post(lab, "failover")) == "primary_alive"
     assert run(lab, "errant", "show") == "lab is not checked for errant transactions: its topology is galera.\n"
+    assert "not checked" in one_message(cli(lab, "lab", "fault", "--dir", lab.folder, "errant", "db3"), 2)
     assert "at once" not in run(lab, "explain", "lab")
     assert refusal(post(lab, "servers/db2/rebuild")) == "not_for_galera"
     with CheckingClient(lab, writers=4, ways=styles.ALL) as client:

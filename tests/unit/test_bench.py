@@ -94,8 +94,9 @@ def test_table_and_chart_show_the_measured_the_hopeless_and_the_absent(tmp_path)
     assert words >= {"tillerman", "1,250 ms", "a<b", "never"} and "other" not in words
 
 
-def test_chart_of_another_file_is_refused(tmp_path):
-    (tmp_path / "other.json").write_text("{}")
+@pytest.mark.parametrize("text", ["{}", '{"database": "", "proxy": "", "hardware": "", "rate": 500, "rows": []}'])
+def test_chart_of_a_file_without_results_is_refused(tmp_path, text):
+    (tmp_path / "other.json").write_text(text)
     assert "lab bench --json" in one_message(tillerman("lab", "chart", tmp_path / "other.json"), 2)
 
 

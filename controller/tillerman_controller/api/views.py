@@ -129,7 +129,7 @@ class ChangeDocument(ClusterDocument):
 
 class ForecastDocument(BaseModel):
     cluster: str
-    topology: Topology
+    topology: Topology | ForeignKind
     primary: str | None
     candidate: str | None = Field(description="Null if nothing would be promoted unasked")
     reasons: list[str]
@@ -181,7 +181,7 @@ def describe_cluster(s: Situation, wrong: list[Event], leader: str | None) -> Cl
         primary=s.state.primary,
         epoch=s.state.epoch,
         mode=s.settings.mode,
-        topology=s.state.foreign.kind if s.state.foreign else s.settings.topology,
+        topology=_topology(s),
         not_managed=foreign.describe(s),
         protected=s.state.protected,
         failover_ready=Readiness(ready=not assessed.reasons, reasons=assessed.reasons, candidate=assessed.candidate),
@@ -202,6 +202,10 @@ def describe_cluster(s: Situation, wrong: list[Event], leader: str | None) -> Cl
     )
 
 
+def _topology(s: Situation) -> Topology | ForeignKind:
+    return s.state.foreign.kind if s.state.foreign else s.settings.topology
+
+
 def describe_forecast(s: Situation) -> ForecastDocument:
     found, commands = forecast.of(s), []
     if found.refusal:
@@ -209,7 +213,7 @@ def describe_forecast(s: Situation) -> ForecastDocument:
         commands = [one.format_map(names) for one in guide.commands]
     return ForecastDocument(
         cluster=s.name,
-        topology=s.settings.topology,
+        topology=_topology(s),
         primary=s.state.primary,
         candidate=found.candidate,
         reasons=found.reasons,

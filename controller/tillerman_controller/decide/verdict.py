@@ -138,6 +138,9 @@ def respond(s: Situation, verdict: Verdict) -> tuple[Situation, list[Condition]]
     verdict.changes = repair.fence_zombies(s) if s.may_repair else []
     if membership.promoted_by_hand(s):
         return s, []
+    if s.state.foreign and s.state.foreign.kind == "group_replication":
+        message = f"{evidence or silence}. If the group has a majority it elects another primary, which is followed"
+        return s, [condition("primary_unreachable", "page", message, s.state.primary)]
     if evidence is None:
         advice = f". If it is, run `tillerman failover {s.name}`" if s.settings.managed else ""
         message = f"{silence}. No replica is placed to confirm that it is dead, so nothing is promoted{advice}"

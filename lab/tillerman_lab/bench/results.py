@@ -69,10 +69,13 @@ class Results(BaseModel):
 
 def load(path: Path) -> Results:
     try:
-        return Results.model_validate_json(path.read_bytes())
+        results = Results.model_validate_json(path.read_bytes())
     except (OSError, ValidationError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it holds something else"
         raise UsageError(f"cannot read results from {path}: {cause}; give the output of `lab bench --json`") from None
+    if not any(row.runs for row in results.rows):
+        raise UsageError(f"{path} holds no run; run `lab bench --json` again, and let it finish one")
+    return results
 
 
 def row_of(
