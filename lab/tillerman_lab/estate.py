@@ -101,6 +101,8 @@ def change_source(lab: Lab, source: str, account: Account, **options: float) -> 
 def wait_until_it_serves(lab: Lab) -> None:
     for host in lab.names("proxy"):
         wait_for(f"ProxySQL on {host}", lambda: access.who_serves(lab, host, lab.write_port, 1))  # noqa: B023
+        # It opens this port after the clients'.
+        wait_for(f"its admin port on {host}", lambda: access.proxysql_admin(lab, host, "SELECT 1"))  # noqa: B023
     wait_for("a write through the floating IP", lambda: access.writer_behind(lab), pause=0.2)
     for name in lab.names("database"):
         wait_for(f"a beat on {name}", lambda: access.sql(lab, name, "SELECT 1 FROM percona.heartbeat"))  # noqa: B023
