@@ -8,7 +8,7 @@ from tillerman_mysql.connection import Connection
 _STATUS = (
     "SHOW GLOBAL STATUS WHERE Variable_name IN ('wsrep_cluster_status', 'wsrep_local_state', 'wsrep_ready',"
     " 'wsrep_cluster_state_uuid', 'wsrep_last_committed', 'wsrep_local_recv_queue', 'wsrep_cluster_conf_id',"
-    " 'wsrep_incoming_addresses', 'wsrep_local_index')"
+    " 'wsrep_incoming_addresses', 'wsrep_local_index', 'wsrep_cluster_size')"
 )
 _SWITCHES = "SHOW GLOBAL VARIABLES WHERE Variable_name IN ('wsrep_desync', 'wsrep_reject_queries', 'pxc_maint_mode')"
 _DONOR, _SYNCED = "2", "4"
@@ -29,6 +29,10 @@ async def read(connection: Connection, timeout: float = GaleraMember.view_timeou
 
 def member_of(values: dict[str, str], timeout: float) -> GaleraMember:
     addresses = tuple(values.get("wsrep_incoming_addresses", "").split(","))
+    size = int(values.get("wsrep_cluster_size", len(addresses)))
+    if size != len(addresses):
+        # A member that has joined lately can go on showing the addresses of the view before.
+        addresses = ("AUTO",) * size
     index = int(values.get("wsrep_local_index", len(addresses)))
     return GaleraMember(
         state=_state_of(values),

@@ -107,6 +107,13 @@ def test_state_of_a_member(values, state):
     assert member_of(usual | values, 15).state == state
 
 
+def test_addresses_left_over_from_an_earlier_view_do_not_show_the_writer_to_be_gone():
+    shown = {"wsrep_incoming_addresses": "db1,db2", "wsrep_cluster_size": "3", "wsrep_local_index": "1"}
+    stale = member("db2", among=member_of(shown, 15).addresses)
+    assert decide(galera(DEAD, stale)).failover is None
+    assert decide(galera(None, stale)).state.split_since is None
+
+
 def test_view_timeout_is_galeras_own():
     assert [view_timeout(f"evs.inactive_timeout = {text}; a = b") for text in ("PT15S", "PT1M30.5S")] == [15, 90.5]
 

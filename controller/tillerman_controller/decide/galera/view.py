@@ -24,7 +24,7 @@ def primaries(s: Situation) -> dict[str, GaleraMember]:
 
 
 def newest(s: Situation) -> GaleraMember | None:
-    return max(primaries(s).values(), key=lambda one: one.view, default=None)
+    return max(primaries(s).values(), key=lambda one: (one.view, "AUTO" not in one.addresses), default=None)
 
 
 def is_split(s: Situation) -> bool:
