@@ -101,6 +101,20 @@ async def test_set_that_is_larger_than_a_request_to_etcd_is_kept_through_saves_t
     assert len(text) > 1_900_000 and await store.load("main") == (state.but(epoch=2), 3)
 
 
+async def test_large_set_may_be_quoted_in_any_record(open_store):
+    store, text = open_store(), ageing.mysql_set()
+    state, operation = STATE.but(errant={"db2": text, "db3": text}), OPERATION.but(reasons=[text])
+    await store.save("main", state, 0, WALL, [note(text)], [operation])
+    assert (await store.load("main"), await store.operation(operation.id)) == ((state, 1), operation)
+
+
+async def test_compressed_value_that_is_cut_short_is_damaged(open_etcd):
+    store = open_etcd()
+    await store.client.transact([etcd_client.put(store.key("state", "main"), "\0x")])
+    with pytest.raises(StoreError, match="damaged"):
+        await store.load("main")
+
+
 async def test_state_in_etcd_may_hold_its_own_set_and_one_whose_set_is_gone_is_damaged(open_etcd):
     store, state = open_etcd(), with_gtids("0-1-5")
     await store.save("main", state, 0, WALL, [], [])

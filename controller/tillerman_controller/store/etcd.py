@@ -1,12 +1,10 @@
 """The store in etcd, which several controllers share. A cluster's leader can write only for as long as it leads."""
 
 import asyncio
-import base64
 import contextlib
 import itertools
 import json
 import uuid
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -36,7 +34,6 @@ Addition = tuple[Log, str | None, str]
 # etcd takes 128 requests and 1.5 MiB in a transaction.
 _MOST_REQUESTS, _MOST_BYTES, _MOST_EVENTS = 120, 1 << 20, 20
 _KEPT_DRY_RUNS = 1000
-_DAMAGED = "a record in etcd is damaged; stop the controllers, remove the prefix, and import a backup if you have one"
 _TIDYINGS_BEFORE_COMPACTION = 5
 
 
@@ -88,7 +85,9 @@ class EtcdStore:
             return ClusterState(), 0
         state = _parse(_State, found[0].value).state
         is_whole = state.primary_record is None or gtids_of(state)
-        return state if is_whole else with_gtids(state, _unpacked(gtids)), found[0].version
+        if not (is_whole or gtids):
+            raise StoreError(etcd.DAMAGED)
+        return state if is_whole else with_gtids(state, gtids[0].value), found[0].version
 
     async def save(
         self,
@@ -128,8 +127,7 @@ class EtcdStore:
         return version + 1
 
     def _put_gtids(self, cluster: str, state: ClusterState) -> Message:
-        packed = zlib.compress(gtids_of(state).encode(), level=1)
-        return etcd.put(self.key("gtids", cluster), base64.b64encode(packed).decode())
+        return etcd.put(self.key("gtids", cluster), gtids_of(state))
 
     def _event(self, cluster: str, at: datetime, event: Event) -> Addition:
         return self._events, cluster, StoredEvent(id=0, cluster=cluster, time=at, **dict(event)).model_dump_json()
@@ -287,18 +285,11 @@ def _state_text(state: ClusterState, write: str = "") -> str:
     return _State(state=with_gtids(state, ""), write=write).model_dump_json()
 
 
-def _unpacked(gtids: list[Entry]) -> str:
-    try:
-        return zlib.decompress(base64.b64decode(gtids[0].value)).decode()
-    except (IndexError, ValueError, zlib.error):
-        raise StoreError(_DAMAGED) from None
-
-
 def _parse(kind: type[Kept], text: str) -> Kept:
     try:
         return kind.model_validate_json(text)
     except ValueError:
-        raise StoreError(_DAMAGED) from None
+        raise StoreError(etcd.DAMAGED) from None
 
 
 def _in_parts(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import zlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,9 @@ _ADVICE = {
     "permission denied": "give that user's role readwrite on the prefix",
     "CommonName": "use a client certificate with no common name, and a password",
 }
+DAMAGED = "a record in etcd is damaged; stop the controllers, remove the prefix, and import a backup if you have one"
+# The byte that marks a compressed value, and the length from which one is.
+_PACKED, _PACKED_FROM = b"\0", 1 << 16
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,20 @@ def _encoded(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
 
+def _packed(value: str) -> str:
+    """Any record may quote a GTID set, and a set may be larger than a request."""
+    raw = value.encode()
+    return base64.b64encode(raw if len(raw) < _PACKED_FROM else _PACKED + zlib.compress(raw, level=1)).decode()
+
+
+def _unpacked(encoded: str) -> str:
+    raw = base64.b64decode(encoded)
+    try:
+        return (zlib.decompress(raw[len(_PACKED) :]) if raw.startswith(_PACKED) else raw).decode(errors="replace")
+    except zlib.error:
+        raise StoreError(DAMAGED) from None
+
+
 def _span(key: str, end: str | None) -> Message:
     return {"key": _encoded(key)} | ({"range_end": _encoded(end)} if end else {})
 
@@ -53,7 +71,7 @@ def get(key: str, end: str | None = None, **options: Any) -> Message:
 
 
 def put(key: str, value: str, lease: int = 0) -> Message:
-    return {"request_put": {"key": _encoded(key), "value": _encoded(value), "lease": str(lease)}}
+    return {"request_put": {"key": _encoded(key), "value": _packed(value), "lease": str(lease)}}
 
 
 def delete(key: str, end: str | None = None) -> Message:
@@ -70,11 +88,8 @@ def was_created(key: str, revision: int) -> Message:
 
 
 def _entries(answer: Message) -> list[Entry]:
-    def text(encoded: str) -> str:
-        return base64.b64decode(encoded).decode(errors="replace")
-
     return [
-        Entry(text(one["key"]), text(one.get("value", "")), int(one["version"]), int(one["create_revision"]))
+        Entry(_unpacked(one["key"]), _unpacked(one.get("value", "")), int(one["version"]), int(one["create_revision"]))
         for one in answer.get("kvs", ())
     ]
 
