@@ -275,6 +275,8 @@ def is_ready(lab: Lab) -> bool:
         < lab.options.proxies
     ):
         faults.append("a proxy host does not have the route")
+    # What a killed agent last reported, and its track file, would pass for those of its successor.
+    faults += [f"the agent of {one['name']} is not connected" for one in cluster["agents"] if not one["connected"]]
     for agent in cluster["agents"]:
         serving = [one for one in replicas if not one["spare"]]
         readers = {one["name"] for one in [one for one in serving if one["site"] == agent["site"]] or serving}

@@ -260,6 +260,9 @@ def test_host_that_was_down_during_a_failover_takes_the_address_only_with_the_ne
     faults.cut(lab, "proxy1")
     processes.kill_all_in([NETNS_FOLDER / lab.nodes["proxy1"].netns])
     subprocess.run([lab.programs["ip"], "-n", lab.nodes["proxy1"].netns, "address", "flush", "to", lab.vip], check=True)
+    # A host's /run does not outlive it.
+    for path in (lab.folder / "proxy1" / "run").iterdir():
+        path.unlink()
     until_held_by(lab, "proxy2")
     faults.kill(lab, "db1")
     primary = until_replaced(lab, "db1")["primary"]
