@@ -104,8 +104,8 @@ def resume(
 ) -> Document:
     """End a pause."""
     host = local_host(config)
-    clusters = host.clusters(cluster)
-    paused = [name for name in clusters if name in host.reasons_for_pauses()]
+    clusters, pauses = host.clusters(cluster), host.reasons_for_pauses()
+    paused = [name for name in clusters if name in pauses]
     if not paused:
         print(f"The agent is not paused for {', '.join(clusters)}.")
     elif _agreed("The agent then puts back whatever was edited in the proxy meanwhile.", dry_run, yes):
