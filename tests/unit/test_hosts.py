@@ -4,6 +4,7 @@ from tests.unit.clusters import NOW, cluster
 from tillerman_controller.decide import hosts, limits, membership, routing
 from tillerman_controller.decide.snapshot import AgentSighting
 from tillerman_core.errors import Refused
+from tillerman_core.fitness import Fitness
 from tillerman_core.route import ClusterReport, Report
 from tillerman_core.settings.controller import LimitSettings
 
@@ -37,6 +38,14 @@ def target(to=None, **others):
 )
 def test_where_the_address_may_be_moved(found, expected):
     assert found == expected
+
+
+@pytest.mark.parametrize("old_claim", [one.value for one in Fitness if one is not Fitness.FIT])
+def test_end_of_a_drain_shows_only_once_the_host_can_take_the_address(old_claim):
+    assert not hosts.shows_drain(host(unfit=old_claim), drained=False)
+    assert hosts.shows_drain(host(), drained=False)
+    assert hosts.shows_drain(host(unfit=old_claim, drained=True), drained=True)
+    assert not hosts.shows_drain(host(drained=True), drained=True)
 
 
 @pytest.mark.parametrize(

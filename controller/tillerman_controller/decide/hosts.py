@@ -7,7 +7,6 @@ from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState, Event
 from tillerman_core.advice import PAGES_OF_AN_AGENT
 from tillerman_core.errors import Refused
-from tillerman_core.fitness import Fitness
 from tillerman_core.route import Report
 from tillerman_core.settings.values import Severity
 
@@ -94,9 +93,12 @@ def conditions(s: Situation) -> Iterator[tuple[str, Event]]:
 
 
 def shows_drain(report: Report, drained: bool) -> bool:
-    """Whether the host's claim to the address has followed a drain, or its end."""
-    stale = None if drained else Fitness.DRAINED.value
-    return report.drained == drained and report.unfit != stale
+    """Whether the host's claim to the address has followed a drain, or its end.
+
+    A drained host has often just been restarted, so its old claim may be any.
+    """
+    is_fit = report.unfit is None
+    return report.drained == drained and is_fit != drained
 
 
 def has_no_proxy(s: Situation) -> bool:
