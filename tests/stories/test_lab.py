@@ -34,6 +34,7 @@ def host_links():
 
 
 @pytest.mark.long_on_mysql
+@pytest.mark.long_behind_other_proxies
 def test_demo(as_root, database, proxy):
     flavor, home = database
     done = tillerman("demo", "--database", flavor, "--proxy", proxy, *(["--mysql-home", home] if home else []))
