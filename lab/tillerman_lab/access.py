@@ -173,10 +173,13 @@ def proxysql_admin(lab: Lab, node: str, *statements: str) -> list[Document]:
 
 
 def writer_behind(lab: Lab, address: Address | None = None) -> str:
-    """Asked in a transaction that has written, since a rule may send a plain read to a replica."""
+    """Asked in a transaction that has written, since a rule may send a plain read to a replica.
+
+    It locks no row: if the address moves meanwhile, a peer's proxy keeps the transaction open.
+    """
     address = address or Address(lab.vip, lab.write_port)
     with connect(lab, address.host, address.port, lab.app) as writer:
-        [row] = execute(writer, "BEGIN", "DELETE FROM app.ledger WHERE id = 0", "SELECT @@server_id AS id")
+        [row] = execute(writer, "BEGIN", "DELETE FROM app.ledger WHERE FALSE", "SELECT @@server_id AS id")
     return f"db{row['id']}"
 
 

@@ -121,7 +121,10 @@ class CheckingClient:
     def wait_for_writes(self, count: int = 200, seconds: float = 60) -> None:
         """Wait until `count` writes that begin from now on have been acknowledged."""
         sent, seen = self.sent, len(self.acknowledged)
-        wait_for("writes to succeed", lambda: sum(one > sent for one in self.acknowledged[seen:]) >= count, seconds)
+        try:
+            wait_for("writes to succeed", lambda: sum(one > sent for one in self.acknowledged[seen:]) >= count, seconds)
+        except TillermanError as error:
+            raise TillermanError(f"{error}; the client's last error: {self.last_error or 'none'}") from None
 
     def write_outage(self, since: float) -> float:
         return ledger.longest_gap(self.acknowledged_at, since, time.monotonic())

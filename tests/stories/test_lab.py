@@ -11,6 +11,7 @@ import pytest
 
 from tests.support import TILLERMAN, cli, one_message, server, stop, tillerman, until
 from tillerman_core.errors import TillermanError
+from tillerman_core.settings.values import Address
 from tillerman_lab import access, lifecycle, network, processes, programs
 from tillerman_lab.client import CheckingClient
 from tillerman_lab.model import Lab
@@ -45,6 +46,16 @@ def test_demo(as_root, database, proxy):
     assert "refused: errant_transactions" in done.stdout
     assert len(re.findall(r"\d+ ms +\d+ ms", done.stdout)) == 5
     assert re.search(r"Writes: [1-9]\d+ acknowledged, 0 lost, 0 doubled", done.stdout)
+
+
+@pytest.mark.long
+def test_asking_for_the_writer_locks_no_row_and_a_replica_refuses_it(lab):
+    with access.as_admin(lab, "db1") as locker:
+        zero_is_an_id = "SET sql_mode = 'NO_AUTO_VALUE_ON_ZERO'"
+        access.execute(locker, zero_is_an_id, "BEGIN", "INSERT INTO app.ledger VALUES (0, 0, 0)")
+        assert access.writer_behind(lab) == "db1"
+    with pytest.raises(TillermanError, match=r"read.only"):
+        access.writer_behind(lab, Address(lab.nodes["db2"].address, 3306))
 
 
 @pytest.mark.long
