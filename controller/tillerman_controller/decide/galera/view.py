@@ -23,14 +23,18 @@ def primaries(s: Situation) -> dict[str, GaleraMember]:
     return {name: one for name in s.settings.servers if (one := member(s, name)) and one.in_primary_component}
 
 
+def _names_every_member(one: GaleraMember) -> bool:
+    return "AUTO" not in one.addresses
+
+
 def newest(s: Situation) -> GaleraMember | None:
-    return max(primaries(s).values(), key=lambda one: (one.view, "AUTO" not in one.addresses), default=None)
+    return max(primaries(s).values(), key=lambda one: (one.view, _names_every_member(one)), default=None)
 
 
 def is_split(s: Situation) -> bool:
     """Someone has bootstrapped a second primary component."""
     found = primaries(s).values()
-    named = [set(one.addresses) - {""} for one in found if "AUTO" not in one.addresses]
+    named = [set(one.addresses) - {""} for one in found if _names_every_member(one)]
     apart = any(one.isdisjoint(other) for one, other in itertools.combinations(named, 2))
     too_many = len(found) > max((one.members for one in found), default=0)
     return apart or too_many or len({one.history for one in found}) > 1
@@ -56,7 +60,7 @@ def is_outside(s: Situation, name: str) -> bool:
     present = [other for other, one in primaries(s).items() if one.view == view.view]
     if name in present:
         return False
-    named = own is not None and own.own_address not in _UNKNOWN_ADDRESSES and "AUTO" not in view.addresses
+    named = own is not None and own.own_address not in _UNKNOWN_ADDRESSES and _names_every_member(view)
     return len(present) >= view.members or bool(named and own and own.own_address not in view.addresses)
 
 
