@@ -92,11 +92,12 @@ class Handover:
     async def take_over(self, cluster: str) -> AsyncIterator[str]:
         hostgroups = rows.hostgroups(self._settings.places()[cluster])
         with contextlib.closing(self._admin) as admin:
-            found, variables = await note_originals(self._settings, admin, cluster), await admin.variables()
+            await note_originals(self._settings, admin, cluster)
             # First, or this host would copy the row back from a peer.
-            if await setup.copies_servers_from_peers(admin, variables):
-                await admin.set_variable(setup.SERVER_SYNC_VARIABLE, "0")
+            if await handover.stop_copying_servers(admin):
                 yield "ProxySQL Cluster no longer syncs any hostgroup to this host. Users and rules still sync."
+            # The last copy may have brought the row.
+            found = await note_originals(self._settings, admin, cluster)
             await handover.take_over(admin, hostgroups)
             if found.pairs:
                 yield f"The row of {cluster} is out of mysql_replication_hostgroups, and kept in {self._file.path}."

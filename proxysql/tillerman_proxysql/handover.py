@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from pydantic import BaseModel
 
+from tillerman_core.errors import ProxyError
 from tillerman_proxysql import rows, setup
 from tillerman_proxysql.admin import Admin
 from tillerman_proxysql.rows import DRAINED_MARK, ServerRow
 
 _PAIRS = "mysql_replication_hostgroups"
+_MOST_LOOKS_AT_THE_SYNC = 4
 
 
 class Found(BaseModel):
@@ -24,6 +26,25 @@ async def find(admin: Admin, hostgroups: Sequence[int]) -> Found:
         pairs=await admin.query(f"SELECT * FROM runtime_{_PAIRS} WHERE {setup.naming(hostgroups)}"),
         servers=await admin.query(f"SELECT * FROM runtime_mysql_servers WHERE {rows.among(hostgroups)}"),
     )
+
+
+async def stop_copying_servers(admin: Admin) -> bool:
+    """Whether it did copy. A copy under way outlives the variable, and one of a peer's variables can set it again."""
+    for look in range(_MOST_LOOKS_AT_THE_SYNC):
+        await _wait_for_copy_under_way(admin)
+        if not await setup.copies_servers_from_peers(admin, await admin.variables()):
+            return look > 0
+        await admin.set_variable(setup.SERVER_SYNC_VARIABLE, "0")
+    raise ProxyError(f"a peer keeps setting {setup.SERVER_SYNC_VARIABLE} again; set it to 0 there, and run this again")
+
+
+async def _wait_for_copy_under_way(admin: Admin) -> None:
+    """ProxySQL holds the lock on its list of peers from before it reads the variable until the copy is loaded."""
+    try:
+        await admin.query("SELECT 1 FROM runtime_proxysql_servers")
+    except ProxyError as error:
+        advice = "it may be copying from a peer that has stalled; look at its log, and run this again"
+        raise ProxyError(f"{error}; {advice}") from None
 
 
 async def take_over(admin: Admin, hostgroups: Sequence[int]) -> None:
