@@ -1,4 +1,5 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -6,8 +7,10 @@ from tests.support import (
     ackers,
     assert_nothing_lost,
     configure,
+    edited,
     event,
     events,
+    outlast,
     post,
     server,
     stop,
@@ -53,6 +56,24 @@ def test_losing_every_acker_degrades_and_their_return_protects(lab):
         until_replaced(lab, "db1")
         client.wait_for_writes()
         assert_nothing_lost(client)
+
+
+@pytest.mark.long_on_mysql
+def test_lost_store_releases_no_commit_that_waits_for_an_acker(lab):
+    configure(lab, without_ackers="block")
+    faults.cut(lab, "db1", ["db2", "db3"])
+    with access.as_admin(lab, "db1", 120) as session, ThreadPoolExecutor() as pool:
+        commit = pool.submit(access.execute, session, "INSERT INTO app.ledger (run, number) VALUES (0, 0)")
+        try:
+            with edited(lab, "ctl1", "controller") as settings:
+                settings["store"]["path"] = "another.db"
+            until(lab, lambda now: now["primary"] == "db1")
+            outlast(1)
+            assert not commit.done()
+        finally:
+            faults.heal(lab)
+        commit.result()
+    lifecycle.wait_until_ready(lab)
 
 
 def test_unprotected_cluster_does_not_fail_over(any_lab):

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.unit.clusters import BOOT, NOW, A, C, cluster, failing, gtids, primary, replica, status, track
+from tests.unit.clusters import BOOT, NOW, A, C, cluster, failing, gtids, orphan, primary, replica, status, track
 from tillerman_controller.decide.actions import (
     Attach,
     Degrade,
@@ -15,6 +15,7 @@ from tillerman_controller.decide.actions import (
 from tillerman_controller.decide.snapshot import AgentSighting, Barrier
 from tillerman_controller.decide.verdict import decide
 from tillerman_controller.state import Acker, ClusterState
+from tillerman_controller.store.backup import distrusted
 from tillerman_core.observation import SemiSync
 from tillerman_core.route import ClusterReport, Report
 
@@ -139,6 +140,51 @@ def test_copies_that_share_an_identity_stop_all_changes():
 def test_new_store_takes_an_epoch_above_the_journals():
     state = decide(replace(cluster(primary(journal_epoch=41)), state=ClusterState())).state
     assert (state.primary, state.epoch, state.protected) == ("db1", 42, False)
+
+
+def with_a_new_store(s):
+    return replace(s, state=ClusterState())
+
+
+def with_an_imported_store(s):
+    return replace(s, state=distrusted(s.state))
+
+
+def after(**earlier):
+    def then(s):
+        return replace(s, state=decide(replace(s, settings=s.settings.model_copy(update=earlier))).state)
+
+    return pytest.param(then, id=f"after {earlier}")
+
+
+TAKING_CHARGE = [with_a_new_store, with_an_imported_store, after(mode="follow"), after(durability="async")]
+
+
+@pytest.mark.parametrize("taking_charge", TAKING_CHARGE)
+@pytest.mark.parametrize(
+    "s",
+    [
+        cluster(replace(primary(), previous=None)),
+        cluster(primary(waited=1), orphan("db2"), orphan("db3")),
+        cluster(primary(waited=60), orphan("db2"), orphan("db3"), {"without_ackers": "block"}, journal_epoch=0),
+    ],
+    ids=["first look", "the ackers are away", "commits are to wait for good"],
+)
+def test_semi_sync_that_is_found_lossless_stays_on(taking_charge, s):
+    verdict = decide(taking_charge(s))
+    assert (verdict.changes, verdict.state.degraded, verdict.state.protected) == ([], False, False)
+
+
+@pytest.mark.parametrize("taking_charge", TAKING_CHARGE)
+def test_commits_that_are_found_waiting_are_released_after_degrade_after(taking_charge):
+    assert decide(taking_charge(cluster(primary(waited=5.1), orphan("db2"), orphan("db3")))).changes == [Degrade("db1")]
+
+
+@pytest.mark.parametrize("taking_charge", TAKING_CHARGE)
+def test_semi_sync_that_is_found_off_waits_for_its_ackers(taking_charge):
+    off = primary(journal_epoch=1, semi_sync={"source_on": False, "source_lossless": False, "clients": 0})
+    verdict = decide(taking_charge(cluster(off, replica("db2", acks=False), replica("db3", acks=False))))
+    assert verdict.changes == [RestartReceiver("db2", True), RestartReceiver("db3", True)]
 
 
 def test_old_copy_of_the_store_gives_way_to_the_journal():

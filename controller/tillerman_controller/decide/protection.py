@@ -81,7 +81,7 @@ def is_proven(s: Situation, name: str) -> bool:
 
 def review(s: Situation) -> Situation:
     if not (s.settings.managed and s.lossless):
-        return s.storing(protected=False, ackers={}, degraded=True)
+        return as_found(s.storing(protected=False, ackers={}))
     s = _review_members(s)
     primary = s.settled(s.state.primary)
     if primary is None:
@@ -90,6 +90,13 @@ def review(s: Situation) -> Situation:
     s = _review_degrade(s, primary)
     barrier = current_barrier(s)
     return _pass_barrier(s, primary, barrier) if barrier and is_lossless(s, primary) else s
+
+
+def as_found(s: Situation) -> Situation:
+    """Whoever takes charge goes on from here: to turn semi-sync off would release the commits that wait."""
+    if s.primary is None:
+        return s
+    return s.storing(degraded=not (s.primary.semi_sync.source_lossless and can_wait_for_acks(s, s.primary)))
 
 
 def is_lossless(s: Situation, primary: ServerStatus) -> bool:
