@@ -197,6 +197,8 @@ class ClusterState(Record):
     protected_acks: int = 1
     # Semi-sync is meant to be off, for want of ackers.
     degraded: bool = False
+    # `degraded` is only assumed, until the primary's semi-sync has been looked at.
+    taking_charge: bool = False
     # A barrier counts only if it was asked for in this round. Every new doubt starts a round.
     barrier_round: int = 0
     # The primary's count of commits released without an acknowledgement, when the round began.

@@ -134,6 +134,13 @@ def test_commit_point_starts_an_epoch_that_is_unprotected_until_its_barrier():
     assert (state.protected, state.degraded) == (False, False)
 
 
+def test_primary_that_is_promoted_before_the_controller_took_charge_still_opens_with_semi_sync():
+    s = bereaved(protected=False, ackers={}, degraded=True, taking_charge=True)
+    status, request = s.status("db2"), Request(by="dba", accept_data_loss=True)
+    state = promotion.promote(s, request, status, errant.check_without_primary(s, "db2", status)).state
+    assert (state.degraded, state.taking_charge) == (False, False)
+
+
 @pytest.mark.parametrize(
     ("s", "code"),
     [

@@ -176,8 +176,31 @@ def test_semi_sync_that_is_found_lossless_stays_on(taking_charge, s):
 
 
 @pytest.mark.parametrize("taking_charge", TAKING_CHARGE)
-def test_commits_that_are_found_waiting_are_released_after_degrade_after(taking_charge):
-    assert decide(taking_charge(cluster(primary(waited=5.1), orphan("db2"), orphan("db3")))).changes == [Degrade("db1")]
+def test_commits_that_are_found_waiting_are_released_after_degrade_after_with_a_page(taking_charge):
+    s = taking_charge(cluster(primary(waited=5.1), orphan("db2"), orphan("db3")))
+    first = decide(s)
+    second = decide(replace(s, state=first.state))
+    assert (first.changes, second.changes) == ([], [Degrade("db1")])
+    assert ("unprotected", "page") in [(event.kind, event.severity) for event in second.events]
+
+
+@pytest.mark.parametrize("taking_charge", TAKING_CHARGE)
+@pytest.mark.parametrize(("found", "acks"), [({"source_lossless": False}, 1), ({"wait_count": 1}, 2)])
+@pytest.mark.parametrize("without_ackers", ["degrade", "block"])
+def test_laxer_semi_sync_is_made_strict_without_ackers_only_under_block(taking_charge, found, acks, without_ackers):
+    settings = {"acks": acks, "without_ackers": without_ackers}
+    verdict = decide(taking_charge(cluster(primary(semi_sync=found), orphan("db2"), orphan("db3"), settings)))
+    assert verdict.changes == [Lead("db1", acks) if without_ackers == "block" else Degrade("db1")]
+
+
+def test_semi_sync_that_was_turned_off_since_follow_mode_ended_stays_off_without_ackers():
+    followed = decide(cluster(settings={"mode": "follow"})).state
+    off = primary(semi_sync={"source_on": False, "source_lossless": False})
+    assert decide(replace(cluster(off, orphan("db2"), orphan("db3")), state=followed)).changes == []
+
+
+def test_async_cluster_gets_its_journal_row_whatever_its_semi_sync():
+    assert decide(cluster(settings={"durability": "async", "without_ackers": "block"}, journal_epoch=0)).row.is_journal
 
 
 @pytest.mark.parametrize("taking_charge", TAKING_CHARGE)

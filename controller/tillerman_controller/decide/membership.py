@@ -1,6 +1,6 @@
 """Who is who: the members, the primary that tillerman did not choose, and identities."""
 
-from tillerman_controller.decide import limits, protection
+from tillerman_controller.decide import limits
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState
 from tillerman_core.observation import ServerStatus
@@ -129,7 +129,8 @@ def find_primary(s: Situation) -> Situation:
         "operation",
     )
     blank = {key: getattr(ClusterState(), key) for key in of_the_old_primary}
-    return protection.as_found(s.storing(**blank, epoch=max(s.state.epoch, journal) + 1, primary=roots[0]))
+    epoch = max(s.state.epoch, journal) + 1
+    return s.storing(**blank, epoch=epoch, primary=roots[0], degraded=True, taking_charge=True)
 
 
 def overtake_agents(s: Situation) -> Situation:

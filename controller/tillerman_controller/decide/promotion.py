@@ -231,7 +231,8 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
     unsure = {other for other in before.locks.get(name, {}) if other in s.others and not s.status(other)}
     ackers = (wanted | unsure | before.ackers.keys()) - {name} if s.lossless else set()
     degraded = too_few or not s.lossless or not protection.can_wait_for_acks(s, status)
-    return protection.new_round(s, ackers={other: Acker() for other in sorted(ackers)}, degraded=degraded)
+    members = {other: Acker() for other in sorted(ackers)}
+    return protection.new_round(s, ackers=members, degraded=degraded, taking_charge=False)
 
 
 def check_is_not_being_rebuilt(s: Situation, name: str) -> None:

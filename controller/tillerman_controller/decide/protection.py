@@ -81,22 +81,27 @@ def is_proven(s: Situation, name: str) -> bool:
 
 def review(s: Situation) -> Situation:
     if not (s.settings.managed and s.lossless):
-        return as_found(s.storing(protected=False, ackers={}))
+        return s.storing(protected=False, ackers={}, degraded=True, taking_charge=True)
     s = _review_members(s)
     primary = s.settled(s.state.primary)
     if primary is None:
         return s
+    if s.state.taking_charge:
+        s = s.storing(taking_charge=False)
+        if _keeps_semi_sync(s, primary):
+            # Nothing more in this pass, so that a degrade that follows is a change, and is paged.
+            return new_round(s, degraded=False)
     s = _review_semi_sync(s, primary)
     s = _review_degrade(s, primary)
     barrier = current_barrier(s)
     return _pass_barrier(s, primary, barrier) if barrier and is_lossless(s, primary) else s
 
 
-def as_found(s: Situation) -> Situation:
-    """Whoever takes charge goes on from here: to turn semi-sync off would release the commits that wait."""
-    if s.primary is None:
-        return s
-    return s.storing(degraded=not (s.primary.semi_sync.source_lossless and can_wait_for_acks(s, s.primary)))
+def _keeps_semi_sync(s: Situation, primary: ServerStatus) -> bool:
+    """To turn it off releases the commits that wait. To make it stricter at once could stop writes that flow."""
+    found = primary.semi_sync
+    is_as_strict = found.source_lossless and found.wait_count >= s.settings.acks
+    return found.source_on and can_wait_for_acks(s, primary) and (is_as_strict or s.settings.without_ackers == "block")
 
 
 def is_lossless(s: Situation, primary: ServerStatus) -> bool:
