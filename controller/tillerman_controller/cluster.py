@@ -19,6 +19,7 @@ from tillerman_controller.observe.servers import Observer, RightOfWay
 from tillerman_controller.state import ClusterState, Event, Operation
 from tillerman_controller.store.interface import Store
 from tillerman_core.database import Database, Mandate
+from tillerman_core.gtid import GtidSet
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_core.settings.values import Address
 from tillerman_service.commands import run_command
@@ -81,8 +82,12 @@ class Cluster:
     async def load(self) -> None:
         self.state, self._version = await self.surroundings.store.load(self.name)
         self.take_in_members()
+        for name, acker in self.state.ackers.items():
+            self.observer.expect_relay_log(name, acker.relay_log_marks)
 
     def take_in_members(self) -> None:
+        primary, record = self.state.primary, self.state.primary_record
+        self.observer.inherited = {primary: GtidSet.parse(record.inherited)} if primary and record else {}
         self.settings = membership.in_force(self.from_file, self.state)
         if self.settings.servers.keys() == self.databases.keys():
             return
@@ -116,8 +121,17 @@ class Cluster:
             locked=dict(self.repairs.locked),
             findings=dict(self.errant_reader.findings),
             repair_errors=self.repairs.errors,
+            events_started=self.repairs.events_started,
+            event_failures=dict(self.repairs.event_failures),
+            passwords_given=dict(self.repairs.passwords_given),
+            logins=dict(self.repairs.logins),
         )
-        return Situation(self.name, self.settings, self.state, snapshot, self.settings.mode != self.from_file.mode)
+        return Situation(
+            self.name, self.settings, self.state, snapshot, self.settings.mode != self.from_file.mode, self._struck()
+        )
+
+    def _struck(self) -> frozenset[str]:
+        return frozenset(self.settings.servers.keys() - self.from_file.servers.keys() - self.state.added.keys())
 
     async def save(self, state: ClusterState, events: Sequence[Event] = (), ended: Operation | None = None) -> None:
         """Store first. Only then is a route pushed, or an event told."""
@@ -144,9 +158,9 @@ class Cluster:
             self.surroundings.mandate.check()
         self._version = await store.save(self.name, state, self._version, self.wall_clock(), events, operations)
         before, self.state = self.state, state
-        if any(
-            getattr(state, key) != getattr(before, key) for key in ("added", "removed", "primary", "limits", "foreign")
-        ):
+        keys = ("added", "removed", "primary", "limits", "foreign")
+        has_new_history = before.primary_record is not None and state.primary_record is None
+        if self._struck() or has_new_history or any(getattr(state, key) != getattr(before, key) for key in keys):
             self.take_in_members()
         if state.route != before.route:
             for listener in self.route_listeners:

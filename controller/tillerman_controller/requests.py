@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from tillerman_controller.act import steps
 from tillerman_controller.cluster import Cluster
@@ -86,11 +87,11 @@ async def _plan(cluster: Cluster, kind: OperationKind, s: Situation, request: Re
             await _check_primary_is_free(cluster, s, request)
         return plan
     if kind == "failover":
-        return promotion.plan_failover(s, request)
+        return await steps.plan_for_one_that_can_lead(cluster, s, partial(promotion.plan_failover, request=request))
     if kind == "adopt":
         return adoption.plan_adoption(s, request)
     if kind == "switchover":
-        plan = promotion.plan_switchover(s, request)
+        plan = await steps.plan_for_one_that_can_lead(cluster, s, partial(promotion.plan_switchover, request=request))
         await _check_primary_is_free(cluster, s, request)
         return plan
     name = request.to or ""

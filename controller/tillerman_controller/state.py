@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from tillerman_core.route import Route
+from tillerman_core.schedule import ScheduledEvent
 from tillerman_core.settings.controller import LimitSettings, Priority
 from tillerman_core.settings.values import Severity
 from tillerman_core.topology import ForeignKind
@@ -89,6 +90,29 @@ class Acker(Record):
     standing: Literal["joining", "proven", "leaving"] = "joining"
     # The start time of the server process that passed the barrier.
     boot: int | None = None
+    # Marks of the relay log that holds what it has acknowledged. A controller that has just started looks for them.
+    relay_log_marks: list[str] = []
+
+
+class HistoryBreak(Record):
+    """The primary's GTIDs have stopped describing its data."""
+
+    server: str
+    # unlogged: it committed without a binlog. reset: its GTIDs went back while it ran.
+    # lost: it restarted with fewer, and was writable.
+    cause: Literal["unlogged", "reset", "lost"]
+    # The start time of the process in which that was seen.
+    boot: int | None
+    gone: str = ""
+    writes: Literal["to_bar", "barred", "allowed"] = "allowed"
+    # The replicas that still have the history from before, so that a failover can go back to it.
+    heirs: list[str] = []
+
+
+class GivenPassword(Record):
+    fingerprint: str
+    # The replica was found replicating, and tillerman has never given it one.
+    assumed: bool = False
 
 
 class Feed(Record):
@@ -120,6 +144,8 @@ class PrimaryRecord(Record):
     origins: list[str]
     gtids: str
     feeds: list[Feed] = []
+    # What a MariaDB that was restored from a backup has applied, though its binlog state does not list it.
+    inherited: str = ""
 
 
 class Finding(Record):
@@ -177,6 +203,7 @@ class Unsound(Record):
     """What was wrong with a server when it was removed. Its GTIDs may no longer show it."""
 
     half_rebuilt: bool = False
+    other_history: str = ""
     errant: str = ""
 
 
@@ -197,7 +224,7 @@ class ClusterState(Record):
     protected_acks: int = 1
     # Semi-sync is meant to be off, for want of ackers.
     degraded: bool = False
-    # `degraded` is only assumed, until the primary's semi-sync has been looked at.
+    # `degraded` is only assumed: the primary's semi-sync is left as it was found.
     taking_charge: bool = False
     # A barrier counts only if it was asked for in this round. Every new doubt starts a round.
     barrier_round: int = 0
@@ -219,6 +246,9 @@ class ClusterState(Record):
     # Replaced primaries that have not been seen read-only since, with the start time of their process.
     unfenced: dict[str, int | None] = {}
     rebuilds: dict[str, Operation] = {}
+    history_break: HistoryBreak | None = None
+    # Servers whose GTIDs are of another history than the primary's, and why.
+    other_history: dict[str, str] = {}
     # Servers whose data a rebuild has begun to replace.
     half_rebuilt: list[str] = []
     rebuild_failed_at: dict[str, datetime] = {}
@@ -231,6 +261,13 @@ class ClusterState(Record):
     # Former primaries, with the feeds that a promotion has left on them.
     stranded: dict[str, list[Feed]] = {}
     foreign: Foreign | None = None
+    # The servers that have had their turn to replace a primary that could not be opened.
+    tried: list[str] = []
+
+    # Those that run on the primary, and whether they have yet to be enabled there.
+    scheduled_events: list[ScheduledEvent] = []
+    events_to_start: bool = False
+    passwords: dict[str, GivenPassword] = {}
 
     # Galera: the members that receive a state transfer, and since when.
     transfers: dict[str, datetime] = {}

@@ -79,6 +79,12 @@ ADVICE = {
     "stalled": Advice(
         "commits hang", "mend the cause on {server}. If you cannot, replace it with", (_FAILOVER,), _NOT_PROMOTED
     ),
+    "history_broken": Advice(
+        "no replica can follow {server}, so there is no failover, and {server} serves the reads",
+        "choose one of the ways above. Then watch with",
+        (_WATCH,),
+        "nothing was promoted, and nothing was erased",
+    ),
     "no_writer": _mend(_NO_WRITES),
     "no_primary": _mend("no proxy is told where to write"),
     "primary_read_only": _mend(_NO_WRITES),
@@ -102,6 +108,8 @@ ADVICE = {
     "stray_channel": _mend("{server} is not re-pointed after a promotion"),
     "identity_clash": _mend("there is no repair and no failover"),
     "login_refused": _mend("there is no repair and no failover"),
+    "scheduled_events": _mend("a scheduled event's work may be left undone, or be done on the wrong server"),
+    "replication_password": _mend("after a failover, the replicas could not follow the new primary"),
     "semi_sync_missing": _mend("the cluster is unprotected"),
     "server_unreachable": Advice(
         "{server} serves no clients", "start {server}, or mend its network; it rejoins by itself. Watch with", (_WATCH,)

@@ -1,12 +1,17 @@
 """What the controller can ask of one database server. Every call is safe to repeat."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
+from tillerman_core.schedule import ScheduledEvent
 from tillerman_core.transactions import Extract
+
+# unknown: the account is not for the controller's host, so a refusal says nothing of the password.
+LoginResult = Literal["accepted", "refused", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -84,8 +89,17 @@ class Database(Protocol):
     async def disarm_channel(self) -> None:
         """Stop MySQL's channel for good, and leave its files. From then on the server shows no source."""
 
+    async def try_login(self, upstream: Upstream) -> LoginResult:
+        """Whether this server takes a replica's password."""
+
+    async def obstacle_to_leading(self) -> str:
+        """Try what a promotion will need of this replica, and change nothing. Returns what would fail."""
+
     async def lead(self, acks: int, *, forget_source: bool) -> None:
-        """Have commits wait for `acks` replicas. With 0 they wait for none."""
+        """Have commits wait for `acks` replicas. With 0 they wait for none. No waiting commit is released."""
+
+    async def release_received(self, received: GtidSet) -> None:
+        """MariaDB: let the oldest waiting commits succeed, if all that is logged is in `received`."""
 
     async def catch_up_with_galera(self, seconds: float) -> ServerStatus:
         """Wait until it has applied all that any member has committed. That fails outside a primary component."""
@@ -97,7 +111,10 @@ class Database(Protocol):
         """Commit the journal row, and return a position that includes it."""
 
     async def write_barrier(self) -> GtidSet:
-        """Commit a barrier row, and return a position that includes it."""
+        """Commit a barrier row, and return a position that includes it. A closed binlog shows in the next status."""
+
+    async def write_probe(self) -> None:
+        """Commit a row, unless the server is read-only. A closed binlog shows in the next status."""
 
     async def make_writable(self, boot: int) -> None:
         """Only the process that started at `boot`: a later one has semi-sync off."""
@@ -107,6 +124,14 @@ class Database(Protocol):
 
     async def fence(self) -> None:
         """Bar writes at once, in an order that acknowledges no waiting commit."""
+
+    async def close_clients(self) -> ServerStatus:
+        """Of a read-only server. Returns once the end of each session is in the binlog."""
+
+    async def switch_events(self, events: Collection[ScheduledEvent], *, on: bool) -> None:
+        """Enable or disable scheduled events on this server alone. Each keeps its definer."""
+
+    async def read_schedule_afresh(self) -> ServerStatus: ...
 
     async def rotate_binlog(self) -> None:
         """Start a new file. It takes no GTID."""

@@ -150,6 +150,9 @@ class GtidSet:
     def domains(self) -> set[str]:
         return set(self._last_by_domain) if self.flavor == "mariadb" else set()
 
+    def in_domains(self, domains: set[str]) -> "GtidSet":
+        return _of(self.flavor, [part for part in self.streams if part[0][1] in domains])
+
     def in_streams_of(self, other: "GtidSet") -> "GtidSet":
         return _of(self.flavor, [part for part in self.streams if part[0] in other._by_stream])
 
@@ -162,6 +165,9 @@ class GtidSet:
         if self.flavor == "mariadb":
             return sum(self._last_by_domain.values())
         return sum(ranges.size for _, ranges in self.streams)
+
+    def first_of_each_stream(self) -> frozenset[str]:
+        return frozenset(f"{origin}:{tag}:{ranges[0][0]}" for (origin, tag), ranges in self.streams)
 
     def intervals(self) -> int:
         return sum(len(ranges) for _, ranges in self.streams)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from tillerman_core.errors import TillermanError
 from tillerman_core.gtid import EMPTY, Flavor, GtidSet
+from tillerman_core.schedule import Schedule
 from tillerman_core.topology import BinlogReader, Channel, ForeignKind, GaleraMember, GroupMember, MemberState
 
 # refused: nothing listens. silent: no answer in time, or no route. closed: an open connection ended.
@@ -51,6 +52,14 @@ class Source:
     applied: GtidSet = EMPTY
     # Changes with every event and every replication heartbeat, also within a large transaction.
     progress: str = ""
+    # The receiver's place in its source's binlog: a file, and an offset.
+    read_to: tuple[str, int] = ("", 0)
+    # MariaDB: the applier's place in the relay log.
+    applying_at: tuple[str, int] = ("", 0)
+    # Marks that are all lost when the relay log is discarded. So one that lasts shows that it was not.
+    relay_log_marks: frozenset[str] = frozenset()
+    # The source turned its login away for a wrong password.
+    password_refused: bool = False
     heartbeat_period: float = 0.0
     uses_gtids: bool = True
     delay: int = 0
@@ -105,6 +114,11 @@ class ServerStatus:
     purged: GtidSet = EMPTY
     # The position of a MariaDB server that was restored from a backup, and has neither source nor binlog.
     restored_at: GtidSet = EMPTY
+    # It could not write its binlog, and commits without one until it is restarted.
+    binlog_closed: bool = False
+    # Those that it keeps for sessions of its source, which logs them under statement-based replication.
+    replicated_temporary_tables: int = 0
+    schedule: Schedule = field(default_factory=Schedule)
     # What holds commits up. Looked for only once a writable server has committed nothing for a while.
     commits_wait_for: str = ""
     connections_full: bool = False
@@ -151,7 +165,8 @@ class ServerStatus:
         channel = source and (source.host, source.port, source.receiver, source.applier_running)
         switches = (sync.source_on, sync.source_lossless, sync.wait_count, sync.clients, self.can_acknowledge)
         member = self.galera and (self.galera.state, self.galera.view)
-        return self.boot, self.read_only, self.commits_wait_for, channel, switches, member, self.group
+        obstacles = (self.commits_wait_for, self.binlog_closed)
+        return self.boot, self.read_only, obstacles, channel, switches, member, self.group
 
     @property
     def own_channel(self) -> Channel | None:

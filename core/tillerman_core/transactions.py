@@ -13,7 +13,11 @@ WORST_LAST: tuple[Effect, ...] = ("no_data", "housekeeping", "data")
 OWN_TABLES = ("tillerman.journal", "tillerman.barrier")
 LONGEST_STATEMENT = 500
 
-_CHANGES_NO_DATA = re.compile(r"\s*(FLUSH|(ANALYZE|OPTIMIZE)\s+TABLES?)\s", re.IGNORECASE)
+_CHANGES_NO_DATA = re.compile(
+    # The last is what MariaDB logs when a session ends.
+    r"\s*(FLUSH|(ANALYZE|OPTIMIZE)\s+TABLES?|DROP (/\*!40005 )?TEMPORARY (\*/ )?TABLE)\s",
+    re.IGNORECASE,
+)
 _SECRET_FOLLOWS = re.compile(r"IDENTIFIED|PASSWORD|PASSWD|SECRET|CONNECTION\s*=|_ENCRYPT", re.IGNORECASE)
 
 

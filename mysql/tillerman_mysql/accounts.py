@@ -54,9 +54,16 @@ def of_controller(flavor: Flavor, version: tuple[int, ...], heartbeat_table: str
         *_on(EVERYTHING, _CONTROLLER[flavor] + tags),
         ("SELECT", "performance_schema.*" if flavor == "mysql" else "mysql.*"),
         *[("SELECT", f"{METADATA}.*")] * (flavor == "mysql"),
+        *for_scheduled_events(flavor, version),
         *_on("tillerman.*", "SELECT, INSERT, DELETE, CREATE"),
         *_on(heartbeat_table, "SELECT, INSERT, DELETE"),
     ]
+
+
+def for_scheduled_events(flavor: Flavor, version: tuple[int, ...]) -> list[Grant]:
+    """What the controller needs to enable an event on a new primary, under its own definer."""
+    definer = "SET USER" if flavor == "mariadb" else "SET_ANY_DEFINER" if version >= (8, 2) else "SET_USER_ID"
+    return _on(EVERYTHING, f"EVENT, {definer}")
 
 
 def of_agent(flavor: Flavor, heartbeat_table: str) -> list[Grant]:

@@ -5,7 +5,7 @@ import contextlib
 import re
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tillerman_core.database import Upstream
@@ -25,11 +25,15 @@ _COUNTERS = [
     ),
     *(f"Rpl_semi_sync_{side}_status" for side in ("replica", "slave")),
     "Threads_connected",
+    "Slave_open_temp_tables",
+    "Replica_open_temp_tables",
 ]
 OUR_COUNTERS = f"Variable_name IN ({', '.join(map(quote, _COUNTERS))})"
 _SEMI_SYNC_SWITCHES = "SHOW GLOBAL VARIABLES WHERE Variable_name LIKE 'rpl_semi_sync_%_enabled'"
 SERVERS_OWN = "system user"
 LOCK_WAIT_TIMEOUT = 1205
+WRONG_PASSWORD = 1045
+NO_BINLOG = 1381
 _UNKNOWN_THREAD = 1094
 _NO_SUCH_CHANNEL = {1617, 3074}
 FILTERS = (
@@ -89,9 +93,15 @@ class Thread:
     state: str
     statement: str
 
+    @property
+    def is_committing(self) -> bool:
+        return self.command == "Query" and any(part in self.state.lower() for part in ("commit", "semi-sync"))
+
 
 class Dialect(ABC):
-    wait_point: str
+    # Under AFTER_COMMIT a row shows before any replica has it. A client that retries is then told OK at once.
+    wait_point = "AFTER_SYNC"
+    is_mariadb = False
     # MySQL's may be large, and only the watcher needs it.
     reads_purged = True
 
@@ -135,7 +145,14 @@ class Dialect(ABC):
     async def hosts_of(self, account: str) -> list[str]: ...
 
     @abstractmethod
-    async def wait_for_acks(self, acks: int) -> None: ...
+    async def turn_semi_sync_on(self, acks: int) -> None: ...
+
+    @abstractmethod
+    def holding_commits(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Those under way have ended, and new ones wait."""
+
+    @abstractmethod
+    async def obstacle_to_leading(self) -> str: ...
 
     @abstractmethod
     async def allow_own_writes(self) -> list[str]:
@@ -148,7 +165,11 @@ class Dialect(ABC):
     async def make_read_only(self) -> None: ...
 
     @abstractmethod
-    async def fence(self) -> None: ...
+    async def fence(self, another_session: "AnotherSession") -> None: ...
+
+    @abstractmethod
+    async def close_clients(self) -> None:
+        """Close every client but tillerman's own connections."""
 
     async def status(self) -> ServerStatus:
         with making_sense():
@@ -181,11 +202,25 @@ class Dialect(ABC):
         if self.facts.role_words:
             await self.connection.query(f"SET GLOBAL {self.replica}_enabled = {int(on)}")
 
-    async def has_fallen_back(self) -> bool:
-        """Source-side semi-sync is on, and does not make commits wait as it should."""
-        if not (self.facts.role_words and is_on(await self.connection.value(f"SELECT @@{self.source}_enabled"))):
-            return False
-        return not (await self.status()).semi_sync.source_lossless
+    async def wait_for_acks(self, acks: int) -> None:
+        [found] = await self.connection.query(
+            f"SELECT @@{self.source}_enabled AS is_on, @@{self.source}_wait_point AS wait_point"
+        )
+        if not is_on(found["is_on"]) or (found["wait_point"] == self.wait_point and not await self._has_fallen_back()):
+            await self.turn_semi_sync_on(acks)
+            return
+        # A commit could slip between two wait points. And only a fresh start ends a fall-back at once,
+        # which would release a commit that waits.
+        async with self.holding_commits():
+            if (await self.status()).semi_sync.waiting_commits:
+                raise ServerError("error", "commits wait for an acknowledgement, so semi-sync is left as it is")
+            if await self._has_fallen_back():
+                await self.stop_waiting_for_acks()
+            await self.turn_semi_sync_on(acks)
+
+    async def _has_fallen_back(self) -> bool:
+        [row] = await self.connection.query(f"SHOW GLOBAL STATUS LIKE '{self.source}_status'")
+        return not is_on(row["Value"])
 
     async def stop_waiting_for_acks(self) -> None:
         if self.facts.role_words:
@@ -230,22 +265,29 @@ class Dialect(ABC):
         raise ServerError("error", f"a connection of {account!r} does not end")
 
     async def commit_obstacle(self) -> str:
-        states = "\n".join(
-            one.state.lower() for one in await self.threads() if one.command in ("Query", "Execute", "Killed")
-        )
-        return next((cause for part, cause in _COMMIT_OBSTACLES.items() if part in states), "")
+        return commit_obstacle_among(await self.threads())
 
     async def applier_obstacle(self) -> str:
         """The replica status shows the coordinator's state, and a lock holds up one of its workers."""
         return next((one.state for one in await self.threads() if one.user == SERVERS_OWN and " lock" in one.state), "")
 
-    async def binlog_starts(self, most: int | None = None) -> list[tuple[str, GtidSet]]:
+    async def binlog_starts(self) -> list[tuple[str, GtidSet]]:
         with making_sense():
             names = [row["Log_name"] for row in await self.connection.query("SHOW BINARY LOGS")]
-            return [(name, await self.start_of(name)) for name in names[:most]]
+            return [(name, await self.start_of(name)) for name in names]
 
-    async def first_event(self, binlog: str, kind: str) -> str:
-        rows = await self.connection.query(f"SHOW BINLOG EVENTS IN {quote(binlog)} LIMIT 3")
+    async def is_binlog_closed(self) -> bool:
+        """`log_bin` stays on when a server gives its binlog up."""
+        try:
+            await self.connection.query("SHOW BINARY LOGS")
+        except ServerError as error:
+            if error.number != NO_BINLOG:
+                raise
+            return True
+        return False
+
+    async def first_event(self, binlog: str, kind: str, within: int = 3) -> str:
+        rows = await self.connection.query(f"SHOW BINLOG EVENTS IN {quote(binlog)} LIMIT {within:d}")
         return next((row["Info"] for row in rows if row["Event_type"] == kind), "")
 
     async def clients(self, whole_statements: bool = False) -> list[Thread]:
@@ -264,13 +306,21 @@ class Dialect(ABC):
             if error.number != _UNKNOWN_THREAD:
                 raise
 
-    async def close_clients(self) -> int:
-        """Close every client but tillerman's watcher, which never writes. Returns how many there were."""
-        spared = await self.connection.value("SELECT SUBSTRING_INDEX(USER(), '@', 1)")
-        doomed = [client for client in await self.clients() if client.user not in (spared, "unauthenticated user")]
-        for client in doomed:
-            await self.kill(client.id)
-        return len(doomed)
+    async def own_user(self) -> str:
+        return str(await self.connection.value("SELECT SUBSTRING_INDEX(USER(), '@', 1)"))
+
+    async def until_gone(self, connection_ids: set[int]) -> None:
+        """A session's last act is to log the end of its temporary tables."""
+        for _ in range(_KILL_ROUNDS):
+            if not (connection_ids := connection_ids & {thread.id for thread in await self.threads()}):
+                return
+            await asyncio.sleep(_KILL_PAUSE / 5)
+        raise ServerError("error", f"connection {min(connection_ids)} does not end")
+
+    async def others_clients(self) -> list[Thread]:
+        """tillerman's own connections write no application's data."""
+        spared = (await self.own_user(), "unauthenticated user")
+        return [client for client in await self.clients() if client.user not in spared]
 
     async def switchover_blockers(self, longer_than: float) -> list[str]:
         # A statement's text may hold a secret, so only its first word is shown.
@@ -341,6 +391,9 @@ class Dialect(ABC):
         )
 
 
+AnotherSession = Callable[[], contextlib.AbstractAsyncContextManager[Dialect]]
+
+
 @contextlib.contextmanager
 def making_sense() -> Iterator[None]:
     """An answer in a form that nobody foresaw is that server's failure, and never the whole controller's."""
@@ -350,6 +403,11 @@ def making_sense() -> Iterator[None]:
         raise ServerError("error", f"its answer is not understood ({error!r}); please report this") from None
 
 
+def commit_obstacle_among(threads: Iterable[Thread]) -> str:
+    states = "\n".join(one.state.lower() for one in threads if one.command in ("Query", "Execute", "Killed"))
+    return next((cause for part, cause in _COMMIT_OBSTACLES.items() if part in states), "")
+
+
 def for_channel(name: str) -> str:
     return f"FOR CHANNEL {quote(name)}"
 
@@ -357,6 +415,10 @@ def for_channel(name: str) -> str:
 def is_full(variables: Row, status_rows: list[Row]) -> bool:
     [connected] = (int(row["Value"]) for row in status_rows if row["Variable_name"] == "Threads_connected")
     return connected >= int(variables["max_connections"])
+
+
+def replicated_temporary_tables(status_rows: list[Row]) -> int:
+    return max((int(row["Value"]) for row in status_rows if row["Variable_name"].endswith("_temp_tables")), default=0)
 
 
 def is_on(value: object) -> bool:

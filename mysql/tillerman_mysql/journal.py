@@ -10,6 +10,7 @@ KEPT_EPOCHS = 1000
 BARRIER_SLOTS = 16
 
 NO_SUCH_TABLE = {1049, 1146}
+LOCKED = "takes no write: it is under a lock, such as a backup holds"
 _CREATE = (
     "CREATE DATABASE IF NOT EXISTS tillerman",
     "CREATE TABLE IF NOT EXISTS tillerman.journal ("
@@ -68,6 +69,16 @@ async def write_barrier(connection: Connection, turn: int, timeout: float) -> No
         connection,
         "REPLACE INTO tillerman.barrier (server_id, slot, written_at)"
         f" VALUES (@@server_id, {turn % BARRIER_SLOTS}, UTC_TIMESTAMP(6))",
+        timeout,
+    )
+
+
+async def write_probe(connection: Connection, turn: int, timeout: float) -> None:
+    """tillerman's account could write through read_only, and must not on a server that someone has just closed."""
+    await _write(
+        connection,
+        "REPLACE INTO tillerman.barrier (server_id, slot, written_at)"
+        f" SELECT @@server_id, {turn % BARRIER_SLOTS}, UTC_TIMESTAMP(6) FROM DUAL WHERE NOT @@read_only",
         timeout,
     )
 

@@ -1,34 +1,38 @@
 """MariaDB 10.11."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 
 from tillerman_core.database import Upstream
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus, Source
 from tillerman_core.topology import Channel
+from tillerman_mysql import journal, mariadb_commits
 from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
     LOCK_WAIT_TIMEOUT,
     NO_TIMEOUT,
     OUR_COUNTERS,
-    SERVERS_OWN,
+    WRONG_PASSWORD,
+    AnotherSession,
     Dialect,
     describe_error,
     is_filtered,
     is_full,
     is_on,
     read_receiver,
+    replicated_temporary_tables,
     tls_options,
     verified_by,
 )
 
 _SOURCE_CANNOT_SEND = 1236
-_FENCE_ROUNDS = 200
+_MOST_EMPTY_BINLOGS = 100
 
 
 class Mariadb(Dialect):
-    # Under AFTER_SYNC, killing one waiting client acknowledges the rest of its commit group.
-    wait_point = "AFTER_COMMIT"
+    is_mariadb = True
 
     async def read_status(self) -> ServerStatus:
         channels, [applied], [variables], semi_sync, followers = await self.connection.batch(
@@ -62,6 +66,7 @@ class Mariadb(Dialect):
             logs_updates=is_on(variables["logs_updates"]),
             followers=tuple(row["Server_id"] for row in followers),
             connections_full=is_full(variables, semi_sync),
+            replicated_temporary_tables=replicated_temporary_tables(semi_sync),
         )
 
     async def executed(self) -> GtidSet:
@@ -115,7 +120,7 @@ class Mariadb(Dialect):
         )
         await self.on_own_channel("START SLAVE" if start_applier else "START SLAVE IO_THREAD")
 
-    async def wait_for_acks(self, acks: int) -> None:
+    async def turn_semi_sync_on(self, acks: int) -> None:
         if acks != 1:
             raise ServerError("error", "MariaDB can wait for one replica only; set acks = 1")
         await self.connection.batch(
@@ -124,6 +129,55 @@ class Mariadb(Dialect):
             f"SET GLOBAL {self.source}_wait_no_slave = 1",
             f"SET GLOBAL {self.source}_enabled = 1",
         )
+
+    @contextlib.asynccontextmanager
+    async def holding_commits(self) -> AsyncIterator[None]:
+        await self.connection.query("BACKUP STAGE START")
+        try:
+            await self.connection.query("BACKUP STAGE BLOCK_COMMIT")
+            yield
+        finally:
+            if not self.connection.closed:
+                await self.connection.query("BACKUP STAGE END")
+
+    async def obstacle_to_leading(self) -> str:
+        if await self.is_binlog_closed():
+            return "has stopped writing its binlog; restart it"
+        try:
+            # No server has the id 0.
+            await self.run_unlogged(
+                "SET lock_wait_timeout = 0",
+                "BEGIN",
+                "REPLACE INTO tillerman.barrier VALUES (0, 0, UTC_TIMESTAMP(6))",
+                "DELETE FROM tillerman.barrier WHERE server_id = 0 AND slot = 0",
+                "COMMIT",
+            )
+        except ServerError as error:
+            if not error.answered:
+                raise
+            if error.number not in journal.NO_SUCH_TABLE:
+                return journal.LOCKED if error.number == LOCK_WAIT_TIMEOUT else f"takes no write: {error}"
+        finally:
+            if not self.connection.closed:
+                await self.connection.query("SET lock_wait_timeout = 1")
+        return ""
+
+    async def purged(self) -> GtidSet:
+        """A replica that was restored from a backup has a past that its first binlog does not mention."""
+        files = [row["Log_name"] for row in await self.connection.query("SHOW BINARY LOGS")]
+        if listed := await self.start_of(files[0]):
+            return listed
+        replicated = await self.connection.value("SELECT @@gtid_slave_pos")
+        for file in files[:_MOST_EMPTY_BINLOGS] if replicated else ():
+            if first := await self.first_event(file, "Gtid", within=6):
+                domain, server, number = next(word for word in first.split() if word.count("-") == 2).split("-")
+                return GtidSet.parse(f"{domain}-{server}-{int(number) - 1}", "mariadb")
+        return GtidSet.parse(replicated, "mariadb")
+
+    async def replication_threads(self) -> frozenset[str]:
+        """The relay log can be discarded only while both are stopped, and each start makes a new thread."""
+        own = [thread for thread in await self.threads() if thread.command in ("Slave_IO", "Slave_SQL")]
+        return frozenset(f"thread {thread.id}" for thread in own)
 
     async def drop_relay_log(self) -> None:
         await self.stop_replication()
@@ -155,31 +209,19 @@ class Mariadb(Dialect):
             "SELECT SUBSTRING_INDEX(USER(), '@', 1) AS user",
         )
         privileged = {row["account"].rsplit("@", 1)[0][1:-1] for row in rows} - {own["user"]}
-        for client in await self.clients():
-            if client.user in privileged:
-                await self.kill(client.id)
+        await mariadb_commits.close_in_order(self, lambda client: client.user in privileged)
 
-    async def fence(self) -> None:
-        # Semi-sync stays on until no client can be waiting behind it.
-        for _ in range(_FENCE_ROUNDS):
-            status = await self.status()
-            if status.read_only and status.semi_sync.waiting_commits <= await self._waiting_appliers(status):
-                await self.stop_waiting_for_acks()
-                return
-            await self.close_clients()
-            await self._close_own_waiting_commits()
-            try:
-                await self.connection.query("SET STATEMENT lock_wait_timeout = 0 FOR SET GLOBAL read_only = 1")
-            except ServerError as error:
-                if error.number != LOCK_WAIT_TIMEOUT:
-                    raise
-        raise ServerError("error", "clients keep writing, so read_only does not hold and semi-sync stays on")
+    async def fence(self, another_session: AnotherSession) -> None:
+        status = await self.status()
+        if status.read_only and not status.semi_sync.waiting_commits:
+            await self.stop_waiting_for_acks()
+            return
+        async with another_session() as killer:
+            await mariadb_commits.fence(self, killer)
 
-    async def _waiting_appliers(self, status: ServerStatus) -> int:
-        """An outside channel's applier waits like a client, but tells nobody of its success."""
-        if not (status.semi_sync.waiting_commits and (status.source or status.other_channels)):
-            return 0
-        return sum(one.user == SERVERS_OWN and "semi-sync ACK" in one.state for one in await self.threads())
+    async def close_clients(self) -> None:
+        doomed = {client.id for client in await self.others_clients()}
+        await mariadb_commits.close_in_order(self, lambda client: client.id in doomed)
 
     async def replace_binlog_state(self, gtids: GtidSet, primary: GtidSet, detached: bool) -> None:
         await self.stop_replication()
@@ -192,11 +234,6 @@ class Mariadb(Dialect):
             await self.connection.query("SET GLOBAL gtid_slave_pos = @@gtid_binlog_pos")
         else:
             await self.on_own_channel("START SLAVE")
-
-    async def _close_own_waiting_commits(self) -> None:
-        for client in await self.clients():
-            if client.statement.startswith("REPLACE INTO tillerman."):
-                await self.kill(client.id)
 
 
 def _read_channel(row: Row) -> Channel:
@@ -226,6 +263,9 @@ def _read_source(row: Row, applied: GtidSet) -> Source:
         fetched=GtidSet.parse(row["Gtid_IO_Pos"], "mariadb") | applied,
         progress=f"{row['Master_Log_File']}:{row['Read_Master_Log_Pos']}:{row['Slave_received_heartbeats']}",
         applied=applied,
+        read_to=(row["Master_Log_File"], row["Read_Master_Log_Pos"]),
+        applying_at=(row["Relay_Log_File"], row["Relay_Log_Pos"]),
+        password_refused=row["Last_IO_Errno"] == WRONG_PASSWORD,
         heartbeat_period=float(row["Slave_heartbeat_period"]),
         uses_gtids=row["Using_Gtid"] == "Slave_Pos",
         by_file_position=row["Using_Gtid"] == "No",

@@ -1,24 +1,31 @@
 """MySQL 8.0, 8.4 and 9."""
 
+import contextlib
 import re
 import time
+from collections.abc import AsyncIterator
 
 from tillerman_core.database import Upstream
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus, Source
 from tillerman_core.topology import Channel, ForeignKind
-from tillerman_mysql import groups
+from tillerman_mysql import groups, journal
 from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
+    LOCK_WAIT_TIMEOUT,
     NO_TIMEOUT,
     OUR_COUNTERS,
     SERVERS_OWN,
+    WRONG_PASSWORD,
+    AnotherSession,
     Dialect,
+    commit_obstacle_among,
     describe_error,
     is_filtered,
     is_full,
     is_on,
     read_receiver,
+    replicated_temporary_tables,
     tls_options,
     verified_by,
 )
@@ -31,10 +38,10 @@ _LARGE_SET, _LARGE_PURGED_SET_HOLDS = 10_000, 5.0
 _NOBODY_RESTARTS_IT = 3707
 # No such account exists, so a channel with it fetches nothing, whoever starts it.
 _DISARMED = "tillerman: source forgotten"
+_LOCKED_FOR_BACKUP = 3857
 
 
 class Mysql(Dialect):
-    wait_point = "AFTER_SYNC"
     _lists_a_channel = True
     _purged, _purged_holds_until = EMPTY, 0.0
 
@@ -101,6 +108,7 @@ class Mysql(Dialect):
             purged=self._purged,
             connections_full=is_full(variables, semi_sync),
             offline=is_on(variables["offline"]),
+            replicated_temporary_tables=replicated_temporary_tables(semi_sync),
         )
 
     async def shell_topology(self) -> ForeignKind | None:
@@ -165,7 +173,7 @@ class Mysql(Dialect):
             # A fence that was cut short leaves it on.
             await self.connection.query("SET GLOBAL offline_mode = 0")
 
-    async def wait_for_acks(self, acks: int) -> None:
+    async def turn_semi_sync_on(self, acks: int) -> None:
         await self.connection.batch(
             f"SET GLOBAL {self.source}_timeout = {NO_TIMEOUT}",
             f"SET GLOBAL {self.source}_wait_point = {self.wait_point}",
@@ -173,6 +181,36 @@ class Mysql(Dialect):
             f"SET GLOBAL {self._wait_count} = {acks:d}",
             f"SET GLOBAL {self.source}_enabled = 1",
         )
+
+    @contextlib.asynccontextmanager
+    async def holding_commits(self) -> AsyncIterator[None]:
+        # A flush that waits for a long query holds up all who use that query's tables, even after it gives up.
+        rows = await self.connection.query("SHOW PROCESSLIST")
+        for row in rows:
+            if row["Command"] in ("Query", "Execute") and row["User"] != SERVERS_OWN and row["Time"] > 1:
+                raise ServerError("error", f"writes cannot be held while the statement of connection {row['Id']} runs")
+        await self.connection.query("FLUSH TABLES WITH READ LOCK")
+        try:
+            yield
+        finally:
+            if not self.connection.closed:
+                await self.connection.query("UNLOCK TABLES")
+
+    async def obstacle_to_leading(self) -> str:
+        # The server asks for each lock before it finds that there is no such channel, or that it is read-only.
+        trials = {
+            "STOP REPLICA SQL_THREAD FOR CHANNEL 'tillerman: trial'": (_LOCKED_FOR_BACKUP, "is locked for a backup"),
+            "SELECT 1 FROM tillerman.journal WHERE FALSE FOR UPDATE": (LOCK_WAIT_TIMEOUT, journal.LOCKED),
+        }
+        for statement, (number, obstacle) in trials.items():
+            try:
+                await self.connection.query(statement)
+            except ServerError as error:
+                if error.number == number:
+                    return obstacle
+                if not error.answered:
+                    raise
+        return ""
 
     async def drop_relay_log(self) -> None:
         # With both threads stopped, any change does it.
@@ -200,13 +238,19 @@ class Mysql(Dialect):
     async def make_read_only(self) -> None:
         await self.connection.query("SET GLOBAL super_read_only = 1")
 
-    async def fence(self) -> None:
-        if not is_on(await self.connection.value("SELECT @@super_read_only")):
+    async def fence(self, another_session: AnotherSession) -> None:
+        if await self._may_have_commits_under_way():
             await self.connection.query("SET GLOBAL offline_mode = 1")
-            await self._close_all_clients()
+            await self.close_clients()
         # Nobody is left to hear that the waiting commits succeeded.
         await self.stop_waiting_for_acks()
         await self.connection.batch("SET GLOBAL super_read_only = 1", "SET GLOBAL offline_mode = 0")
+
+    async def _may_have_commits_under_way(self) -> bool:
+        """super_read_only shows as on from the moment it is asked for, also while that waits for those commits."""
+        if not is_on(await self.connection.value("SELECT @@super_read_only")):
+            return True
+        return bool(commit_obstacle_among(await self.clients()) or (await self.status()).semi_sync.waiting_commits)
 
     async def commit_empty_transactions(self, gtids: GtidSet) -> None:
         for gtid in gtids.each_mysql_gtid():
@@ -235,9 +279,13 @@ class Mysql(Dialect):
         )
         return f"{int(row['copied']) >> 20} of {int(row['total']) >> 20} MiB" if row["total"] else ""
 
-    async def _close_all_clients(self) -> None:
+    async def close_clients(self) -> None:
         for _ in range(_CLOSE_ROUNDS):
-            if not await self.close_clients():
+            clients = await self.others_clients()
+            for client in clients:
+                await self.kill(client.id)
+            # One that has connected since cannot write, unless it is privileged.
+            if not clients or not is_on(await self.connection.value("SELECT @@offline_mode")):
                 return
         raise ServerError("error", "privileged clients keep connecting, so semi-sync stays on")
 
@@ -260,6 +308,7 @@ def _read_channel(row: Row) -> Channel:
 
 
 def _read_source(row: Row, heartbeat: Row) -> Source:
+    fetched = GtidSet.parse(row["Retrieved_Gtid_Set"], "mysql")
     return Source(
         host=row["Source_Host"],
         port=row["Source_Port"],
@@ -272,7 +321,11 @@ def _read_source(row: Row, heartbeat: Row) -> Source:
         receiver_gave_up=row["Last_IO_Errno"] in _SOURCE_CANNOT_SEND,
         applier_error=describe_error(row["Last_SQL_Errno"], row["Last_SQL_Error"]),
         applier_state=row["Replica_SQL_Running_State"],
-        fetched=GtidSet.parse(row["Retrieved_Gtid_Set"], "mysql"),
+        fetched=fetched,
+        read_to=(row["Source_Log_File"], row["Read_Source_Log_Pos"]),
+        # The set outlasts the files that have been applied, and begins anew when the relay log is discarded.
+        relay_log_marks=fetched.first_of_each_stream(),
+        password_refused=row["Last_IO_Errno"] == WRONG_PASSWORD,
         progress=f"{row['Source_Log_File']}:{row['Read_Source_Log_Pos']}:{heartbeat['count']}",
         heartbeat_period=float(heartbeat["period"]),
         uses_gtids=bool(row["Auto_Position"]),

@@ -8,33 +8,31 @@ Whatever may run beside those opens a connection of its own.
 
 import asyncio
 import contextlib
-import math
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from tillerman_core.database import Housekeeping, Mandate, Upstream
+from tillerman_core.database import Housekeeping, LoginResult, Mandate, Upstream
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
-from tillerman_core.topology import BinlogReader, ForeignKind
+from tillerman_core.schedule import ScheduledEvent
 from tillerman_core.transactions import Extract
-from tillerman_mysql import binlog, galera, housekeeping, journal
+from tillerman_mysql import binlog, galera, housekeeping, journal, mariadb_commits, scheduler
 from tillerman_mysql.connection import Connection, Login, quote
-from tillerman_mysql.dialect import Dialect, making_sense, read_facts
+from tillerman_mysql.dialect import WRONG_PASSWORD, Dialect, making_sense, read_facts
 from tillerman_mysql.mariadb import Mariadb
 from tillerman_mysql.mysql import Mysql
+from tillerman_mysql.watch import Watch
 
 Purpose = Literal["watch", "change", "commit"]
 
 CHANGE_TIMEOUT = 10.0
 COMMIT_TIMEOUT = 2.0
 _OUST_ROUNDS, _OUST_PAUSE = 200, 0.005
-# In units of the watcher's timeout.
-_SURVEY_EVERY = 3
-_PUT_OFF_BY = 0.3
+_READ_ONLY = 1290
 
 
 class Server:
@@ -47,60 +45,15 @@ class Server:
         self._watch_timeout = watch_timeout
         self._sessions: dict[Purpose, Dialect] = {}
         self._opening: defaultdict[Purpose, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._changed_at = -math.inf
         self._mandate = mandate
         self._first_contact = asyncio.Lock()
         self._has_ousted_others = False
         self._boot_and_plugins: object = None
         self._barriers = 0
-        self._applier_obstacle = ""
-        self._clear_at = 0.0
-        self._position: object = None
-        self._position_since = time.monotonic()
-        self._readers: tuple[BinlogReader, ...] = ()
-        self._shell_topology: ForeignKind | None = None
-        self._surveyed_at = -math.inf
-        self._purged, self._purged_at = EMPTY, 0.0
+        self._watch = Watch(watch_timeout)
 
     async def status(self) -> ServerStatus:
-        session = await self._session("watch")
-        status, now = await session.status(), time.monotonic()
-        if status.flavor == "mysql":
-            self._purged = status.purged
-        moved = status.position != self._position
-        if moved:
-            self._position, self._position_since = status.position, now
-        quiet = now - self._position_since >= self._watch_timeout
-        # Listing the threads is costly on a busy server, and a busy one is not stalled.
-        obstacle = await self._commit_obstacle(session, now) if quiet and not status.read_only else ""
-        self._applier_obstacle = await session.applier_obstacle() if quiet and status.has_backlog else ""
-        # Listing the binlogs waits for as long as a write to them does.
-        is_clear = moved or self._clear_at == now or (quiet and status.read_only)
-        # Writes may be waiting for a look that follows a change.
-        put_off = _PUT_OFF_BY * (now - self._changed_at < _PUT_OFF_BY and self._surveyed_at > -math.inf)
-        due = is_clear and now - self._purged_at >= self._watch_timeout + put_off
-        if due and status.flavor == "mariadb" and status.logs_updates:
-            self._purged_at = now
-            self._purged = (await session.binlog_starts(most=1))[0][1]
-        if now - self._surveyed_at >= _SURVEY_EVERY * self._watch_timeout + put_off:
-            self._readers, self._shell_topology = await session.binlog_readers(), await session.shell_topology()
-            self._surveyed_at = now
-            session.connection.is_outdated |= await session.has_gained_semi_sync()
-        return replace(self._completed(status), commits_wait_for=obstacle)
-
-    async def _commit_obstacle(self, session: Dialect, now: float) -> str:
-        """A server may be idle for good, so one that was found clear is left alone for a while."""
-        if now - self._clear_at < self._watch_timeout / 2:
-            return ""
-        obstacle = await session.commit_obstacle()
-        self._clear_at = 0.0 if obstacle else now
-        return obstacle
-
-    def _completed(self, status: ServerStatus) -> ServerStatus:
-        """Add what the watcher has found out at leisure."""
-        if status.source and self._applier_obstacle:
-            status = replace(status, source=replace(status.source, applier_state=self._applier_obstacle))
-        return replace(status, purged=self._purged, binlog_readers=self._readers, shell_topology=self._shell_topology)
+        return await self._watch.look(await self._session("watch"))
 
     async def idle(self) -> None:
         session = self._sessions.get("watch")
@@ -121,13 +74,13 @@ class Server:
     async def stop_receiver(self, *, may_be_silent: bool = True) -> ServerStatus:
         session = await self._session("change")
         await session.stop_receiver(may_be_silent)
-        return self._completed(await session.status())
+        return self._watch.completed(await session.status())
 
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> ServerStatus:
         session = await self._session("change")
         if missing := gtids - await session.executed():
             await session.wait_until_applied(missing, seconds)
-        return self._completed(await session.status())
+        return self._watch.completed(await session.status())
 
     async def attach(
         self, upstream: Upstream, *, acknowledge: bool, start_applier: bool, history: GtidSet = EMPTY
@@ -168,15 +121,31 @@ class Server:
             await session.stop_replication("RESET REPLICA ALL")
         await session.set_acknowledging(False)
         if acks:
-            if await session.has_fallen_back():
-                # Only a fresh start ends a fall-back to asynchronous at once.
-                await session.stop_waiting_for_acks()
             await session.wait_for_acks(acks)
+
+    async def obstacle_to_leading(self) -> str:
+        return await (await self._session("change")).obstacle_to_leading()
+
+    async def try_login(self, upstream: Upstream) -> LoginResult:
+        try:
+            login = replace(self._login, user=upstream.user, password=upstream.password)
+            (await Connection.open(login, self._watch_timeout)).quit()
+        except ServerError as error:
+            if not error.answered:
+                raise
+            if error.number != WRONG_PASSWORD:
+                return "unknown"
+            async with self._own_session(self._watch_timeout) as session:
+                return "refused" if await session.hosts_of(upstream.user) == ["%"] else "unknown"
+        return "accepted"
+
+    async def release_received(self, received: GtidSet) -> None:
+        await mariadb_commits.release_received(await self._session("change"), received)
 
     async def catch_up_with_galera(self, seconds: float) -> ServerStatus:
         session = await self._session("change")
         await galera.catch_up(session.connection, seconds)
-        return self._completed(await session.status())
+        return self._watch.completed(await session.status())
 
     async def stop_waiting_for_acks(self) -> None:
         await (await self._session("change")).stop_waiting_for_acks()
@@ -191,10 +160,24 @@ class Server:
 
     async def write_barrier(self) -> GtidSet:
         session = await self._session("commit")
-        self._barriers += 1
         await session.allow_own_writes()
-        await journal.write_barrier(session.connection, self._barriers, COMMIT_TIMEOUT)
-        return await session.executed()
+        return await self._write_row(session, journal.write_barrier)
+
+    async def write_probe(self) -> None:
+        try:
+            await self._write_row(await self._session("commit"), journal.write_probe)
+        except ServerError as error:
+            if error.number != _READ_ONLY:
+                raise
+
+    async def _write_row(self, session: Dialect, write: Callable[[Connection, int, float], Awaitable[None]]) -> GtidSet:
+        self._barriers += 1
+        before = await session.executed()
+        await write(session.connection, self._barriers, COMMIT_TIMEOUT)
+        after = await session.executed()
+        if after == before and await session.is_binlog_closed():
+            self._watch.binlog_closed_in = session.facts.boot
+        return after
 
     async def make_writable(self, boot: int) -> None:
         session = await self._session("change")
@@ -205,10 +188,31 @@ class Server:
     async def make_read_only(self) -> ServerStatus:
         session = await self._session("change")
         await session.make_read_only()
-        return self._completed(await session.status())
+        return self._watch.completed(await session.status())
 
     async def fence(self) -> None:
-        await (await self._session("change")).fence()
+        await (await self._session("change")).fence(self._own_session)
+
+    async def close_clients(self) -> ServerStatus:
+        session = await self._session("change")
+        # One that has hung up by itself may not have ended yet.
+        leaving = {thread.id for thread in await session.threads() if thread.command == "Killed"}
+        leaving |= {client.id for client in await session.others_clients()}
+        await session.close_clients()
+        await session.until_gone(leaving)
+        return self._watch.completed(await session.status())
+
+    async def switch_events(self, events: Collection[ScheduledEvent], *, on: bool) -> None:
+        try:
+            with making_sense():
+                await (scheduler.enable if on else scheduler.disable)(await self._session("change"), events)
+        finally:
+            self._watch.forget_schedule()
+
+    async def read_schedule_afresh(self) -> ServerStatus:
+        session = await self._session("change")
+        await self._watch.read_schedule(session)
+        return self._watch.completed(await session.status())
 
     async def switchover_blockers(self, longer_than: float) -> list[str]:
         async with self._own_session(self._watch_timeout) as session:
@@ -284,7 +288,7 @@ class Server:
 
     async def _session(self, purpose: Purpose) -> Dialect:
         if purpose == "change":
-            self._changed_at = time.monotonic()
+            self._watch.changed_at = time.monotonic()
         async with self._opening[purpose]:
             return await self._open_if_need_be(purpose)
 
@@ -347,7 +351,10 @@ class Server:
     async def _oust_others(self, session: Dialect) -> None:
         """A commit that waits for its acknowledgement stays listed as killed, and can send nothing more."""
         own = {one.connection.id for one in self._sessions.values() if not one.connection.closed}
-        others = {one.id for one in await session.threads() if one.user == self._login.user} - own
+        threads = [one for one in await session.threads() if one.user == self._login.user]
+        # On MariaDB, to kill a commit that waits is to acknowledge its neighbours. Its controller is waiting for the
+        # answer, and checks its mandate before it sends anything more.
+        others = {one.id for one in threads if not (session.is_mariadb and one.is_committing)} - own
         for _ in range(_OUST_ROUNDS):
             if not others:
                 self._has_ousted_others = True

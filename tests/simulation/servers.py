@@ -3,13 +3,19 @@
 A change is a generator that yields between its statements, so that it can be cut short anywhere.
 """
 
+import itertools
 from dataclasses import dataclass, field
 from functools import cache
 
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import JournalRow, SemiSync, ServerError, ServerStatus, Source
+from tillerman_core.schedule import Schedule, ScheduledEvent
+from tillerman_mysql.dialect import Dialect, Thread
+from tillerman_service.tasks import now as clock
 
 parse = cache(GtidSet.parse)
+EVENT = ScheduledEvent("app", "tick")
+PERSON, IDLE_CLIENT = 1, 2
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,9 @@ class Waiting:
     transaction: Transaction
     # None once the client's connection is closed.
     tell: object
+    user: str
+    id: int
+    killed: bool = False
 
 
 @dataclass
@@ -54,6 +63,11 @@ class Channel:
     fetched: GtidSet = EMPTY
     progress: int = 0
     retry_at: float = 0.0
+    password: str = ""
+    password_refused: bool = False
+    read_to: tuple = ("", 0)
+    # How often the relay log has been discarded.
+    relay_logs: int = 0
 
 
 class Server:
@@ -67,6 +81,11 @@ class Server:
         self.slow = False
         self.channel = None
         self.up, self.boot, self.blocked = False, 0, False
+        self.ids, self.connected_terms, self.newest_term = itertools.count(10), set(), 0
+        self.event_is_enabled = False
+        # What it had applied when it was restored from a backup. MariaDB sends on from after that without a word.
+        self.seeded_at = EMPTY
+        self.unlogged_rows = set()
         self.start()
 
     def __repr__(self):
@@ -80,6 +99,11 @@ class Server:
         self.waiting, self.links, self.late = [], {}, []
         self.acknowledged = self.unacknowledged = 0
         self.disk_full = self.tampered_with = self.offline = False
+        self.binlog_closed = self.backup_lock = self.has_temporary_table = self.is_lax = False
+        # A SET of read_only that waits for its lock: its connection, and when it gives up.
+        self.closing = None
+        self.sends_large_transaction = False
+        self.world.forget_what_nobody_could_know(self)
         if channel := self.channel:
             # MariaDB always loses its relay log in a restart, and MySQL does with relay_log_recovery.
             if self.flavor == "mariadb" or self.world.dice.random() < 0.5:
@@ -95,6 +119,11 @@ class Server:
     @property
     def running(self):
         return self.up and not self.frozen
+
+    @property
+    def shows_read_only(self):
+        """MySQL shows it as on while the statement still waits."""
+        return self.read_only or (self.flavor == "mysql" and self.closing is not None)
 
     @property
     def journal(self):
@@ -123,10 +152,13 @@ class Server:
             progress=str(channel.progress),
             heartbeat_period=channel.heartbeat_period,
             lag_seconds=0,
+            read_to=channel.read_to,
+            relay_log_marks=self.relay_log_marks(),
+            password_refused=channel.password_refused,
         )
         semi_sync = SemiSync(
             source_on=self.source_on,
-            source_lossless=self.source_on,
+            source_lossless=self.source_on and not self.is_lax,
             wait_count=self.wait_count,
             clients=sum(one.semi_sync for one in self.links.values()),
             waiting_commits=len(self.waiting),
@@ -141,21 +173,95 @@ class Server:
             self.origin,
             self.number,
             self.boot,
-            self.read_only,
+            self.shows_read_only,
             self.logged - in_flight if in_flight else self.logged,
             in_flight,
             source,
             semi_sync,
             followers=tuple(one.number for one in self.links),
-            purged=self.purged,
+            purged=self.purged | self.seeded_at,
             restored_at=EMPTY if channel or self.logged else self.position,
             commits_wait_for="space on its disk" if self.disk_full and not self.read_only else "",
             offline=self.offline,
+            domain="0" if self.flavor == "mariadb" else "",
+            replicated_temporary_tables=bool(channel and channel.source.has_temporary_table),
+            schedule=Schedule((EVENT,) * self.event_is_enabled),
         )
+
+    def relay_log_marks(self):
+        channel = self.channel
+        if self.flavor == "mysql":
+            return channel.fetched.first_of_each_stream()
+        if channel.receiver == "stopped" and not channel.applier:
+            return frozenset([f"stopped at {channel.fetched | self.position}"])
+        return frozenset([f"thread {channel.relay_logs}"])
+
+    # Connections
+
+    def threads(self, but_for_term):
+        """A former leader's connection has its term's number, negated."""
+        threads = [Thread(-term, "tillerman", "", "Sleep", "", "") for term in self.connected_terms - {but_for_term}]
+        for place, one in enumerate(self.waiting):
+            state = "Commit" if place else "Waiting for semi-sync ACK"
+            threads.append(Thread(one.id, one.user, "", "Killed" if one.killed else "Query", state, ""))
+        if self.closing:
+            user = "admin" if self.closing[0] == PERSON else "tillerman"
+            threads.append(Thread(self.closing[0], user, "", "Query", "Waiting for global read lock", ""))
+        if self.has_temporary_table:
+            threads.append(Thread(IDLE_CLIENT, "app", "", "Sleep", "", ""))
+        return threads
+
+    def kill(self, connection_id):
+        self.connected_terms.discard(-connection_id)
+        if self.closing and self.closing[0] == connection_id:
+            self.closing = None
+        if connection_id == IDLE_CLIENT:
+            self.drop_temporary_table()
+        for one in self.waiting:
+            if one.id == connection_id:
+                one.tell, one.killed = None, True
+        if self.flavor == "mariadb" and self.waiting and self.waiting[0].id == connection_id:
+            # It led the group, whose other clients are told OK.
+            self.unacknowledged += 1
+            self.release(len(self.binlog))
+
+    def begin_closing(self, connection_id, until):
+        if not self.read_only:
+            self.closing = (connection_id, until)
+            self.go_on_closing()
+
+    def go_on_closing(self):
+        if not (self.waiting or self.disk_full):
+            self.read_only, self.closing = True, None
+        elif clock() > self.closing[1]:
+            self.closing = None
+
+    def drop_temporary_table(self):
+        """That is logged in spite of read_only."""
+        if self.has_temporary_table and self.up:
+            self.has_temporary_table = False
+            self.commit("flush")
+
+    def retry(self, waiting):
+        """Its client has timed out, and repeats the write. If the row shows already, that changes nothing."""
+        if Dialect.wait_point == "AFTER_COMMIT" and waiting.tell:
+            waiting.tell()
+
+    def close_binlog(self):
+        """It cannot create its next one. Returns whether a replica has been told to expect that."""
+        self.binlog_closed = True
+        hearing = [one for one in self.links if one.running and one.channel and self.world.reaches(self.name, one.name)]
+        for replica in hearing:
+            replica.channel.read_to = (f"{self.boot:03}.next", 4)
+        return hearing
 
     # Writing
 
-    def commit(self, kind, tell=None, row=None, epoch=0, gtid=None):
+    def commit(self, kind, tell=None, row=None, epoch=0, gtid=None, user="app"):
+        if self.binlog_closed:
+            self.rows |= {row} - {None}
+            self.unlogged_rows |= {row} - {None}
+            return tell and tell()
         if self.flavor == "mysql":
             own = self.logged - self.logged.without_origins([self.origin])
             number = own.streams[0][1][-1][1] + 1 if own else 1
@@ -166,7 +272,7 @@ class Server:
         transaction = Transaction(gtid, number, kind, row, epoch)
         self.log(transaction)
         if self.source_on:
-            self.waiting.append(Waiting(len(self.binlog) - 1, transaction, tell))
+            self.waiting.append(Waiting(len(self.binlog) - 1, transaction, tell, user, next(self.ids)))
         elif tell:
             tell()
         return transaction
@@ -191,11 +297,13 @@ class Server:
         self.release(len(self.binlog))
 
     def restart_binlog(self, state):
-        self.binlog, self.logged, self.purged, self.links = [], state, state, {}
+        self.binlog, self.logged, self.purged, self.links, self.seeded_at = [], state, state, {}, EMPTY
 
     # Replicating
 
     def tick(self, now, chance):
+        if self.closing:
+            self.go_on_closing()
         for replica, link in list(self.links.items()):
             in_use = replica.up and replica.channel and replica.channel.link is link
             if not in_use and self.world.reaches(self.name, replica.name):
@@ -222,7 +330,10 @@ class Server:
         source, channel.retry_at = channel.source, now + 0.2
         if not (source.running and self.world.reaches(self.name, source.name)) or channel.user in source.locked:
             return
-        start = source.where_to_start(self)
+        channel.password_refused = channel.password != self.world.password
+        if channel.password_refused:
+            return
+        start = None if source.binlog_closed else source.where_to_start(self)
         if start is None:
             channel.receiver, channel.gave_up = "stopped", True
             return
@@ -242,7 +353,7 @@ class Server:
         for index in range(len(self.binlog) - 1, -1, -1):
             if self.binlog[index].gtid == at:
                 return index + 1
-        if not at <= self.logged or at.size() < self.purged.size():
+        if not (at <= self.logged or at == self.seeded_at) or at.size() < self.purged.size():
             return None
         # Outside strict mode, it goes on from the next higher number without a word.
         return next((index for index, one in enumerate(self.binlog) if one.number > at.size()), len(self.binlog))
@@ -259,7 +370,11 @@ class Server:
         if link.on_its_way > link.acknowledged:
             link.acknowledged = link.on_its_way
             source.count_acks()
-        if link.sent < len(source.binlog) and chance() < (0.01 if self.slow else 0.7):
+        if source.sends_large_transaction and not source.binlog_closed:
+            channel.read_to = (f"{source.boot:03}", 256 + channel.progress)
+        elif link.sent < len(source.binlog) and chance() < (0.01 if self.slow else 0.7):
+            if not source.binlog_closed:
+                channel.read_to = (f"{source.boot:03}", 256 + channel.progress)
             for transaction in source.binlog[link.sent :]:
                 if self.flavor == "mariadb":
                     channel.fetched = transaction.gtid
@@ -287,6 +402,13 @@ class Server:
 
     def drop_relay(self):
         self.channel.relay, self.channel.fetched = [], EMPTY
+        self.channel.relay_logs += 1
+
+    def restart_replication(self):
+        """STOP and START; on MySQL, with a CHANGE between them."""
+        self.disconnect()
+        self.drop_relay()
+        self.channel.receiver, self.channel.applier, self.channel.gave_up = "connecting", True, False
 
     def start_receiver(self):
         channel = self.channel
@@ -324,6 +446,7 @@ class Server:
         yield
         channel = self.channel = self.channel or Channel(source, "", 0)
         channel.source, channel.user, channel.heartbeat_period = source, upstream.user, upstream.heartbeat_period
+        channel.password, channel.password_refused, channel.read_to = upstream.password, False, ("", 4)
         if not channel.applier:
             self.drop_relay()
         yield
@@ -352,10 +475,20 @@ class Server:
             yield from self.forget_source()
         self.replica_on = False
         yield
+        if acks and self.source_on and self.is_lax and self.waiting:
+            raise ServerError("error", "commits wait for an acknowledgement")
         if acks:
-            self.wait_count, self.source_on, self.tampered_with = acks, True, False
+            self.wait_count, self.source_on, self.tampered_with, self.is_lax = acks, True, False, False
+
+    def release_received(self, received):
+        if self.waiting and received.reaches(self.logged):
+            self.unacknowledged += 1
+            self.release(self.waiting[0].index)
+        yield
 
     def forget_source(self):
+        if self.backup_lock:
+            raise ServerError("error", "the instance is locked for backup", 3857)
         yield from self.stop_replication()
         self.channel = None
 
@@ -372,17 +505,6 @@ class Server:
             raise ServerError("closed", "it has restarted")
         self.read_only = self.offline = False
         yield
-
-    def fence(self):
-        self.offline |= self.flavor == "mysql" and not self.read_only
-        for one in self.waiting:
-            one.tell = None
-        if self.disk_full and not self.read_only:
-            yield 1
-            raise ServerError("error", "Lock wait timeout exceeded", 1205)
-        self.read_only, self.offline = True, False
-        yield
-        self.stop_waiting_for_acks()
 
     def lock_out(self, account):
         self.locked.add(account)
@@ -405,6 +527,6 @@ class Server:
         committed = donor.status().executed
         unseen = {one.transaction.row for one in donor.waiting} if self.flavor == "mysql" else set()
         self.rows, self.locked, self.journal_epoch = donor.rows - unseen, set(donor.locked), donor.journal_epoch
-        self.channel = None
+        self.channel, self.event_is_enabled, self.unlogged_rows = None, donor.event_is_enabled, set()
         self.restart_binlog(committed if self.flavor == "mysql" else EMPTY)
         self.position = donor.last_logged() if self.flavor == "mariadb" else EMPTY

@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from tests.simulation.run import Faults, simulate, until, what_is_not_whole
+from tests.simulation.faults import Faults
+from tests.simulation.run import simulate, until, what_is_not_whole
 from tests.simulation.world import FAILURE_TIMEOUT
 from tillerman_controller import requests
 from tillerman_controller.decide import controls

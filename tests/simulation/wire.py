@@ -1,13 +1,17 @@
 """The controller's connection to a modelled server: delays, deadlines, and statements that land late."""
 
 import asyncio
+import contextlib
 from dataclasses import replace
 
-from tests.simulation.servers import parse
+from tests.simulation.servers import IDLE_CLIENT, PERSON, parse
+from tests.simulation.sessions import session_on
 from tillerman_core.database import Housekeeping
 from tillerman_core.gtid import EMPTY
-from tillerman_core.observation import ServerError
+from tillerman_core.observation import JournalRow, ServerError
 from tillerman_core.transactions import Extract
+from tillerman_mysql.connection import Login
+from tillerman_mysql.server import Server
 from tillerman_service.tasks import now
 
 CHANGE_TIMEOUT, COMMIT_TIMEOUT = 2.0, 0.8
@@ -21,10 +25,13 @@ def at_once(statement):
 
 class Wire:
     def __init__(self, world, server, term):
-        self.world, self.server, self.term, self.has_ousted = world, server, term, False
-        self.watched_boot, self.journal_epoch = None, 0
+        self.world, self.server, self.term = world, server, term
+        self.watched_boot, self.journal, self.binlog_closed_in = None, None, None
+        # The product's own, for the way in which it opens a connection. Its login leads back here.
+        self.product = Server("main", Login(self, "tillerman", ""), world.watch_timeout, term.mandate)
+        self.guard, self.connecting = lambda: None, asyncio.Lock()
 
-    async def _arrive(self, deadline):
+    async def arrive(self, deadline):
         """Return when the server hears us."""
         server = self.server
         await asyncio.sleep(STEP if self.world.dice.random() < 0.9 else STEP * self.world.dice.randint(2, 12))
@@ -38,20 +45,25 @@ class Wire:
     async def _connect(self):
         """As a real one does before its first change, and after its connection has been ended."""
         server, term = self.server, self.term
-        if self.world.deposing and term.number not in server.connected_terms:
+        async with self.connecting:
+            if not self.world.deposing or term.number in server.connected_terms:
+                return
             server.connected_terms.add(term.number)
-            await term.confirm()
-            if not self.has_ousted:
-                term.oust_others(server)
-                self.has_ousted, server.newest_term = True, max(server.newest_term, term.number)
+            try:
+                self.guard = (await self.product._open(CHANGE_TIMEOUT)).connection.guard
+            except BaseException:
+                server.connected_terms.discard(term.number)
+                raise
+            server.newest_term = max(server.newest_term, term.number)
 
-    async def _send(self, deadline):
+    async def send(self, deadline):
         """The controller may freeze between its last look at its lease and the statement."""
         server, term = self.server, self.term
         if not self.world.deposing:
-            return await self._arrive(deadline)
-        term.check()
-        await self._arrive(deadline)
+            return await self.arrive(deadline)
+        self.guard()
+        self.world.check(now() < term.lease.ends_at, "deposed", f"a former leader sends {server} a change")
+        await self.arrive(deadline)
         await term.thawed.wait()
         if term.number not in server.connected_terms:
             raise ServerError("closed", "the connection was closed")
@@ -59,16 +71,17 @@ class Wire:
 
     async def _change(self, statements):
         server, deadline = self.server, now() + CHANGE_TIMEOUT
-        await self._arrive(now() + self.world.watch_timeout)
+        await self.arrive(now() + self.world.watch_timeout)
         await self.term.thawed.wait()
         await self._connect()
-        if self.world.deposing:
-            self.term.check()
+        self.guard()
         # The change lock: an earlier statement has landed by now, or never will.
         server.late, boot = [], server.boot
+        if server.closing and server.closing[0] != PERSON:
+            server.closing = None
         while True:
             server.late = [statements]
-            await self._send(deadline)
+            await self.send(deadline)
             if server.boot != boot or now() > deadline:
                 raise ServerError("closed", "the connection was closed")
             if not server.late:
@@ -81,13 +94,20 @@ class Wire:
 
     async def status(self):
         try:
-            await self._arrive(now() + self.world.watch_timeout)
+            await self.arrive(now() + self.world.watch_timeout)
         except ServerError:
             self.watched_boot = None
             raise
         if self.watched_boot != self.server.boot:
-            self.watched_boot, self.journal_epoch = self.server.boot, self.server.journal_epoch
-        status = replace(self.server.status(), journal_epoch=self.journal_epoch)
+            self.watched_boot, self.journal = self.server.boot, self.server.journal or JournalRow(0, "")
+        status = replace(
+            self.server.status(),
+            journal_epoch=self.journal.epoch,
+            journal_primary=self.journal.primary,
+            # The watcher finds that out on a read-only server, and a row on any other.
+            binlog_closed=self.server.binlog_closed
+            and (self.binlog_closed_in == self.server.boot or self.server.read_only),
+        )
         if self.world.dice.random() < 0.05:
             await asyncio.sleep(STEP * self.world.dice.randint(1, 12))
         return status
@@ -139,21 +159,48 @@ class Wire:
         return await self._change(self.server.make_read_only())
 
     async def fence(self):
-        await self._change(self.server.fence())
+        await self._change(iter(()))
+        await session_on(self).fence(lambda: contextlib.nullcontext(session_on(self)))
+
+    async def close_clients(self):
+        return await self._change(at_once(lambda: self.server.kill(IDLE_CLIENT)))
+
+    async def release_received(self, received):
+        await self._change(self.server.release_received(received))
+
+    async def obstacle_to_leading(self):
+        await self._change(iter(()))
+        return "is locked for a backup" if self.server.backup_lock else ""
+
+    async def try_login(self, upstream):
+        await self._ask()
+        return "accepted" if upstream.password == self.world.password else "refused"
+
+    async def switch_events(self, events, *, on):
+        await self._change(at_once(lambda: setattr(self.server, "event_is_enabled", on)) if events else iter(()))
+
+    async def read_schedule_afresh(self):
+        return await self._change(iter(()))
 
     async def replace_binlog_state(self, gtids, primary, *, detached):
         await self._change(self.server.replace_binlog_state(gtids, primary, detached))
 
-    async def _commit(self, kind, **details):
+    async def _commit(self, kind, even_if_read_only=True, **details):
         deadline, told = now() + COMMIT_TIMEOUT, []
         if self.world.deposing:
-            await self._arrive(deadline)
+            await self.arrive(deadline)
             await self._connect()
-        await self._send(deadline)
-        if not self.server.disk_full:
-            self.server.commit(kind, lambda: told.append(True), **details)
+        await self.send(deadline)
+        if self.server.shows_read_only and not even_if_read_only:
+            return None
+        if self.server.binlog_closed:
+            self.binlog_closed_in = self.server.boot
+        # Two of MariaDB's commit groups that wait keep a third out of the binlog.
+        is_kept_out = self.server.flavor == "mariadb" and len(self.server.waiting) > 1
+        if not (self.server.disk_full or self.server.closing or is_kept_out):
+            self.server.commit(kind, lambda: told.append(True), user="tillerman", **details)
         while True:
-            await self._arrive(deadline)
+            await self.arrive(deadline)
             if told:
                 return self.server.status().executed
             if now() > deadline:
@@ -166,13 +213,16 @@ class Wire:
     async def write_barrier(self):
         return await self._commit("housekeeping")
 
+    async def write_probe(self):
+        await self._commit("housekeeping", even_if_read_only=False)
+
     async def commit_empty_transactions(self, gtids):
         for gtid in map(parse, gtids.each_mysql_gtid()):
             if not gtid <= self.server.logged:
                 await self._commit("empty", gtid=gtid)
 
     async def _ask(self):
-        await self._arrive(now() + self.world.watch_timeout)
+        await self.arrive(now() + self.world.watch_timeout)
 
     async def rotate_binlog(self):
         """The models have no files."""
@@ -190,6 +240,10 @@ class Wire:
         kinds = {one.kind for one in found}
         effect = "data" if gone or "app" in kinds else "housekeeping" if "housekeeping" in kinds else "no_data"
         return Extract((), len(found), effect, gone)
+
+    async def first_overtaken_write(self, status, known, heartbeat_table):
+        """The person here promotes only a server that has applied everything."""
+        await self._ask()
 
     async def read_housekeeping(self, heartbeat_table, server_id):
         await self._ask()
@@ -212,3 +266,7 @@ class Wire:
 
     def close(self):
         pass
+
+
+async def open_session(login, *_):
+    return session_on(login.address)

@@ -3,24 +3,28 @@
 import asyncio
 import contextlib
 import itertools
+import math
 import random
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from tests.simulation.servers import Server
-from tests.simulation.wire import STEP, Wire
+from tests.simulation.wire import STEP, Wire, open_session
 from tillerman_agent import servers as agent_servers
 from tillerman_agent.cluster import ClusterAgent
 from tillerman_controller.cluster import Cluster, Surroundings
 from tillerman_controller.runner import Runner
 from tillerman_controller.state import ClusterState
+from tillerman_controller.store.elections import _Lease, _Term
 from tillerman_controller.store.interface import Deposed
 from tillerman_core.observation import HeartbeatReading, ServerError
 from tillerman_core.proxy import LiveRouting
 from tillerman_core.route import Report
 from tillerman_core.settings.agent import AgentClusterSettings
 from tillerman_core.settings.controller import ClusterSettings
+from tillerman_mysql import server as real_server
 from tillerman_service.commands import CommandError
 from tillerman_service.tasks import first_of, now
 
@@ -70,18 +74,17 @@ class World:
         self.flavor = self.dice.choice(("mysql", "mariadb"))
         self.settings = choose_settings(self.dice, self.flavor)
         self.watch_timeout = FAILURE_TIMEOUT * 0.8
-        self.cuts = set()
+        self.cuts, self.password, self.acknowledged = set(), "secret", set()
+        self.stored, self.version = ClusterState(), 0
         self.servers = {name: Server(self, int(name[2:]), self.flavor) for name in self.settings.servers}
         self.servers["db1"].read_only = False
-        for server in self.servers.values():
-            server.connected_terms, server.newest_term = set(), 0
+        self.has_event = self.servers["db1"].event_is_enabled = self.dice.random() < 0.3
         self.has_heartbeat = self.dice.random() < 0.7
         self.failure = asyncio.get_running_loop().create_future()
         self.story = [
             f"{self.flavor}, {len(self.servers)} servers, acks {self.settings.acks}, {self.settings.without_ackers}"
         ]
 
-        self.stored, self.version = ClusterState(), 0
         self.cluster = self.controller = None
         self.on_step = self.on_new_proof = lambda: None
         self.agent = ClusterAgent("main", AgentClusterSettings(user="agent", password=""), lambda: None)
@@ -89,7 +92,7 @@ class World:
         self.tasks = set()
 
         self.rows = itertools.count()
-        self.acknowledged = set()
+        self.was_told_of_a_next_binlog = False
         self.planted = []
         self.leaders = {}
 
@@ -142,6 +145,7 @@ class World:
         term = self.term
         if self.controller:
             term.thawed.clear()
+            term.lease.ends_at = now() + FAILURE_TIMEOUT / 2
             self.controller = self.cluster = None
         return term
 
@@ -157,7 +161,7 @@ class World:
             folder=Path("/nonexistent"),
             run_command=self.run_command,
             wall_clock=lambda: MIDNIGHT + timedelta(seconds=now()),
-            mandate=term if self.deposing else None,
+            mandate=term.mandate,
         )
         runner = Runner(Cluster("main", self.settings, surroundings))
         await runner.recover()
@@ -203,7 +207,17 @@ class World:
             unrepaired = transaction in new.binlog and not transaction.gtid <= old.logged
             self.check(not (holder is new and unrepaired), "errant", f"{new} is promoted with {transaction.gtid}")
 
+    def forget_what_nobody_could_know(self, server):
+        """A server that stops logging and restarts before a controller has seen either leaves no trace."""
+        standing = self.stored.history_break
+        if not (server.name in self.stored.other_history or (standing and standing.server == server.name)):
+            self.acknowledged -= server.unlogged_rows
+            server.rows -= server.unlogged_rows
+        server.unlogged_rows = set()
+
     def _hear_ok(self, server, row):
+        if server.binlog_closed and not (self.was_told_of_a_next_binlog or self.stored.history_break):
+            return  # Until the controller sees it, nothing anywhere shows it.
         if server.tampered_with and (self.stored.protected or server is not self.primary):
             return  # Someone has turned semi-sync off, and the controller has not seen it.
         self.acknowledged.add(row)
@@ -212,7 +226,10 @@ class World:
     # Time, and the clients
 
     async def run(self):
-        with patch.object(agent_servers, "HeartbeatReader", self._heartbeat_reader):
+        with (
+            patch.object(agent_servers, "HeartbeatReader", self._heartbeat_reader),
+            patch.object(real_server, "open_session", open_session),
+        ):
             await first_of(self._tick(), self._run_agent(), self.agent.watch_servers())
 
     async def _tick(self):
@@ -226,7 +243,9 @@ class World:
                 server.tick(at, chance)
                 if server.late and self.controller is None and chance() < 0.3:
                     self._land(server)
-                if server.read_only or server.offline or server.disk_full or len(server.waiting) > 4:
+                if server.waiting and tick % 10 == 0:
+                    server.retry(server.waiting[0])
+                if server.read_only or server.closing or server.offline or server.disk_full or len(server.waiting) > 4:
                     continue
                 if self.has_heartbeat and tick % 5 == 0:
                     server.commit("housekeeping")
@@ -271,21 +290,17 @@ class World:
 
 
 class Term:
-    """One controller's lease, with the design's fencing: it checks, confirms, and ends older leaders' connections."""
+    """One controller's lease. It stands in for etcd, under the product's own mandate."""
 
     def __init__(self, world):
         self.world, self.number, self.thawed = world, world.term.number + 1 if world.term else 1, asyncio.Event()
         self.thawed.set()
+        self.lease = _Lease(self.number, math.inf)
+        store = SimpleNamespace(terms={"main": self.number}, key=lambda *_: "leader", client=self)
+        self.mandate = _Term(store, "main", self.lease, self.number) if world.deposing else None
 
-    def check(self):
-        if self.world.term is not self:
-            raise Deposed("the lease has ended")
-
-    async def confirm(self):
-        self.check()
-
-    def oust_others(self, server):
-        server.connected_terms = {self.number}
+    async def read(self, _key):
+        return [SimpleNamespace(created=self.world.term.number)]
 
 
 class Proxy:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from tillerman_controller.decide import routing
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.decide.snapshot import Sample, Snapshot, Track
-from tillerman_controller.state import Acker, ClusterState, PrimaryRecord
+from tillerman_controller.state import Acker, ClusterState, GivenPassword, PrimaryRecord
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import SemiSync, ServerError, ServerStatus, Source
 from tillerman_core.settings.controller import ClusterSettings
@@ -62,7 +62,7 @@ def cluster(db1=None, db2=None, db3=None, settings=None, snapshot=None, prioriti
         epoch=1,
         journal_epoch=1,
         primary="db1",
-        primary_record=PrimaryRecord(origins=[A], gtids=f"{A}:1-3"),
+        primary_record=PrimaryRecord(origins=[A], gtids=f"{A}:1-10"),
         opened_boot=BOOT,
         protected=True,
         ackers={name: Acker(standing="proven", boot=BOOT) for name in ("db2", "db3")},
@@ -74,6 +74,8 @@ def cluster(db1=None, db2=None, db3=None, settings=None, snapshot=None, prioriti
         stored.but(**state),
         Snapshot(NOW, WALL, tracks, **snapshot or {}),
     )
+    given = {name: GivenPassword(fingerprint=s.settings.password_fingerprint(name)) for name in s.others}
+    s = s if "passwords" in state else s.storing(passwords=given)
     return routing.publish(s, s.state.primary) if s.state.primary else s
 
 

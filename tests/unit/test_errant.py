@@ -39,7 +39,8 @@ def test_dead_primary_accounts_for_its_own_and_its_feeds_transactions():
 
 
 def test_record_of_the_primary_is_stored_only_when_it_matters():
-    assert errant.review(cluster()).state.primary_record.gtids == f"{A}:1-3"
+    assert errant.review(cluster(primary(f"{A}:1-11"))).state.primary_record.gtids == f"{A}:1-10"
+    assert errant.review(cluster(primary(f"{A}:1-12"))).state.primary_record.gtids == f"{A}:1-12"
     assert B in errant.review(cluster(primary(f"{A}:1-10,{B}:1"))).state.primary_record.gtids
 
 

@@ -217,8 +217,8 @@ def test_primary_that_returns_with_less_than_it_had_stays_closed_though_no_repli
     assert f"has come back without {A}:9-10" in verdict.wrong[0].message
 
 
-def test_replica_with_transactions_that_the_primary_has_lost_is_quarantined():
-    s = cluster(db3=replica("db3", f"{A}:1-12"))
+def test_replica_that_never_passed_a_barrier_and_is_ahead_of_the_primary_is_quarantined():
+    s = cluster(db3=replica("db3", f"{A}:1-12"), ackers={})
     assert errant.review(s).state.quarantined == []
     assert errant.review(errant.review(s)).state.quarantined == ["db3"]
 

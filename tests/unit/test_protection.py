@@ -190,7 +190,13 @@ def test_commits_that_are_found_waiting_are_released_after_degrade_after_with_a_
 def test_laxer_semi_sync_is_made_strict_without_ackers_only_under_block(taking_charge, found, acks, without_ackers):
     settings = {"acks": acks, "without_ackers": without_ackers}
     verdict = decide(taking_charge(cluster(primary(semi_sync=found), orphan("db2"), orphan("db3"), settings)))
-    assert verdict.changes == [Lead("db1", acks) if without_ackers == "block" else Degrade("db1")]
+    assert verdict.changes == ([Lead("db1", acks)] if without_ackers == "block" else [])
+
+
+@pytest.mark.parametrize("taking_charge", TAKING_CHARGE)
+def test_laxer_semi_sync_is_made_strict_and_never_turned_off_once_commits_wait_for_it(taking_charge):
+    lax = primary(semi_sync={"source_lossless": False}, waited=1.1)
+    assert decide(taking_charge(cluster(lax, orphan("db2"), orphan("db3")))).changes == [Lead("db1", 1)]
 
 
 def test_semi_sync_that_was_turned_off_since_follow_mode_ended_stays_off_without_ackers():

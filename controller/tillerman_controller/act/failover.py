@@ -1,10 +1,11 @@
 """A failover, up to its commit point."""
 
 from dataclasses import replace
+from functools import partial
 
 from tillerman_controller.act import hooks, steps
 from tillerman_controller.cluster import Cluster
-from tillerman_controller.decide import candidates, errant, promotion, routing
+from tillerman_controller.decide import candidates, errant, history, promotion, routing
 from tillerman_controller.decide.actions import Fence
 from tillerman_controller.decide.death import evidence_of_death
 from tillerman_controller.decide.situation import Situation
@@ -20,7 +21,7 @@ _FRESH_FOR = 0.02
 
 async def run(cluster: Cluster) -> None:
     operation = steps.running(cluster)
-    s = steps.noted(cluster, routing.publish(cluster.situation(), writer=None), "bar_writes")
+    s = steps.noted(cluster, routing.publish(history.for_failover(cluster.situation()), writer=None), "bar_writes")
     if operation.old_primary and (s.primary or _needs_fence_command(s)):
         steps.stop_if_cancelled(cluster, operation)
         await cluster.save(s.state)
@@ -33,7 +34,9 @@ async def run(cluster: Cluster) -> None:
     s = errant.with_verdicts(
         s, {name: errant.check_without_primary(s, name, one).errant for name, one in stopped.items()}
     )
-    plan = promotion.choose_successor(s, operation.request)
+    plan = await steps.plan_for_one_that_can_lead(
+        cluster, s, partial(promotion.choose_successor, request=operation.request)
+    )
     chosen = steps.running(cluster).but(target=plan.candidate, reasons=[operation.reasons[0], *plan.reasons])
 
     s, status = s.storing(operation=chosen), stopped.get(plan.candidate)
@@ -102,7 +105,12 @@ async def _run_fence_command(cluster: Cluster, command: list[str], server: str) 
 
 async def _catch_up(cluster: Cluster, candidate: str, donor: str, gtids: GtidSet) -> ServerStatus:
     await steps.apply(cluster, donor, gtids)
-    await cluster.save(cluster.state.but(interrupted=cluster.state.interrupted | {candidate: True}))
+    # The candidate has applied all that it acknowledged, so nothing rests on its relay log any more.
+    ackers = {
+        name: acker.but(relay_log_marks=[]) if name == candidate else acker
+        for name, acker in cluster.state.ackers.items()
+    }
+    await cluster.save(cluster.state.but(interrupted=cluster.state.interrupted | {candidate: True}, ackers=ackers))
     database = cluster.databases[candidate]
     await database.attach(cluster.settings.upstream(candidate, donor), acknowledge=False, start_applier=True)
     await steps.apply(cluster, candidate, gtids)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tillerman_controller.act.steps import stop_if_cancelled
 from tillerman_controller.cluster import Cluster
-from tillerman_controller.decide import announce, controls, errant, eviction, healing
+from tillerman_controller.decide import announce, controls, errant, eviction, healing, history
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState, Operation
 from tillerman_core.database import Upstream
@@ -57,7 +57,7 @@ class Rebuild:
         cluster, name = self._cluster, self._name
         await cluster.look_afresh()
         s = errant.review(cluster.situation())
-        if s.errant(name) <= self._saved or name in s.state.half_rebuilt:
+        if s.errant(name) <= self._saved or s.cannot_be_compared(name):
             return
         self._saved = s.errant(name)
         found = healing.finding(s, name)
@@ -88,14 +88,18 @@ class Rebuild:
         s = self._cluster.situation()
         if (status := s.status(self._name)) and s.primary:
             healing.check_can_copy(s, self._name, status, s.primary)
-        # The copy ends in a state that only a whole run puts right.
-        await self._change(
-            lambda state: state.but(
-                half_rebuilt=sorted({*state.half_rebuilt, self._name}),
-                locks=eviction.inherited(state.locks, state.primary, [self._name]),
-            )
-        )
+        await self._change(self._about_to_be_erased)
         await first_of(self._copy_data(), self._show_progress())
+
+    def _about_to_be_erased(self, state: ClusterState) -> ClusterState:
+        """The copy ends in a state that only a whole run puts right."""
+        # The primary may have begun a new history since the last pass.
+        s = history.review(self._cluster.situation())
+        history.check_may_erase(s, self._name, self._operation.request)
+        return history.joining(s, self._name).state.but(
+            half_rebuilt=sorted({*state.half_rebuilt, self._name}),
+            locks=eviction.inherited(state.locks, state.primary, [self._name]),
+        )
 
     async def _copy_data(self) -> None:
         cluster, settings = self._cluster, self._cluster.settings

@@ -10,7 +10,7 @@ from tillerman_controller.decide import actions
 from tillerman_controller.decide.actions import AnyChange, CommitRow
 from tillerman_controller.decide.snapshot import Barrier
 from tillerman_controller.observe.servers import Observer
-from tillerman_core.database import Database
+from tillerman_core.database import Database, LoginResult
 from tillerman_core.gtid import EMPTY
 from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.settings.controller import ClusterSettings
@@ -44,6 +44,10 @@ class Repairs:
         self.locked: dict[tuple[int, str, str], bool] = {}
         self._change_errors: dict[str, str] = {}
         self._row_errors: dict[str, str] = {}
+        self.events_started = False
+        self.event_failures: dict[str, tuple[float, str]] = {}
+        self.passwords_given: dict[str, str] = {}
+        self.logins: dict[str, tuple[float, LoginResult]] = {}
 
     @property
     def _settings(self) -> ClusterSettings:
@@ -66,7 +70,14 @@ class Repairs:
 
     def forget(self, name: str) -> None:
         self._lanes.cancel(name)
-        for known in (self._changed_at, self._last_change, self._change_errors):
+        for known in (
+            self._changed_at,
+            self._last_change,
+            self._change_errors,
+            self.event_failures,
+            self.passwords_given,
+            self.logins,
+        ):
             known.pop(name, None)
 
     def forget_lifted_locks(self, stored: Mapping[str, Mapping[str, str]]) -> None:
@@ -89,6 +100,8 @@ class Repairs:
 
     async def stop(self) -> None:
         await self._lanes.stop()
+        # An operation follows, which may disable the events again.
+        self.events_started, self.event_failures = False, {}
 
     async def _claim(self, name: str) -> None:
         while True:
@@ -134,6 +147,14 @@ class Repairs:
                 await database.attach(
                     upstream, acknowledge=change.acknowledge, start_applier=change.start_applier, history=history
                 )
+                self.passwords_given[change.server] = self._settings.password_fingerprint(change.server)
+            case actions.TryLogin():
+                upstream = self._settings.upstream(change.server, change.primary)
+                self.logins[change.server] = (now(), await self._databases[change.primary].try_login(upstream))
+            case actions.SwitchEvents():
+                await self._switch_events(change, database)
+            case actions.ReleaseReceived():
+                await database.release_received(change.received)
             case actions.RestartReceiver():
                 await database.restart_receiver(acknowledge=change.acknowledge)
             case actions.StopAcknowledging():
@@ -168,6 +189,18 @@ class Repairs:
         assert last is not None
         return last.status
 
+    async def _switch_events(self, change: actions.SwitchEvents, database: Database) -> None:
+        """A privilege that is missing is reported by itself, and holds up no other repair."""
+        try:
+            await database.switch_events(change.events, on=change.on)
+        except ServerError as error:
+            if not error.answered:
+                raise
+            self.event_failures[change.server] = (now(), str(error))
+        else:
+            self.event_failures.pop(change.server, None)
+            self.events_started |= change.on
+
     async def _set_lock(self, change: actions.SetLock, database: Database) -> None:
         key = (change.epoch, change.server, change.replica)
         self.locked = {
@@ -191,6 +224,12 @@ class Repairs:
     async def _commit(self, row: CommitRow) -> None:
         database = self._databases[row.server]
         try:
+            if row.is_probe:
+                await database.write_probe()
+                # No second one is sent for want of an answer that shows the first.
+                await self._observer.refresh([row.server])
+                await asyncio.sleep(self._settings.poll_interval)
+                return
             if row.is_journal:
                 position = await database.write_journal(self._cluster, row.epoch, row.server)
             else:

@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from tillerman_controller.cluster import Cluster
 from tillerman_controller.decide import announce, promotion
@@ -44,7 +44,10 @@ async def record(cluster: Cluster, operation: Operation) -> None:
     if operation.kind == "rebuild":
         await cluster.save(state.but(rebuilds=state.rebuilds | {operation.target: operation}))
     else:
-        await cluster.save(state.but(operation=operation, finishing=True))
+        # The list is emptied whenever a primary is seen open.
+        is_handing_on = operation.kind == "switchover" and operation.request.is_automatic
+        tried = {*state.tried, operation.old_primary, operation.target} if is_handing_on else state.tried
+        await cluster.save(state.but(operation=operation, finishing=True, tried=sorted(filter(None, tried))))
 
 
 def running(cluster: Cluster) -> Operation:
@@ -77,6 +80,7 @@ async def ask(cluster: Cluster, server: str, call: Awaitable[ServerStatus]) -> S
     except ServerError as error:
         cluster.observer.report(server, now(), error)
         raise ServerError(error.kind, f"{server}: {error}", error.number) from None
+    status = cluster.observer.completed(server, status)
     cluster.observer.report(server, now(), status)
     cluster.settled_by_operation.add(server)
     return status
@@ -108,6 +112,24 @@ async def stop_receivers(cluster: Cluster, names: Iterable[str]) -> dict[str, Se
 
     await asyncio.gather(*map(stop, names))
     return stopped
+
+
+async def obstacle_to_leading(cluster: Cluster, name: str) -> str:
+    """The commit point comes last, so whatever could fail on the candidate is tried before it."""
+    try:
+        return await cluster.databases[name].obstacle_to_leading()
+    except ServerError as error:
+        return f"could not be tried ({error})"
+
+
+async def plan_for_one_that_can_lead(cluster: Cluster, s: Situation, plan: Callable[[Situation], Plan]) -> Plan:
+    """Each candidate is tried once. One that is passed over can still hand on what it has received."""
+    obstacles: dict[str, str] = {}
+    while True:
+        chosen = plan(s.passing_over(obstacles))
+        if not (obstacle := await obstacle_to_leading(cluster, chosen.candidate)):
+            return chosen
+        obstacles = obstacles | {chosen.candidate: obstacle}
 
 
 async def apply(cluster: Cluster, server: str, gtids: GtidSet, deadline: float | None = None) -> ServerStatus:

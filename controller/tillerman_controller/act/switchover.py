@@ -1,11 +1,13 @@
 """A switchover, up to its commit point. It never turns into a failover."""
 
+import contextlib
+
 from tillerman_controller.act import hooks, steps
 from tillerman_controller.cluster import Cluster
-from tillerman_controller.decide import candidates, errant, feeds, hosts, routing
+from tillerman_controller.decide import candidates, errant, feeds, hosts, routing, scheduled_events
 from tillerman_controller.decide.errant import ErrantVerdict
 from tillerman_core.errors import Refused
-from tillerman_core.observation import ServerStatus
+from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.route import MAX_NAMED_CLIENTS
 from tillerman_service.tasks import first_of, now
 
@@ -20,13 +22,19 @@ async def run(cluster: Cluster) -> None:
     await hooks.before_promotion(cluster)
     # A source reads its newest binlog from the start for each new replica, and the first commit waits for that.
     await cluster.databases[new].rotate_binlog()
+    await _check_can_lead(cluster, new)
+    await _stop_scheduled_events(cluster, old)
     await hold_writes(cluster, old)
 
     await steps.begin(cluster, "read_only", old)
     closed = await steps.ask(cluster, old, cluster.databases[old].make_read_only())
 
     await steps.begin(cluster, "apply", new)
-    await steps.apply(cluster, new, closed.executed, deadline=now() + cluster.settings.drain_timeout)
+    deadline = now() + cluster.settings.drain_timeout
+    if (await steps.apply(cluster, new, closed.executed, deadline)).replicated_temporary_tables:
+        # Each such session logs a DROP when it ends, in spite of read_only. That has to come before the commit point.
+        emptied = await steps.ask(cluster, old, cluster.databases[old].close_clients())
+        await steps.apply(cluster, new, emptied.executed, deadline)
 
     fed = feeds.of_primary(cluster.situation())
     stopped = await (_revoke_while_fed(cluster, new) if fed else steps.revoke(cluster, cluster.situation()))
@@ -34,11 +42,31 @@ async def run(cluster: Cluster) -> None:
         raise Refused("target_not_eligible", f"the receiver of {new} could not be stopped")
     # The candidate was read first and the primary second, so the difference either way is exact.
     status = stopped[new]
+    await _check_can_lead(cluster, new)
     primary = await steps.ask(cluster, old, cluster.databases[old].make_read_only())
     if primary.boot != closed.boot or not status.has_applied(primary.executed.without_origins(feeds.origins(fed))):
         raise Refused("primary_still_written", f"{old} restarted or took a write after it was made read-only")
     verdict = ErrantVerdict(new, status.executed, errant.against_live_primary(status.executed, primary))
     await steps.commit(cluster, cluster.situation(), status, verdict)
+
+
+async def _check_can_lead(cluster: Cluster, name: str) -> None:
+    if obstacle := await steps.obstacle_to_leading(cluster, name):
+        raise Refused("target_not_eligible", f"{name} {obstacle}", server=name)
+
+
+async def _stop_scheduled_events(cluster: Cluster, old: str) -> None:
+    """On MariaDB an event writes through read_only if its definer may. Repair enables them again later."""
+    status = await steps.ask(cluster, old, cluster.databases[old].read_schedule_afresh())
+    s = cluster.situation()
+    s = scheduled_events.recording(s, status) if s.primary_is_open else s
+    if status.schedule.running:
+        await cluster.save(scheduled_events.to_be_started(s).state)
+        # Repair tries again on the former primary, and reports a privilege that is missing.
+        with contextlib.suppress(ServerError):
+            await cluster.databases[old].switch_events(status.schedule.running, on=False)
+    else:
+        await cluster.save(s.state)
 
 
 async def _revoke_while_fed(cluster: Cluster, new: str) -> dict[str, ServerStatus]:

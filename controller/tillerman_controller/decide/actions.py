@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tillerman_core.gtid import GtidSet
+from tillerman_core.schedule import ScheduledEvent
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,26 @@ class Lead(Change):
 @dataclass(frozen=True)
 class Degrade(Change):
     pass
+
+
+@dataclass(frozen=True)
+class ReleaseReceived(Change):
+    """End the wait of commits that an acker has received, and has not acknowledged."""
+
+    received: GtidSet
+
+
+@dataclass(frozen=True)
+class SwitchEvents(Change):
+    events: tuple[ScheduledEvent, ...]
+    on: bool
+
+
+@dataclass(frozen=True)
+class TryLogin(Change):
+    """Try the replication password of `server` on the primary. It changes nothing."""
+
+    primary: str
 
 
 @dataclass(frozen=True)
@@ -103,6 +124,8 @@ class CommitRow:
     epoch: int
     round: int
     is_journal: bool
+    # It only shows that the primary still logs its commits, and waits for an acker.
+    is_probe: bool = False
 
 
 AnyChange = (
@@ -118,4 +141,7 @@ AnyChange = (
     | SetLock
     | Heal
     | RestoreBeat
+    | ReleaseReceived
+    | SwitchEvents
+    | TryLogin
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tillerman_controller.decide import hosts
+from tillerman_controller.decide import hosts, protection
 from tillerman_controller.decide.galera import health
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState, Event, Operation
@@ -60,7 +60,7 @@ def _errant_changes(old: ClusterState, s: Situation) -> Iterator[Event]:
 
 def _protection_changes(old: ClusterState, s: Situation) -> Iterator[Event]:
     new = s.state
-    if not (s.settings.managed and s.lossless) or new.epoch != old.epoch:
+    if not (s.settings.managed and s.lossless) or new.epoch != old.epoch or new.history_break:
         return
     if new.degraded and not old.degraded:
         planned = any(map(s.is_away, new.ackers))
@@ -72,9 +72,11 @@ def _protection_changes(old: ClusterState, s: Situation) -> Iterator[Event]:
         severity: Severity = "warning" if planned else "page"
         yield Event(kind="unprotected", severity=severity, message=message, condition=DEGRADED)
     elif old.protected and not new.protected:
-        message = (
-            "unprotected until the next barrier: semi-sync was found off, or a replica outside the set acknowledges"
+        cause = (
+            "semi-sync was found off, a commit was released unacknowledged, or a replica outside the set acknowledges"
         )
+        cause = protection.why_unprotected(s) if protection.evidence_has_run_out(s) else cause
+        message = f"unprotected until the next barrier: {cause}"
         yield Event(kind="unprotected", severity="warning", message=message)
     if new.protected and (not old.protected or new.ackers.keys() != old.ackers.keys()):
         message = f"protected: each commit waits for {s.settings.acks} of {', '.join(new.ackers)}"

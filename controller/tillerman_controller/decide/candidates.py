@@ -42,8 +42,12 @@ def cannot_pass_on(s: Situation, name: str, request: Request) -> str | None:
         return f"is unreachable ({s.snapshot.servers[name].failure or 'not yet asked'})"
     if name in s.state.rebuilds:
         return "is being rebuilt"
+    if name in s.state.other_history:
+        return "does not share the primary's history"
     if s.is_quarantined(name):
         return "is quarantined"
+    if status.binlog_closed:
+        return "has stopped writing its binlog; restart it"
     if not accepts(request, name, s.errant(name)):
         return f"has errant transactions: {s.errant(name)}"
     if not status.logs_updates:
@@ -78,6 +82,8 @@ def how_to_start_applier(status: ServerStatus) -> str:
 
 def cannot_lead(s: Situation, name: str, request: Request) -> str | None:
     if obstacle := cannot_pass_on(s, name, request):
+        return obstacle
+    if obstacle := s.snapshot.obstacles_to_leading.get(name):
         return obstacle
     status = s.status(name)
     lacks_plugins = s.lossless and status is not None and not status.semi_sync.installed

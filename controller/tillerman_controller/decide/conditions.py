@@ -2,7 +2,20 @@
 
 from collections.abc import Iterator
 
-from tillerman_controller.decide import death, feeds, foreign, healing, hosts, membership, promotion, protection, repair
+from tillerman_controller.decide import (
+    death,
+    feeds,
+    foreign,
+    healing,
+    history,
+    hosts,
+    membership,
+    passwords,
+    promotion,
+    protection,
+    repair,
+    scheduled_events,
+)
 from tillerman_controller.decide.candidates import how_to_start_applier
 from tillerman_controller.decide.galera import health
 from tillerman_controller.decide.situation import Situation
@@ -18,7 +31,7 @@ def of(s: Situation) -> dict[str, Event]:
     if s.is_galera:
         own = [condition(*trouble) for trouble in health.troubles(s)]
     else:
-        own = [*_of_primary(s), *_of_writes(s), *_of_errant(s), *_of_channels(s)]
+        own = [*_of_primary(s), *_of_writes(s), *_of_errant(s), *_of_channels(s), *_of_upkeep(s)]
     return dict([*_of_logins(s), *own, *_of_servers(s), *hosts.conditions(s)])
 
 
@@ -59,12 +72,18 @@ def _of_primary(s: Situation) -> Iterator[Condition]:
         yield condition("no_quorum", "page", message)
     if name is None or name not in s.settings.servers or not s.settings.managed:
         return
+    if broken := s.state.history_break:
+        effect = "Its writes are barred" if history.bars_writes(s) else "The cluster is unprotected"
+        message = ". ".join(
+            [history.describe(broken), f"{effect}, and no replica can follow it", *history.ways_on(s, broken)]
+        )
+        yield condition("history_broken", "page", message, name)
     if (by_hand := membership.promoted_by_hand(s)) and (s.primary or s.is_down(name)):
         yield condition("promoted_by_hand", "page", promotion.adoption_advice(s, by_hand), by_hand[0])
     elif repair.closed_by_hand(s) and s.state.operation is None:
         message = f"someone has made the primary, {name}, read-only. To undo that, run SET GLOBAL read_only = 0 on it"
         yield condition("primary_read_only", "page", message, name)
-    elif s.primary and not s.primary_is_open and not s.may_repair:
+    elif s.primary and not s.primary_is_open and not s.may_repair and not history.bars_writes(s):
         message = f"{name} has restarted, and stays read-only during the pause; run `tillerman resume {s.name}`"
         yield condition("primary_read_only", "page", message, name)
     elif cause := death.will_not_open(s):
@@ -84,7 +103,8 @@ def _of_writes(s: Situation) -> Iterator[Condition]:
         return
     waited = protection.commits_have_waited(s)
     if s.primary and waited:
-        if waited >= s.settings.degrade_after and (way_on := _why_commits_stay_waiting(s, s.primary)):
+        is_overdue = waited >= s.settings.degrade_after and not protection.ackers_are_receiving(s)
+        if is_overdue and (way_on := _why_commits_stay_waiting(s, s.primary)):
             message = f"commits on {name} wait for an acknowledgement, and {way_on}"
             yield condition("writes_blocked", "page", message, name)
     elif cause := death.stall(s):
@@ -127,7 +147,8 @@ def _of_servers(s: Situation) -> Iterator[Condition]:
 
 def _of_replica(s: Situation, name: str) -> dict[str, str]:
     if reason := healing.why_it_needs_a_rebuild(s, name):
-        return {"needs_rebuild": f"{name} needs a rebuild: {reason}. Run `tillerman rebuild {s.name} {name}`"}
+        command = f"tillerman rebuild {s.name} {name}" + " --accept-data-loss" * (name in s.state.other_history)
+        return {"needs_rebuild": f"{name} needs a rebuild: {reason}. Run `{command}`"}
     track = s.snapshot.servers[name]
     source = track.status.source if track.status else None
     troubles = {}
@@ -154,6 +175,17 @@ def _of_replica(s: Situation, name: str) -> dict[str, str]:
     return troubles
 
 
+def _of_upkeep(s: Situation) -> Iterator[Condition]:
+    for name, message in scheduled_events.troubles(s):
+        yield condition("scheduled_events", "warning", message, name)
+    for name in passwords.refused(s):
+        message = (
+            f"{s.state.primary} refuses the settings' password for {s.settings.replication_account(name)!r}, "
+            f"so {name} keeps its old one. Run ALTER USER on the primary, or correct replication_password and reload"
+        )
+        yield condition("replication_password", "warning", message, name)
+
+
 def _of_channels(s: Situation) -> Iterator[Condition]:
     for name, stranded in s.state.stranded.items():
         listed = " and ".join(feed.describe() for feed in stranded)
@@ -176,7 +208,7 @@ def _of_channels(s: Situation) -> Iterator[Condition]:
 
 def _of_errant(s: Situation) -> Iterator[Condition]:
     for name, note in s.state.errant_notes.items():
-        being_replaced = name in s.state.rebuilds or name in s.state.half_rebuilt
+        being_replaced = name in s.state.rebuilds or s.cannot_be_compared(name)
         if name not in s.others or healing.is_silenced(s, name) or being_replaced:
             continue
         if name in s.state.quarantined:
@@ -204,6 +236,6 @@ def _who_may_know(s: Situation, name: str) -> str:
     last = s.snapshot.servers[name].last
     if last is None or last.status.source:
         return ""
-    hole = "it was shut down cleanly" if last.status.flavor == "mysql" else "a client sent KILL QUERY"
+    hole = "it was shut down without offline_mode" if last.status.flavor == "mysql" else "someone sent a KILL"
     otherwise = "the cluster was unprotected, or the loss was accepted"
     return f"Clients may have seen them succeed if {hole} while they waited, {otherwise}. "

@@ -2,9 +2,9 @@
 
 from datetime import timedelta
 
-from tillerman_controller.decide import chains, errant, healing, membership, promotion
+from tillerman_controller.decide import chains, errant, healing, history, membership, promotion
 from tillerman_controller.decide.situation import Situation
-from tillerman_controller.state import AddedServer, ClusterState, Event, Hold, Maintenance, Request, Silence, Unsound
+from tillerman_controller.state import AddedServer, Event, Hold, Maintenance, Request, Silence, Unsound
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus
@@ -124,8 +124,8 @@ def plan_addition(s: Situation, name: str, status: ServerStatus, may_rebuild: bo
     if not status.read_only:
         raise Refused("server_writable", f"{name} is writable, so it may be in use; make it read-only first")
     before = s.state.removed_unsound.get(status.server_id, Unsound())
-    if before.half_rebuilt:
-        reason = "its last rebuild broke off"
+    new_history = s.state.history_break and history.describe(s.state.history_break)
+    if reason := "its last rebuild broke off" if before.half_rebuilt else before.other_history or new_history:
         if not may_rebuild:
             raise Refused("half_rebuilt", f"{name} cannot follow: {reason}. To erase its data, add --rebuild")
     elif foreign := errant.against_live_primary(status.received, s.primary) | _still_held(before, status):
@@ -164,7 +164,8 @@ def add_server(s: Situation, by: str, name: str, entry: AddedServer, status: Ser
     )
     unsound = dict(s.state.removed_unsound)
     before = unsound.pop(status.server_id, Unsound())
-    s = s.storing(removed_unsound=unsound, half_rebuilt=s.state.half_rebuilt + [name] * before.half_rebuilt)
+    to_erase = bool(before.half_rebuilt or before.other_history or s.state.history_break)
+    s = s.storing(removed_unsound=unsound, half_rebuilt=s.state.half_rebuilt + [name] * to_erase)
     if held := _still_held(before, status):
         s = s.storing(errant=s.state.errant | {name: str(held)}, quarantined=[*s.state.quarantined, name])
     return s, _notice("server_added", f"{by} has added {name} at {entry.host}:{entry.port}", name)
@@ -190,6 +191,11 @@ def review(s: Situation) -> tuple[Situation, list[Event]]:
         s = s.storing(silence=None)
         events.append(_notice("silence_ended", "the silence has run out"))
     maintenance = {name: entry for name, entry in s.state.maintenance.items() if name in s.others}
+    for name in sorted(s.struck & set(s.others)):
+        if name not in maintenance or maintenance[name].phase != "removing":
+            reason = "it is no longer in the settings file"
+            maintenance[name] = Maintenance(by="tillerman", reason=reason, until=s.snapshot.wall, phase="removing")
+            events.append(_notice("removing", f"{name} is being removed, since {reason}", name))
     for name, entry in list(maintenance.items()):
         if entry.phase == "away" and s.seconds_since(entry.until) >= 0:
             maintenance[name] = entry.but(phase="returning")
@@ -200,7 +206,7 @@ def review(s: Situation) -> tuple[Situation, list[Event]]:
             events.append(_notice("in_service", f"{name} has caught up, and is in service", name))
         elif entry.phase == "removing" and is_drained(s, name) and not _still_receives(s, name):
             del maintenance[name]
-            s = s.storing(**_without(s.state, name))
+            s = s.storing(**_without(s, name))
             events.append(_notice("server_removed", f"{name} is no longer part of the cluster", name))
     return s.storing(maintenance=maintenance), events
 
@@ -238,15 +244,19 @@ def _has_caught_up(s: Situation, name: str) -> bool:
     return near and status.has_received(primary.status.executed)
 
 
-def _without(state: ClusterState, name: str) -> dict[str, object]:
-    unsound = state.removed_unsound
-    if name in state.server_ids and (name in state.half_rebuilt or name in state.quarantined):
-        unsound = unsound | {
-            state.server_ids[name]: Unsound(half_rebuilt=name in state.half_rebuilt, errant=state.errant.get(name, ""))
-        }
+def _without(s: Situation, name: str) -> dict[str, object]:
+    state, unsound = s.state, s.state.removed_unsound
+    if name in state.server_ids and s.is_quarantined(name):
+        found = Unsound(
+            half_rebuilt=name in state.half_rebuilt,
+            other_history=state.other_history.get(name, ""),
+            errant=state.errant.get(name, ""),
+        )
+        unsound = unsound | {state.server_ids[name]: found}
     return {
         "removed_unsound": dict(list(unsound.items())[-MAX_SERVERS:]),
         "added": {other: entry for other, entry in state.added.items() if other != name},
-        "removed": [*state.removed, name][-MAX_SERVERS:],
+        # One that was struck from the file is a member again as soon as it is put back.
+        "removed": state.removed if name in s.struck else [*state.removed, name][-MAX_SERVERS:],
         "half_rebuilt": [other for other in state.half_rebuilt if other != name],
     }

@@ -14,7 +14,7 @@ def evidence_of_death(s: Situation) -> str | None:
         return None
     failure = s.snapshot.servers[name].failure
     if failure is None:
-        return _lost_transactions(s)
+        return lost_transactions(s)
     if failure.answered or (failure.kind == "closed" and not s.is_down(name)):
         return None
     if s.state.revoked:
@@ -24,6 +24,12 @@ def evidence_of_death(s: Situation) -> str | None:
     return _nobody_hears_it(s)
 
 
+def has_ended(s: Situation) -> bool:
+    """The primary's process is gone, and not merely silent."""
+    failure = s.snapshot.servers[s.state.primary or ""].failure
+    return failure is not None and failure.kind == "refused"
+
+
 def grounds_for_failover(s: Situation) -> str | None:
     """Death; or, for a person to judge, a stall or a silence that no replica can confirm."""
     if evidence := evidence_of_death(s):
@@ -31,6 +37,13 @@ def grounds_for_failover(s: Situation) -> str | None:
     name = s.state.primary
     if cause := stall(s) or will_not_open(s):
         return cause
+    if s.state.history_break:
+        return f"{name} has begun a history that no replica shares"
+    return unconfirmed_silence(s)
+
+
+def unconfirmed_silence(s: Situation) -> str | None:
+    name = s.state.primary
     if name is None or not s.is_down(name) or _somebody_hears_it(s):
         return None
     return f"{name} is unreachable ({s.snapshot.servers[name].failure}), and no replica or agent hears it"
@@ -65,18 +78,21 @@ def stall(s: Situation) -> str | None:
 
 
 def will_not_open(s: Situation) -> str | None:
-    """The primary answers, and repair has tried for longer than it takes even without ackers."""
-    patience = s.settings.degrade_after + 3 * s.settings.failure_timeout
+    """The primary answers, and repair fails on it, or has tried for longer than it takes even without ackers."""
+    has_failed = s.state.primary in s.snapshot.repair_errors
+    patience = s.settings.failure_timeout if has_failed else s.settings.degrade_after + 3 * s.settings.failure_timeout
     if s.state.closed_since is None or s.primary is None or s.seconds_since(s.state.closed_since) < patience:
         return None
     waits = "no replica acknowledges its commits" if s.primary.semi_sync.source_on else "see the controller's log"
     return f"{s.state.primary} cannot be made writable: {s.snapshot.repair_errors.get(s.state.primary or '', waits)}"
 
 
-def _lost_transactions(s: Situation) -> str | None:
+def lost_transactions(s: Situation) -> str | None:
     """A restarted primary may resume only if it holds all that the replicas received."""
     primary, name = s.primary, s.state.primary
     if primary is None or name is None or not primary.read_only or s.primary_is_open or not s.compares_gtids:
+        return None
+    if s.state.history_break:
         return None
     sample, record = s.snapshot.servers[name].last, s.state.primary_record
     if (

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from itertools import chain
 
-from tillerman_controller.decide import feeds
+from tillerman_controller.decide import feeds, history
 from tillerman_controller.decide.membership import promoted_by_hand
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import PrimaryRecord
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
+
+# A primary whose GTIDs were reset has to get this close to its old count to pass unnoticed.
+_MARK_AGAIN_AT = 1.1
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ def record_of(s: Situation, primary: ServerStatus) -> PrimaryRecord:
 def _sources_of(s: Situation, primary: ServerStatus) -> PrimaryRecord:
     """Without the set, which takes long to print if it is large."""
     found = feeds.found_on(s, primary)
-    return PrimaryRecord(origins=[primary.origin, *feeds.origins(found)], gtids="", feeds=found)
+    inherited = s.state.primary_record.inherited if s.state.primary_record else ""
+    return PrimaryRecord(origins=[primary.origin, *feeds.origins(found)], gtids="", feeds=found, inherited=inherited)
 
 
 def with_verdicts(s: Situation, verdicts: dict[str, GtidSet]) -> Situation:
@@ -66,13 +70,15 @@ def review(s: Situation) -> Situation:
         return s.storing(errant={}, quarantined=[], primary_record=None)
     if promoted_by_hand(s):
         return s  # What the stored primary lacks may be the new history.
+    if s.state.history_break or history.gone_from_primary(s):
+        return s  # It is the primary that differs. The record is kept for a failover back to the replicas.
     primary = s.primary if s.primary_is_open else None
     s = _keep_record_current(s, primary) if primary else _record_last_seen(s)
     verdicts = {}
     quarantined, missed = list(s.state.quarantined), dict(s.state.missed)
     for name in s.others:
-        status = read_before_primary(s, name) if primary else s.status(name)
-        if status is None or name in s.state.half_rebuilt:
+        status = s.read_before_primary(name) if primary else s.status(name)
+        if status is None or s.cannot_be_compared(name):
             continue
         follows = (s.follows_primary(status) or s.follows_its_own_source(name, status)) and name not in quarantined
         # The relay log of a server that follows another holds what that one sent.
@@ -125,27 +131,21 @@ def _record_last_seen(s: Situation) -> Situation:
     track, record = s.snapshot.servers[s.state.primary or ""], s.state.primary_record
     for sample in (track.last, track.previous):
         if record and sample and sample.status.boot == s.state.opened_boot:
-            return s.storing(primary_record=record.but(gtids=str(sample.status.executed)))
+            # If its GTIDs went back just before, the higher mark is what shows that.
+            seen = sample.status.executed | GtidSet.parse(record.gtids).of_origins([sample.status.origin])
+            return s.storing(primary_record=record.but(gtids=str(seen)))
     return s
 
 
-def read_before_primary(s: Situation, server: str) -> ServerStatus | None:
-    """The server's newest answer from before the primary's latest was asked for."""
-    primary = s.snapshot.servers[s.state.primary or ""].last
-    track = s.snapshot.servers[server]
-    if primary is None or track.status is None:
-        return None
-    for sample in (track.last, track.previous):
-        if sample and sample.answered_at <= primary.asked_at and sample.status.boot == track.status.boot:
-            return sample.status
-    return None
-
-
 def _keep_record_current(s: Situation, primary: ServerStatus) -> Situation:
-    """Store the primary's set whenever the part that the check relies on has changed."""
+    """Store the primary's set when the part that the check relies on has changed, and now and then as a mark."""
     old, new = s.state.primary_record, _sources_of(s, primary)
     if old and (old.origins, old.feeds) == (new.origins, new.feeds) and not against_dead_primary(primary.executed, old):
-        return s
+        marked, reached = (
+            one.of_origins([primary.origin]).size() for one in (GtidSet.parse(old.gtids), primary.executed)
+        )
+        if reached <= marked * _MARK_AGAIN_AT:
+            return s
     return s.storing(primary_record=record_of(s, primary))
 
 

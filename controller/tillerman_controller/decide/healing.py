@@ -1,6 +1,6 @@
 """What to do about a server that is errant, has diverged, or cannot catch up."""
 
-from tillerman_controller.decide import feeds, protection
+from tillerman_controller.decide import feeds, history, protection
 from tillerman_controller.decide.actions import AnyChange, DropRelayLog, Heal, Inspect
 from tillerman_controller.decide.errant import repair_command
 from tillerman_controller.decide.situation import Situation
@@ -71,7 +71,12 @@ def inspections(s: Situation) -> list[Inspect]:
     due = []
     for name, note in s.state.errant_notes.items():
         status, save = s.status(name), name in s.state.quarantined
-        if status is None or s.is_left_alone(name) or (save and not _is_at_rest(s, name, status)):
+        if (
+            status is None
+            or s.is_left_alone(name)
+            or name in s.state.other_history
+            or (save and not _is_at_rest(s, name, status))
+        ):
             continue
         unread = note.finding is None or note.finding.error or (save and not note.finding.saved_to)
         if unread and s.seconds_since(note.changed_at) >= _READ_AFTER * s.settings.failure_timeout:
@@ -131,6 +136,8 @@ def check_repair(s: Situation, server: str, gtids: GtidSet | None) -> None:
         raise Refused("primary_unavailable", "a repair needs a working primary to compare with")
     if s.status(server) is None:
         raise Refused("server_unreachable", f"{server} does not answer")
+    if why := s.state.other_history.get(server):
+        raise Refused("nothing_to_repair", f"only a rebuild mends {server}: {why}")
     if not errant:
         raise Refused("nothing_to_repair", f"{server} has no errant transactions")
     facts = {"server": server, "errant": str(errant)}
@@ -150,6 +157,8 @@ def check_repair(s: Situation, server: str, gtids: GtidSet | None) -> None:
 def why_it_needs_a_rebuild(s: Situation, name: str) -> str | None:
     """Apart from errant transactions."""
     status = s.status(name)
+    if why := s.state.other_history.get(name):
+        return why
     if name in s.state.half_rebuilt:
         return "a rebuild has begun to replace its data, and has not finished"
     if missing := s.lacks_binlogs(name):
@@ -169,6 +178,7 @@ def check_rebuild(s: Situation, name: str, request: Request) -> None:
         raise Refused("primary_unavailable", "a rebuild needs a working primary to copy from")
     if status is None:
         raise Refused("server_unreachable", f"{name} does not answer; start it first")
+    history.check_may_erase(s, name, request)
     check_can_copy(s, name, status, primary)
     check_can_spare(s, name, request)
 

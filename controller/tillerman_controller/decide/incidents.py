@@ -23,6 +23,7 @@ _NO_WRITES = (
     "primary_unreachable",
     "promoted_by_hand",
     "stalled",
+    "history_broken",
     "no_writer",
     "no_quorum",
     "failover_waiting",

@@ -1,6 +1,6 @@
 """Who is who: the members, the primary that tillerman did not choose, and identities."""
 
-from tillerman_controller.decide import limits
+from tillerman_controller.decide import history, limits
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import ClusterState
 from tillerman_core.observation import ServerStatus
@@ -15,14 +15,30 @@ def in_force(from_file: ClusterSettings, state: ClusterState) -> ClusterSettings
     """The file's settings with the servers that were added or removed at run time. The file's entry wins."""
     added = {name: ServerSettings(**dict(entry)) for name, entry in state.added.items()}
     servers = from_file.servers | {name: one for name, one in added.items() if name not in from_file.servers}
-    # A primary that is struck from the file is still replaced in the proper way.
-    known = state.route.servers.get(state.primary or "") if state.route and from_file.managed else None
-    if known and not any((one.host, one.port) == (known.host, known.port) for one in servers.values()):
-        place = known.model_dump(include={"host", "port", "site", "channel"})
-        servers.setdefault(state.primary or "", ServerSettings(**place, priority="never"))
+    # A primary or an acker that is struck from the file still leaves in the proper way.
+    leaving = {name for name, entry in state.maintenance.items() if entry.phase == "removing"}
+    for name, known in state.route.servers.items() if state.route and from_file.managed else ():
+        is_listed = any((one.host, one.port) == (known.host, known.port) for one in servers.values())
+        if name in {state.primary, *state.ackers, *leaving} and not is_listed:
+            place = known.model_dump(include={"host", "port", "site", "channel"})
+            servers.setdefault(name, ServerSettings(**place, priority="never"))
     members = {name: one for name, one in servers.items() if name not in state.removed}
     mode = "follow" if state.foreign and from_file.managed else from_file.mode
     return limits.in_force(from_file, state.limits).model_copy(update={"servers": members, "mode": mode})
+
+
+def forget_renamed(s: Situation) -> Situation:
+    """A replica that the file now lists under another name and address must not be sent away under its old one."""
+    listed = {status.server_id for name in s.settings.servers if name not in s.struck and (status := s.status(name))}
+    renamed = {name for name in s.struck - {s.state.primary} if s.state.server_ids.get(name) in listed}
+    if not renamed:
+        return s
+    return s.storing(
+        ackers={name: acker for name, acker in s.state.ackers.items() if name not in renamed},
+        maintenance={name: entry for name, entry in s.state.maintenance.items() if name not in renamed},
+        protected=False,
+        barrier_round=s.state.barrier_round + 1,
+    )
 
 
 def identity_clash(s: Situation) -> str | None:
@@ -126,6 +142,7 @@ def find_primary(s: Situation) -> Situation:
         "interrupted",
         "revoked",
         "fence_begun",
+        "tried",
         "operation",
     )
     blank = {key: getattr(ClusterState(), key) for key in of_the_old_primary}
@@ -149,14 +166,17 @@ def note_identities(s: Situation) -> Situation:
     unfenced = {
         name: boot
         for name, boot in s.state.unfenced.items()
-        if name in s.others and not ((status := s.settled(name)) and status.read_only)
+        # MySQL shows read_only as on while a SET of it still waits for commits.
+        if name in s.others
+        and not ((status := s.settled(name)) and status.read_only and not status.semi_sync.source_on)
     }
     s = s.storing(server_ids=ids, unfenced=unfenced)
     primary = s.settled(s.state.primary)
     if primary and not primary.read_only:
         opened_at = s.state.opened_at if s.primary_is_open else s.snapshot.wall
-        s = s.storing(opened_boot=primary.boot, opened_at=opened_at, revoked=False, cancelled_by=None)
+        s = s.storing(opened_boot=primary.boot, opened_at=opened_at, revoked=False, cancelled_by=None, tried=[])
     if primary and not primary.offline:
         s = s.storing(fence_begun=False)
-    being_opened = s.primary is not None and not s.primary_is_open and s.may_repair and not promoted_by_hand(s)
+    is_meant = s.may_repair and not (promoted_by_hand(s) or history.bars_writes(s))
+    being_opened = s.primary is not None and not s.primary_is_open and is_meant
     return s.storing(closed_since=(s.state.closed_since or s.snapshot.wall) if being_opened else None)

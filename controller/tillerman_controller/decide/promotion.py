@@ -3,13 +3,23 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from tillerman_controller.decide import candidates, errant, feeds, foreign, hosts, membership, protection
-from tillerman_controller.decide.death import grounds_for_failover, stall
+from tillerman_controller.decide import (
+    candidates,
+    errant,
+    feeds,
+    foreign,
+    history,
+    hosts,
+    membership,
+    protection,
+    scheduled_events,
+)
+from tillerman_controller.decide.death import grounds_for_failover, stall, will_not_open
 from tillerman_controller.decide.errant import ErrantVerdict
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import Acker, PrimaryRecord, Request
 from tillerman_core.errors import Refused
-from tillerman_core.gtid import GtidSet
+from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
 
 AUTOMATIC = Request(by="tillerman")
@@ -37,6 +47,7 @@ def check_may_operate(s: Situation) -> None:
 
 
 def plan_failover(s: Situation, request: Request) -> Plan:
+    s = history.for_failover(s)
     if s.primary is None and s.state.primary_record is None and s.compares_gtids:
         s = errant.with_verdicts(
             s, {name: errant.check_without_primary(s, name, one).errant for name, one in s.replicas()}
@@ -85,7 +96,7 @@ def choose_successor(s: Situation, request: Request) -> Plan:
     proof = _prove_nothing_is_lost(s, request)
     _check_histories_can_be_judged(s, request)
     candidate, reasons = candidates.choose(s, request, by_received=True)
-    reasons += feeds.check_may_strand(s, request, "failover")
+    reasons += feeds.check_may_strand(s, request, "failover") + scheduled_events.for_the_plan(s, candidate)
     usable = [name for name in s.others if not candidates.cannot_pass_on(s, name, request)]
     fullest = candidates.best_first(s, [name for name in usable if not s.errant(name) or name == candidate], True)[0]
     if candidates.received(s, candidate).reaches(candidates.received(s, fullest)):
@@ -93,7 +104,17 @@ def choose_successor(s: Situation, request: Request) -> Plan:
     _check_no_acker_has_more(s, request, fullest)
     if fullest == candidate:
         return Plan(candidate, [proof, *reasons])
+    if gap := _gap_between(s, candidate, fullest):
+        # MariaDB would send on from where its binlogs begin, with no word of the gap.
+        passed_over = s.snapshot.obstacles_to_leading | {candidate: f"needs {gap}, which {fullest} has in no binlog"}
+        return choose_successor(s.passing_over(passed_over), request)
     return Plan(candidate, [proof, *reasons, f"{candidate} first catches up from {fullest}"], fullest)
+
+
+def _gap_between(s: Situation, candidate: str, donor: str) -> GtidSet:
+    behind, ahead = s.status(candidate), s.status(donor)
+    assert behind is not None and ahead is not None
+    return EMPTY if s.can_follow(candidate, behind, ahead) else ahead.purged - behind.received
 
 
 def _check_histories_can_be_judged(s: Situation, request: Request) -> None:
@@ -104,21 +125,22 @@ def _check_histories_can_be_judged(s: Situation, request: Request) -> None:
 
 def doubt_about_data(s: Situation) -> tuple[str, str] | None:
     """Why it cannot be proved that the replicas hold every acknowledged write: a code and a reason."""
+    if s.state.history_break:
+        return "unprotected", history.describe(s.state.history_break)
     if not s.lossless:
         return None if s.settings.allow_data_loss else ("unprotected", "replication is asynchronous")
     if disorder := feeds.doubt_about_order(s):
         return "unprotected", disorder
     if not s.state.protected:
-        why = "semi-sync is off for want of ackers" if s.state.degraded else "no barrier has passed yet"
-        return "unprotected", f"the cluster is unprotected ({why})"
+        return "unprotected", f"the cluster is unprotected ({protection.why_unprotected(s)})"
+    if history.died_between_binlogs(s):
+        return "unprotected", f"{s.state.primary} never began its next binlog, and may have committed without one"
     needed = len(s.state.ackers) - s.state.protected_acks + 1
     missing = [name for name in s.state.ackers if not protection.is_proven(s, name)]
     if len(s.state.ackers) - len(missing) >= needed:
         return None
-    states = [
-        f"{name} {'has not passed a barrier since it joined or restarted' if s.status(name) else 'is unreachable'}"
-        for name in missing
-    ]
+    unproven = "has not passed a barrier since it joined, restarted or discarded its relay log"
+    states = [f"{name} {unproven if s.status(name) else 'is unreachable'}" for name in missing]
     return (
         "ackers_missing",
         f"{needed} of the ackers {', '.join(s.state.ackers)} are needed, but {' and '.join(states)}",
@@ -153,7 +175,7 @@ def _check_no_acker_has_more(s: Situation, request: Request, fullest: str) -> No
         return
     kept = candidates.received(s, fullest)
     for name in s.state.ackers:
-        if s.status(name) and name not in s.state.quarantined and not kept.reaches(candidates.received(s, name)):
+        if s.status(name) and not s.is_quarantined(name) and not kept.reaches(candidates.received(s, name)):
             obstacle = candidates.cannot_pass_on(s, name, request) or "has a different history"
             raise Refused(
                 "writes_out_of_reach",
@@ -186,7 +208,22 @@ def plan_switchover(s: Situation, request: Request) -> Plan:
     if lag > s.settings.max_lag or s.is_stuck(candidate):
         message = f"{candidate} is {lag:.1f} s behind, and writes would be held until it caught up; try again later"
         raise Refused("target_lagging", message, server=candidate)
-    return Plan(candidate, reasons + feeds.check_may_strand(s, request, "switchover"))
+    reasons += feeds.check_may_strand(s, request, "switchover")
+    return Plan(candidate, reasons + scheduled_events.for_the_plan(s, candidate))
+
+
+def replace_closed_primary(s: Situation) -> Plan | None:
+    """A primary that cannot be opened is alive, and has every write. So it hands over, whatever the cooldown says."""
+    cause, is_free = will_not_open(s), not (s.state.operation or s.state.pause or s.state.cancelled_by)
+    if not (cause and is_free and s.settings.mode == "auto" and s.state.primary in s.snapshot.repair_errors):
+        return None
+    try:
+        untried = s.passing_over(dict.fromkeys(s.state.tried, "has been tried already"))
+        candidate, reasons = candidates.choose(untried, AUTOMATIC, by_received=False)
+        reasons += feeds.check_may_strand(s, AUTOMATIC, "switchover")
+    except Refused:
+        return None
+    return Plan(candidate, [cause, *reasons])
 
 
 def check_proxies_would_follow(s: Situation) -> None:
@@ -205,10 +242,13 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
     check_is_not_being_rebuilt(s, name)
     _check_all_is_applied(s, request, status)
     before, nothing_is_lost = s.state, s.lossless and status.read_only and doubt_about_data(s) is None
-    s = s.storing(
+    inherited = _inherited_by(s, status)
+    s = scheduled_events.to_be_started(s).storing(
         epoch=before.epoch + 1,
         primary=name,
-        primary_record=PrimaryRecord(origins=[status.origin], gtids=str(status.executed)),
+        primary_record=PrimaryRecord(
+            origins=[status.origin], gtids=str(status.executed | inherited), inherited=str(inherited)
+        ),
         opened_boot=None,
         closed_since=None,
         revoked=False,
@@ -221,7 +261,7 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
         stranded=before.stranded | ({before.primary: feeds.of_primary(s)} if feeds.of_primary(s) else {}),
         unfenced=before.unfenced | {before.primary: before.opened_boot},
     )
-    s = _quarantine_those_ahead(errant.with_verdicts(s, {}), status)
+    s = _quarantine_those_ahead(errant.with_verdicts(history.after_promotion(s), {}), status)
     newly_ahead = [other for other in s.state.quarantined if other not in before.quarantined and nothing_is_lost]
     still_ahead = [other for other in before.ahead_unacknowledged if other in before.quarantined and nothing_is_lost]
     s = s.storing(ahead_unacknowledged=still_ahead + newly_ahead)
@@ -235,7 +275,19 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
     return protection.new_round(s, ackers=members, degraded=degraded, taking_charge=False)
 
 
+def _inherited_by(s: Situation, leader: ServerStatus) -> GtidSet:
+    """MariaDB's binlog state lists only what it has logged. One that was restored from a backup has more."""
+    if leader.flavor != "mariadb":
+        return EMPTY
+    record = s.state.primary_record
+    past = GtidSet.parse(record.gtids if record else "") if s.state.history_break else s.primary_history
+    position = leader.source.applied if leader.source else leader.restored_at
+    return (past.reached_by(leader.purged) | position) - leader.executed
+
+
 def check_is_not_being_rebuilt(s: Situation, name: str) -> None:
+    if why := s.state.other_history.get(name):
+        raise Refused("target_not_eligible", f"{name} needs a rebuild: {why}")
     if name in s.state.rebuilds or name in s.state.half_rebuilt:
         raise Refused("target_not_eligible", f"a rebuild of {name} has not finished")
 
@@ -243,7 +295,7 @@ def check_is_not_being_rebuilt(s: Situation, name: str) -> None:
 def _check_all_is_applied(s: Situation, request: Request, status: ServerStatus) -> None:
     """The last line of defence, whatever the steps before have done."""
     for name in s.state.ackers:
-        counts = protection.is_proven(s, name) and name not in s.state.quarantined and not request.accept_data_loss
+        counts = protection.is_proven(s, name) and not s.is_quarantined(name) and not request.accept_data_loss
         if counts and not status.has_applied(candidates.received(s, name)):
             missing = candidates.received(s, name) - status.executed
             raise Refused("writes_out_of_reach", f"the candidate has not applied {missing}, which {name} received")
@@ -254,15 +306,15 @@ def _who_missed_it(s: Situation, leader: ServerStatus) -> dict[str, PrimaryRecor
     if old is None or (s.primary and s.primary.read_only and leader.has_applied(s.primary.executed)):
         return {}
     # Only the old primary's own history is compared, and the whole set may have a megabyte.
-    kept = old.but(gtids=str(leader.executed.of_origins(old.origins)))
-    return {name: kept for name in s.others if not s.status(name)}
+    kept = old.but(gtids=str((leader.executed | _inherited_by(s, leader)).of_origins(old.origins)), inherited="")
+    return {name: kept for name in s.settings.servers if not s.status(name)}
 
 
 def _quarantine_those_ahead(s: Situation, leader: ServerStatus) -> Situation:
     """A server with more of the old primary's history than the new one has cannot follow it."""
     ahead = {}
     for name in s.others:
-        if (status := s.status(name)) and name not in s.state.half_rebuilt:
+        if (status := s.status(name)) and not s.cannot_be_compared(name):
             extra = s.clean_received(name, status) - leader.executed
             # An adopted server may have been followed, and written to, since it was read.
             extra = extra if leader.read_only else extra.without_origins([leader.origin])

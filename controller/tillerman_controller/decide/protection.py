@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tillerman_controller.decide import chains, feeds
-from tillerman_controller.decide.actions import CommitRow
+from tillerman_controller.decide.actions import CommitRow, ReleaseReceived
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.decide.snapshot import Barrier
 from tillerman_controller.state import Acker
@@ -18,6 +18,8 @@ from tillerman_core.observation import ServerStatus
 
 # A commit that has waited this long with ackers connected may have missed its acknowledgement.
 _NUDGE_AFTER_POLLS = 3
+# In units of failure_timeout: when a primary that shows no commit is sent one, and when protection runs out.
+_PROBE_AFTER, _RUNS_OUT_AFTER = 0.5, 2
 
 
 def wanted_ackers(s: Situation) -> set[str]:
@@ -82,26 +84,51 @@ def is_proven(s: Situation, name: str) -> bool:
 def review(s: Situation) -> Situation:
     if not (s.settings.managed and s.lossless):
         return s.storing(protected=False, ackers={}, degraded=True, taking_charge=True)
-    s = _review_members(s)
+    s = note_relay_logs(_review_members(s))
     primary = s.settled(s.state.primary)
     if primary is None:
         return s
-    if s.state.taking_charge:
-        s = s.storing(taking_charge=False)
-        if _keeps_semi_sync(s, primary):
-            # Nothing more in this pass, so that a degrade that follows is a change, and is paged.
-            return new_round(s, degraded=False)
+    if s.state.taking_charge and primary.semi_sync.source_on:
+        # Nothing more in this pass, so that a degrade that follows is a change, and is paged.
+        return new_round(s, degraded=False, taking_charge=False) if _may_make_strict(s, primary) else s
+    s = s.storing(taking_charge=False)
     s = _review_semi_sync(s, primary)
     s = _review_degrade(s, primary)
     barrier = current_barrier(s)
-    return _pass_barrier(s, primary, barrier) if barrier and is_lossless(s, primary) else s
+    can_pass = is_lossless(s, primary) and not evidence_has_run_out(s)
+    return _pass_barrier(s, primary, barrier) if barrier and can_pass else s
 
 
-def _keeps_semi_sync(s: Situation, primary: ServerStatus) -> bool:
-    """To turn it off releases the commits that wait. To make it stricter at once could stop writes that flow."""
+def _may_make_strict(s: Situation, primary: ServerStatus) -> bool:
+    """Semi-sync that is found on stays on, since to turn it off releases the commits that wait.
+
+    A laxer one is left as it is while to make it strict would stop writes that flow.
+    """
     found = primary.semi_sync
     is_as_strict = found.source_lossless and found.wait_count >= s.settings.acks
-    return found.source_on and can_wait_for_acks(s, primary) and (is_as_strict or s.settings.without_ackers == "block")
+    stops_nothing = is_as_strict or _enough_keep_up(s) or commits_have_waited(s) >= s.settings.failure_timeout
+    return can_wait_for_acks(s, primary) and (stops_nothing or s.settings.without_ackers == "block")
+
+
+def _unproven_for(s: Situation) -> float:
+    """In units of failure_timeout."""
+    track = s.snapshot.servers[s.state.primary or ""]
+    if track.status is None or track.last is None or track.unproven_since is None:
+        return 0.0
+    return (track.last.answered_at - track.unproven_since) / s.settings.failure_timeout
+
+
+def evidence_has_run_out(s: Situation) -> bool:
+    """The primary may be taking commits, and not even tillerman's own was seen to be logged and acknowledged."""
+    return _unproven_for(s) >= _RUNS_OUT_AFTER
+
+
+def probe_to_commit(s: Situation) -> CommitRow | None:
+    """Any commit is evidence, so a primary with clients or pt-heartbeat is sent none."""
+    is_due = s.primary is not None and s.primary_is_open and _unproven_for(s) >= _PROBE_AFTER
+    if not (is_due and s.settings.manages_replication and s.state.journal_epoch == s.state.epoch):
+        return None
+    return CommitRow(s.state.primary or "", s.state.epoch, s.state.barrier_round, is_journal=False, is_probe=True)
 
 
 def is_lossless(s: Situation, primary: ServerStatus) -> bool:
@@ -130,6 +157,8 @@ def _review_members(s: Situation) -> Situation:
         # Taken out of the settings. Whether it still acknowledges shows in the primary's client count.
         ackers[name] = Acker(standing="leaving")
     for name in s.others:
+        if name in s.struck and name in ackers and s.is_down(name):
+            ackers[name] = Acker(standing="leaving")
         status, acker = s.settled(name), ackers.get(name)
         if status is None:
             continue
@@ -140,7 +169,7 @@ def _review_members(s: Situation) -> Situation:
             if intrudes or (name in wanted and s.primary and (not protected or _keeps_up(s, name))):
                 ackers[name] = Acker()
         elif name not in wanted and not status.can_acknowledge:
-            ackers[name] = Acker(standing="leaving", boot=acker.boot if is_proven(s, name) else None)
+            ackers[name] = acker.but(standing="leaving") if is_proven(s, name) else Acker(standing="leaving")
         elif not is_proven(s, name) or (acker.standing == "leaving" and s.primary):
             ackers[name] = Acker()
     if not protected:
@@ -149,6 +178,18 @@ def _review_members(s: Situation) -> Situation:
     if ackers == s.state.ackers:
         return s
     return new_round(s, ackers=ackers, protected=protected)
+
+
+def note_relay_logs(s: Situation) -> Situation:
+    """Store the marks of each relay log that has been watched without a break, for the next controller to check."""
+    marked = {
+        name: acker.but(relay_log_marks=marks)
+        for name, acker in s.state.ackers.items()
+        if name in s.others
+        and is_proven(s, name)
+        and (marks := sorted(s.snapshot.servers[name].relay_log_marks)) != acker.relay_log_marks
+    }
+    return s.storing(ackers=s.state.ackers | marked) if marked else s
 
 
 def _review_semi_sync(s: Situation, primary: ServerStatus) -> Situation:
@@ -161,7 +202,7 @@ def _review_semi_sync(s: Situation, primary: ServerStatus) -> Situation:
     # A replica that reconnects is counted twice for a moment, so one look is not enough.
     before = s.snapshot.servers[s.state.primary or ""].previous
     stranger = all(_has_strangers(s, one, s.state.ackers) for one in (primary, before.status if before else primary))
-    doubt = not is_lossless(s, primary) or stranger
+    doubt = not is_lossless(s, primary) or stranger or evidence_has_run_out(s)
     if (counter_moved and not doubt) or (doubt and (s.state.protected or current_barrier(s))):
         return new_round(s, protected=False, unacknowledged_commits=semi_sync.unacknowledged_commits)
     return s
@@ -178,14 +219,46 @@ def _review_degrade(s: Situation, primary: ServerStatus) -> Situation:
         return s
     if s.state.degraded:
         blocks = s.settings.without_ackers == "block" and s.state.journal_epoch > 0
-        ready = [name for name in connected_ackers(s) if _keeps_up(s, name) and not s.is_away(name)]
-        enough = len(ready) >= s.settings.acks
-        return new_round(s, degraded=False) if can_wait_for_acks(s, primary) and (enough or blocks) else s
-    waited_out = commits_have_waited(s) >= s.settings.degrade_after
+        return new_round(s, degraded=False) if can_wait_for_acks(s, primary) and (_enough_keep_up(s) or blocks) else s
+    waited_out = commits_have_waited(s) >= s.settings.degrade_after and not ackers_are_receiving(s)
     sent_away = any(map(s.is_away, s.state.ackers)) and len(staying(s)) < s.settings.acks
     if s.settings.without_ackers == "degrade" and (waited_out or sent_away):
         return new_round(s, degraded=True, protected=False)
     return s
+
+
+def _enough_keep_up(s: Situation) -> bool:
+    in_service = [name for name in connected_ackers(s) if not (s.is_away(name) or s.is_quarantined(name))]
+    return sum(_keeps_up(s, name) for name in in_service) >= s.settings.acks
+
+
+def ackers_are_receiving(s: Situation) -> bool:
+    """A large transaction takes its time to arrive. It is an acker that receives nothing which is missing."""
+    arriving = [
+        name
+        for name in connected_ackers(s)
+        if (at := s.snapshot.servers[name].received_at) is not None and s.snapshot.now - at < s.settings.degrade_after
+    ]
+    return len({*arriving, *(_have_all_that_waits(s) if arriving else ())}) >= s.settings.acks
+
+
+def _have_all_that_waits(s: Situation) -> list[str]:
+    logged = s.primary.executed | s.primary.in_flight if s.primary else None
+    return [
+        name
+        for name in connected_ackers(s)
+        if logged
+        and not s.is_quarantined(name)
+        and (status := s.settled(name))
+        and s.clean_received(name, status).reaches(logged)
+    ]
+
+
+def release_of_received(s: Situation, primary: ServerStatus) -> ReleaseReceived | None:
+    """An acker that received a commit before it was one never acknowledges it. On MySQL the next commit mends that."""
+    if primary.flavor != "mariadb" or commits_have_waited(s) < s.settings.failure_timeout:
+        return None
+    return ReleaseReceived(s.state.primary or "", primary.executed) if _have_all_that_waits(s) else None
 
 
 def can_wait_for_acks(s: Situation, primary: ServerStatus) -> bool:
@@ -228,6 +301,7 @@ def _pass_barrier(s: Situation, primary: ServerStatus, barrier: Barrier) -> Situ
         name: status
         for name, status in s.replicas()
         if s.settled(name)
+        and not s.is_quarantined(name)
         and (acker := s.state.ackers.get(name))
         and acker.standing != "leaving"
         and status.semi_sync.replica_on
@@ -236,7 +310,10 @@ def _pass_barrier(s: Situation, primary: ServerStatus, barrier: Barrier) -> Situ
     }
     if len(holders) < s.settings.acks:
         return s
-    ackers = s.state.ackers | {name: Acker(standing="proven", boot=one.boot) for name, one in holders.items()}
+    ackers = s.state.ackers | {
+        name: Acker(standing="proven", boot=one.boot, relay_log_marks=sorted(s.snapshot.servers[name].relay_log_marks))
+        for name, one in holders.items()
+    }
     kept = {name: acker for name, acker in ackers.items() if acker.standing != "leaving"}
     if _has_strangers(s, primary, kept):
         return s.storing(ackers=ackers)
@@ -248,12 +325,13 @@ def row_to_commit(s: Situation) -> CommitRow | None:
     primary, name = s.settled(s.state.primary), s.state.primary
     if primary is None or name is None or (primary.read_only and has_old_source(s, primary)):
         return None
-    if s.lossless and not (not primary.semi_sync.source_on if s.state.degraded else is_lossless(s, primary)):
+    is_as_meant = not primary.semi_sync.source_on if s.state.degraded else is_lossless(s, primary)
+    if s.lossless and not (is_as_meant or s.state.taking_charge):
         return None
     row = CommitRow(name, s.state.epoch, s.state.barrier_round, is_journal=False)
     can_pass = not s.state.degraded and len(connected_ackers(s)) >= s.settings.acks
     if can_pass and commits_have_waited(s) >= _NUDGE_AFTER_POLLS * s.settings.poll_interval:
-        return row
+        return row if len(_have_all_that_waits(s)) >= s.settings.acks else None
     if s.state.journal_epoch < s.state.epoch:
         if s.settings.without_ackers == "block" and not (s.state.degraded or can_pass):
             return None  # It would only wait, and hold up a clone.
@@ -263,6 +341,16 @@ def row_to_commit(s: Situation) -> CommitRow | None:
         s, primary, s.state.ackers
     )
     return row if can_pass and wanted and not primary.read_only and current_barrier(s) is None else None
+
+
+def why_unprotected(s: Situation) -> str:
+    if s.state.degraded:
+        return "semi-sync is off for want of ackers"
+    if evidence_has_run_out(s):
+        return f"no commit on {s.state.primary} is seen to be logged and acknowledged, not even tillerman's own"
+    if s.primary and _has_strangers(s, s.primary, s.state.ackers.keys() & set(s.others)):
+        return "a replica that is no member acknowledges commits; turn its semi-sync off, and restart its receiver"
+    return "no barrier has passed yet"
 
 
 def has_old_source(s: Situation, primary: ServerStatus) -> bool:

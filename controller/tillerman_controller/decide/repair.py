@@ -1,6 +1,16 @@
 """The next change that brings each server closer to the stored state."""
 
-from tillerman_controller.decide import chains, eviction, feeds, healing, membership, protection
+from tillerman_controller.decide import (
+    chains,
+    eviction,
+    feeds,
+    healing,
+    history,
+    membership,
+    passwords,
+    protection,
+    scheduled_events,
+)
 from tillerman_controller.decide.actions import (
     AnyChange,
     Attach,
@@ -14,7 +24,6 @@ from tillerman_controller.decide.actions import (
     RestoreBeat,
     StopAcknowledging,
 )
-from tillerman_controller.decide.errant import read_before_primary
 from tillerman_controller.decide.situation import Situation
 from tillerman_core.observation import ServerStatus, Source
 
@@ -29,11 +38,17 @@ def plan(s: Situation) -> tuple[Situation, list[AnyChange]]:
     primary, name = s.primary, s.state.primary
     # With the primary out of action, a writable server may be someone's promotion, and a relay log
     # may hold the only copy of a write. So nothing else is touched.
-    if primary is None or name is None or closed_by_hand(s) or membership.promoted_by_hand(s):
-        return s, fence_zombies(s)
+    if primary is None or name is None or closed_by_hand(s) or history.bars_writes(s) or membership.promoted_by_hand(s):
+        return s, fences(s)
     changes = []
     if s.settled(name):
-        changes.append(_for_primary(s, name, primary) or eviction.next_change(s, name) or _late_reset(s, name, primary))
+        changes.append(
+            _for_primary(s, name, primary)
+            or eviction.next_change(s, name)
+            or _late_reset(s, name, primary)
+            or protection.release_of_received(s, primary)
+            or scheduled_events.next_change(s, name, primary)
+        )
     ackers = protection.wanted_ackers(s)
     others = [other for other in s.others if not _can_wait_for_the_opening(s, other, ackers)]
     changes += [_for_other(s, other, status, primary, ackers) for other in others if (status := s.settled(other))]
@@ -65,8 +80,20 @@ def _can_wait_for_the_opening(s: Situation, name: str, ackers: set[str]) -> bool
     return is_early and status is not None and status.read_only and len(ackers - {name}) >= s.settings.acks
 
 
-def fence_zombies(s: Situation) -> list[AnyChange]:
-    return [Fence(name) for name in s.others if s.settled(name) and membership.is_zombie(s, name)]
+def fences(s: Situation) -> list[AnyChange]:
+    """Nothing exempts a server from these: no pause, and no maintenance."""
+    if not s.settings.manages_replication:
+        return []
+    to_bar = s.state.history_break is not None and s.state.history_break.writes == "to_bar"
+    names = [name for name in s.others if _is_unfenced(s, name)] + [s.state.primary or ""] * to_bar
+    return [Fence(name) for name in names if s.settled(name)]
+
+
+def _is_unfenced(s: Situation, name: str) -> bool:
+    """One that has restarted is writable by its own options, or by a person who takes it for the primary."""
+    status, has_a_writer = s.status(name), s.primary is not None and not s.primary.read_only
+    is_second_writer = has_a_writer and name in s.state.unfenced and status is not None and not status.read_only
+    return is_second_writer or membership.is_zombie(s, name)
 
 
 def _may_discard_relay_log(s: Situation, change: AnyChange) -> bool:
@@ -77,7 +104,7 @@ def _may_discard_relay_log(s: Situation, change: AnyChange) -> bool:
 
 def closed_by_hand(s: Situation) -> bool:
     """The primary took writes, has not restarted, and someone else has made it read-only."""
-    return s.primary is not None and s.primary.read_only and s.primary_is_open
+    return s.primary is not None and s.primary.read_only and s.primary_is_open and not history.bars_writes(s)
 
 
 def _is_replicating_again(s: Situation, name: str) -> bool:
@@ -98,7 +125,7 @@ def _for_primary(s: Situation, name: str, primary: ServerStatus) -> AnyChange | 
         return Lead(name, acks)
     if acks and not protection.is_lossless(s, primary):
         return Lead(name, acks)
-    if s.lossless and s.state.degraded and primary.semi_sync.source_on:
+    if s.lossless and s.state.degraded and primary.semi_sync.source_on and not s.state.taking_charge:
         return Degrade(name)
     ready = s.state.journal_epoch == s.state.epoch and _replicas_were_compared(s)
     is_closed = primary.read_only or (primary.offline and s.state.fence_begun)
@@ -124,13 +151,17 @@ def _replicas_were_compared(s: Situation) -> bool:
     """A restarted primary resumes only after it was seen to hold what the replicas received."""
     if s.state.operation is not None:
         return True
-    return all(read_before_primary(s, name) for name, _ in s.replicas())
+    return all(s.read_before_primary(name) for name, _ in s.replicas())
 
 
 def _for_other(
     s: Situation, name: str, status: ServerStatus, primary: ServerStatus, ackers: set[str]
 ) -> AnyChange | None:
     source = status.source
+    if _is_unfenced(s, name) and not (status.read_only and not status.semi_sync.source_on):
+        return Fence(name)
+    if status.read_only and (events := scheduled_events.next_change(s, name, status)):
+        return events
     if s.is_left_alone(name):
         # It only has to get out of the set.
         must_leave = name in s.state.ackers and status.can_acknowledge and name not in s.state.rebuilds
@@ -148,8 +179,10 @@ def _for_other(
     if parting or s.is_quarantined(name) or s.lacks_binlogs(name):
         if (source and source.receiver != "stopped") or (s.lossless and status.semi_sync.replica_on):
             return StopAcknowledging(name)
-        return healing.next_change(s, name, status) if name in s.state.quarantined else None
+        is_diverged = name in s.state.quarantined and not s.cannot_be_compared(name)
+        return healing.next_change(s, name, status) if is_diverged else None
     change = _for_replica(s, name, status, primary, ackers) or eviction.next_change(s, name)
+    change = change or passwords.next_change(s, name, status)
     return change or (RestoreBeat(name, s.state.primary or "") if misses_the_primarys_beat(s, name) else None)
 
 
@@ -182,7 +215,7 @@ def _for_replica(
     if source is None or _needs_attaching(s, name, status, source):
         if protection.cannot_be_moved(s, name, status):
             return None if s.follows_primary(status) else silence
-        if not (_primary_has_all_of(s, name, status, primary) and status.has_received(primary.purged)):
+        if not (_primary_has_all_of(s, name, status, primary) and s.can_follow(name, status, primary)):
             return None
         start_applier = s.state.interrupted.get(name, source is None or source.applier_running)
         wanted = chains.wanted_source(s, name) or ""
@@ -206,7 +239,7 @@ def _for_replica(
 def _needs_attaching(s: Situation, name: str, status: ServerStatus, source: Source) -> bool:
     if not (chains.is_in_place(s, name, status) and source.uses_gtids):
         return True
-    if source.user != s.settings.replication_account(name):
+    if source.user != s.settings.replication_account(name) or passwords.is_due(s, name, status):
         return True
     if s.settings.replication_ca not in (None, source.verified_by):
         return True
@@ -225,7 +258,7 @@ def _primary_has_all_of(s: Situation, name: str, status: ServerStatus, primary: 
     if not (s.primary_is_open or _replicas_were_compared(s)):
         return False
     earlier = (
-        read_before_primary(s, name) if s.follows_primary(status) or chains.is_in_place(s, name, status) else status
+        s.read_before_primary(name) if s.follows_primary(status) or chains.is_in_place(s, name, status) else status
     )
     if earlier is None:
         return False

@@ -1,7 +1,7 @@
 """Settings, stored state and a snapshot together, with the questions that every rule asks of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -25,11 +25,16 @@ class Situation:
     snapshot: Snapshot
     # The file's mode would manage the cluster, and `settings` has follow in its place.
     mode_overruled: bool = False
+    # Members that are no longer in the settings file, and stay until they have left in the proper way.
+    struck: frozenset[str] = frozenset()
 
     def storing(self, **changes: Any) -> "Situation":
         if all(getattr(self.state, key) == value for key, value in changes.items()):
             return self
-        return Situation(self.name, self.settings, self.state.but(**changes), self.snapshot, self.mode_overruled)
+        return replace(self, state=self.state.but(**changes))
+
+    def passing_over(self, obstacles: dict[str, str]) -> "Situation":
+        return replace(self, snapshot=replace(self.snapshot, obstacles_to_leading=obstacles))
 
     @property
     def lossless(self) -> bool:
@@ -59,7 +64,11 @@ class Situation:
         return self.settings.managed or (self.is_galera and self.settings.mode == "follow")
 
     def is_quarantined(self, server: str) -> bool:
-        return server in self.state.quarantined or server in self.state.half_rebuilt
+        return server in self.state.quarantined or self.cannot_be_compared(server)
+
+    def cannot_be_compared(self, server: str) -> bool:
+        """Its GTIDs say nothing about what it has of the primary's data."""
+        return server in self.state.half_rebuilt or server in self.state.other_history
 
     def is_away(self, server: str) -> bool:
         """Out of service on purpose: no reader, no acker, no candidate."""
@@ -84,11 +93,28 @@ class Situation:
             or not self.compares_gtids
             or not primary.purged
             or (status := self.status(server)) is None
-            or status.has_received(primary.purged)
+            or self.can_follow(server, status, primary)
             or (self.follows_its_own_source(server, status) and self.status(self.source_of(status)))
         ):
             return EMPTY
         return primary.purged - status.received
+
+    def can_follow(self, server: str, status: ServerStatus, source: ServerStatus) -> bool:
+        """Whether the binlogs of `source` go back far enough."""
+        is_former_primary = status.source is None and status.flavor == "mariadb"
+        return status.has_received(source.purged) or (
+            is_former_primary and self.clean_received(server, status).reaches(source.purged)
+        )
+
+    def read_before_primary(self, server: str) -> ServerStatus | None:
+        """The server's newest answer from before the primary's latest was asked for."""
+        primary, track = self.snapshot.servers[self.state.primary or ""].last, self.snapshot.servers[server]
+        if primary is None or track.status is None:
+            return None
+        for sample in (track.last, track.previous):
+            if sample and sample.answered_at <= primary.asked_at and sample.status.boot == track.status.boot:
+                return sample.status
+        return None
 
     def seconds_since(self, moment: datetime) -> float:
         return (self.snapshot.wall - moment).total_seconds()

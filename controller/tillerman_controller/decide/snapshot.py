@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from tillerman_controller.state import Finding
+from tillerman_core.database import LoginResult
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.route import Report
@@ -38,8 +39,14 @@ class Track:
     stuck_since: float | None = None
     # Since when something has held commits up, and nothing has been committed.
     stalled_since: float | None = None
-    # When the server was last found to hold less than it had before.
+    # Since when a writable server has shown no commit that was logged and acknowledged, and none that waits.
+    unproven_since: float | None = None
+    # When the receiver was last seen to have moved on in its source's binlog.
+    received_at: float | None = None
+    # When the server was last found to hold less than it had before, or may.
     lost_ground_at: float | None = None
+    # Of the relay log as it was last seen: by this controller, or by the one that stored them.
+    relay_log_marks: frozenset[str] = frozenset()
 
     @property
     def status(self) -> ServerStatus | None:
@@ -64,6 +71,14 @@ class Track:
         still_stuck = before is not None and before.position == status.position
         same_kind = self.last is not None and self.last.status.flavor == status.flavor
         lost_ground = self.last and same_kind and not status.has_received(self.last.status.received)
+        marks = status.source.relay_log_marks if status.source else frozenset()
+        if self.relay_log_marks and self.relay_log_marks.isdisjoint(marks):
+            lost_ground = lost_ground or _may_have_received_unseen(before, status)
+        has_received = bool(
+            before and before.source and status.source and before.source.read_to != status.source.read_to
+        )
+        takes_commits = not (status.read_only or status.semi_sync.waiting_commits or status.commits_wait_for)
+        is_unproven = still_stuck or (still_waiting and status.semi_sync.source_on)
         return Track(
             last=sample,
             previous=self.last if same_kind else None,
@@ -72,8 +87,20 @@ class Track:
             waiting_since=_since(self.waiting_since, now, status.semi_sync.waiting_commits > 0, still_waiting),
             stuck_since=_since(self.stuck_since, now, status.has_backlog, still_stuck),
             stalled_since=_since(self.stalled_since, now, bool(status.commits_wait_for), still_stuck),
+            unproven_since=_since(self.unproven_since, now, takes_commits, is_unproven),
+            received_at=now if has_received else self.received_at,
             lost_ground_at=now if lost_ground else self.lost_ground_at,
+            relay_log_marks=marks,
         )
+
+
+def _may_have_received_unseen(before: ServerStatus | None, status: ServerStatus) -> bool:
+    """The marks have changed. What it had at the last look is checked, but it may have acknowledged more since."""
+    if before is None or before.source is None:
+        return True
+    # MariaDB's marks also change when both threads are only stopped.
+    is_only_stopped = status.flavor == "mariadb" and status.source and status.source.receiver == "stopped"
+    return before.source.receiver == "running" and not is_only_stopped
 
 
 def _since(since: float | None, now: float, holds: bool, unchanged: bool) -> float | None:
@@ -121,3 +148,11 @@ class Snapshot:
     findings: dict[str, Finding] = field(default_factory=dict)
     # Why the last repair of a server failed.
     repair_errors: dict[str, str] = field(default_factory=dict)
+    # What a promotion has just tried on each candidate, and found to fail.
+    obstacles_to_leading: dict[str, str] = field(default_factory=dict)
+    # The stored scheduled events have been enabled on the primary; and by server, when and why a try failed.
+    events_started: bool = False
+    event_failures: dict[str, tuple[float, str]] = field(default_factory=dict)
+    # By replica: the fingerprint of the password that this controller gave it; and when its login was tried.
+    passwords_given: dict[str, str] = field(default_factory=dict)
+    logins: dict[str, tuple[float, LoginResult]] = field(default_factory=dict)

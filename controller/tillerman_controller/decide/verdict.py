@@ -11,17 +11,20 @@ from tillerman_controller.decide import (
     feeds,
     foreign,
     healing,
+    history,
     hosts,
     membership,
+    passwords,
     promotion,
     protection,
     readiness,
     repair,
     routing,
+    scheduled_events,
 )
 from tillerman_controller.decide.actions import AnyChange, CommitRow, Inspect
 from tillerman_controller.decide.conditions import Condition, condition
-from tillerman_controller.decide.death import evidence_of_death, grounds_for_failover, will_not_open
+from tillerman_controller.decide.death import evidence_of_death, unconfirmed_silence, will_not_open
 from tillerman_controller.decide.galera import health, view, writer
 from tillerman_controller.decide.promotion import Plan
 from tillerman_controller.decide.situation import Situation
@@ -57,12 +60,12 @@ def decide(s: Situation) -> Verdict:
         return verdict
     wrong: dict[str, Event] = {}
 
-    s = foreign.review(hosts.note_holders(s))
+    s = membership.forget_renamed(foreign.review(hosts.note_holders(s)))
     clash = membership.identity_clash(s)
     if not clash:
         s = writer.find(view.note_transfers(view.note_split(s))) if s.is_galera else membership.find_primary(s)
     if s.state.primary in s.settings.servers and not clash:
-        s = membership.overtake_agents(membership.note_identities(s))
+        s = membership.overtake_agents(membership.note_identities(history.review(s)))
         s, verdict.events = controls.review(s)
         s, found = (_review_galera if s.is_galera else _review_replication)(_note_journal(s), verdict)
         s, not_ready = _watch_readiness(s)
@@ -82,9 +85,11 @@ def decide(s: Situation) -> Verdict:
 
 def _review_replication(s: Situation, verdict: Verdict) -> tuple[Situation, list[Condition]]:
     s = healing.review(errant.review(feeds.review(s)))
-    s = routing.review(protection.review(eviction.review(s)))
+    s = routing.review(protection.review(eviction.review(passwords.review(s))))
+    s, missed_events = scheduled_events.review(s)
+    verdict.events += missed_events
     if s.state.operation:
-        death = evidence_of_death(s) if s.primary else grounds_for_failover(s)
+        death = evidence_of_death(s) or unconfirmed_silence(s)
         s, verdict.finished = _follow_operation(s, death, will_not_open(s))
     verdict.inspections = healing.inspections(s)
     return respond(s, verdict)
@@ -127,15 +132,17 @@ def _refusal(s: Situation, refusal: Refused, evidence: str) -> Condition:
 def respond(s: Situation, verdict: Verdict) -> tuple[Situation, list[Condition]]:
     """Fail over, or say why not, or repair."""
     evidence = evidence_of_death(s)
-    silence = None if s.primary else grounds_for_failover(s)
+    silence = None if s.primary else unconfirmed_silence(s)
+    verdict.changes = repair.fences(s)
     if not (evidence or silence):
         if s.may_repair:
             s, verdict.changes = repair.plan(s)
             verdict.row = None if membership.promoted_by_hand(s) else protection.row_to_commit(s)
             if due := healing.next_rebuild(s, promotion.AUTOMATIC):
                 verdict.rebuild = Plan(due[0], [f"{due[1]}, and rejoin is rebuild"])
+            verdict.switchover = promotion.replace_closed_primary(s)
+        verdict.row = verdict.row or protection.probe_to_commit(s)
         return s, []
-    verdict.changes = repair.fence_zombies(s) if s.may_repair else []
     if membership.promoted_by_hand(s):
         return s, []
     if s.state.foreign and s.state.foreign.kind == "group_replication":

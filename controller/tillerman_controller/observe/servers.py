@@ -8,6 +8,7 @@ from dataclasses import replace
 from tillerman_controller.decide.snapshot import Sample, Track
 from tillerman_controller.store.interface import Deposed
 from tillerman_core.database import Database
+from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import Receiver, ServerError, ServerStatus
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_service.tasks import Bell, first_of, now
@@ -52,12 +53,27 @@ class Observer:
         self._hurry_until = self._stand_back_until = 0.0
         self._has_stopped = False
         self.tracks: dict[str, Track] = {}
+        # By server: what it has applied, though its GTID set does not list it.
+        self.inherited: dict[str, GtidSet] = {}
 
     def take_in_members(self) -> None:
         """To be called whenever `databases` has changed."""
         self.tracks = {name: self.tracks.get(name, Track()) for name in self._databases}
         self._bells = {name: self._bells.get(name, Bell()) for name in self._databases}
         self._members_changed.ring()
+
+    def expect_relay_log(self, name: str, marks: Iterable[str]) -> None:
+        """Before the first look: how an earlier controller last saw it."""
+        if name in self.tracks and self.tracks[name].last is None:
+            self.tracks[name] = replace(self.tracks[name], relay_log_marks=frozenset(marks))
+
+    def completed(self, name: str, status: ServerStatus) -> ServerStatus:
+        inherited = self.inherited.get(name)
+        return (
+            status
+            if inherited is None or inherited <= status.executed
+            else replace(status, executed=status.executed | inherited)
+        )
 
     async def run(self) -> None:
         # An earlier ring would cut the first logins short, which servers count against this host.
@@ -106,7 +122,7 @@ class Observer:
         if isinstance(outcome, ServerError):
             self.tracks[name] = track.failed(asked_at, outcome, now())
         else:
-            sample = Sample(asked_at, now(), outcome)
+            sample = Sample(asked_at, now(), self.completed(name, outcome))
             self.tracks[name] = track.answered(sample, longest_gap=self._settings.failure_timeout / 2)
         self._updated.set()
         self._updated = asyncio.Event()

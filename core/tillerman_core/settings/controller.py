@@ -1,6 +1,7 @@
 """The controller's settings file."""
 
 import hashlib
+import hmac
 import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -210,6 +211,12 @@ class ClusterSettings(Section):
     @property
     def shares_a_replication_account(self) -> bool:
         return len({self.replication_account(name) for name in self.servers}) < len(self.servers)
+
+    def password_fingerprint(self, replica: str) -> str:
+        """For the store. It is keyed with another secret, so the store is no help in guessing the password."""
+        password = self.servers[replica].replication_password or self.replication_password
+        key, secret = (one.get_secret_value().encode() if one else b"" for one in (self.password, password))
+        return hmac.new(key, secret, "sha256").hexdigest()[:16]
 
     def upstream(self, replica: str, source: str) -> Upstream:
         own = self.servers[replica]

@@ -1,0 +1,91 @@
+"""Ends MariaDB's waiting commits without telling a client of a success that no replica has.
+
+MariaDB commits in groups. One connection leads each group, and waits for the acknowledgement on behalf of all.
+If that leader is killed, the others are told OK at once. So the others are always closed first.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ServerError
+from tillerman_mysql.dialect import LOCK_WAIT_TIMEOUT, SERVERS_OWN, Dialect, Thread
+
+_WAITS_FOR_ACK = "semi-sync ACK"
+_ROUNDS = 200
+# Long enough for commits that are being acknowledged to end by themselves.
+_DRAIN = 0.02
+_NO_SUCH_QUERY = 1957
+
+
+async def close_in_order(session: Dialect, is_doomed: Callable[[Thread], bool]) -> None:
+    """No new write may be able to begin. A group's leader is spared while anyone else could be in its group."""
+    for _ in range(_ROUNDS):
+        doomed = [client for client in await session.clients() if is_doomed(client)]
+        followers = [client for client in doomed if _WAITS_FOR_ACK not in client.state]
+        for client in followers or doomed:
+            await session.kill(client.id)
+        if not any(client.command != "Sleep" for client in doomed):
+            return
+    raise ServerError("error", "clients keep writing, so semi-sync stays on")
+
+
+async def fence(session: Dialect, killer: Dialect) -> None:
+    """While SET GLOBAL read_only waits for its lock, every new write waits behind it. Meanwhile `killer` works."""
+    own_user = await session.own_user()
+
+    def is_doomed(client: Thread) -> bool:
+        if client.user == own_user:
+            return _WAITS_FOR_ACK in client.state
+        # One that has only just connected, and then waits for the lock, is in no group.
+        return client.user != "unauthenticated user" and (client.id <= newest or "lock" not in client.state)
+
+    closing = asyncio.ensure_future(
+        session.connection.query("SET STATEMENT lock_wait_timeout = 2 FOR SET GLOBAL read_only = 1")
+    )
+    try:
+        while not closing.done() and not await _waits_for_a_lock(killer, session.connection.id):
+            await asyncio.wait([closing], timeout=_DRAIN / 10)
+        await asyncio.wait([closing], timeout=_DRAIN)
+        newest = max((client.id for client in await killer.clients()), default=0)
+        while True:
+            is_closed = closing.done()
+            if is_closed:
+                closing.result()
+            await close_in_order(killer, is_doomed)
+            waiting = [thread for thread in await killer.threads() if _WAITS_FOR_ACK in thread.state]
+            # An outside channel's applier waits like a client, but tells nobody of its success.
+            if all(thread.user == SERVERS_OWN for thread in waiting) and (is_closed or waiting):
+                await killer.stop_waiting_for_acks()
+                await closing
+                return
+            await asyncio.wait([closing], timeout=_DRAIN)
+    except ServerError as error:
+        if error.number != LOCK_WAIT_TIMEOUT:
+            raise
+        raise ServerError("error", "a write does not end, so read_only does not hold", error.number) from None
+    finally:
+        closing.cancel()
+        await asyncio.gather(closing, return_exceptions=True)
+
+
+async def _waits_for_a_lock(session: Dialect, connection_id: int) -> bool:
+    return any(thread.id == connection_id and "lock" in thread.state for thread in await session.threads())
+
+
+async def release_received(session: Dialect, received: GtidSet) -> None:
+    """End the wait of a group that an acker has received, and has not acknowledged.
+
+    A later commit would do that too, but two waiting groups keep every later one out of the binlog.
+    """
+    leaders = await session.connection.query(
+        f"SELECT QUERY_ID AS id FROM information_schema.PROCESSLIST WHERE STATE LIKE '%{_WAITS_FOR_ACK}%'"
+    )
+    # Read second, so it includes the group. If that has ended since, so has its query.
+    if received.reaches(await session.executed()):
+        for leader in leaders:
+            try:
+                await session.connection.query(f"KILL QUERY ID {int(leader['id'])}")
+            except ServerError as error:
+                if error.number != _NO_SUCH_QUERY:
+                    raise

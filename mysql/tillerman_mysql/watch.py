@@ -1,0 +1,134 @@
+"""A look at a server, with what is too costly to ask at each look, and so is asked at leisure."""
+
+import math
+import time
+from dataclasses import replace
+
+from tillerman_core.gtid import EMPTY
+from tillerman_core.observation import ServerError, ServerStatus, Source
+from tillerman_core.schedule import Schedule
+from tillerman_core.topology import BinlogReader, ForeignKind
+from tillerman_mysql import scheduler
+from tillerman_mysql.dialect import NO_BINLOG, Dialect, making_sense
+from tillerman_mysql.mariadb import Mariadb
+
+# In units of the timeout.
+_SURVEY_EVERY, _LIST_BINLOGS_AT_LEAST_EVERY = 3, 20
+_PUT_OFF_BY = 0.3
+
+
+class Watch:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        # When the controller last sent a change.
+        self.changed_at = -math.inf
+        # The start time of the process that has given its binlog up.
+        self.binlog_closed_in: int | None = None
+        self._looked_at = self._surveyed_at = self._schedule_read_at = -math.inf
+        self._boot: int | None = None
+        self._applier_obstacle = ""
+        self._clear_at = 0.0
+        self._position: object = None
+        self._position_since = time.monotonic()
+        self._readers: tuple[BinlogReader, ...] = ()
+        self._shell_topology: ForeignKind | None = None
+        self._purged, self._purged_at = EMPTY, 0.0
+        self._schedule = Schedule()
+        self._source: Source | None = None
+        self._replication_threads: frozenset[str] = frozenset()
+
+    async def look(self, session: Dialect) -> ServerStatus:
+        status, now = await session.status(), time.monotonic()
+        if status.boot != self._boot:
+            self._boot, self._position, self._purged_at = status.boot, None, -math.inf
+        moved = status.position != self._position
+        if moved:
+            self._position, self._position_since = status.position, now
+        quiet = now - self._position_since >= self._timeout
+        # Listing the threads is costly on a busy server, and a busy one is not stalled.
+        obstacle = await self._commit_obstacle(session, now) if quiet and not status.read_only else ""
+        self._applier_obstacle = await session.applier_obstacle() if quiet and status.has_backlog else ""
+        # Writes may be waiting for a look that follows a change.
+        put_off = _PUT_OFF_BY * (now - self.changed_at < _PUT_OFF_BY and self._surveyed_at > -math.inf)
+        survey_is_due = now - self._surveyed_at >= _SURVEY_EVERY * self._timeout + put_off
+        if isinstance(session, Mariadb):
+            is_clear = moved or self._clear_at == now or (quiet and status.read_only)
+            if is_clear and self._may_list_binlogs(status, now - put_off):
+                await self._list_binlogs(session, now)
+            if survey_is_due or self._may_have_new_threads(status.source, now):
+                self._replication_threads = await session.replication_threads() if status.source else frozenset()
+        else:
+            self._purged = status.purged
+        self._source, self._looked_at = status.source, now
+        if survey_is_due:
+            self._readers, self._shell_topology = await session.binlog_readers(), await session.shell_topology()
+            self._surveyed_at = now
+            session.connection.is_outdated |= await session.has_gained_semi_sync()
+        if now - self._schedule_read_at >= self._timeout + put_off:
+            await self.read_schedule(session)
+        return replace(self.completed(status), commits_wait_for=obstacle)
+
+    def completed(self, status: ServerStatus) -> ServerStatus:
+        """Add what has been found out at leisure."""
+        if source := status.source:
+            marks = self._relay_log_marks(source) if status.flavor == "mariadb" else source.relay_log_marks
+            source = replace(
+                source, applier_state=self._applier_obstacle or source.applier_state, relay_log_marks=marks
+            )
+        is_closed = self.binlog_closed_in == status.boot
+        return replace(
+            status,
+            source=source,
+            purged=self._purged,
+            binlog_readers=self._readers,
+            shell_topology=self._shell_topology,
+            schedule=self._schedule,
+            binlog_closed=is_closed,
+            logs_updates=status.logs_updates and not is_closed,
+        )
+
+    async def read_schedule(self, session: Dialect) -> None:
+        self._schedule_read_at = time.monotonic()
+        with making_sense():
+            self._schedule = await scheduler.read(session.connection)
+
+    def forget_schedule(self) -> None:
+        self._schedule_read_at = -math.inf
+
+    async def _commit_obstacle(self, session: Dialect, now: float) -> str:
+        """A server may be idle for good, so one that was found clear is left alone for a while."""
+        if now - self._clear_at < self._timeout / 2:
+            return ""
+        obstacle = await session.commit_obstacle()
+        self._clear_at = 0.0 if obstacle else now
+        return obstacle
+
+    def _may_list_binlogs(self, status: ServerStatus, now: float) -> bool:
+        """That waits for as long as a write to them does, and one does behind a commit that is not acknowledged."""
+        timeouts = _LIST_BINLOGS_AT_LEAST_EVERY if status.semi_sync.waiting_commits else 1
+        return status.logs_updates and now - self._purged_at >= timeouts * self._timeout
+
+    async def _list_binlogs(self, session: Mariadb, now: float) -> None:
+        self._purged_at = now
+        try:
+            with making_sense():
+                self._purged = await session.purged()
+        except ServerError as error:
+            if error.number != NO_BINLOG:
+                raise
+            self.binlog_closed_in = session.facts.boot
+
+    def _may_have_new_threads(self, source: Source | None, now: float) -> bool:
+        before = self._source
+        if source is None or before is None or now - self._looked_at > self._timeout / 2:
+            return source is not None
+        has_started = any(runs and not ran for ran, runs in zip(_threads(before), _threads(source), strict=True))
+        return has_started or not self._replication_threads or source.applying_at < before.applying_at
+
+    def _relay_log_marks(self, source: Source) -> frozenset[str]:
+        """MariaDB's. With no thread running nothing moves, so the position is the mark."""
+        return self._replication_threads if any(_threads(source)) else frozenset([f"stopped at {source.fetched}"])
+
+
+def _threads(source: Source) -> tuple[bool, bool]:
+    return source.receiver != "stopped", source.applier_running
