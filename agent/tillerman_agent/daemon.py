@@ -85,7 +85,7 @@ class Agent:
     def _take_push(self, push: RoutePush) -> None:
         for route in push.routes:
             if cluster := self._clusters.get(route.cluster):
-                if cluster.route is None or cluster.route.mode != route.mode:
+                if cluster.route is None or (cluster.route.mode, cluster.route.servers) != (route.mode, route.servers):
                     self._check_bell.ring()
                 cluster.offer(route, self._boot)
         self._orders.take(push.orders)

@@ -8,11 +8,11 @@ from tillerman_core.settings.agent import AgentSettings
 
 def create_driver(settings: AgentSettings) -> ProxyDriver:
     if settings.proxysql:
-        from tillerman_agent.handover import note_originals_if_possible
+        from tillerman_agent.handover import note_originals_if_possible, note_variable_if_possible
         from tillerman_proxysql.driver import ProxysqlDriver
 
-        note = partial(note_originals_if_possible, settings)
-        return ProxysqlDriver(settings.proxysql, settings.places(), settings.probe_timeout, note)
+        notes = partial(note_originals_if_possible, settings), partial(note_variable_if_possible, settings)
+        return ProxysqlDriver(settings.proxysql, settings.places(), settings.probe_timeout, *notes)
     if settings.maxscale:
         from tillerman_maxscale.driver import MaxscaleDriver
 

@@ -9,7 +9,7 @@ import structlog
 from tillerman_agent.state import StateFile, Versioned, state_file
 from tillerman_core.errors import ProxyError, Refused, TillermanError, UsageError
 from tillerman_core.settings.agent import AgentSettings
-from tillerman_proxysql import handover, rows, setup
+from tillerman_proxysql import handover, kills, rows, setup
 from tillerman_proxysql.admin import Admin
 from tillerman_proxysql.handover import Found
 
@@ -17,6 +17,8 @@ log = structlog.get_logger()
 
 
 class Originals(Versioned):
+    # Format 1 never has kills.VARIABLE, and its release could not hand that back.
+    format_version: int = 2
     clusters: dict[str, Found] = {}
     # They hold for the whole proxy, and go back with the last cluster.
     variables: dict[str, str] = {}
@@ -58,6 +60,19 @@ async def note_originals_if_possible(settings: AgentSettings, admin: Admin, clus
         raise
     except TillermanError as error:
         log.warning(f"`agent hand-back` will not know ProxySQL's old rows: {error}")
+
+
+async def note_variable_if_possible(settings: AgentSettings, name: str, value: str) -> None:
+    """Only once the agent is about to change it, so that `hand-back` leaves a value that it never touched."""
+
+    def store() -> None:
+        with _originals_file(settings).editing() as originals:
+            originals.variables.setdefault(name, value)
+
+    try:
+        await asyncio.to_thread(store)
+    except TillermanError as error:
+        log.warning(f"`agent hand-back` will not know that {name} was {value}: {error}")
 
 
 class Handover:
@@ -111,7 +126,7 @@ class Handover:
                 yield "ProxySQL's monitor moves its servers again."
             variables, is_last = await admin.variables(), len(kept.clusters) == 1
             view = self._settings.proxysql.heartbeat_view if self._settings.proxysql else False
-            ours = {setup.HEARTBEAT_VARIABLE: view, setup.SERVER_SYNC_VARIABLE: "0"}
+            ours = {setup.HEARTBEAT_VARIABLE: view, setup.SERVER_SYNC_VARIABLE: "0", kills.VARIABLE: "false"}
             for name, value in kept.variables.items():
                 # A value that someone else has set since is theirs.
                 if is_last and value != variables[name] == ours[name]:

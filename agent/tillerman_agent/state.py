@@ -77,6 +77,7 @@ class StateFile(Generic[Stored]):
     def __init__(self, path: Path, model: type[Stored], if_removed: str) -> None:
         self.path = path
         self._model = model
+        self._format = model().format_version
         self._if_removed = if_removed
 
     def load(self) -> Stored:
@@ -85,7 +86,7 @@ class StateFile(Generic[Stored]):
             if not self.path.exists():
                 return self._model()
             text = self.path.read_bytes()
-            if (version := Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
+            if (version := Versioned.model_validate_json(text).format_version) > self._format:
                 raise TillermanError(f"{self.path} has format {version}, from a newer tillerman; upgrade")
             return self._model.model_validate_json(text)
         except OSError as error:
@@ -94,6 +95,7 @@ class StateFile(Generic[Stored]):
             raise TillermanError(f"{self.path} is damaged; remove it, and {self._if_removed}") from None
 
     def save(self, stored: Stored) -> None:
+        stored.format_version = self._format
         try:
             replace_durably(self.path, stored.model_dump_json(indent=1))
         except OSError as error:

@@ -115,6 +115,7 @@ def write_proxysql(lab: Lab, folder: Path) -> tuple[dict[str, Any], dict[str, An
         admin_port=PROXY_ADMIN_PORT,
         monitor=lab.accounts["monitor"],
         users=[lab.app, probe],
+        flavor=lab.options.database,
         server_version="8.0.11" if lab.options.database == "mysql" else "5.5.30",
         bind="0.0.0.0",
         write_port=lab.write_port,

@@ -15,7 +15,7 @@ from tillerman_core.route import Route
 from tillerman_core.settings.agent import ProxysqlSettings
 from tillerman_mysql.connection import Connection, Login, Row
 from tillerman_mysql.spellings import Spellings
-from tillerman_proxysql import rows, setup, unloaded
+from tillerman_proxysql import kills, rows, setup, unloaded
 from tillerman_proxysql.admin import Admin, OwnRows
 from tillerman_proxysql.rows import ServerRow
 
@@ -24,6 +24,8 @@ log = structlog.get_logger()
 # ProxySQL answers exactly this text itself. Any other query waits for a backend.
 PROBE = "select @@version_comment limit 1"
 _LAG_READINGS_KEPT_FOR = 60
+# ProxySQL lets go of a removed server's statements within milliseconds.
+_LET_GO_WITHIN, _LET_GO_PAUSE = 0.5, 0.005
 
 
 class ProxysqlDriver:
@@ -33,7 +35,10 @@ class ProxysqlDriver:
         places: Mapping[str, Places[int]],
         probe_timeout: float,
         before_first_change: Callable[[Admin, str], Awaitable[None]] | None = None,
+        before_setting: Callable[[str, str], Awaitable[None]] | None = None,
     ) -> None:
+        """`before_setting` is given a variable that is about to change, and the value that it has."""
+        self._before_setting = before_setting
         self._before_first_change = before_first_change
         self._met: set[str] = set()
         self._last_routing: dict[str, Routing] = {}
@@ -102,11 +107,34 @@ class ProxysqlDriver:
             await self._load(route, routing, own or await self._own_rows(route))
         elif route.cluster in self._unsaved:
             await self._save_late(route, own or await self._own_rows(route))
-        for client in await self._clients_of(places.writer) if routing.cut else ():
+        if routing.cut and (clients := await self._clients_of(places.writer)):
+            if kills.could_lose_writes(route):
+                await self._cut_without_killing(route, routing)
+            else:
+                await self._disconnect(clients)
+            changes += [f"disconnected {_describe_client(client)}" for client in clients]
+        return changes
+
+    async def _disconnect(self, clients: Sequence[Row]) -> None:
+        """For a client in a statement, ProxySQL sends KILL QUERY to the server, whatever its variables say."""
+        for client in clients:
             with contextlib.suppress(ProxyError):  # It may have left by now.
                 await self._admin.query(f"KILL CONNECTION {int(client['SessionID'])}")
-                changes.append(f"disconnected {_describe_client(client)}")
-        return changes
+
+    async def _cut_without_killing(self, route: Route, routing: Routing) -> None:
+        """With the writer's row out, ProxySQL drops the clients in a statement, and no idle one can begin a commit."""
+        writer, deadline = self._places[route.cluster].writer, time.monotonic() + _LET_GO_WITHIN
+        await self._load(route, replace(routing, writer=None), await self._own_rows(route))
+        try:
+            while True:
+                clients = await self._clients_of(writer)
+                await self._disconnect([client for client in clients if client["command"] == "Sleep"])
+                # Until ProxySQL has closed it, a disconnected client could still send its COMMIT.
+                if not clients or time.monotonic() > deadline:
+                    return
+                await asyncio.sleep(_LET_GO_PAUSE)
+        finally:
+            await self._load(route, routing, await self._own_rows(route))
 
     async def _own_rows(self, route: Route) -> OwnRows:
         return await self._admin.own_rows(rows.hostgroups(self._places[route.cluster], route.groups))
@@ -158,13 +186,29 @@ class ProxysqlDriver:
         self._lag_interval = int(variables["mysql-monitor_replication_lag_interval"]) / 1000
         shared = [self._probe_complaint] if self._probe_complaint else []
         shared += map(str, await setup.of_the_proxy(admin, variables))
+        killing = await self._stop_killing(variables, may_change) if any(map(kills.must_be_prevented, routes)) else []
         shared += await self._feed_the_backstop(variables) if may_change else []
         problems = {}
         for route in routes:
             await self._spellings.learn(route, [row.host for row in await self._runtime(admin, route)], again=True)
             own = list(map(str, await setup.of_a_cluster(admin, rows.hostgroups(self._places[route.cluster]))))
+            own += killing if kills.must_be_prevented(route) else []
             problems[route.cluster] = shared + own + list(filter(None, [self._unsaved.get(route.cluster)]))
         return problems
+
+    async def _stop_killing(self, variables: Mapping[str, str], may_change: bool) -> list[str]:
+        """Unlike the backstop's variable, this one is set again whenever someone has changed it."""
+        faults = await kills.on_disconnect(self._checker, variables)
+        if not (faults and may_change):
+            return list(map(str, faults))
+        if self._before_setting:
+            await self._before_setting(kills.VARIABLE, variables[kills.VARIABLE])
+        try:
+            await self._checker.set_variable(kills.VARIABLE, "false")
+        except ProxyError as error:
+            return [f"{faults[0].harm}, and the agent cannot turn it off: {error}"]
+        log.info(f"{kills.VARIABLE} is set to false, since a KILL on MariaDB can lose acknowledged writes")
+        return []
 
     async def _feed_the_backstop(self, variables: Mapping[str, str]) -> list[str]:
         """A value that someone has set is left."""

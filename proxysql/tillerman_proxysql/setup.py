@@ -42,7 +42,7 @@ class Fault:
         return f"{self.harm}; {self.advice or 'run ' + '; '.join(self.fix)}"
 
 
-def _published(what: str, statement: str) -> tuple[str, ...]:
+def published(what: str, statement: str) -> tuple[str, ...]:
     return statement, f"LOAD MYSQL {what} TO RUNTIME", f"SAVE MYSQL {what} TO DISK"
 
 
@@ -71,7 +71,7 @@ async def of_a_cluster(admin: Admin, hostgroups: Sequence[int]) -> list[Fault]:
     for table in await admin.tables_with_rows(MONITORED_TABLES):
         if await admin.query(f"SELECT 1 FROM runtime_{table} WHERE {naming(hostgroups)}"):
             harm = f"a row of {table} makes ProxySQL move servers between the agent's hostgroups too"
-            removal = _published("SERVERS", f"DELETE FROM {table} WHERE {naming(hostgroups)}")
+            removal = published("SERVERS", f"DELETE FROM {table} WHERE {naming(hostgroups)}")
             fix = Fault("monitored_hostgroups", harm, statements=removal)
             faults.append(replace(fix, statements=(), advice=_TAKE_OVER) if table == MONITORED_TABLES[0] else fix)
     for rule in await admin.query(
@@ -79,14 +79,14 @@ async def of_a_cluster(admin: Admin, hostgroups: Sequence[int]) -> list[Fault]:
         f"{writer} OR retries > 0 AND IFNULL(destination_hostgroup, {writer}) = {writer}) LIMIT 5"
     ):
         column, number = "retries" if int(rule["retries"] or 0) else "mirror_hostgroup", int(rule["rule_id"])
-        change = _published("QUERY RULES", f"UPDATE mysql_query_rules SET {column} = NULL WHERE rule_id = {number}")
+        change = published("QUERY RULES", f"UPDATE mysql_query_rules SET {column} = NULL WHERE rule_id = {number}")
         faults.append(Fault("rule_repeats_writes", f"query rule {number} can run a write twice", statements=change))
     for user in await admin.query(
         "SELECT DISTINCT username FROM runtime_mysql_users"
         f" WHERE fast_forward = 1 AND default_hostgroup = {writer} LIMIT 5"
     ):
         name = user["username"]
-        change = _published("USERS", f"UPDATE mysql_users SET fast_forward = 0 WHERE username = {quote(name)}")
+        change = published("USERS", f"UPDATE mysql_users SET fast_forward = 0 WHERE username = {quote(name)}")
         faults.append(Fault("fast_forward", f"the clients of {name!r} would hold up a switchover", statements=change))
     return faults
 

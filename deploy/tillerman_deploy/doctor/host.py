@@ -14,14 +14,15 @@ from tillerman_deploy.doctor import keepalived
 from tillerman_deploy.doctor.findings import Finding, plain_http
 from tillerman_deploy.steps import step
 from tillerman_keepalived import conf, render
-from tillerman_proxysql import habits, rows, setup
+from tillerman_proxysql import habits, kills, rows, setup
 from tillerman_proxysql.admin import Admin
 from tillerman_proxysql.setup import Fault
 
 _DOUBLE_WRITES = ("query_retries_on_failure", "rule_repeats_writes")
+_LOSE_WRITES = ("kill_on_disconnect", "kill_on_timeout", "kill_by_rule")
 _FIGHT_THE_AGENT = ("cluster_sync", "monitored_hostgroups")
 # They change how every query of every cluster is served.
-_FOR_A_PERSON = ("multiplexing", "heartbeat_view")
+_FOR_A_PERSON = ("multiplexing", "heartbeat_view", "kill_on_timeout")
 
 
 class HostDoctor:
@@ -54,17 +55,23 @@ class HostDoctor:
                 faults += await setup.of_a_cluster(admin, rows.hostgroups(places))
             table = routes[0].heartbeat_table if routes else None
             faults += await habits.faults(admin, variables, proxysql.heartbeat_view or None, table)
+            if on_mariadb := [route for route in routes if kills.could_lose_writes(route)]:
+                faults += await kills.on_disconnect(admin, variables) + kills.on_timeouts(variables)
+            for route in on_mariadb:
+                faults += await kills.by_rules(admin, self._settings.places()[route.cluster].writer)
         self._values = dict(fault.variable for fault in faults if fault.variable)
-        return [self._finding(fault, is_routed=any(route.mode != "observe" for route in routes)) for fault in faults]
+        return [self._finding(fault, routes) for fault in dict.fromkeys(faults)]
 
-    def _finding(self, fault: Fault, is_routed: bool) -> Finding:
+    def _finding(self, fault: Fault, routes: Sequence[Route]) -> Finding:
+        is_routed = any(route.mode != "observe" for route in routes)
+        loses_writes = fault.check in _LOSE_WRITES and any(map(kills.must_be_prevented, routes))
         fix = (
             step("by_hand", self.subject, fault.advice) if fault.advice else step("proxysql", self.subject, *fault.fix)
         )
         fights = fault.check in _FIGHT_THE_AGENT
         return Finding(
             f"proxysql_{fault.check}",
-            "error" if fault.check in _DOUBLE_WRITES or (fights and is_routed) else "warning",
+            "error" if fault.check in _DOUBLE_WRITES or loses_writes or (fights and is_routed) else "warning",
             self.subject,
             fault.harm + (". Fix this once the mode is follow" if fights and not is_routed else ""),
             [fix],

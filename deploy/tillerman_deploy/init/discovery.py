@@ -11,6 +11,7 @@ from tillerman_deploy.admin import Administrator
 from tillerman_deploy.init import proxies, servers
 from tillerman_deploy.init.proxies import FoundAddress, FoundProxysql
 from tillerman_deploy.init.servers import Member, Search
+from tillerman_proxysql import kills
 
 CONTROLLER_USER, AGENT_USER, HEARTBEAT_USER = "tillerman", "tillerman_agent", "tillerman_heartbeat"
 API_PORT = 7480
@@ -150,6 +151,10 @@ async def _proxysql_host(
     for other in sorted(named.keys() - {writer, reader}):
         search.notes.append(
             f"Hostgroup {other} has these servers too. It follows no failover unless it is a reader group."
+        )
+    if found.kills_on_disconnect and not any(one.seen.is_mysql for one in search.members().values()):
+        search.notes.append(
+            f"From manual mode on, the agents set {kills.VARIABLE} = false, which MariaDB needs to lose no write."
         )
     probe = request.probe_user or next(iter(found.logins), None)
     if probe is None:

@@ -13,7 +13,7 @@ from tillerman_core.settings.agent import ProxysqlSettings
 from tillerman_core.settings.values import Address
 from tillerman_deploy.init.servers import Member
 from tillerman_keepalived import conf
-from tillerman_proxysql import rows
+from tillerman_proxysql import kills, rows
 from tillerman_proxysql.admin import Admin
 
 _LOOK_UP_TIMEOUT = 3.0
@@ -29,6 +29,7 @@ class FoundProxysql:
     pairs: list[tuple[int, int]]
     # The users whose passwords it has in the clear.
     logins: dict[str, str] = field(repr=False)
+    kills_on_disconnect: bool = False
 
 
 async def read_proxysql(address: Address, user: str, password: str) -> FoundProxysql:
@@ -60,6 +61,7 @@ async def read_proxysql(address: Address, user: str, password: str) -> FoundProx
             for one in users
             if one["password"] and not _HASHED.fullmatch(one["password"])
         },
+        kills_on_disconnect=variables.get(kills.VARIABLE) == "true",
     )
 
 
