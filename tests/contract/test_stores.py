@@ -244,7 +244,7 @@ async def test_backup_moves_everything_to_etcd_and_back_and_trusts_no_old_proof(
     state = moved.states["main"]
     assert (state.route, state.epoch, state.primary, state.protected) == (STATE.route, 1, None, False)
     for text, message in (
-        (b'{"format_version": 2}', "newer"),
+        (b'{"format_version": 3}', "newer"),
         (backup.as_text(contents).encode()[:-9], "not a whole file"),
     ):
         with pytest.raises(UsageError, match=message):
@@ -316,7 +316,7 @@ async def test_former_leader_can_store_nothing_and_compaction_breaks_no_election
 
 async def test_newer_format_and_a_damaged_record_in_etcd_are_named(open_etcd):
     store = open_etcd()
-    await store.client.transact([put(f"{store.prefix}/format", "2"), put(store.key("state", "main"), "{")])
+    await store.client.transact([put(f"{store.prefix}/format", "3"), put(store.key("state", "main"), "{")])
     for attempt, message in ((store.prepare(), "newer tillerman"), (store.load("main"), "damaged")):
         with pytest.raises(StoreError, match=message):
             await attempt

@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.support import DATA
 from tests.unit.clusters import cluster
 from tillerman_agent.state import AgentState, KeptRoute, state_file
 from tillerman_controller.decide.actions import Inspect
@@ -25,8 +26,8 @@ def test_store_that_cannot_be_used_is_refused_untouched(tmp_path):
     with closing(SqliteStore(path)), pytest.raises(StoreError, match="another controller"):
         SqliteStore(path)
     with closing(sqlite3.connect(path)) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (1,)
-        db.execute("PRAGMA user_version = 2")
+        assert db.execute("PRAGMA user_version").fetchone() == (2,)
+        db.execute("PRAGMA user_version = 3")
     with pytest.raises(StoreError, match="newer tillerman"):
         SqliteStore(path)
     (tmp_path / "notes").write_text("not a database, but long enough to be read as one")
@@ -41,6 +42,8 @@ def test_agent_state(tmp_path):
     assert file.load() == AgentState()
     file.save(state)
     assert (file.load(), json.loads(path.read_text())["format_version"]) == (state, 1)
+    path.write_text((DATA / "agent-1.json").read_text())
+    assert file.load().routes["lab"].last_writer == "db2"
     for text, message in [('{"format_version": 2}', "newer tillerman"), ("{", "damaged; remove it")]:
         path.write_text(text)
         with pytest.raises(TillermanError, match=message):

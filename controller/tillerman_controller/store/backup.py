@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from tillerman_controller.state import ClusterState
 from tillerman_controller.store.interface import FORMAT_VERSION, Contents, Page, Store
+from tillerman_controller.store.migration import upgraded
 from tillerman_core.errors import Refused, UsageError
 
 Item = TypeVar("Item")
@@ -52,9 +53,10 @@ def parse(text: bytes, name: str) -> Contents:
     try:
         if (version := _Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
             raise UsageError(f"{name} has format {version}, from a newer tillerman; upgrade")
-        return _Backup.model_validate_json(text).contents
+        contents = _Backup.model_validate_json(text).contents
     except ValidationError:
         raise UsageError(f"{name} is not a whole file of `tillerman store export`") from None
+    return replace(contents, states={cluster: upgraded(one, version) for cluster, one in contents.states.items()})
 
 
 def distrusted(state: ClusterState) -> ClusterState:

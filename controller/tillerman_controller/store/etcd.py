@@ -25,6 +25,7 @@ from tillerman_controller.store.interface import (
     Page,
     StoreError,
 )
+from tillerman_controller.store.migration import upgraded
 from tillerman_controller.store.primary_gtids import SavedGtids, gtids_of, with_gtids
 
 Kept = TypeVar("Kept", bound=Record)
@@ -41,6 +42,9 @@ class _State(Record):
     state: ClusterState
     # By this a writer knows its own write, after an answer that was lost.
     write: str = ""
+    # Each state names its own, and is upgraded as it is read. So one key migrates any number of clusters at once, and
+    # what an older controller has written, however late, is never taken for today's format.
+    format: int = 1
 
 
 class _Call(Record):
@@ -54,6 +58,7 @@ class EtcdStore:
         # By cluster: when this controller's leader key was created.
         self.terms: dict[str, int] = {}
         self._compact = compact
+        self._format_key = f"{prefix}/format"
         self._events, self._operations, self._dry_runs, self._incidents, self._calls = (
             Log(f"{prefix}/{name}") for name in ("events", "operations", "dry-runs", "incidents", "calls")
         )
@@ -71,19 +76,39 @@ class EtcdStore:
         return self._events.counter
 
     async def prepare(self) -> None:
-        key = f"{self.prefix}/format"
-        created, found = await self.client.transact(
-            [etcd.put(key, str(FORMAT_VERSION))], [etcd.was_created(key, 0)], [etcd.get(key)]
-        )
-        if not created and (version := found[0][0].value) != str(FORMAT_VERSION):
-            raise StoreError(f"{self.prefix} in etcd has format {version[:20]}, from a newer tillerman; upgrade")
+        """A controller looks at the format only when it takes a lease, so that is raised only while none has one."""
+        stored = await self.stored_format()
+        if stored and stored.value == str(FORMAT_VERSION):
+            return
+        unchanged = etcd.has_version(self._format_key, stored.version if stored else 0)
+        unused = [etcd.is_empty(self.key(kind)) for kind in ("controller", "leader") if stored]
+        await self.client.transact([etcd.put(self._format_key, str(FORMAT_VERSION))], [unchanged, *unused])
+        # Another controller may have been there first.
+        if (stored := await self.stored_format()) is None or stored.value != str(FORMAT_VERSION):
+            raise StoreError(
+                f"a controller of an older tillerman still uses {self.prefix} in etcd; upgrade or stop each one. "
+                "This one leads nothing until then"
+            )
+
+    async def stored_format(self) -> Entry | None:
+        """Raises `StoreError` for one that this release cannot read."""
+        found = await self.client.read(self._format_key)
+        if found and found[0].value not in map(str, range(1, FORMAT_VERSION + 1)):
+            raise self._too_new(found[0].value)
+        return found[0] if found else None
+
+    def _too_new(self, stored_format: str) -> StoreError:
+        return StoreError(f"{self.prefix} in etcd has format {stored_format[:20]}, from a newer tillerman; upgrade")
 
     async def load(self, cluster: str, may_be_old: bool = False) -> tuple[ClusterState, int]:
         both = [etcd.get(self.key(kind, cluster), serializable=may_be_old) for kind in ("state", "gtids")]
         _, [found, gtids] = await self.client.transact(both)
         if not found:
             return ClusterState(), 0
-        state = _parse(_State, found[0].value).state
+        stored = _parse(_State, found[0].value)
+        if stored.format > FORMAT_VERSION:
+            raise self._too_new(str(stored.format))
+        state = upgraded(stored.state, stored.format)
         is_whole = state.primary_record is None or gtids_of(state)
         if not (is_whole or gtids):
             raise StoreError(etcd.DAMAGED)
@@ -222,6 +247,7 @@ class EtcdStore:
         return [one.key.removeprefix(self.key("state")) for one in found]
 
     async def fill(self, contents: Contents) -> None:
+        await self.prepare()
         logs: dict[Log, list[tuple[int, str | None, str]]] = {
             self._events: [(one.id, one.cluster, one.model_dump_json()) for one in contents.events],
             self._operations: [
@@ -282,7 +308,7 @@ class EtcdStore:
 
 
 def _state_text(state: ClusterState, write: str = "") -> str:
-    return _State(state=with_gtids(state, ""), write=write).model_dump_json()
+    return _State(state=with_gtids(state, ""), write=write, format=FORMAT_VERSION).model_dump_json()
 
 
 def _parse(kind: type[Kept], text: str) -> Kept:

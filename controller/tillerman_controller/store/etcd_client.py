@@ -87,6 +87,10 @@ def was_created(key: str, revision: int) -> Message:
     return {"key": _encoded(key), "target": "CREATE", "create_revision": str(revision)}
 
 
+def is_empty(prefix: str) -> Message:
+    return _span(prefix, end_of(prefix)) | {"target": "CREATE", "create_revision": "0"}
+
+
 def _entries(answer: Message) -> list[Entry]:
     return [
         Entry(_unpacked(one["key"]), _unpacked(one.get("value", "")), int(one["version"]), int(one["create_revision"]))

@@ -9,7 +9,7 @@ from tillerman_controller.records import Call, DeskState, Incident, KeptAnswer
 from tillerman_controller.state import ClusterState, Event, Operation, StoredEvent
 from tillerman_core.errors import TillermanError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEPT_EVENTS = 100_000
 KEPT_OPERATIONS = KEPT_CALLS = 10_000
 

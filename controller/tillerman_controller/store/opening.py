@@ -17,6 +17,9 @@ async def opened(settings: ControllerSettings, only_to_read: bool = False) -> As
     if etcd := settings.store.etcd:
         async with contextlib.aclosing(Etcd(etcd, settings.lease)) as client:
             store = EtcdStore(client, etcd.prefix, etcd.compact)
+            # A controller prepares the store with each lease, since it has to start while etcd is down too.
+            if only_to_read:
+                await store.stored_format()
             yield store, EtcdElections(store, settings.api.url, settings.clusters, settings.lease)
     else:
         with contextlib.closing(SqliteStore(settings.store.path, only_to_read)) as file:

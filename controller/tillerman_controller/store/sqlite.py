@@ -20,10 +20,10 @@ from tillerman_controller.store.interface import (
     Page,
     StoreError,
 )
+from tillerman_controller.store.migration import upgraded
 from tillerman_controller.store.primary_gtids import SavedGtids, gtids_of, with_gtids
 
-_SCHEMA = f"""
-BEGIN;
+_SCHEMA = """
 CREATE TABLE IF NOT EXISTS clusters (name TEXT PRIMARY KEY, version INTEGER NOT NULL, state TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS primary_gtids (cluster TEXT PRIMARY KEY, gtids TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS operations (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, operation TEXT NOT NULL);
@@ -37,8 +37,10 @@ CREATE TABLE IF NOT EXISTS incidents (id INTEGER PRIMARY KEY, cluster TEXT NOT N
 CREATE TABLE IF NOT EXISTS calls (
     id INTEGER PRIMARY KEY AUTOINCREMENT, cluster TEXT, call TEXT NOT NULL, key TEXT UNIQUE, answer TEXT
 );
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
+"""
+_LOAD = """
+SELECT state, gtids, version, (SELECT user_version FROM pragma_user_version)
+FROM clusters LEFT JOIN primary_gtids ON cluster = name WHERE name = ?
 """
 # In a row that keeps its length, SQLite writes only the pages that differ.
 _SAVE_GTIDS = "INSERT INTO primary_gtids VALUES (?, ?) ON CONFLICT (cluster) DO UPDATE SET gtids = excluded.gtids"
@@ -69,7 +71,7 @@ class SqliteStore:
             if not only_to_read:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._db = sqlite3.connect(path, check_same_thread=False)
-            self._prepare()
+            self._prepare(only_to_read)
             # Apart, so that no crowd of readers holds up a failover's writes, and no long page a short look-up.
             self._quick, self._slow = _Reader(path), _Reader(path)
         except BlockingIOError:
@@ -77,7 +79,7 @@ class SqliteStore:
         except (OSError, sqlite3.Error) as error:
             raise StoreError(f"cannot open the store {path}: {error}; {_advice(error) or 'check store.path'}") from None
 
-    def _prepare(self) -> None:
+    def _prepare(self, only_to_read: bool) -> None:
         [version] = self._db.execute("PRAGMA user_version").fetchone()
         [tables] = self._db.execute("SELECT COUNT(*) FROM sqlite_master").fetchone()
         if version > FORMAT_VERSION:
@@ -86,17 +88,30 @@ class SqliteStore:
             raise StoreError(f"{self._path} is another program's database; check store.path")
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
-        self._db.executescript(_SCHEMA)
+        with self._db:
+            self._db.executescript(f"BEGIN; {_SCHEMA}")
+            # Without the lock, a controller of the older release may be at work on it.
+            if version == 0 or (version < FORMAT_VERSION and not only_to_read):
+                self._migrate(version)
+
+    def _migrate(self, stored_format: int) -> None:
+        for name, text in self._db.execute("SELECT name, state FROM clusters").fetchall():
+            try:
+                state = upgraded(ClusterState.model_validate_json(text), stored_format)
+            except ValueError:
+                continue  # `load` says so, and the other clusters go on.
+            self._db.execute(
+                "UPDATE clusters SET version = version + 1, state = ? WHERE name = ?", (state.model_dump_json(), name)
+            )
+        self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     async def load(self, cluster: str, may_be_old: bool = False) -> tuple[ClusterState, int]:
         def read() -> tuple[ClusterState, int]:
-            query = (
-                "SELECT state, gtids, version FROM clusters LEFT JOIN primary_gtids ON cluster = name WHERE name = ?"
-            )
-            row = self._db.execute(query, (cluster,)).fetchone()
-            return (
-                (with_gtids(ClusterState.model_validate_json(row[0]), row[1]), row[2]) if row else (ClusterState(), 0)
-            )
+            row = self._db.execute(_LOAD, (cluster,)).fetchone()
+            if row is None:
+                return ClusterState(), 0
+            text, gtids, version, stored_format = row
+            return upgraded(with_gtids(ClusterState.model_validate_json(text), gtids), stored_format), version
 
         return await self._run(read)
 

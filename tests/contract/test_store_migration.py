@@ -1,0 +1,139 @@
+"""Stores that the last release of format 1 wrote, after a failover, an errant write, a maintenance and a refusal."""
+
+import gzip
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.contract.test_stores import etcd_url, open_etcd  # noqa: F401
+from tests.support import DATA
+from tests.unit.clusters import WALL
+from tillerman_controller.state import Acker, ClusterState
+from tillerman_controller.store import backup, sqlite
+from tillerman_controller.store.etcd_client import delete, end_of, put
+from tillerman_controller.store.interface import StoreError
+from tillerman_controller.store.migration import upgraded
+from tillerman_controller.store.sqlite import SqliteStore
+
+EXPORT = (DATA / "store-1.export.json").read_bytes()
+KEYS = {
+    key.removeprefix("/tillerman"): value for key, value in json.loads((DATA / "store-1.etcd.json").read_text()).items()
+}
+
+
+def assert_migrated(contents, old):
+    """`old` is the state as format 1 has it."""
+    state = contents.states["lab"]
+    assert (old["ackers"]["db1"]["standing"], state.ackers) == ("proven", {"db1": Acker(standing="joining", boot=None)})
+    assert state.barrier_round == old["barrier_round"] + 1
+    apart = {"ackers": {}, "barrier_round": 0, "primary_record": None}
+    assert state.but(**apart) == ClusterState.model_validate(old | apart)
+    assert (state.primary, list(state.errant), list(state.maintenance)) == ("db2", ["db3"], ["db4"])
+    assert state.primary_record.gtids.startswith("0-")
+    assert [(one.kind, one.state) for one in contents.operations] == [("failover", "succeeded")]
+    assert [one.status for one in contents.calls] == [200, 409]
+    assert (len(contents.events), len(contents.incidents)) == (12, 2)
+
+
+def test_no_acker_keeps_its_proof_and_one_that_leaves_goes_on_leaving():
+    old = ClusterState(ackers={one: Acker(standing=one, boot=7) for one in ("joining", "proven", "leaving")})
+    assert upgraded(old, 1).ackers == {"joining": Acker(), "proven": Acker(), "leaving": Acker(standing="leaving")}
+    assert upgraded(old, 2) == old
+
+
+def test_export_is_migrated_once():
+    contents = backup.parse(EXPORT, "file")
+    assert_migrated(contents, json.loads(EXPORT)["contents"]["states"]["lab"])
+    again = backup.as_text(contents)
+    assert (json.loads(again)["format_version"], backup.parse(again.encode(), "file")) == (2, contents)
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "store.db").write_bytes(gzip.decompress((DATA / "store-1.db.gz").read_bytes()))
+    return tmp_path / "store.db"
+
+
+def stored(path):
+    with closing(sqlite3.connect(path)) as db:
+        return db.execute("PRAGMA user_version").fetchone()[0], dict(db.execute("SELECT name, state FROM clusters"))
+
+
+async def test_file_is_migrated_once_and_not_by_a_reader(path):
+    before = stored(path)
+    old = json.loads(before[1]["lab"])
+    with closing(SqliteStore(path, only_to_read=True)) as reader:
+        assert_migrated(await backup.read(reader), old)
+        assert stored(path) == before and before[0] == 1
+        for _ in range(2):
+            with closing(SqliteStore(path)) as store:
+                assert_migrated(await backup.read(store), old)
+        assert_migrated(await backup.read(reader), old)
+    assert stored(path)[0] == 2
+
+
+async def test_migration_of_a_file_is_all_or_nothing_and_leaves_a_damaged_record(path, monkeypatch):
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("INSERT INTO clusters VALUES ('broken', 1, '{'), ('second', 1, '{}')")
+    before = stored(path)
+
+    def fail_at_the_second(state, stored_format):
+        if state.primary is None:
+            raise sqlite3.OperationalError("database or disk is full")
+        return upgraded(state, stored_format)
+
+    with monkeypatch.context() as patch, pytest.raises(StoreError, match="disk is full"):
+        patch.setattr(sqlite, "upgraded", fail_at_the_second)
+        SqliteStore(path)
+    assert stored(path) == before
+    with closing(SqliteStore(path)) as store:
+        assert (await store.load("second"))[0].barrier_round == 1
+        with pytest.raises(StoreError, match="cannot be read"):
+            await store.load("broken")
+
+
+@pytest.fixture
+async def old_etcd(open_etcd):  # noqa: F811
+    store = open_etcd()
+    await store.client.transact([put(store.prefix + key, value) for key, value in KEYS.items()])
+    return store
+
+
+async def everything(store):
+    return await store.client.read(f"{store.prefix}/", end_of(f"{store.prefix}/"))
+
+
+async def test_etcd_is_migrated_once_and_only_when_no_older_controller_has_a_lease(old_etcd):
+    store, old = old_etcd, json.loads(KEYS["/state/lab"])["state"]
+    for key in (store.key("controller", "7"), store.key("leader", "lab")):
+        await store.client.transact([put(key, "7")])
+        before = await everything(store)
+        with pytest.raises(StoreError, match="older tillerman still uses"):
+            await store.prepare()
+        assert_migrated(await backup.read(store), old)
+        assert await everything(store) == before
+        await store.client.transact([delete(key)])
+    for _ in range(2):
+        await store.prepare()
+        assert (await store.stored_format()).value == "2"
+        assert_migrated(await backup.read(store), old)
+        await store.save("lab", *await store.load("lab"), WALL, [], [])
+        await store.client.transact([put(store.key("controller", "8"), "{}")])
+
+
+async def test_state_that_an_older_controller_writes_after_the_migration_proves_no_acker(old_etcd):
+    await old_etcd.prepare()
+    await old_etcd.client.transact([put(old_etcd.key("state", "lab"), KEYS["/state/lab"])])
+    assert (await old_etcd.load("lab"))[0].ackers == {"db1": Acker()}
+
+
+async def test_newer_etcd_is_neither_read_nor_filled(old_etcd):
+    store, newer = old_etcd, json.dumps({"format": 3, "state": {}})
+    await store.client.transact([put(f"{store.prefix}/format", "3"), put(store.key("state", "lab"), newer)])
+    before = await everything(store)
+    for attempt in (store.prepare(), store.load("lab"), store.fill(backup.parse(EXPORT, "file"))):
+        with pytest.raises(StoreError, match="format 3, from a newer"):
+            await attempt
+    assert await everything(store) == before
