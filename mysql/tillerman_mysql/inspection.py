@@ -25,6 +25,7 @@ _VARIABLES = (
     *SEMI_SYNC_ROLES,
     *SEMI_SYNC_TERMS,
     *READ_ONLY,
+    "binlog_error_action",
     "binlog_expire_logs_seconds",
     "event_scheduler",
     "gtid_mode",
@@ -82,7 +83,7 @@ class Inspection:
     threads: list[Thread]
     # With the number of tables and views in each.
     schemas: dict[str, int]
-    # Schema, table and engine.
+    # Schema, table and engine. The MEMORY tables come first, so that no others crowd them out.
     tables_not_innodb: list[tuple[str, str, str]]
     enabled_events: list[ScheduledEvent]
     # The tables and views whose names have `heartbeat` in them, and their columns.
@@ -127,7 +128,7 @@ async def inspect(session: Dialect) -> Inspection:
         " UNION ALL SELECT SCHEMA_NAME, 0 FROM information_schema.SCHEMATA ORDER BY 2",
         "SELECT TABLE_SCHEMA AS db, TABLE_NAME AS name, ENGINE AS engine FROM information_schema.TABLES"
         f" WHERE TABLE_TYPE = 'BASE TABLE' AND ENGINE != 'InnoDB' AND TABLE_SCHEMA NOT IN {_SERVERS_OWN_SCHEMAS}"
-        f" ORDER BY 1, 2 LIMIT {MOST_LISTED}",
+        f" ORDER BY ENGINE != 'MEMORY', 1, 2 LIMIT {MOST_LISTED}",
         "SELECT EVENT_SCHEMA AS db, EVENT_NAME AS name, DEFINER AS definer FROM information_schema.EVENTS"
         f" WHERE STATUS = 'ENABLED' ORDER BY 1, 2 LIMIT {MOST_LISTED}",
         "SELECT TABLE_SCHEMA AS db, TABLE_NAME AS name, COLUMN_NAME AS field FROM information_schema.COLUMNS"

@@ -27,6 +27,18 @@ def syncs(e: Estate) -> Iterator[Finding]:
                 yield Finding(variable, _as_grave_as_the_promise(e), name, problem, fix, fix[0].can_be_run, variable)
 
 
+def binlog_error_action(e: Estate) -> Iterator[Finding]:
+    variable = "binlog_error_action"
+    for name, server in e.servers.items():
+        # An option file may give it by its number.
+        is_so_at_boot = (e.at_boot(name, variable) or "").upper() in ("IGNORE_ERROR", "0")
+        if server.is_mysql and ((is_so := server.value(variable) == "IGNORE_ERROR") or is_so_at_boot):
+            state = f"{variable} is IGNORE_ERROR" if is_so else f"{variable} will be IGNORE_ERROR after a restart"
+            problem = f"{state}, so once its binlog cannot be written, commits go on unlogged and reach no replica"
+            fix = set_for_good(name, server, variable, "ABORT_SERVER")
+            yield Finding(variable, "error", name, problem, fix, safe=True, variable=variable)
+
+
 def init_rpl_role(e: Estate) -> Iterator[Finding]:
     for name, server in e.servers.items():
         given = e.options[name].values.get("init_rpl_role") if name in e.options else None
@@ -114,4 +126,4 @@ def plugins(e: Estate) -> Iterator[Finding]:
                 )
 
 
-CHECKS = (syncs, init_rpl_role, persisted, boot_read_only, boot_semi_sync, boot_unseen, plugins)
+CHECKS = (syncs, binlog_error_action, init_rpl_role, persisted, boot_read_only, boot_semi_sync, boot_unseen, plugins)

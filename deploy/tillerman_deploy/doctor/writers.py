@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tillerman_deploy.doctor.findings import Finding, listed
+from tillerman_deploy.doctor.findings import Finding, Severity, listed
 from tillerman_deploy.estate import Estate
 from tillerman_deploy.steps import Step, step
 from tillerman_mysql import accounts, statements
@@ -117,14 +117,19 @@ def _revocations(account: Account, bypass: list[Grant]) -> list[str]:
 def non_innodb(e: Estate) -> Iterator[Finding]:
     on_primary: list[tuple[str, str, str]] = []
     for name, server in _primary_first(e):
-        if tables := [one for one in server.tables_not_innodb if one not in on_primary]:
-            named = listed([f"{schema}.{table} ({engine})" for schema, table, engine in tables])
-            problem = (
-                f"{named}: outside InnoDB a crash can lose a write, and a restart empties a MEMORY table under an "
-                "errant GTID. The ALTER blocks writes while it runs"
-            )
-            fix = _on(e, name, *(statements.to_innodb(schema, table) for schema, table, _ in tables))
-            yield Finding("non_innodb", "warning", name, problem, [fix])
+        found = [one for one in server.tables_not_innodb if one not in on_primary]
+        # Galera has no errant check for such a GTID to fail.
+        in_memory = [one for one in found if one[2] == "MEMORY" and not e.is_galera]
+        others = [one for one in found if one not in in_memory]
+        kinds: list[tuple[str, Severity, list[tuple[str, str, str]], str]] = [
+            ("memory_tables", "error", in_memory, "a restart empties a MEMORY table under an errant GTID"),
+            ("non_innodb", "warning", others, "outside InnoDB a crash can lose a write"),
+        ]
+        for check, severity, tables, harm in kinds:
+            if tables:
+                named = listed([f"{schema}.{table} ({engine})" for schema, table, engine in tables])
+                fix = _on(e, name, *(statements.to_innodb(schema, table) for schema, table, _ in tables))
+                yield Finding(check, severity, name, f"{named}: {harm}. The ALTER blocks writes while it runs", [fix])
         on_primary = server.tables_not_innodb if name == e.primary else on_primary
 
 
