@@ -8,10 +8,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tillerman_core.errors import UsageError
 from tillerman_core.settings.values import TIMINGS, TimingName
+from tillerman_mysql.accounts import EVERYTHING
 from tillerman_mysql.connection import quote
 
 REBUILD_MARIADB = Path(__file__).with_name("rebuild-mariadb")
 HEARTBEAT_UNIT = Path(__file__).with_name("systemd") / "tillerman-heartbeat.service"
+MYSQL_STOP = Path(__file__).with_name("mysql-stop")
+MYSQL_STOP_DROP_IN = HEARTBEAT_UNIT.with_name("tillerman-stop.conf")
+MYSQL_UNITS = ("mysql.service", "mysqld.service")
+STOP_USER = "tillerman_stop"
+# SYSTEM_USER is for closing root's connections.
+STOP_GRANTS = [(one, EVERYTHING) for one in ("SYSTEM_VARIABLES_ADMIN", "CONNECTION_ADMIN", "PROCESS", "SYSTEM_USER")]
 
 
 def _double_quoted(value: object) -> str:
@@ -58,5 +65,17 @@ def heartbeat(table: str, port: int, timing: TimingName, user: str, password: st
     """pt-heartbeat's settings and its login, by the names that its unit expects."""
     return {
         "heartbeat.conf": render("heartbeat.conf", table=table, port=port, interval=TIMINGS[timing].beat_interval),
-        "heartbeat.cnf": f"[client]\nuser = {_double_quoted(user)}\npassword = {_double_quoted(password)}\n",
+        "heartbeat.cnf": _login(user, password),
     }
+
+
+def mysql_stop(port: int, user: str, password: str) -> dict[str, str]:
+    """The drop-in under either name of MySQL's unit, its script and its login."""
+    return {f"{unit}.d/{MYSQL_STOP_DROP_IN.name}": MYSQL_STOP_DROP_IN.read_text() for unit in MYSQL_UNITS} | {
+        MYSQL_STOP.name: MYSQL_STOP.read_text(),
+        f"{MYSQL_STOP.name}.cnf": f"{_login(user, password)}host = 127.0.0.1\nport = {port}\n",
+    }
+
+
+def _login(user: str, password: str) -> str:
+    return f"[client]\nuser = {_double_quoted(user)}\npassword = {_double_quoted(password)}\n"

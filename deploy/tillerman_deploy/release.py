@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from tillerman_core.errors import Refused
 from tillerman_core.settings.agent import AgentSettings
+from tillerman_deploy import files
 from tillerman_deploy.estate import Estate
 from tillerman_deploy.record import FoundServer, Record
 from tillerman_deploy.steps import HIDDEN, Step, step
@@ -155,6 +156,10 @@ def _by_hand(e: Estate, kept: Record) -> Iterator[Step]:
         ]
         if before := [f"{one.name} = {one.value}" for one in changed]:
             yield step("options", name, "# Optional: as it was found. Today's values are safer.", *before)
+    if files.STOP_USER in kept.users:
+        drop_ins = (f"/etc/systemd/system/{unit}.d/{files.MYSQL_STOP_DROP_IN.name}" for unit in files.MYSQL_UNITS)
+        removal = f"rm -f {' '.join(drop_ins)} /etc/tillerman/mysql-stop /etc/tillerman/mysql-stop.cnf"
+        yield step("shell", ", ".join(e.servers), removal, "systemctl daemon-reload")
     if beating := [name for name, one in e.servers.items() if kept.heartbeat_user in one.connected_users]:
         yield step("shell", ", ".join(beating), "systemctl disable --now tillerman-heartbeat")
         yield step("by_hand", e.primary or "", "start your own pt-heartbeat again, if you had one")

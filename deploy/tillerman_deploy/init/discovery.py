@@ -8,6 +8,7 @@ from tillerman_core.errors import Refused, UsageError
 from tillerman_core.settings.agent import ProxyKind
 from tillerman_core.settings.values import Address, TimingName
 from tillerman_deploy.admin import Administrator
+from tillerman_deploy.files import STOP_USER
 from tillerman_deploy.init import proxies, servers
 from tillerman_deploy.init.proxies import FoundAddress, FoundProxysql
 from tillerman_deploy.init.servers import Member, Search
@@ -130,7 +131,7 @@ def _check_is_new(members: dict[str, Member], primary: Member) -> None:
         raise Refused("no_replica", f"no replica of {primary.address} was found; start one, and give its address")
     if len({one.seen.status.flavor for one in members.values()}) > 1:
         raise Refused("identity_clash", "MySQL and MariaDB replicate from one another here; a cluster is of one kind")
-    if taken := {one.user for one in primary.seen.accounts} & {CONTROLLER_USER, AGENT_USER, HEARTBEAT_USER}:
+    if taken := {one.user for one in primary.seen.accounts} & {CONTROLLER_USER, AGENT_USER, HEARTBEAT_USER, STOP_USER}:
         message = (
             f"the account {min(taken)} exists already; use the files that `init` wrote then, or `tillerman release`"
         )
