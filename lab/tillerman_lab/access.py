@@ -162,8 +162,8 @@ def sql(lab: Lab, server: str, *statements: str) -> list[Document]:
         return execute(connection, *statements)
 
 
-def have_equal_rows(lab: Lab, servers: list[str]) -> bool:
-    return len({sql(lab, name, "CHECKSUM TABLE app.ledger")[0]["Checksum"] for name in servers}) == 1
+def have_equal_rows(lab: Lab, servers: list[str], table: str = "app.ledger") -> bool:
+    return len({sql(lab, name, f"CHECKSUM TABLE {table}")[0]["Checksum"] for name in servers}) == 1
 
 
 def proxysql_admin(lab: Lab, node: str, *statements: str) -> list[Document]:

@@ -10,12 +10,17 @@ from datetime import datetime
 
 from tillerman_core.errors import TillermanError
 from tillerman_core.settings.values import Address
-from tillerman_lab import access, faults, lifecycle, processes
-from tillerman_lab.client import CheckingClient
+from tillerman_lab import access, faults, lifecycle, processes, styles
+from tillerman_lab.client import CheckingClient, RetryingClient
 from tillerman_lab.model import Lab
 
 # For a whole cluster to be healthy again, rebuilds included.
 RECOVERY_SECONDS = 300
+# For a page about a broken history.
+PAGE_SECONDS = 30
+# The share of the rounds that begin with a new replication password.
+_ROTATIONS = 0.05
+_FOR_A_PERSON = ("primary_read_only", "needs_rebuild")
 
 
 @dataclass
@@ -26,6 +31,7 @@ class Report:
     # The longest gap in writes of each round. It lasts as long as a fault that no failover can mend.
     outages: list[float] = field(default_factory=list)
     acknowledged: int = 0
+    retries: int = 0
     broken_promises: list[str] = field(default_factory=list)
 
 
@@ -43,14 +49,20 @@ class Chaos:
         self._primary = access.status(lab)["primary"]
         self._leader = access.leader(lab)
         self._report = Report()
+        # What the person who is on call has to see to.
+        self._made_read_only: set[str] = set()
+        self._is_whole = True
 
     def run(self, minutes: float) -> Report:
         lab, report = self._lab, self._report
         # The direct writers find any server that acknowledges a write when it should not.
         direct = [Address(lab.nodes[name].address, 3306) for name in lab.names("database")]
+        access.sql(lab, self._primary, styles.KEYED)
         with contextlib.ExitStack() as stack:
             clients = [stack.enter_context(CheckingClient(lab))]
             clients += [stack.enter_context(CheckingClient(lab, writers=1, readers=0, target=one)) for one in direct]
+            clients += [stack.enter_context(RetryingClient(lab))]
+            clients += [stack.enter_context(RetryingClient(lab, writers=1, target=one)) for one in direct]
             try:
                 while time.time() - self._began < minutes * 60:
                     self._round(random.Random(f"{self._seed}/{report.rounds}"), clients[0])
@@ -64,6 +76,22 @@ class Chaos:
     def _round(self, dice: random.Random, client: CheckingClient) -> None:
         self._report.rounds += 1
         began = time.monotonic()
+        if alone := self._draw_fault_of_its_own(dice):
+            self._strike_alone(alone, client)
+        else:
+            self._overlap(dice)
+        self._start_stopped()
+        # Now and then the next faults strike a cluster that is still healing.
+        if alone or self._made_read_only or dice.random() < 0.75:
+            self._recover()
+            client.wait_for_writes(50)
+        self._report.outages.append(client.write_outage(began))
+        self._tell()
+
+    def _overlap(self, dice: random.Random) -> None:
+        if dice.random() < _ROTATIONS:
+            self._rotate_password()
+        self._is_whole = False
         with self._held:
             for _ in range(dice.choice((1, 2, 2, 3))):
                 self._strike(dice)
@@ -71,13 +99,65 @@ class Chaos:
             time.sleep(dice.uniform(0.5, 5))
             self._note("mend every link, and start what has stopped")
             faults.heal(self._lab)
-        self._start_stopped()
-        # Now and then the next faults strike a cluster that is still healing.
-        if dice.random() < 0.75:
+
+    def _rotate_password(self) -> None:
+        """Before the other faults, since a person would see it through. They then make the replicas log in again."""
+        self._begin_on_a_whole_cluster("rotate the replication password")
+        faults.rotate_replication_password(self._lab, self._primary)
+        # Until the controller has begun to reload, it looks whole.
+        time.sleep(1)
+        self._recover()
+
+    def _draw_fault_of_its_own(self, dice: random.Random) -> str | None:
+        """A primary that dies just after its history broke is a stated limit, so these overlap with nothing."""
+        weights = {"reset the primary's binlogs": 2, "restart lagging replicas unseen": 3}
+        weights |= {"stop the primary's logging": 2} if self._lab.options.database == "mariadb" else {}
+        return dice.choices([*weights, None], [*weights.values(), 100 - sum(weights.values())])[0]
+
+    def _begin_on_a_whole_cluster(self, kind: str) -> None:
+        if not self._is_whole:
             self._recover()
+        self._note(f"{kind} ({self._primary})")
+        self._report.faults[kind] += 1
+        self._is_whole = False
+
+    def _strike_alone(self, kind: str, client: CheckingClient) -> None:
+        self._begin_on_a_whole_cluster(kind)
+        lab, primary = self._lab, self._primary
+        match kind:
+            case "reset the primary's binlogs":
+                faults.reset_binlogs(lab, primary)
+                self._until_told_of("history_broken", "needs_rebuild")
+            case "stop the primary's logging":
+                faults.stop_logging(lab, primary)
+                self._until_told_of("history_broken")
+                self._note(f"the person restarts {primary}")
+                faults.shut_down(lab, primary)
+            case _:
+                self._restart_replicas_unseen(client)
+
+    def _until_told_of(self, *kinds: str) -> None:
+        def is_told() -> bool:
+            return any(one["kind"] in kinds for one in access.status(self._lab)["conditions"])
+
+        processes.wait_for(f"the controller to tell of {' or '.join(kinds)}", is_told, PAGE_SECONDS, pause=0.2)
+
+    def _restart_replicas_unseen(self, client: CheckingClient) -> None:
+        """On MariaDB the dead primary then has the only copy of some acknowledged writes."""
+        lab, controllers = self._lab, self._lab.names("controller")
+        with self._held:
+            lags = {name: contextlib.ExitStack() for name in lab.names("database") if name != self._primary}
+            for name, lag in lags.items():
+                self._held.enter_context(lag).enter_context(faults.lagging(lab, name))
             client.wait_for_writes(50)
-        self._report.outages.append(client.write_outage(began))
-        self._tell()
+            faults.kill_together(lab, [*controllers, self._primary])
+            for name, lag in lags.items():
+                faults.restart_replication(lab, name, unblock=lag.close)
+        self._note("start the controller, and a while later the primary")
+        for name in controllers:
+            lifecycle.start(lab, name)
+        processes.wait_for("the controller", lambda: access.status(lab))
+        time.sleep(5)
 
     def _strike(self, dice: random.Random) -> None:
         lab = self._lab
@@ -106,17 +186,33 @@ class Chaos:
                 replica,
                 lambda: self._held.enter_context(faults.lagging(lab, replica, seconds=2)),
             ),
+            "hold a backup's lock on a replica": (
+                2,
+                replica,
+                lambda: self._held.enter_context(faults.backup_lock(lab, replica, seconds=2)),
+            ),
+            "block someone's read_only on a cut-off primary": (
+                2,
+                primary,
+                lambda: self._block_read_only(primary, [*controllers, *replicas]),
+            ),
+            "put a replaced primary into maintenance": (
+                2,
+                primary,
+                lambda: self._maintain_once_replaced(primary, [*controllers, *replicas, *lab.names("proxy")]),
+            ),
+            "switch over under an idle client's temporary table": (
+                1,
+                primary,
+                lambda: self._switch_over_under_a_temporary_table(primary, replica),
+            ),
             "kill the controller": (2, leader, lambda: faults.kill(lab, leader)),
             "restart the controller": (2, leader, lambda: self._restart(leader)),
             "freeze the controller": (1 + len(members), leader, lambda: faults.freeze(lab, leader)),
             "kill a proxy": (1, host, lambda: faults.kill(lab, host, "proxy")),
             "kill an agent": (1, host, lambda: faults.kill(lab, host, "agent")),
             "unplug a proxy host": (1, host, lambda: faults.cut(lab, host)),
-            "ask for a switchover": (
-                3,
-                replica,
-                lambda: access.call(lab, "POST", f"/v1/clusters/{lab.cluster}/switchover", {"to": replica}, seconds=2),
-            ),
+            "ask for a switchover": (3, replica, lambda: self._ask("switchover", to=replica)),
         }
         if members:
             member, *others = dice.sample(members, len(members))
@@ -137,6 +233,35 @@ class Chaos:
         except TillermanError:
             self._note("  that came to nothing, for an earlier fault")
 
+    def _ask(self, action: str, **body: object) -> bool:
+        path = f"/v1/clusters/{self._lab.cluster}/{action}"
+        return access.call(self._lab, "POST", path, body, seconds=2).is_success
+
+    def _hold_beyond_the_mending(self, fault: contextlib.AbstractContextManager[None]) -> None:
+        """So that the controller meets it on a server that it reaches again."""
+        self._held.enter_context(fault)
+        self._held.callback(time.sleep, 2)
+
+    def _block_read_only(self, primary: str, cut_from: list[str]) -> None:
+        faults.cut(self._lab, primary, cut_from)
+        # For a commit to be waiting.
+        time.sleep(0.2)
+        self._made_read_only.add(primary)
+        self._hold_beyond_the_mending(faults.blocked_read_only(self._lab, primary, seconds=2))
+
+    def _maintain_once_replaced(self, primary: str, cut_from: list[str]) -> None:
+        def is_replaced() -> bool:
+            answer = access.call(self._lab, "GET", f"/v1/clusters/{self._lab.cluster}", seconds=1)
+            return answer.is_success and answer.json()["primary"] != primary and not answer.json()["operation"]
+
+        faults.cut(self._lab, primary, cut_from)
+        processes.wait_for("a failover", is_replaced, seconds=6, pause=0.1)
+        self._hold_beyond_the_mending(faults.in_maintenance(self._lab, primary, seconds=2))
+
+    def _switch_over_under_a_temporary_table(self, primary: str, to: str) -> None:
+        self._held.enter_context(faults.temporary_table(self._lab, primary, seconds=2))
+        self._ask("switchover", to=to)
+
     def _restart(self, name: str) -> None:
         faults.kill(self._lab, name)
         processes.wait_for(f"{name} to end", lambda: not processes.pid_of(self._lab.nodes[name], "controller"))
@@ -149,10 +274,31 @@ class Chaos:
     def _recover(self) -> None:
         def is_healthy() -> bool:
             self._start_stopped()
+            self._do_as_paged()
             return lifecycle.is_ready(self._lab)
 
         processes.wait_for("every server to be in service", is_healthy, RECOVERY_SECONDS, pause=0.3)
         self._primary, self._leader = access.status(self._lab)["primary"], access.leader(self._lab)
+        self._is_whole = True
+        self._made_read_only.clear()
+
+    def _do_as_paged(self) -> None:
+        """The person on call, who never accepts a loss in a failover. It raises while there is more to do."""
+        cluster = access.status(self._lab)
+        is_busy = cluster["operation"] or any(one["rebuild"] for one in cluster["servers"])
+        for condition in cluster["conditions"]:
+            kind, name = condition["kind"], condition["server"]
+            if kind == "primary_read_only" and name in self._made_read_only and not cluster["operation"]:
+                self._note(f"the person makes {name} writable again")
+                access.sql(self._lab, name, "SET GLOBAL read_only = 0")
+            # What only that server has may be in no binlog, and so cannot be saved. The audit shows any loss.
+            elif (
+                kind == "needs_rebuild" and not is_busy and self._ask(f"servers/{name}/rebuild", accept_data_loss=True)
+            ):
+                self._note(f"the person rebuilds {name}")
+                is_busy = True
+        if waiting := [one["message"] for one in cluster["conditions"] if one["kind"] in _FOR_A_PERSON]:
+            raise TillermanError("; ".join(waiting))
 
     def _audit(self, clients: list[CheckingClient]) -> None:
         lab, report = self._lab, self._report
@@ -161,12 +307,16 @@ class Chaos:
         for client in clients:
             account = client.account()
             report.acknowledged += account.acknowledged
+            report.retries += client.retries if isinstance(client, RetryingClient) else 0
             wrong = {"lost": account.lost, "doubled": account.doubled, "never sent": account.invented}
             report.broken_promises += [
-                f"{len(rows)} write(s) {how}: {rows[:10]}" for how, rows in wrong.items() if rows
+                f"{len(rows)} write(s) to {client.table} {how}: {rows[:10]}" for how, rows in wrong.items() if rows
             ]
+        tables, servers = {client.table for client in clients}, lab.names("database")
         processes.wait_for(
-            "the servers to have equal rows", lambda: access.have_equal_rows(lab, lab.names("database")), pause=1
+            "the servers to have equal rows",
+            lambda: all(access.have_equal_rows(lab, servers, table) for table in tables),
+            pause=1,
         )
         for log in sorted(lab.folder.glob("*/*.log")):
             if log.stem in ("controller", "agent") and "Traceback" in (text := log.read_text(errors="replace")):
@@ -198,6 +348,7 @@ def describe(report: Report) -> str:
             f"{report.rounds} rounds, {report.faults.total()} faults: {counts(report.faults)}",
             f"Events: {counts(report.events)}",
             f"Longest gap in writes: {max(report.outages, default=0):.1f} s. Acknowledged: {report.acknowledged}",
+            f"Writes that were sent again: {report.retries}",
             *(f"BROKEN: {promise}" for promise in report.broken_promises),
             f"{len(report.broken_promises)} broken promise(s).",
         ]

@@ -6,6 +6,7 @@ import secrets
 import threading
 import time
 from array import array
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
@@ -22,7 +23,7 @@ from tillerman_lab import access, ledger
 from tillerman_lab.model import Lab
 from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
-from tillerman_lab.styles import Style, autocommit
+from tillerman_lab.styles import IDEMPOTENT, Style, autocommit
 from tillerman_mysql.connection import Connection, Login
 from tillerman_service.tasks import Bell, first_of
 
@@ -36,6 +37,8 @@ CONNECT_TIMEOUT = 0.1
 # Longer than ProxySQL holds a query.
 ANSWER_TIMEOUT = 12.0
 RETRY_AFTER = 0.02
+# Each try that is given up leaves a connection waiting on the server, so much less would use them all up.
+RETRY_PATIENCE = 1.0
 # Seconds of a replica's lag.
 EASE_OFF_AT, CAUGHT_UP_AT = 1.0, 0.3
 LEAST_SLOWDOWN, MOST_SLOWDOWN = 5.0, 20.0
@@ -50,6 +53,9 @@ def next_slowdown(slowdown: float, lag: float) -> float:
 
 class CheckingClient:
     """Runs in a thread of its own for as long as its `with` block lasts. Times are `time.monotonic`."""
+
+    table = "app.ledger"
+    patience = ANSWER_TIMEOUT
 
     def __init__(
         self,
@@ -140,7 +146,7 @@ class CheckingClient:
         """Stop, and compare the record with the rows on `server`: by default the primary."""
         self.stop()
         server = server or access.status(self._lab)["primary"]
-        rows = access.sql(self._lab, server, f"SELECT number FROM app.ledger WHERE run = {self.run}")
+        rows = access.sql(self._lab, server, f"SELECT number FROM {self.table} WHERE run = {self.run}")
         return ledger.account(self.sent, self.acknowledged, (row["number"] for row in rows))
 
     def _mind_the_replicas(self) -> None:
@@ -184,7 +190,7 @@ class CheckingClient:
             while not self._stopping and self.sent < MAX_WRITES:
                 await asyncio.sleep(due - time.monotonic())
                 try:
-                    connection = connection or await Connection.open(login, ANSWER_TIMEOUT, CONNECT_TIMEOUT)
+                    connection = connection or await Connection.open(login, self.patience, CONNECT_TIMEOUT)
                     await work(connection)
                     due = max(due + pace * self._slowdown, time.monotonic())
                 except ServerError as error:
@@ -197,14 +203,20 @@ class CheckingClient:
             if connection:
                 connection.quit()
 
-    async def _write(self, style: Style, connection: Connection) -> None:
+    def _next_number(self) -> int:
         self.sent += 1
-        number = self.sent
+        return self.sent
+
+    def _note_failure(self, number: int) -> None:
+        self.failed_writes += 1
+
+    async def _write(self, style: Style, connection: Connection) -> None:
+        number = self._next_number()
         try:
             await style(connection, self.run, number)
         except (ServerError, asyncio.CancelledError) as error:
             self.last_error = str(error) or "no answer"
-            self.failed_writes += 1
+            self._note_failure(number)
             raise
         self.acknowledged.append(number)
         self.acknowledged_at.append(time.monotonic())
@@ -217,3 +229,25 @@ class CheckingClient:
             self.failed_reads += 1
             raise
         self.read_at.append(time.monotonic())
+
+
+class RetryingClient(CheckingClient):
+    """It hangs up on a slow write, connects again, and sends that row until it is told OK. It needs `styles.KEYED`."""
+
+    table = "app.keyed"
+    patience = RETRY_PATIENCE
+
+    def __init__(self, lab: Lab, writers: int = len(IDEMPOTENT), target: Address | None = None) -> None:
+        super().__init__(lab, writers, readers=0, target=target, ways=IDEMPOTENT)
+        self._unanswered: deque[int] = deque()
+        self.retries = 0
+
+    def _next_number(self) -> int:
+        if not self._unanswered:
+            return super()._next_number()
+        self.retries += 1
+        return self._unanswered.popleft()
+
+    def _note_failure(self, number: int) -> None:
+        super()._note_failure(number)
+        self._unanswered.append(number)

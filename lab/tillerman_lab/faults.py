@@ -1,13 +1,20 @@
-"""Things that go wrong. The product is never told of them."""
+"""Things that go wrong. The product is told only of those that a person does through it."""
 
 import contextlib
+import secrets
 import signal
-from collections.abc import Iterator, Sequence
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 
-from tillerman_core.errors import UsageError
+import tomli_w
+from pymysql.constants import COMMAND
+
+from tillerman_core.errors import TillermanError, UsageError
 from tillerman_lab import access, network, processes, sites
 from tillerman_lab.model import CLIENT_ADDRESS, Lab, both_families
 from tillerman_lab.programs import run
+from tillerman_mysql.connection import quote
 
 _TABLE = "table inet tillerman_lab"
 
@@ -100,3 +107,106 @@ def lagging(lab: Lab, name: str, seconds: float = access.TIMEOUT) -> Iterator[No
 def plant_errant(lab: Lab, name: str) -> None:
     """What configuration management does: it changes no data, and takes a GTID even when read-only."""
     access.sql(lab, name, "FLUSH PRIVILEGES")
+
+
+@contextlib.contextmanager
+def backup_lock(lab: Lab, name: str, seconds: float = access.TIMEOUT) -> Iterator[None]:
+    """Rows go on being applied. Schema changes wait, and MySQL refuses to stop its applier."""
+    mariadb = ["BACKUP STAGE START", "BACKUP STAGE BLOCK_DDL"]
+    with access.as_admin(lab, name, seconds) as connection:
+        access.execute(connection, *(["LOCK INSTANCE FOR BACKUP"] if lab.options.database == "mysql" else mariadb))
+        yield
+
+
+def stop_logging(lab: Lab, name: str) -> None:
+    """MariaDB cannot begin its next binlog, as on a disk that is full for a moment. It goes on, and logs nothing."""
+    if lab.options.database != "mariadb":
+        raise UsageError("only MariaDB goes on without its binlog; MySQL ends itself")
+    # It numbers the next binlog above anything of that name. But it first notes that number in this file.
+    obstacle = lab.node(name, "database").pidfiles["database"].with_name("data") / "binlog.~rec~"
+    obstacle.mkdir()
+    try:
+        with contextlib.suppress(TillermanError):
+            access.sql(lab, name, "FLUSH LOCAL BINARY LOGS")
+    finally:
+        obstacle.rmdir()
+    if access.sql(lab, name, "SHOW MASTER STATUS"):
+        raise TillermanError(f"{name} still writes its binlog")
+
+
+def reset_binlogs(lab: Lab, name: str) -> None:
+    """What someone does to free a full disk. The server begins its GTIDs again."""
+    with access.as_admin(lab, name) as connection:
+        version = access.execute(connection, "SELECT @@version AS version")[0]["version"]
+        is_old = lab.options.database == "mariadb" or version.startswith("8.0.")
+        access.execute(connection, "RESET MASTER" if is_old else "RESET BINARY LOGS AND GTIDS")
+
+
+def restart_replication(lab: Lab, name: str, unblock: Callable[[], object] = lambda: None) -> None:
+    """MariaDB drops its relay log at that. `unblock` ends a lag, once the stop is done or waits for it."""
+    # With half a transaction in its relay log, MySQL takes a minute to stop.
+    with access.as_admin(lab, name, seconds=90) as connection, futures.ThreadPoolExecutor(1) as pool:
+        stopped = pool.submit(access.execute, connection, "STOP REPLICA")
+        futures.wait([stopped], timeout=0.5)
+        unblock()
+        stopped.result()
+        access.execute(connection, "START REPLICA")
+
+
+@contextlib.contextmanager
+def blocked_read_only(lab: Lab, name: str, seconds: float = access.TIMEOUT) -> Iterator[None]:
+    """Someone tries to close a server whose commits wait. It goes through if they end before this block does."""
+    variable = "super_read_only" if lab.options.database == "mysql" else "read_only"
+    with access.as_admin(lab, name, seconds) as connection:
+        [own] = access.execute(connection, "SELECT CONNECTION_ID() AS id")
+        # Its answer may be long in coming, or never come.
+        connection._execute_command(COMMAND.COM_QUERY, f"SET GLOBAL {variable} = 1")  # type: ignore[attr-defined]
+        try:
+            yield
+        finally:
+            with contextlib.suppress(TillermanError), access.as_admin(lab, name, seconds) as other:
+                # After a restart, that id is someone else's.
+                query = (
+                    f"SELECT 1 FROM information_schema.PROCESSLIST WHERE ID = {own['id']} AND INFO LIKE 'SET GLOBAL%'"
+                )
+                if access.execute(other, query):
+                    access.execute(other, f"KILL {own['id']}")
+
+
+@contextlib.contextmanager
+def temporary_table(lab: Lab, name: str, seconds: float = access.TIMEOUT) -> Iterator[None]:
+    """An idle client has one. When it leaves, MariaDB logs a DROP under a GTID of its own, even when read-only."""
+    with access.as_admin(lab, name, seconds) as connection:
+        access.execute(connection, "SET SESSION binlog_format = MIXED", "CREATE TEMPORARY TABLE app.scratch (n INT)")
+        yield
+
+
+@contextlib.contextmanager
+def in_maintenance(lab: Lab, name: str, seconds: float = access.TIMEOUT) -> Iterator[None]:
+    """It runs out by itself, in case the controller is not there to be told of its end."""
+    path = f"/v1/clusters/{lab.cluster}/servers/{name}/maintenance"
+    answer = access.call(lab, "POST", path, {"duration": "1m", "reason": "a look at its host"}, seconds=seconds)
+    if answer.is_error:
+        raise TillermanError(f"maintenance: {answer.text}")
+    try:
+        yield
+    finally:
+        with contextlib.suppress(TillermanError):
+            access.call(lab, "DELETE", path, seconds=seconds)
+
+
+def rotate_replication_password(lab: Lab, primary: str) -> None:
+    """On the servers and in the controllers' files. The replicas' channels still have the old one."""
+    password = secrets.token_hex(12)
+    accounts = [lab.accounts[f"repl_{name}"] for name in lab.names("database")]
+    changes = ", ".join(f"{quote(one.user)}@'%' IDENTIFIED BY {quote(password)}" for one in accounts)
+    access.sql(lab, primary, f"ALTER USER {changes}")
+    for account in accounts:
+        account.password = password
+    lab.write("lab.json")
+    for name in lab.names("controller"):
+        path = lab.folder / name / "controller.toml"
+        settings = tomllib.loads(path.read_text())
+        settings["clusters"][lab.cluster]["replication_password"] = password
+        path.write_text(tomli_w.dumps(settings))
+        processes.send(filter(None, [processes.pid_of(lab.nodes[name], "controller")]), signal.SIGHUP)

@@ -29,7 +29,7 @@ class Account:
 
 
 def account(sent: int, acknowledged: Iterable[int], found: Iterable[int]) -> Account:
-    """Rows are numbered from 1 to `sent`, and no number is ever sent twice."""
+    """Rows are numbered from 1 to `sent`. One that was sent again is acknowledged if any try was."""
     copies, confirmed = Counter(found), set(acknowledged)
     unanswered = set(range(1, sent + 1)) - confirmed
     return Account(

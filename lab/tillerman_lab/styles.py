@@ -11,6 +11,7 @@ from tillerman_mysql.connection import Connection
 Style = Callable[[Connection, int, int], Awaitable[None]]
 
 _INSERT = "INSERT INTO app.ledger (run, number) VALUES ({}, {})"
+KEYED = "CREATE TABLE IF NOT EXISTS app.keyed (run BIGINT, number BIGINT, PRIMARY KEY (run, number)) ENGINE=InnoDB"
 _PREPARE, _EXECUTE, _BIGINT = 0x16, 0x17, 0x08
 # What each connection has set up once, and relies on from then on.
 _prepared: WeakKeyDictionary[Connection, bytes] = WeakKeyDictionary()
@@ -47,4 +48,16 @@ async def after_set_names(connection: Connection, run: int, number: int) -> None
     await autocommit(connection, run, number)
 
 
+async def insert_ignore(connection: Connection, run: int, number: int) -> None:
+    await connection.query(f"INSERT IGNORE INTO app.keyed (run, number) VALUES ({run}, {number})")
+
+
+async def upsert(connection: Connection, run: int, number: int) -> None:
+    await connection.query(
+        f"INSERT INTO app.keyed (run, number) VALUES ({run}, {number}) ON DUPLICATE KEY UPDATE number = {number}"
+    )
+
+
+# Sent again, they change nothing and log nothing. So a server that shows a row too soon answers OK at once.
+IDEMPOTENT: tuple[Style, ...] = (insert_ignore, upsert)
 ALL: tuple[Style, ...] = (autocommit, in_a_transaction, prepared, after_set_names)
