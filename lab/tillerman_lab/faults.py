@@ -13,7 +13,7 @@ from pymysql.constants import COMMAND
 from tillerman_core.errors import TillermanError, UsageError
 from tillerman_lab import access, network, processes, sites
 from tillerman_lab.model import CLIENT_ADDRESS, Lab, both_families
-from tillerman_lab.programs import run
+from tillerman_lab.programs import run, which
 from tillerman_mysql.connection import quote
 
 _TABLE = "table inet tillerman_lab"
@@ -210,3 +210,9 @@ def rotate_replication_password(lab: Lab, primary: str) -> None:
         settings["clusters"][lab.cluster]["replication_password"] = password
         path.write_text(tomli_w.dumps(settings))
         processes.send(filter(None, [processes.pid_of(lab.nodes[name], "controller")]), signal.SIGHUP)
+
+
+def throttle(lab: Lab, name: str, megabits: int) -> None:
+    """Limit the rate at which packets reach a node."""
+    shape = ["root", "tbf", "rate", f"{megabits:d}mbit", "burst", "128kb", "latency", "20ms"]
+    run(which("tc") or "tc", "-n", network.switch_netns(lab), "qdisc", "replace", "dev", name, *shape)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from tillerman_mysql import scheduler
 from tillerman_mysql.accounts import Account
 from tillerman_mysql.connection import identifier, quote, table_name
 from tillerman_mysql.dialect import for_channel
@@ -95,11 +96,8 @@ def to_innodb(schema: str, table: str) -> str:
     return f"ALTER TABLE {identifier(schema)}.{identifier(table)} ENGINE = InnoDB"
 
 
-def disable_event(event: ScheduledEvent, on_replica: bool) -> str:
-    # Left out, the definer would become whoever runs this.
-    user, _, host = event.definer.rpartition("@")
-    name = f"{identifier(event.schema)}.{identifier(event.name)}"
-    return f"ALTER DEFINER = {Account(user, host or None)} EVENT {name} DISABLE{' ON SLAVE' * on_replica}"
+def disable_event_on_replica(event: ScheduledEvent) -> str:
+    return scheduler.alter_statement(event.schema, event.name, event.definer, "DISABLE ON SLAVE")
 
 
 def create_heartbeat_table(table: str) -> list[str]:

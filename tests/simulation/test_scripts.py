@@ -26,7 +26,7 @@ def played(script, flavor=None, size=3):
 
     for seed in range(1000):
         failure, story = simulate(seed, play)
-        assert failure is None, "\n".join(story)
+        assert failure is None, "\n".join([repr(failure), *story])
         if len(outcomes) == 5:
             return
     pytest.fail("too few worlds fit")
@@ -60,6 +60,9 @@ def test_fence_command_runs_when_an_acker_is_lost_during_the_failover():
         world.run_command = power_off
         await start(world, fence=["power-off"])
         await requests.control(world.cluster, lambda s: controls.pause(s, "dba", "", 3600))
+        # So that the loss which is accepted below is of no write.
+        cut(world, "db3", "db1")
+        await moment(lambda: world.servers["db2"].status().has_received(world.servers["db3"].status().received))
         cut(world, "db1")
         await asyncio.sleep(3 * FAILURE_TIMEOUT)
         request = Request(by="dba", to=None, accept_data_loss=True)

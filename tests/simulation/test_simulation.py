@@ -2,12 +2,13 @@ import pytest
 
 from tests.simulation.__main__ import failures
 from tests.simulation.run import simulate, until, what_is_not_whole
-from tests.simulation.world import Term
 from tillerman_agent import cluster as agent
 from tillerman_controller.act import steps
 from tillerman_controller.decide import errant, protection
 from tillerman_controller.decide.snapshot import Barrier
+from tillerman_controller.store import elections
 from tillerman_core.gtid import EMPTY
+from tillerman_mysql.server import Server
 
 SEEDS, DEPOSING_SEEDS = range(800), range(-200, 0)
 # Each of these has shown a fault that the others miss.
@@ -69,8 +70,18 @@ def test_it_fails_without(safeguard, monkeypatch):
     assert any(getattr(simulate(seed)[0], "promise", None) == promise for seed in SEEDS)
 
 
+async def oust_nobody(*_):
+    pass
+
+
+AGAINST_A_FORMER_LEADER = {
+    "the lease's check": (elections._Term, "check", lambda _: None),
+    "ousting its connections": (Server, "_oust_others", oust_nobody),
+}
+
+
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("safeguard", ["check", "oust_others"])
+@pytest.mark.parametrize("safeguard", AGAINST_A_FORMER_LEADER)
 def test_former_leader_changes_a_server_without(safeguard, monkeypatch):
-    monkeypatch.setattr(Term, safeguard, lambda *_: None)
+    monkeypatch.setattr(*AGAINST_A_FORMER_LEADER[safeguard])
     assert any(getattr(simulate(seed)[0], "promise", None) == "deposed" for seed in DEPOSING_SEEDS)

@@ -32,9 +32,7 @@ async def run(cluster: Cluster) -> None:
     await steps.begin(cluster, "apply", new)
     deadline = now() + cluster.settings.drain_timeout
     if (await steps.apply(cluster, new, closed.executed, deadline)).replicated_temporary_tables:
-        # Each such session logs a DROP when it ends, in spite of read_only. That has to come before the commit point.
-        emptied = await steps.ask(cluster, old, cluster.databases[old].close_clients())
-        await steps.apply(cluster, new, emptied.executed, deadline)
+        await _end_sessions_with_temporary_tables(cluster, old, new, deadline)
 
     fed = feeds.of_primary(cluster.situation())
     stopped = await (_revoke_while_fed(cluster, new) if fed else steps.revoke(cluster, cluster.situation()))
@@ -67,6 +65,12 @@ async def _stop_scheduled_events(cluster: Cluster, old: str) -> None:
             await cluster.databases[old].switch_events(status.schedule.running, on=False)
     else:
         await cluster.save(s.state)
+
+
+async def _end_sessions_with_temporary_tables(cluster: Cluster, old: str, new: str, deadline: float) -> None:
+    """Each logs a DROP when it ends, in spite of read_only. That has to come before the commit point."""
+    emptied = await steps.ask(cluster, old, cluster.databases[old].close_clients())
+    await steps.apply(cluster, new, emptied.executed, deadline)
 
 
 async def _revoke_while_fed(cluster: Cluster, new: str) -> dict[str, ServerStatus]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from tillerman_deploy.doctor.findings import Finding, Severity, listed
+from tillerman_deploy.doctor.findings import Finding, Severity, listed, set_for_good
 from tillerman_deploy.estate import Estate
 from tillerman_deploy.steps import Step, step
 from tillerman_mysql import accounts, statements
 from tillerman_mysql.accounts import Account, Grant
-from tillerman_mysql.inspection import Inspection
+from tillerman_mysql.inspection import Inspection, ScheduledEvent
 
 _LOCAL = ("localhost", "127.0.0.1", "::1")
 # By whether it is the primary that lacks an account.
@@ -57,7 +57,10 @@ def _lacking_grants(e: Estate, name: str, server: Inspection) -> Iterator[Findin
             if missing := [grant for grant in needed if not account.has(grant)]:
                 lacks = listed([f"{privilege} on {place}" for privilege, place in missing])
                 fix = _on(e, name, *accounts.give(account, missing))
-                yield Finding("grants", "error", name, f"{account} lacks {lacks}", [fix], safe=True)
+                # No failover waits for the scheduled events.
+                for_events = accounts.for_scheduled_events(server.status.flavor, server.status.version)
+                severity: Severity = "warning" if set(missing) <= set(for_events) else "error"
+                yield Finding("grants", severity, name, f"{account} lacks {lacks}", [fix], safe=True)
 
 
 def requires_tls(e: Estate) -> Iterator[Finding]:
@@ -134,15 +137,35 @@ def non_innodb(e: Estate) -> Iterator[Finding]:
 
 
 def scheduled_events(e: Estate) -> Iterator[Finding]:
+    running = {name: one.enabled_events for name, one in e.servers.items() if one.value("event_scheduler") == "ON"}
+    of_the_primary = running.get(e.primary or "") if not e.is_galera else None
     for name, server in e.servers.items():
-        if server.enabled_events and server.value("event_scheduler") == "ON":
-            named, is_replica = listed([f"{one.schema}.{one.name}" for one in server.enabled_events]), name != e.primary
-            fix = [_on(e, name, *(statements.disable_event(one, is_replica) for one in server.enabled_events))]
-            problem = f"{named} runs on a replica, and can make errant transactions"
-            if not is_replica:
-                problem = f"{named} does not follow a promotion: it stays off on the new primary, and on here"
-                fix.insert(0, step("by_hand", "another host", "do its work from cron, through the floating IP"))
+        if name != e.primary and (events := running.get(name)):
+            problem = f"{_names(events)} runs on a replica, and can make errant transactions"
+            fix = [_on(e, name, *map(statements.disable_event_on_replica, events))]
             yield Finding("scheduled_events", "warning", name, problem, fix)
+        elif of_the_primary and name not in running and not server.is_mysql:
+            problem = f"its event scheduler is off, so {_names(of_the_primary)} would not run after a promotion"
+            yield Finding(
+                "scheduled_events", "warning", name, problem, set_for_good(name, server, "event_scheduler", "ON")
+            )
+        elif name == e.primary and not server.is_mysql and (events := _unstoppable(server, of_the_primary or [])):
+            problem = (
+                f"the definer of {_names(events)} writes through read_only. After a crash it may run there once more "
+                "before it is disabled, and that server is then quarantined"
+            )
+            advice = step("by_hand", name, "ALTER DEFINER = an account without READ_ONLY ADMIN, for each such event")
+            yield Finding("scheduled_events", "warning", name, problem, [advice])
+
+
+def _unstoppable(server: Inspection, events: list[ScheduledEvent]) -> list[ScheduledEvent]:
+    bypass = accounts.BYPASS_READ_ONLY["mariadb"]
+    privileged = {f"{one.user}@{one.host or ''}" for one in server.accounts if any(map(one.has, bypass))}
+    return [event for event in events if event.definer in privileged]
+
+
+def _names(events: list[ScheduledEvent]) -> str:
+    return listed([f"{event.schema}.{event.name}" for event in events])
 
 
 CHECKS = (grants, requires_tls, own_replication_accounts, bypass_read_only, non_innodb, scheduled_events)
