@@ -87,11 +87,15 @@ async def _plan(cluster: Cluster, kind: OperationKind, s: Situation, request: Re
             await _check_primary_is_free(cluster, s, request)
         return plan
     if kind == "failover":
-        return await steps.plan_for_one_that_can_lead(cluster, s, partial(promotion.plan_failover, request=request))
+        return await steps.plan_for_one_that_can_lead(
+            cluster, s, partial(promotion.plan_failover, request=request), beside_repairs=True
+        )
     if kind == "adopt":
         return adoption.plan_adoption(s, request)
     if kind == "switchover":
-        plan = await steps.plan_for_one_that_can_lead(cluster, s, partial(promotion.plan_switchover, request=request))
+        plan = await steps.plan_for_one_that_can_lead(
+            cluster, s, partial(promotion.plan_switchover, request=request), beside_repairs=True
+        )
         await _check_primary_is_free(cluster, s, request)
         return plan
     name = request.to or ""
@@ -213,7 +217,7 @@ async def add_server(
         reason = controls.plan_addition(s, name, status, may_rebuild)
         if dry_run:
             return reason, None
-        s, event = controls.add_server(s, request.by, name, entry, status)
+        s, event = controls.add_server(s, request.by, name, entry, status, to_rebuild=reason is not None)
         rebuild = steps.new_operation(cluster, "rebuild", request, Plan(name, [reason])) if reason else None
         await cluster.save(s.state.but(rebuilds=s.state.rebuilds | ({name: rebuild} if rebuild else {})), [event])
         return reason, rebuild

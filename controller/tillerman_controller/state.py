@@ -110,6 +110,7 @@ class HistoryBreak(Record):
 
 
 class GivenPassword(Record):
+    account: str
     fingerprint: str
     # The replica was found replicating, and tillerman has never given it one.
     assumed: bool = False
@@ -247,6 +248,8 @@ class ClusterState(Record):
     unfenced: dict[str, int | None] = {}
     rebuilds: dict[str, Operation] = {}
     history_break: HistoryBreak | None = None
+    # The start time of a primary that fell silent between two binlogs, and may have committed without one.
+    silent_between_binlogs: int | None = None
     # Servers whose GTIDs are of another history than the primary's, and why.
     other_history: dict[str, str] = {}
     # Servers whose data a rebuild has begun to replace.
@@ -261,7 +264,7 @@ class ClusterState(Record):
     # Former primaries, with the feeds that a promotion has left on them.
     stranded: dict[str, list[Feed]] = {}
     foreign: Foreign | None = None
-    # The servers that have had their turn to replace a primary that could not be opened.
+    # The servers that could not be opened, since a primary last was.
     tried: list[str] = []
 
     # Those that run on the primary, and whether they have yet to be enabled there.
@@ -273,6 +276,8 @@ class ClusterState(Record):
     transfers: dict[str, datetime] = {}
     # Galera: why the primary component may lack what the writer had committed.
     history_doubt: str | None = None
+    # Galera: the start time of each member that shared the writer's view when that last was at work.
+    member_boots: dict[str, int] = {}
     split_since: datetime | None = None
 
     pause: Hold | None = None

@@ -92,7 +92,7 @@ class Database(Protocol):
     async def try_login(self, upstream: Upstream) -> LoginResult:
         """Whether this server takes a replica's password."""
 
-    async def obstacle_to_leading(self) -> str:
+    async def obstacle_to_leading(self, *, beside_changes: bool) -> str:
         """Try what a promotion will need of this replica, and change nothing. Returns what would fail."""
 
     async def lead(self, acks: int, *, forget_source: bool) -> None:

@@ -114,6 +114,8 @@ class ServerStatus:
     purged: GtidSet = EMPTY
     # The position of a MariaDB server that was restored from a backup, and has neither source nor binlog.
     restored_at: GtidSet = EMPTY
+    # It was started with log_bin.
+    has_binlog: bool = True
     # It could not write its binlog, and commits without one until it is restarted.
     binlog_closed: bool = False
     # Those that it keeps for sessions of its source, which logs them under statement-based replication.

@@ -40,7 +40,7 @@ class Mariadb(Dialect):
             # Not the column Gtid_Slave_Pos: in spite of its name, a local write moves that.
             "SELECT @@gtid_slave_pos AS gtids",
             "SELECT @@gtid_binlog_state AS executed, @@server_id AS server_id, @@read_only AS read_only,"
-            " @@max_connections AS max_connections, @@global.gtid_domain_id AS domain,"
+            " @@max_connections AS max_connections, @@global.gtid_domain_id AS domain, @@log_bin AS has_binlog,"
             f" @@log_bin AND @@log_slave_updates AS logs_updates, {self.semi_sync_columns('1')}",
             f"SHOW GLOBAL STATUS WHERE {OUR_COUNTERS}",
             "SHOW SLAVE HOSTS",
@@ -63,6 +63,7 @@ class Mariadb(Dialect):
             domain=str(variables["domain"]),
             channel=self.channel,
             other_channels=tuple(_read_channel(row) for row in channels if row not in default),
+            has_binlog=is_on(variables["has_binlog"]),
             logs_updates=is_on(variables["logs_updates"]),
             followers=tuple(row["Server_id"] for row in followers),
             connections_full=is_full(variables, semi_sync),

@@ -9,25 +9,31 @@ from collections.abc import Callable
 
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError
-from tillerman_mysql.dialect import LOCK_WAIT_TIMEOUT, SERVERS_OWN, Dialect, Thread
+from tillerman_mysql.dialect import SERVERS_OWN, Dialect, Thread
 
 _WAITS_FOR_ACK = "semi-sync ACK"
 _ROUNDS = 200
 # Long enough for commits that are being acknowledged to end by themselves.
 _DRAIN = 0.02
+# For how many seconds the SET waits for its lock, and how long before its end no leader is killed any more.
+_PATIENCE, _MARGIN = 8, 1
 _NO_SUCH_QUERY = 1957
 
 
-async def close_in_order(session: Dialect, is_doomed: Callable[[Thread], bool]) -> None:
-    """No new write may be able to begin. A group's leader is spared while anyone else could be in its group."""
+async def close_in_order(
+    session: Dialect, is_doomed: Callable[[Thread], bool], writes_are_barred: Callable[[], bool] = lambda: True
+) -> None:
+    """A group's leader is spared while anyone else could be in its group, or could still join one."""
     for _ in range(_ROUNDS):
         doomed = [client for client in await session.clients() if is_doomed(client)]
         followers = [client for client in doomed if _WAITS_FOR_ACK not in client.state]
+        if not writes_are_barred():
+            break
         for client in followers or doomed:
             await session.kill(client.id)
         if not any(client.command != "Sleep" for client in doomed):
             return
-    raise ServerError("error", "clients keep writing, so semi-sync stays on")
+    raise ServerError("error", "a write does not end, so read_only does not hold and semi-sync stays on")
 
 
 async def fence(session: Dialect, killer: Dialect) -> None:
@@ -40,8 +46,13 @@ async def fence(session: Dialect, killer: Dialect) -> None:
         # One that has only just connected, and then waits for the lock, is in no group.
         return client.user != "unauthenticated user" and (client.id <= newest or "lock" not in client.state)
 
+    def writes_are_barred() -> bool:
+        return closing.exception() is None if closing.done() else loop.time() < gives_up_at - _MARGIN
+
+    loop = asyncio.get_running_loop()
+    gives_up_at = loop.time() + _PATIENCE
     closing = asyncio.ensure_future(
-        session.connection.query("SET STATEMENT lock_wait_timeout = 2 FOR SET GLOBAL read_only = 1")
+        session.connection.query(f"SET STATEMENT lock_wait_timeout = {_PATIENCE} FOR SET GLOBAL read_only = 1")
     )
     try:
         while not closing.done() and not await _waits_for_a_lock(killer, session.connection.id):
@@ -52,7 +63,7 @@ async def fence(session: Dialect, killer: Dialect) -> None:
             is_closed = closing.done()
             if is_closed:
                 closing.result()
-            await close_in_order(killer, is_doomed)
+            await close_in_order(killer, is_doomed, writes_are_barred)
             waiting = [thread for thread in await killer.threads() if _WAITS_FOR_ACK in thread.state]
             # An outside channel's applier waits like a client, but tells nobody of its success.
             if all(thread.user == SERVERS_OWN for thread in waiting) and (is_closed or waiting):
@@ -60,10 +71,6 @@ async def fence(session: Dialect, killer: Dialect) -> None:
                 await closing
                 return
             await asyncio.wait([closing], timeout=_DRAIN)
-    except ServerError as error:
-        if error.number != LOCK_WAIT_TIMEOUT:
-            raise
-        raise ServerError("error", "a write does not end, so read_only does not hold", error.number) from None
     finally:
         closing.cancel()
         await asyncio.gather(closing, return_exceptions=True)

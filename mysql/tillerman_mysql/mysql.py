@@ -65,7 +65,7 @@ class Mysql(Dialect):
             f"SELECT {executed} AS executed, @@server_uuid AS uuid, @@server_id AS server_id,"
             f" {purged} AS purged, @@max_connections AS max_connections, @@gtid_mode AS gtid_mode,"
             " @@offline_mode AS offline, @@read_only AS read_only,"
-            " @@log_bin AND @@log_replica_updates AS logs_updates,"
+            " @@log_bin AS has_binlog, @@log_bin AND @@log_replica_updates AS logs_updates,"
             f" {self.semi_sync_columns('@@' + self._wait_count)}",
             # SHOW GLOBAL STATUS takes twice as long.
             "SELECT VARIABLE_NAME AS Variable_name, VARIABLE_VALUE AS Value FROM performance_schema.global_status"
@@ -103,6 +103,7 @@ class Mysql(Dialect):
             other_channels=tuple(map(_read_channel, others)),
             has_gtids=variables["gtid_mode"] == "ON",
             group=groups.member_of(members, variables["uuid"]),
+            has_binlog=is_on(variables["has_binlog"]),
             logs_updates=is_on(variables["logs_updates"]),
             followers=tuple(row["Server_Id"] for row in followers),
             purged=self._purged,

@@ -123,7 +123,10 @@ class Server:
         if acks:
             await session.wait_for_acks(acks)
 
-    async def obstacle_to_leading(self) -> str:
+    async def obstacle_to_leading(self, *, beside_changes: bool) -> str:
+        if beside_changes:
+            async with self._own_session() as session:
+                return await session.obstacle_to_leading()
         return await (await self._session("change")).obstacle_to_leading()
 
     async def try_login(self, upstream: Upstream) -> LoginResult:

@@ -41,6 +41,7 @@ class Watch:
         status, now = await session.status(), time.monotonic()
         if status.boot != self._boot:
             self._boot, self._position, self._purged_at = status.boot, None, -math.inf
+            self.forget_schedule()
         moved = status.position != self._position
         if moved:
             self._position, self._position_since = status.position, now

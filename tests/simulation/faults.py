@@ -247,7 +247,9 @@ class Faults:
 
         def promote():
             for server in world.servers.values():
-                is_fit = server.running and server.channel and not server.channel.relay
+                # Its own transactions count as errant only if a controller has seen them while it was a replica.
+                is_clean = all(holder is not server for holder, _ in world.planted)
+                is_fit = server.running and server.channel and not server.channel.relay and is_clean
                 if (
                     is_fit
                     and world.acknowledged <= server.rows

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 
 from tillerman_core.observation import JournalRow, ServerError
 from tillerman_mysql.dialect import Facts
@@ -44,10 +45,10 @@ class Connection:
             self.server.stop_waiting_for_acks()
         else:
             assert name.endswith("read_only") and value == "1", statement
-            await self._close()
+            await self._close(int(seconds[1]) if (seconds := re.search(r"timeout = (\d+)", statement)) else 1)
 
-    async def _close(self):
-        until = now() + 1
+    async def _close(self, seconds):
+        until = now() + seconds
         self.server.begin_closing(self.id, until)
         while not self.server.read_only:
             if now() > until:

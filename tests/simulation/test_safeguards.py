@@ -166,7 +166,7 @@ async def fence_comes_after_a_blocked_read_only(world):
     await until_whole(world)
 
 
-async def close_in_any_order(session, is_doomed):
+async def close_in_any_order(session, is_doomed, _):
     for client in filter(is_doomed, await session.clients()):
         await session.kill(client.id)
 

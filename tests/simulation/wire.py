@@ -168,8 +168,8 @@ class Wire:
     async def release_received(self, received):
         await self._change(self.server.release_received(received))
 
-    async def obstacle_to_leading(self):
-        await self._change(iter(()))
+    async def obstacle_to_leading(self, *, beside_changes):
+        await (self._ask() if beside_changes else self._change(iter(())))
         return "is locked for a backup" if self.server.backup_lock else ""
 
     async def try_login(self, upstream):

@@ -74,7 +74,10 @@ def cluster(db1=None, db2=None, db3=None, settings=None, snapshot=None, prioriti
         stored.but(**state),
         Snapshot(NOW, WALL, tracks, **snapshot or {}),
     )
-    given = {name: GivenPassword(fingerprint=s.settings.password_fingerprint(name)) for name in s.others}
+    given = {
+        name: GivenPassword(account=f"repl_{name}", fingerprint=s.settings.password_fingerprint(name))
+        for name in s.others
+    }
     s = s if "passwords" in state else s.storing(passwords=given)
     return routing.publish(s, s.state.primary) if s.state.primary else s
 

@@ -63,4 +63,4 @@ def test_unreachable_acker_is_carried_into_the_next_epoch():
     s = bereaved(orphan("db2"), GONE)
     status, request = s.status("db2"), Request(by="dba", accept_data_loss=True)
     state = promotion.promote(s, request, status, errant.check_without_primary(s, "db2", status)).state
-    assert (state.ackers, state.degraded, list(state.missed)) == ({"db3": Acker()}, True, ["db3"])
+    assert (state.ackers, state.degraded, list(state.missed)) == ({"db3": Acker()}, True, ["db1", "db3"])

@@ -8,6 +8,7 @@ import pytest
 from tests.unit.clusters import NOW, WALL, cluster, failing, status, track
 from tillerman_controller.decide import readiness
 from tillerman_controller.decide.galera import writer
+from tillerman_controller.decide.snapshot import Track
 from tillerman_controller.decide.verdict import decide
 from tillerman_controller.state import Request
 from tillerman_core.topology import GaleraMember
@@ -139,3 +140,11 @@ def test_writer_that_answers_with_an_error_is_no_joiner():
 
 def test_status_says_that_writes_wait_for_the_view():
     assert "writes wait until Galera has a view without it" in readiness.assess(galera(DEAD)).reasons[0]
+
+
+@pytest.mark.parametrize(("restarted", "successor"), [(["db3"], "db2"), (["db2", "db3"], None)])
+def test_new_controller_doubts_a_component_whose_every_member_has_restarted(restarted, successor):
+    boots = decide(galera()).state.member_boots | dict.fromkeys(restarted, 1)
+    verdict = decide(galera(failing(Track()), *survivors(), member_boots=boots))
+    assert (verdict.failover and verdict.failover.candidate) == successor
+    assert kinds(verdict) == ([] if successor else ["refused:history_differs"])

@@ -157,7 +157,7 @@ def test_state_holds_a_large_set_once_however_many_servers_miss_the_failover():
     s = bereaved(orphan("db2", AGED), failing(replica("db3", AGED)), primary_record=record)
     leader, request = s.status("db2"), Request(by="dba", accept_data_loss=True)
     state = promotion.promote(s, request, leader, errant.check_without_primary(s, "db2", leader)).state
-    assert {name: kept.gtids for name, kept in state.missed.items()} == {"db3": f"{A}:1-10"}
+    assert {name: kept.gtids for name, kept in state.missed.items()} == dict.fromkeys(["db1", "db3"], f"{A}:1-10")
 
 
 def test_primary_that_was_never_seen_is_replaced_only_on_request_and_by_comparing_the_replicas():
@@ -312,7 +312,7 @@ def test_unsound_server_is_not_made_sound_by_being_removed_and_added(state, code
         refusal(controls.plan_addition, s.storing(pause=Hold(by="dba", reason="", until=WALL)), "db3", returning, True)
         == "paused"
     )
-    added, _ = controls.add_server(s, "dba", "db9", AddedServer(host="db3"), returning)
+    added, _ = controls.add_server(s, "dba", "db9", AddedServer(host="db3"), returning, to_rebuild=True)
     assert getattr(added.state, mark) == ["db9"]
     assert controls.plan_addition(removed(), "db3", returning, False) is None
 

@@ -44,10 +44,7 @@ async def record(cluster: Cluster, operation: Operation) -> None:
     if operation.kind == "rebuild":
         await cluster.save(state.but(rebuilds=state.rebuilds | {operation.target: operation}))
     else:
-        # The list is emptied whenever a primary is seen open.
-        is_handing_on = operation.kind == "switchover" and operation.request.is_automatic
-        tried = {*state.tried, operation.old_primary, operation.target} if is_handing_on else state.tried
-        await cluster.save(state.but(operation=operation, finishing=True, tried=sorted(filter(None, tried))))
+        await cluster.save(state.but(operation=operation, finishing=True))
 
 
 def running(cluster: Cluster) -> Operation:
@@ -114,20 +111,22 @@ async def stop_receivers(cluster: Cluster, names: Iterable[str]) -> dict[str, Se
     return stopped
 
 
-async def obstacle_to_leading(cluster: Cluster, name: str) -> str:
+async def obstacle_to_leading(cluster: Cluster, name: str, beside_repairs: bool = False) -> str:
     """The commit point comes last, so whatever could fail on the candidate is tried before it."""
     try:
-        return await cluster.databases[name].obstacle_to_leading()
+        return await cluster.databases[name].obstacle_to_leading(beside_changes=beside_repairs)
     except ServerError as error:
         return f"could not be tried ({error})"
 
 
-async def plan_for_one_that_can_lead(cluster: Cluster, s: Situation, plan: Callable[[Situation], Plan]) -> Plan:
+async def plan_for_one_that_can_lead(
+    cluster: Cluster, s: Situation, plan: Callable[[Situation], Plan], beside_repairs: bool = False
+) -> Plan:
     """Each candidate is tried once. One that is passed over can still hand on what it has received."""
     obstacles: dict[str, str] = {}
     while True:
         chosen = plan(s.passing_over(obstacles))
-        if not (obstacle := await obstacle_to_leading(cluster, chosen.candidate)):
+        if not (obstacle := await obstacle_to_leading(cluster, chosen.candidate, beside_repairs)):
             return chosen
         obstacles = obstacles | {chosen.candidate: obstacle}
 
@@ -200,6 +199,8 @@ async def undo(cluster: Cluster, error: str, code: str) -> None:
         step.name in ("read_only", "fence_stalled", "revoke") for step in operation.steps
     ):
         state = state.but(opened_boot=None)
+    if operation.kind == "switchover" and operation.request.is_automatic and code == "target_not_eligible":
+        state = state.but(tried=sorted({*state.tried, operation.target or ""}))
     if operation.kind == "failover" and code == "cancelled":
         state = state.but(cancelled_by=cluster.cancellations[operation.id])
     await cluster.save(state, [announce.outcome(ended, state)], ended)

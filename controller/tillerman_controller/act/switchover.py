@@ -55,7 +55,7 @@ async def _check_can_lead(cluster: Cluster, name: str) -> None:
 
 async def _stop_scheduled_events(cluster: Cluster, old: str) -> None:
     """On MariaDB an event writes through read_only if its definer may. Repair enables them again later."""
-    status = await steps.ask(cluster, old, cluster.databases[old].read_schedule_afresh())
+    status = await cluster.databases[old].read_schedule_afresh()
     s = cluster.situation()
     s = scheduled_events.recording(s, status) if s.primary_is_open else s
     if status.schedule.running:

@@ -116,7 +116,7 @@ def check_new_server(s: Situation, name: str, entry: AddedServer, listed: Server
 
 def plan_addition(s: Situation, name: str, status: ServerStatus, may_rebuild: bool) -> str | None:
     """Why the new server has to be rebuilt, or None if it can catch up. It was read before the primary."""
-    if s.primary is None or not s.primary_is_open:
+    if s.primary is None or not s.primary_is_open or history.bars_writes(s):
         raise Refused("primary_unavailable", "a server can be added only to a working primary")
     members = {other: track.last.status for other, track in s.snapshot.servers.items() if track.last}
     if clash := membership.clash_among(members | {name: status}):
@@ -124,8 +124,7 @@ def plan_addition(s: Situation, name: str, status: ServerStatus, may_rebuild: bo
     if not status.read_only:
         raise Refused("server_writable", f"{name} is writable, so it may be in use; make it read-only first")
     before = s.state.removed_unsound.get(status.server_id, Unsound())
-    new_history = s.state.history_break and history.describe(s.state.history_break)
-    if reason := "its last rebuild broke off" if before.half_rebuilt else before.other_history or new_history:
+    if reason := "its last rebuild broke off" if before.half_rebuilt else before.other_history:
         if not may_rebuild:
             raise Refused("half_rebuilt", f"{name} cannot follow: {reason}. To erase its data, add --rebuild")
     elif foreign := errant.against_live_primary(status.received, s.primary) | _still_held(before, status):
@@ -153,7 +152,7 @@ def _still_held(before: Unsound, status: ServerStatus) -> GtidSet:
     return GtidSet.parse(before.errant) & status.received
 
 
-def add_server(s: Situation, by: str, name: str, entry: AddedServer, status: ServerStatus) -> Outcome:
+def add_server(s: Situation, by: str, name: str, entry: AddedServer, status: ServerStatus, to_rebuild: bool) -> Outcome:
     """It starts as one that returns from maintenance: in service once it has caught up."""
     joining = Maintenance(by=by, reason="it is being added", until=s.snapshot.wall, phase="returning")
     s = s.storing(
@@ -164,8 +163,9 @@ def add_server(s: Situation, by: str, name: str, entry: AddedServer, status: Ser
     )
     unsound = dict(s.state.removed_unsound)
     before = unsound.pop(status.server_id, Unsound())
-    to_erase = bool(before.half_rebuilt or before.other_history or s.state.history_break)
+    to_erase = bool(before.half_rebuilt or before.other_history or (to_rebuild and s.state.history_break))
     s = s.storing(removed_unsound=unsound, half_rebuilt=s.state.half_rebuilt + [name] * to_erase)
+    s = s if to_rebuild else history.accept(s, name)
     if held := _still_held(before, status):
         s = s.storing(errant=s.state.errant | {name: str(held)}, quarantined=[*s.state.quarantined, name])
     return s, _notice("server_added", f"{by} has added {name} at {entry.host}:{entry.port}", name)
@@ -173,7 +173,7 @@ def add_server(s: Situation, by: str, name: str, entry: AddedServer, status: Ser
 
 def after_rebuild(s: Situation, name: str) -> Situation:
     entry = Maintenance(by="tillerman", reason="it has been rebuilt", until=s.snapshot.wall, phase="returning")
-    return s.storing(
+    return history.accept(s, name).storing(
         half_rebuilt=[other for other in s.state.half_rebuilt if other != name],
         missed={other: record for other, record in s.state.missed.items() if other != name},
         maintenance={name: entry} | s.state.maintenance,
@@ -247,11 +247,7 @@ def _has_caught_up(s: Situation, name: str) -> bool:
 def _without(s: Situation, name: str) -> dict[str, object]:
     state, unsound = s.state, s.state.removed_unsound
     if name in state.server_ids and s.is_quarantined(name):
-        found = Unsound(
-            half_rebuilt=name in state.half_rebuilt,
-            other_history=state.other_history.get(name, ""),
-            errant=state.errant.get(name, ""),
-        )
+        found = Unsound(half_rebuilt=name in state.half_rebuilt, errant=state.errant.get(name, ""))
         unsound = unsound | {state.server_ids[name]: found}
     return {
         "removed_unsound": dict(list(unsound.items())[-MAX_SERVERS:]),

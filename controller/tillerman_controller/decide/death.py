@@ -14,7 +14,7 @@ def evidence_of_death(s: Situation) -> str | None:
         return None
     failure = s.snapshot.servers[name].failure
     if failure is None:
-        return lost_transactions(s)
+        return _came_back_without_binlog(s) or lost_transactions(s)
     if failure.answered or (failure.kind == "closed" and not s.is_down(name)):
         return None
     if s.state.revoked:
@@ -85,6 +85,13 @@ def will_not_open(s: Situation) -> str | None:
         return None
     waits = "no replica acknowledges its commits" if s.primary.semi_sync.source_on else "see the controller's log"
     return f"{s.state.primary} cannot be made writable: {s.snapshot.repair_errors.get(s.state.primary or '', waits)}"
+
+
+def _came_back_without_binlog(s: Situation) -> str | None:
+    primary = s.primary
+    if primary and primary.read_only and not (primary.has_binlog or s.primary_is_open) and s.settings.managed:
+        return f"{s.state.primary} has come back without log_bin, so no replica would get its writes"
+    return None
 
 
 def lost_transactions(s: Situation) -> str | None:

@@ -36,7 +36,15 @@ def review(s: Situation) -> Situation:
     locks = inherited(locks, primary, [name for name in s.others if name in s.state.half_rebuilt])
     s = s.storing(locks={server: held for server, held in locks.items() if held})
     out = {name: Acker(standing="leaving") for name in _to_evict(s) if _is_locked(s, primary or "", name)}
+    out |= {name: Acker(standing="leaving") for name in s.struck if _is_given_up(s, name)}
     return protection.new_round(s, ackers=s.state.ackers | out) if out else s
+
+
+def _is_given_up(s: Situation, name: str) -> bool:
+    """To strike a dead acker from the file is a person's word that it is gone. That counts where no lock can be had."""
+    acker = s.state.ackers.get(name)
+    has_no_account = not s.settings.replication_account(name) or shares_account(s, name)
+    return acker is not None and acker.standing != "leaving" and s.is_down(name) and has_no_account
 
 
 def inherited(locks: dict[str, dict[str, str]], primary: str | None, copies: list[str]) -> dict[str, dict[str, str]]:

@@ -9,24 +9,24 @@ from collections.abc import Iterator
 
 from tillerman_controller.decide import death
 from tillerman_controller.decide.situation import Situation
-from tillerman_controller.state import Acker, HistoryBreak, Request
+from tillerman_controller.state import Acker, HistoryBreak, Request, Unsound
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
+from tillerman_core.settings.controller import MAX_SERVERS
 
 _START_OF_A_BINLOG = 4
 
 
 def review(s: Situation) -> Situation:
     if not (s.settings.manages_replication and s.compares_gtids):
-        return s.storing(history_break=None, other_history={})
-    s = after_promotion(s)
-    s = s.storing(
-        other_history={name: why for name, why in s.state.other_history.items() if name in s.settings.servers}
-    )
+        return s.storing(history_break=None, other_history={}, silent_between_binlogs=None)
+    if (standing := s.state.history_break) and standing.server != s.state.primary:
+        s = after_promotion(s, standing.server)
+    s = _keep_marks_across_the_settings_file(s)
     if s.state.operation and not s.state.operation.committed:
         return s
-    s = _note_those_that_left_it(s)
+    s = _note_silence_between_binlogs(_note_those_that_left_it(s))
     if s.state.history_break:
         s = _follow(s, s.state.history_break)
     if found := _new_break(s):
@@ -34,19 +34,47 @@ def review(s: Situation) -> Situation:
     return _note_primary_that_came_back_with_less(s)
 
 
+def _keep_marks_across_the_settings_file(s: Situation) -> Situation:
+    """A server that is taken out and put back, under whatever name, is known by its server id."""
+    marks, unsound = dict(s.state.other_history), dict(s.state.removed_unsound)
+    for name in marks.keys() - s.settings.servers.keys():
+        why = marks.pop(name)
+        if (server_id := s.state.server_ids.get(name)) is not None:
+            unsound[server_id] = unsound.get(server_id, Unsound()).but(other_history=why)
+    for name in s.others:
+        if (status := s.status(name)) and (found := unsound.get(status.server_id)) and found.other_history:
+            marks[name] = unsound.pop(status.server_id).other_history
+    return s.storing(other_history=marks, removed_unsound=dict(list(unsound.items())[-MAX_SERVERS:]))
+
+
 def gone_from_primary(s: Situation) -> GtidSet:
-    """What a primary that takes writes once had, or once sent to an acker, and has no more."""
+    """What a primary that takes writes once had, and has no more."""
     primary, record = s.primary, s.state.primary_record
     if primary is None or record is None or s.state.history_break or (primary.read_only and not s.primary_is_open):
         return EMPTY
-    known = GtidSet.parse(record.gtids) - GtidSet.parse(record.inherited)
-    for name, acker in s.state.ackers.items():
-        earlier = s.read_before_primary(name) if name in s.others else None
-        if earlier and acker.standing == "proven" and acker.boot == earlier.boot and s.follows_primary(earlier):
-            known |= s.clean_received(name, earlier).of_origins([primary.origin])
+    known = (GtidSet.parse(record.gtids) - GtidSet.parse(record.inherited)) | _sent_while_unwatched(s, primary)
     gone = known - (primary.executed | primary.in_flight)
     # FLUSH BINARY LOGS DELETE_DOMAIN_ID drops a domain that nobody writes in.
     return gone if gone.flavor != "mariadb" else gone.in_domains({primary.domain, *primary.executed.domains()})
+
+
+def _sent_while_unwatched(s: Situation, primary: ServerStatus) -> GtidSet:
+    """After a gap in the watch the stored mark may be old, and what the ackers have fetched is a better one."""
+    sent = EMPTY
+    if s.snapshot.now - s.snapshot.servers[s.state.primary or ""].watched_since > s.settings.failure_timeout:
+        return sent
+    for name, status in _unbroken_ackers(s):
+        earlier = s.read_before_primary(name)
+        if earlier and earlier.source and s.follows_primary(earlier) and status.boot == earlier.boot:
+            sent |= earlier.source.fetched.of_origins([primary.origin]) - s.errant(name)
+    return sent
+
+
+def _unbroken_ackers(s: Situation) -> Iterator[tuple[str, ServerStatus]]:
+    for name, status in s.replicas():
+        acker = s.state.ackers.get(name)
+        if acker and acker.boot == status.boot and s.snapshot.servers[name].lost_ground_at is None:
+            yield name, status
 
 
 def _new_break(s: Situation) -> HistoryBreak | None:
@@ -61,23 +89,29 @@ def _new_break(s: Situation) -> HistoryBreak | None:
         if s.primary_is_open:
             return HistoryBreak(server=name, cause="reset", boot=primary.boot, gone=gone.abridged())
         return HistoryBreak(server=name, cause="lost", boot=primary.boot, gone=gone.abridged(), writes="to_bar")
-    if primary is None and not standing and died_between_binlogs(s) and death.has_ended(s):
-        return HistoryBreak(server=name, cause="unlogged", boot=s.state.opened_boot)
+    boot = s.state.silent_between_binlogs
+    if boot is not None and not standing and (primary.boot != boot if primary else death.has_ended(s)):
+        return HistoryBreak(server=name, cause="unlogged", boot=boot)
     return None
 
 
 def died_between_binlogs(s: Situation) -> bool:
     """The replicas were told to expect its next binlog, which never began. MariaDB then commits without one."""
-    if s.primary is not None or s.state.opened_boot is None:
+    if s.primary is not None:
         return False
-    places = [
-        status.source.read_to
-        for name, status in s.replicas()
-        if status.source and status.flavor == "mariadb" and (acker := s.state.ackers.get(name))
-        if acker.standing == "proven" and acker.boot == status.boot
-    ]
+    places = [one.source.read_to for _, one in _unbroken_ackers(s) if one.source and one.flavor == "mariadb"]
     file, offset = max(places, key=lambda place: (len(place[0]), place), default=("", 0))
     return bool(file) and offset == _START_OF_A_BINLOG
+
+
+def _note_silence_between_binlogs(s: Situation) -> Situation:
+    """Its restart would wipe that trace out. If the same process answers again, a row shows whether it logs."""
+    boot, last = s.state.silent_between_binlogs, s.snapshot.servers[s.state.primary or ""].last
+    if s.state.history_break or (s.primary and s.primary.boot == boot):
+        return s.storing(silent_between_binlogs=None)
+    if boot is None and died_between_binlogs(s) and (death.evidence_of_death(s) or death.unconfirmed_silence(s)):
+        return s.storing(silent_between_binlogs=s.state.opened_boot or (last.status.boot if last else 0))
+    return s
 
 
 def _set_the_others_aside(s: Situation, found: HistoryBreak) -> Situation:
@@ -101,10 +135,7 @@ def _set_the_others_aside(s: Situation, found: HistoryBreak) -> Situation:
 
 
 def _follow(s: Situation, standing: HistoryBreak) -> Situation:
-    """The break is over once a server has joined the new history. Until then the old one can be gone back to."""
     heirs = [name for name in standing.heirs if name in s.others]
-    if any(name not in s.state.other_history and name not in heirs for name in s.others):
-        return s.storing(history_break=None, primary_record=None)
     primary, writes = s.settled(standing.server), standing.writes
     if primary and writes == "to_bar" and primary.read_only and not primary.semi_sync.source_on:
         writes = "barred"
@@ -112,8 +143,9 @@ def _follow(s: Situation, standing: HistoryBreak) -> Situation:
     is_mended = primary is not None and standing.cause == "unlogged" and primary.boot != standing.boot
     if is_mended or (primary and writes == "barred" and not primary.read_only):
         writes = "allowed"
-    # A failover that was undone had let the heirs back in.
-    aside = dict.fromkeys(heirs, f"{standing.server} has begun a new history") | s.state.other_history
+    # A failover that was undone had let the heirs back in, and the settings file may have new servers.
+    not_copied = [name for name in s.others if name not in s.state.half_rebuilt]
+    aside = dict.fromkeys(not_copied, f"{standing.server} has begun a new history") | s.state.other_history
     return s.storing(history_break=standing.but(heirs=heirs, writes=writes), other_history=aside)
 
 
@@ -133,7 +165,7 @@ def _was_reset(name: str, status: ServerStatus) -> bool:
     It has the journal row that it wrote as primary, and no record of a backup that reaches into that time.
     """
     restored = (status.purged | status.restored_at).of_origins([status.origin])
-    return status.journal_primary == name and status.source is None and not restored
+    return status.journal_primary == name and status.source is None and status.has_binlog and not restored
 
 
 def _note_those_that_left_it(s: Situation) -> Situation:
@@ -161,12 +193,23 @@ def for_failover(s: Situation) -> Situation:
     return s.storing(other_history={name: why for name, why in s.state.other_history.items() if name not in heirs})
 
 
-def after_promotion(s: Situation) -> Situation:
-    standing = s.state.history_break
-    if standing is None or s.state.primary in (standing.server, None):
+def after_promotion(s: Situation, old: str) -> Situation:
+    """The replaced primary's history is given up, and so is each copy of it that has been begun."""
+    standing, aside = s.state.history_break, {}
+    if standing:
+        strangers = [name for name in s.others if name not in standing.heirs]
+        aside = dict.fromkeys(strangers, f"it may have a copy of the history that {old} began")
+        aside[old] = f"it began a history of its own while it was the primary: {describe(standing)}"
+    elif s.state.silent_between_binlogs is not None:
+        aside[old] = "it may have committed without a binlog while it was the primary"
+    return s.storing(history_break=None, silent_between_binlogs=None, other_history=s.state.other_history | aside)
+
+
+def accept(s: Situation, joined: str) -> Situation:
+    """Once a second server has the new history, that is the cluster's, and there is no way back to the old one."""
+    if s.state.history_break is None or joined in s.state.other_history:
         return s
-    why = f"it began a history of its own while it was the primary: {describe(standing)}"
-    return s.storing(history_break=None, other_history=s.state.other_history | {standing.server: why})
+    return s.storing(history_break=None, primary_record=None)
 
 
 def check_may_erase(s: Situation, name: str, request: Request) -> None:

@@ -21,7 +21,8 @@ def in_force(from_file: ClusterSettings, state: ClusterState) -> ClusterSettings
         is_listed = any((one.host, one.port) == (known.host, known.port) for one in servers.values())
         if name in {state.primary, *state.ackers, *leaving} and not is_listed:
             place = known.model_dump(include={"host", "port", "site", "channel"})
-            servers.setdefault(name, ServerSettings(**place, priority="never"))
+            account = given.account if (given := state.passwords.get(name)) else None
+            servers.setdefault(name, ServerSettings(**place, replication_user=account, priority="never"))
     members = {name: one for name, one in servers.items() if name not in state.removed}
     mode = "follow" if state.foreign and from_file.managed else from_file.mode
     return limits.in_force(from_file, state.limits).model_copy(update={"servers": members, "mode": mode})

@@ -20,11 +20,13 @@ def review(s: Situation) -> Situation:
         return s
     given = {}
     for name in s.others:
-        wanted = s.settings.password_fingerprint(name)
+        account, wanted = s.settings.replication_account(name), s.settings.password_fingerprint(name)
         if s.snapshot.passwords_given.get(name) == wanted:
-            given[name] = GivenPassword(fingerprint=wanted)
+            given[name] = GivenPassword(account=account, fingerprint=wanted)
         else:
-            given[name] = s.state.passwords.get(name) or GivenPassword(fingerprint=wanted, assumed=True)
+            given[name] = s.state.passwords.get(name) or GivenPassword(
+                account=account, fingerprint=wanted, assumed=True
+            )
     return s.storing(passwords=given)
 
 

@@ -133,14 +133,17 @@ def doubt_about_data(s: Situation) -> tuple[str, str] | None:
         return "unprotected", disorder
     if not s.state.protected:
         return "unprotected", f"the cluster is unprotected ({protection.why_unprotected(s)})"
-    if history.died_between_binlogs(s):
+    if s.state.silent_between_binlogs is not None or history.died_between_binlogs(s):
         return "unprotected", f"{s.state.primary} never began its next binlog, and may have committed without one"
     needed = len(s.state.ackers) - s.state.protected_acks + 1
-    missing = [name for name in s.state.ackers if not protection.is_proven(s, name)]
+    missing = [name for name in s.state.ackers if s.is_quarantined(name) or not protection.is_proven(s, name)]
     if len(s.state.ackers) - len(missing) >= needed:
         return None
     unproven = "has not passed a barrier since it joined, restarted or discarded its relay log"
-    states = [f"{name} {unproven if s.status(name) else 'is unreachable'}" for name in missing]
+    states = [
+        f"{name} {'is quarantined' if s.is_quarantined(name) else unproven if s.status(name) else 'is unreachable'}"
+        for name in missing
+    ]
     return (
         "ackers_missing",
         f"{needed} of the ackers {', '.join(s.state.ackers)} are needed, but {' and '.join(states)}",
@@ -255,13 +258,14 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
         fence_begun=False,
         cancelled_by=None,
         protected=False,
+        tried=before.tried if s.primary_is_open or s.primary is None else sorted({*before.tried, before.primary or ""}),
         interrupted={other: start for other, start in before.interrupted.items() if other != name},
         maintenance={other: entry for other, entry in before.maintenance.items() if other != name},
         missed=_who_missed_it(s, status) | before.missed,
         stranded=before.stranded | ({before.primary: feeds.of_primary(s)} if feeds.of_primary(s) else {}),
         unfenced=before.unfenced | {before.primary: before.opened_boot},
     )
-    s = _quarantine_those_ahead(errant.with_verdicts(history.after_promotion(s), {}), status)
+    s = _quarantine_those_ahead(errant.with_verdicts(history.after_promotion(s, before.primary or ""), {}), status)
     newly_ahead = [other for other in s.state.quarantined if other not in before.quarantined and nothing_is_lost]
     still_ahead = [other for other in before.ahead_unacknowledged if other in before.quarantined and nothing_is_lost]
     s = s.storing(ahead_unacknowledged=still_ahead + newly_ahead)

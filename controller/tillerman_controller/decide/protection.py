@@ -157,8 +157,6 @@ def _review_members(s: Situation) -> Situation:
         # Taken out of the settings. Whether it still acknowledges shows in the primary's client count.
         ackers[name] = Acker(standing="leaving")
     for name in s.others:
-        if name in s.struck and name in ackers and s.is_down(name):
-            ackers[name] = Acker(standing="leaving")
         status, acker = s.settled(name), ackers.get(name)
         if status is None:
             continue
@@ -247,10 +245,7 @@ def _have_all_that_waits(s: Situation) -> list[str]:
     return [
         name
         for name in connected_ackers(s)
-        if logged
-        and not s.is_quarantined(name)
-        and (status := s.settled(name))
-        and s.clean_received(name, status).reaches(logged)
+        if logged and not s.is_quarantined(name) and (status := s.settled(name)) and s.has_got(name, status, logged)
     ]
 
 
@@ -283,7 +278,7 @@ def _keeps_up(s: Situation, name: str) -> bool:
     if status is None or primary.previous is None:
         return False
     heard_lately = s.snapshot.now - track.quiet_since < s.settings.failure_timeout / 2
-    return heard_lately and s.clean_received(name, status).reaches(primary.previous.status.executed)
+    return heard_lately and s.has_got(name, status, primary.previous.status.executed)
 
 
 def current_barrier(s: Situation) -> Barrier | None:
@@ -306,7 +301,7 @@ def _pass_barrier(s: Situation, primary: ServerStatus, barrier: Barrier) -> Situ
         and acker.standing != "leaving"
         and status.semi_sync.replica_on
         and s.snapshot.servers[name].lost_ground_at is None
-        and s.clean_received(name, status).reaches(barrier.position)
+        and s.has_got(name, status, barrier.position)
     }
     if len(holders) < s.settings.acks:
         return s

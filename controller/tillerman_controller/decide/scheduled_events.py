@@ -27,7 +27,7 @@ def review(s: Situation) -> tuple[Situation, list[Event]]:
     if primary is None or primary.read_only or not s.primary_is_open or s.state.operation:
         return s, []
     if not s.state.events_to_start:
-        return recording(s, primary), []
+        return recording(s, primary), list(_stopped_by_a_restart(s, primary))
     if not s.snapshot.events_started:
         return s, []
     running = {str(event) for event in primary.schedule.running}
@@ -40,6 +40,17 @@ def review(s: Situation) -> tuple[Situation, list[Event]]:
         "already, so it was not started. Check its work, and create it again if that is not done"
     )
     return s, [Event(kind="scheduled_events", severity="warning", message=message, server=s.state.primary)]
+
+
+def _stopped_by_a_restart(s: Situation, primary: ServerStatus) -> Iterator[Event]:
+    """The scheduler may have been on only until then. Perhaps that is meant, so it is named and left."""
+    has_just_opened = s.state.opened_at is not None and s.seconds_since(s.state.opened_at) < s.settings.failure_timeout
+    if has_just_opened and s.state.scheduled_events and not (primary.schedule.running or primary.schedule.problem):
+        message = (
+            f"{_listed(s.state.scheduled_events)} no longer runs, since {s.state.primary} has restarted with its "
+            "scheduler off. Unless that is meant, set event_scheduler = ON there, and in its option file"
+        )
+        yield Event(kind="scheduled_events", severity="warning", message=message, server=s.state.primary)
 
 
 def recording(s: Situation, primary: ServerStatus) -> Situation:

@@ -197,6 +197,10 @@ class Situation:
         applied = (status.executed - apart) | status.restored_at
         return applied | (status.source.fetched - apart) if status.source else applied
 
+    def has_got(self, server: str, status: ServerStatus, gtids: GtidSet) -> bool:
+        """Of the primary's history. MariaDB's numbers alone would take a write of the server's own for that."""
+        return status.has_received(gtids) and self.clean_received(server, status).reaches(gtids)
+
     def origins_of(self, channel: Channel) -> set[str]:
         return channel.origins - self.member_origins
 

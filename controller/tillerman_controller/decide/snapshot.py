@@ -31,6 +31,8 @@ class Track:
     failure: ServerError | None = None
     failing_since: float = 0.0
     asked_at: float | None = None
+    # When the present run of answers began, which has no gap.
+    watched_since: float = 0.0
     # Since when, in an unbroken run of answers, the receiver has heard nothing.
     quiet_since: float = 0.0
     # Since when commits have waited and none has been acknowledged.
@@ -83,6 +85,7 @@ class Track:
             last=sample,
             previous=self.last if same_kind else None,
             asked_at=sample.asked_at,
+            watched_since=self.watched_since if before else now,
             quiet_since=self.quiet_since if quiet else now,
             waiting_since=_since(self.waiting_since, now, status.semi_sync.waiting_commits > 0, still_waiting),
             stuck_since=_since(self.stuck_since, now, status.has_backlog, still_stuck),

@@ -99,6 +99,7 @@ def _review_galera(s: Situation, verdict: Verdict) -> tuple[Situation, list[Cond
     at_work = writer.can_commit(s, s.state.primary)
     doubt = None if at_work else s.state.history_doubt or writer.doubt_about_history(s)
     s = s.storing(protected=health.is_protected(s), history_doubt=doubt, closed_since=None)
+    s = s.storing(member_boots=writer.member_boots(s)) if at_work else s
     s, found = (s, []) if s.state.operation or view.split_may_pass(s) else _move_writer(s, verdict)
     no_quorum = None if view.primaries(s) else "there is no primary component"
     s, verdict.finished = _follow_operation(routing.review(s), writer.evidence_of_loss(s) or no_quorum, None)

@@ -37,6 +37,8 @@ def doubt_about_history(s: Situation) -> str | None:
     """A component that was bootstrapped from a member which had fallen behind lacks acknowledged writes."""
     name, newest = s.state.primary or "", view.newest(s)
     had, sample = view.last_seen(s, name), s.snapshot.servers[name].last
+    if sample is None and newest and s.state.member_boots and not _one_has_run_since(s):
+        return f"{name} does not answer, and each other member has restarted since it was last seen at work"
     if sample is None or had is None or had.committed < 0 or newest is None:
         return None
     if newest.history != had.history:
@@ -47,6 +49,17 @@ def doubt_about_history(s: Situation) -> str | None:
         if counts and (s.snapshot.servers[other].asked_at or 0) > sample.answered_at and one.committed < had.committed:
             return f"{name} had committed up to {had.committed}, and {other} went on from {one.committed}"
     return None
+
+
+def _one_has_run_since(s: Situation) -> bool:
+    """For a controller that never saw the writer. A member that has stayed in the component has every write."""
+    return any(
+        (status := s.status(name)) and status.boot == s.state.member_boots.get(name) for name in view.primaries(s)
+    )
+
+
+def member_boots(s: Situation) -> dict[str, int]:
+    return {name: status.boot for name in view.primaries(s) if (status := s.status(name))}
 
 
 def obstacle(s: Situation, name: str, request: Request) -> str | None:
