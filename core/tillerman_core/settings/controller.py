@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import math
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -215,8 +216,7 @@ class ClusterSettings(Section):
     def password_fingerprint(self, replica: str) -> str:
         """For the store. It is keyed with another secret, so the store is no help in guessing the password."""
         password = self.servers[replica].replication_password or self.replication_password
-        key, secret = (one.get_secret_value().encode() if one else b"" for one in (self.password, password))
-        return hmac.new(key, secret, "sha256").hexdigest()[:16]
+        return _fingerprint(self.password.get_secret_value(), password.get_secret_value() if password else "")
 
     def upstream(self, replica: str, source: str) -> Upstream:
         own = self.servers[replica]
@@ -230,6 +230,11 @@ class ClusterSettings(Section):
             heartbeat_period=round(self.failure_timeout / 5, 3),
             ca=self.replication_ca,
         )
+
+
+@lru_cache(maxsize=1024)
+def _fingerprint(key: str, password: str) -> str:
+    return hmac.new(key.encode(), password.encode(), "sha256").hexdigest()[:16]
 
 
 def hash_of(token: str) -> str:
