@@ -121,7 +121,8 @@ async def test_state_in_etcd_may_hold_its_own_set_and_one_whose_set_is_gone_is_d
     await store.client.transact([etcd_client.delete(store.key("gtids", "main"))])
     with pytest.raises(StoreError, match="damaged"):
         await store.load("main")
-    await store.client.transact([etcd_client.put(store.key("state", "main"), f'{{"state":{state.model_dump_json()}}}')])
+    whole = f'{{"format":2,"state":{state.model_dump_json()}}}'
+    await store.client.transact([etcd_client.put(store.key("state", "main"), whole)])
     assert await store.load("main") == (state, 2)
 
 
