@@ -347,8 +347,8 @@ def describe(report: Report) -> str:
         [
             f"{report.rounds} rounds, {report.faults.total()} faults: {counts(report.faults)}",
             f"Events: {counts(report.events)}",
-            f"Longest gap in writes: {max(report.outages, default=0):.1f} s. Acknowledged: {report.acknowledged}",
             f"Writes that were sent again: {report.retries}",
+            f"Longest gap in writes: {max(report.outages, default=0):.1f} s. Acknowledged: {report.acknowledged}",
             *(f"BROKEN: {promise}" for promise in report.broken_promises),
             f"{len(report.broken_promises)} broken promise(s).",
         ]
