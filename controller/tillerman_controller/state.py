@@ -145,7 +145,7 @@ class PrimaryRecord(Record):
     origins: list[str]
     gtids: str
     feeds: list[Feed] = []
-    # What a MariaDB that was restored from a backup has applied, though its binlog state does not list it.
+    # What MariaDB had applied when it was promoted, though its binlog state does not list it.
     inherited: str = ""
 
 
@@ -242,7 +242,7 @@ class ClusterState(Record):
     quarantined: list[str] = []
     # Quarantined replicas that are ahead only by what was provably never acknowledged.
     ahead_unacknowledged: list[str] = []
-    # For each server that was unreachable during a failover: what was kept of the old primary's history.
+    # For a failover's old primary, and each server that was unreachable then: what was kept of the old history.
     missed: dict[str, PrimaryRecord] = {}
     # Replaced primaries that have not been seen read-only since, with the start time of their process.
     unfenced: dict[str, int | None] = {}

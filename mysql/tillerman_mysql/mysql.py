@@ -1,5 +1,6 @@
 """MySQL 8.0, 8.4 and 9."""
 
+import asyncio
 import contextlib
 import re
 import time
@@ -38,7 +39,7 @@ _LARGE_SET, _LARGE_PURGED_SET_HOLDS = 10_000, 5.0
 _NOBODY_RESTARTS_IT = 3707
 # No such account exists, so a channel with it fetches nothing, whoever starts it.
 _DISARMED = "tillerman: source forgotten"
-_LOCKED_FOR_BACKUP = 3857
+_LOCKED_FOR_BACKUP, _BACKUP_PAUSE = 3857, 0.5
 
 
 class Mysql(Dialect):
@@ -258,7 +259,12 @@ class Mysql(Dialect):
             await self.connection.batch(f"SET gtid_next = {quote(gtid)}", "BEGIN", "COMMIT")
 
     async def clone_from(self, donor: Upstream, seconds: float) -> None:
+        # A backup of this server, or a long read on it, is waited out.
+        gives_up_at = time.monotonic() + seconds
+        while await self.obstacle_to_leading() and time.monotonic() < gives_up_at:
+            await asyncio.sleep(_BACKUP_PAUSE)
         await self.stop_replication()
+        await self.connection.query(f"SET SESSION lock_wait_timeout = {max(1, int(seconds))}")
         await self.connection.query(f"SET GLOBAL clone_valid_donor_list = {quote(f'{donor.host}:{donor.port}')}")
         if donor.ca:
             await self.connection.query(f"SET GLOBAL clone_ssl_ca = {quote(donor.ca)}")

@@ -198,9 +198,7 @@ class Server:
 
     async def close_clients(self) -> ServerStatus:
         session = await self._session("change")
-        # One that has hung up by itself may not have ended yet.
-        leaving = {thread.id for thread in await session.threads() if thread.command == "Killed"}
-        leaving |= {client.id for client in await session.others_clients()}
+        leaving = {client.id for client in await session.others_clients()}
         await session.close_clients()
         await session.until_gone(leaving)
         return self._watch.completed(await session.status())

@@ -12,7 +12,7 @@ from tillerman_mysql.server import Server
 
 SEEDS, DEPOSING_SEEDS = range(800), range(-200, 0)
 # Each of these has shown a fault that the others miss.
-RARE_SEEDS = [6580, 9697, 17743]
+RARE_SEEDS = [1227, 1532, 6580, 9697, 17743]
 
 
 @pytest.mark.timeout(1200)

@@ -33,8 +33,7 @@ def variable(lab, name, which):
 @pytest.mark.long_on_mysql
 def test_losing_every_acker_degrades_and_their_return_protects(lab):
     semi_sync = source_semi_sync(lab)
-    wait_point = "AFTER_SYNC" if lab.options.database == "mysql" else "AFTER_COMMIT"
-    assert variable(lab, "db1", f"{semi_sync}_wait_point") == wait_point
+    assert variable(lab, "db1", f"{semi_sync}_wait_point") == "AFTER_SYNC"
     assert variable(lab, "db1", f"{semi_sync}_timeout") == 4294967295
 
     with CheckingClient(lab) as client:

@@ -66,6 +66,7 @@ def test_failover_takes_the_free_replica_though_the_one_under_a_backup_has_more(
 def test_failover_passes_over_an_idle_replica_under_a_global_read_lock(lab):
     run(lab, "pause", "lab", "--for", "5m", "--reason", "a test", "--yes")
     stop(lab, "db1", "database")
+    event(lab, "promotion_refused")
     wait_until_equal(lab, ["db2", "db3"])
     wait_for(
         "db2 to have applied all", lambda: "read all relay log" in replication(lab, "db2")["Replica_SQL_Running_State"]
@@ -94,6 +95,19 @@ def test_new_primary_that_cannot_be_opened_hands_on_in_spite_of_the_cooldown(mak
         assert_nothing_lost(client)
 
 
+def test_clone_waits_out_a_backup_and_a_long_read_on_the_server_that_it_rebuilds(make_lab, mysql):
+    lab = make_lab(mysql)
+    with access.as_admin(lab, "db3") as reader:
+        access.execute(reader, "BEGIN", "SELECT * FROM app.ledger")
+        with faults.backup_lock(lab, "db3"):
+            operation = access.ask_for(lab, "servers/db3/rebuild")
+            outlast(2)
+        outlast(2)
+        assert access.get(lab, f"/v1/operations/{operation}")["state"] == "running"
+    wait_for("the rebuild", lambda: lifecycle.start(lab, "db3") or events(lab, "rebuild"), pause=0.2)
+    assert not events(lab, "rebuild_failed")
+
+
 def test_session_with_a_logged_temporary_table_makes_nobody_errant_in_a_switchover(lab):
     for old, new in (("db1", "db2"), ("db2", "db3")):
         access.sql(lab, old, "SET GLOBAL binlog_format = MIXED")
@@ -120,6 +134,7 @@ def test_others_follow_a_mariadb_that_was_restored_by_hand(make_lab, promotion):
         if promotion == "failover":
             run(lab, "pause", "lab", "--for", "5m", "--reason", "a test", "--yes")
             stop(lab, "db2", "database")
+            event(lab, "promotion_refused")
         access.operate(lab, promotion, to="db3")
         run(lab, "resume", "lab", "--yes")
         stop(lab, "ctl1", "controller")

@@ -1,5 +1,6 @@
 """A switchover, up to its commit point. It never turns into a failover."""
 
+import asyncio
 import contextlib
 
 from tillerman_controller.act import hooks, steps
@@ -11,7 +12,7 @@ from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.route import MAX_NAMED_CLIENTS
 from tillerman_service.tasks import first_of, now
 
-_CUT_PATIENCE = 0.5
+_CUT_PATIENCE, _DROP_PATIENCE = 0.5, 0.1
 
 
 async def run(cluster: Cluster) -> None:
@@ -70,7 +71,13 @@ async def _stop_scheduled_events(cluster: Cluster, old: str) -> None:
 async def _end_sessions_with_temporary_tables(cluster: Cluster, old: str, new: str, deadline: float) -> None:
     """Each logs a DROP when it ends, in spite of read_only. That has to come before the commit point."""
     emptied = await steps.ask(cluster, old, cluster.databases[old].close_clients())
-    await steps.apply(cluster, new, emptied.executed, deadline)
+    # A session that has just hung up by itself is in no list. The wait is short, since a crash leaves tables for good.
+    gives_up_at = now() + _DROP_PATIENCE
+    while (await steps.apply(cluster, new, emptied.executed, deadline)).replicated_temporary_tables:
+        if now() > gives_up_at:
+            return
+        await asyncio.sleep(_DROP_PATIENCE / 20)
+        emptied = await steps.ask(cluster, old, cluster.databases[old].make_read_only())
 
 
 async def _revoke_while_fed(cluster: Cluster, new: str) -> dict[str, ServerStatus]:

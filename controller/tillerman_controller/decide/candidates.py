@@ -56,7 +56,8 @@ def cannot_pass_on(s: Situation, name: str, request: Request) -> str | None:
     if name in s.state.stranded:
         return "waits for its feed to be moved"
     if source is None and status.read_only and not s.primary_is_open:
-        return None  # A former primary that has not been attached yet.
+        # A former primary that has not been attached yet.
+        return "has not been fenced yet" if name in s.state.unfenced else None
     if chains.is_chained(s, name) and not s.follows_primary(status):
         return f"is chained to {s.settings.servers[name].source}"
     if source is None or not s.in_replica_role(name, status):

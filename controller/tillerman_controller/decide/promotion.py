@@ -280,13 +280,16 @@ def promote(s: Situation, request: Request, status: ServerStatus, verdict: Erran
 
 
 def _inherited_by(s: Situation, leader: ServerStatus) -> GtidSet:
-    """MariaDB's binlog state lists only what it has logged. One that was restored from a backup has more."""
+    """MariaDB's binlog state lists only what it has logged.
+
+    It has applied more if it was restored from a backup, or was sent a statement about a temporary table.
+    """
     if leader.flavor != "mariadb":
         return EMPTY
     record = s.state.primary_record
     past = GtidSet.parse(record.gtids if record else "") if s.state.history_break else s.primary_history
     position = leader.source.applied if leader.source else leader.restored_at
-    return (past.reached_by(leader.purged) | position) - leader.executed
+    return (past.reached_by(position) | position) - leader.executed
 
 
 def check_is_not_being_rebuilt(s: Situation, name: str) -> None:
@@ -311,7 +314,7 @@ def _who_missed_it(s: Situation, leader: ServerStatus) -> dict[str, PrimaryRecor
         return {}
     # Only the old primary's own history is compared, and the whole set may have a megabyte.
     kept = old.but(gtids=str((leader.executed | _inherited_by(s, leader)).of_origins(old.origins)), inherited="")
-    return {name: kept for name in s.settings.servers if not s.status(name)}
+    return {name: kept for name in s.settings.servers if name == s.state.primary or not s.status(name)}
 
 
 def _quarantine_those_ahead(s: Situation, leader: ServerStatus) -> Situation:
