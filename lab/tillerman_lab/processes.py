@@ -17,6 +17,10 @@ from tillerman_lab.network import NETNS_FOLDER, inside
 Found = TypeVar("Found")
 
 
+class GaveUp(TillermanError):
+    """A wait ran out of time."""
+
+
 def wait_for(what: str, look: Callable[[], Found | None], seconds: float = 60, pause: float = 0.05) -> Found:
     """Wait until `look` returns something true. An error from it counts as not yet."""
     deadline = time.monotonic() + seconds
@@ -28,7 +32,7 @@ def wait_for(what: str, look: Callable[[], Found | None], seconds: float = 60, p
         except TillermanError as error:
             last = f": {error}"
         if time.monotonic() > deadline:
-            raise TillermanError(f"gave up after {seconds:g} s waiting for {what}{last}")
+            raise GaveUp(f"gave up after {seconds:g} s waiting for {what}{last}")
         time.sleep(pause)
 
 
