@@ -4,17 +4,20 @@ import os
 import re
 import shutil
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
+from tests import reruns
+from tests.sharing import Shelf
 from tillerman_core import advice
 from tillerman_lab import measure, programs
 from tillerman_lab.databases import Seeds
 from tillerman_lab.model import Options
 
-DATABASES, LABS = pytest.StashKey(), pytest.StashKey()
+DATABASES, LABS, NEXT_SHARES, USED_PROXYSQL = (pytest.StashKey() for _ in range(4))
+MARIADB = ("mariadb", None)
 MEMORY = Path("/dev/shm")
 NO_MYSQL = pytest.param(None, id="mysql", marks=pytest.mark.skip(reason=programs.HOW_TO_ADD_MYSQL))
 
@@ -24,7 +27,7 @@ def pytest_configure(config):
     if "TMPDIR" not in os.environ and MEMORY.is_dir() and shutil.disk_usage(MEMORY).free > 6 << 30:
         os.environ["TMPDIR"] = tempfile.tempdir = str(MEMORY)
     found = [programs.find_mysql_home(home, print) for home in config.getoption("--mysql-home") or [None]]
-    databases = {"mariadb": ("mariadb", None)}
+    databases = {"mariadb": MARIADB}
     for home in filter(None, found):
         databases["mysql" + re.search(r"Ver (\d+\.\d+)", programs.mysql_version(home))[1]] = ("mysql", home)
     if config.getoption("--require-all"):
@@ -37,26 +40,41 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "database" in metafunc.fixturenames:
-        on_mysql = [pytest.mark.long] if metafunc.definition.get_closest_marker("long_on_mysql") else []
-        cases = [
-            pytest.param(value, id=name, marks=[] if name == "mariadb" else on_mysql)
-            for name, value in metafunc.config.stash[DATABASES].items()
-        ]
-        if len(cases) == 1:
-            cases.append(NO_MYSQL)
-        metafunc.parametrize("database", cases)
+        cases = [pytest.param(value, id=name) for name, value in metafunc.config.stash[DATABASES].items()]
+        metafunc.parametrize("database", cases if len(cases) > 1 else [*cases, NO_MYSQL])
     if "mysql" in metafunc.fixturenames:
         found = metafunc.config.stash[DATABASES].items()
         cases = [pytest.param(value, id=name) for name, value in found if name != "mariadb"]
         metafunc.parametrize("mysql", cases or [NO_MYSQL])
 
 
-@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
-def pytest_collection_modifyitems(items):
-    usual = programs.choose_proxy(None, lambda _: None)
-    for item in items:
-        if item.get_closest_marker("long_behind_other_proxies") and item.callspec.params["proxy"] != usual:
-            item.add_marker("long")
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--whole-matrix"):
+        config.hook.pytest_deselected(items=[item for item in items if is_only_for_the_whole_matrix(item)])
+        items[:] = [item for item in items if not is_only_for_the_whole_matrix(item)]
+    # Neighbours go to one worker, and can hand a lab on.
+    sharing = sorted((item for item in items if item.get_closest_marker("shares_lab")), key=kind_of_lab)
+    items[:] = [*sharing, *(item for item in items if not item.get_closest_marker("shares_lab"))]
+
+
+def kind_of_lab(item):
+    """The database and the proxy that its parameters ask for."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    flavor, home = given.get("database", MARIADB) or ("mysql", None)
+    return flavor, str(home), given.get("proxy", usual_proxy())
+
+
+def usual_proxy():
+    return programs.choose_proxy(None, lambda _: None)
+
+
+def is_only_for_the_whole_matrix(item):
+    flavor, _, proxy = kind_of_lab(item)
+    return bool(
+        item.get_closest_marker("whole_matrix")
+        or (item.get_closest_marker("one_database") and flavor != "mariadb")
+        or (item.get_closest_marker("one_proxy") and proxy != usual_proxy())
+    )
 
 
 @pytest.fixture
@@ -83,25 +101,46 @@ def seeds():
         yield Seeds(Path(folder))
 
 
+@pytest.fixture(scope="session")
+def shelf():
+    with closing(Shelf()) as shelf:
+        yield shelf
+
+
 @pytest.fixture
-def make_lab(as_root, seeds, request):
+def make_lab(as_root, seeds, shelf, request):
     """Starts labs, and removes them afterwards. A failed test shows the daemons' logs."""
+    shares = request.node.get_closest_marker("shares_lab")
     with ExitStack() as labs:
 
-        def make(database=("mariadb", None), proxy=None, **options):
+        def make(database=MARIADB, proxy=None, **options):
             flavor, home = database
             if proxy and not programs.which(proxy):
                 pytest.skip(f"{proxy} is not on PATH")
             if (flavor, proxy) == ("mysql", "maxscale"):
                 pytest.skip("the lab runs MaxScale over MariaDB only")
             chosen = Options(database=flavor, proxy=programs.choose_proxy(proxy, print), **options)
-            lab = labs.enter_context(measure.fresh_lab(chosen, home, print, seeds))
+            fresh = measure.fresh_lab(chosen, home, print, seeds)
+            if shares:
+                lab = labs.enter_context(shelf.lend((chosen, home), fresh, lambda: reruns.has_failed(request.node)))
+            else:
+                lab = labs.enter_context(fresh)
             labs.callback(assert_no_traceback, lab)
             labs.callback(assert_each_alert_has_a_runbook_entry, lab)
             request.node.stash.setdefault(LABS, []).append(lab)
+            if chosen.proxy == "proxysql":
+                request.node.stash[USED_PROXYSQL] = True
             return lab
 
         yield make
+    # An idle lab takes processor time from the others.
+    if not request.node.stash.get(NEXT_SHARES, False):
+        shelf.close()
+
+
+@pytest.hookimpl(tryfirst=True)  # before the fixtures end
+def pytest_runtest_teardown(item, nextitem):
+    item.stash[NEXT_SHARES] = nextitem is not None and nextitem.get_closest_marker("shares_lab") is not None
 
 
 def logs_of(lab):
@@ -123,7 +162,28 @@ def pytest_runtest_makereport(item, call):
     report = yield
     for lab in item.stash.get(LABS, []) if report.failed else []:
         report.sections += [(path, "\n".join(text.splitlines()[-60:])) for path, text in logs_of(lab).items()]
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    report.used_proxysql = item.stash.get(USED_PROXYSQL, False) or given.get("running") == "Proxysql"
     return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    if terminalreporter.config.getoption("--collect-only"):
+        return
+    stats = terminalreporter.stats
+    ran = [report for outcome in ("passed", "failed", reruns.FORGIVEN) for report in stats.get(outcome, [])]
+    used = {report.nodeid for report in ran if getattr(report, "used_proxysql", False)}
+    missed = [report for report in stats.get("skipped", []) if "proxysql is not on PATH" in str(report.longrepr)]
+    terminalreporter.section("ProxySQL")
+    if used:
+        terminalreporter.line(f"A real ProxySQL was used, by {len(used)} test(s): {programs.which('proxysql')}")
+    elif programs.which("proxysql"):
+        terminalreporter.line("No real ProxySQL was used: it is on PATH, but none of these tests asked for it.")
+    else:
+        terminalreporter.line(
+            f"No real ProxySQL was used: it is not on PATH. {len(missed)} test(s) that need it were skipped, "
+            "and any lab ran behind another proxy."
+        )
 
 
 @pytest.fixture

@@ -18,12 +18,14 @@ from tillerman_core.errors import TillermanError
 from tillerman_lab import access, faults, lifecycle, processes
 from tillerman_lab.model import CHECK_PORT
 from tillerman_lab.network import holders, inside
-from tillerman_lab.processes import wait_for
+from tillerman_lab.processes import GaveUp, wait_for
 
 DATA = Path(__file__).parent / "data"
 INSERT = "INSERT INTO app.ledger (run, number) VALUES (0, 0)"
 HOSTS = ("proxy1", "proxy2")
 TILLERMAN = [sys.executable, "-m", "tillerman_cli"]
+# By the folder of a shared lab, the id of the last event that belongs to an earlier test.
+EARLIER_EVENTS = {}
 
 
 def recorded(name):
@@ -73,7 +75,8 @@ def ackers(cluster):
 
 def events(lab, kind=None, **fields):
     wanted = (fields | ({"kind": kind} if kind else {})).items()
-    return [event for event in access.get(lab, "/v1/events?limit=1000")["events"] if wanted <= event.items()]
+    found = access.get(lab, "/v1/events?limit=1000")["events"]
+    return [event for event in found if wanted <= event.items() and event["id"] > EARLIER_EVENTS.get(lab.folder, 0)]
 
 
 def event(lab, kind, **fields):
@@ -160,7 +163,11 @@ def assert_nothing_lost(client, on=None):
 
 
 def wait_until_equal(lab, names):
-    wait_for(f"{names} to have equal rows", lambda: access.have_equal_rows(lab, names), pause=0.2)
+    try:
+        wait_for(f"{names} to have equal rows", lambda: access.have_equal_rows(lab, names), pause=0.2)
+    except GaveUp as error:
+        # Rows that stay different may be a lost or doubled write, which must not pass for a busy machine.
+        raise AssertionError(str(error)) from None
 
 
 def stop(lab, node, process):

@@ -12,6 +12,7 @@ import httpx
 import pytest
 import tomlkit
 
+from tests import reruns
 from tests.adoption import person
 from tests.adoption.person import config_of, restart, set_options
 from tests.support import change_source, free_port, replication, run, stop, until, wait_until_equal, write_on_replica
@@ -27,7 +28,6 @@ from tillerman_lab.model import PROXY_ADMIN_PORT
 from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
 
-pytestmark = pytest.mark.long
 SERVERS = ("db1", "db2", "db3")
 
 
@@ -74,13 +74,14 @@ class Patient:
 
 
 @pytest.fixture
-def patient(lab):
+def patient(lab, request):
     """With no controller to mend things first."""
     stop(lab, "ctl1", "controller")
     patient = Patient(lab)
     patient.assert_well()
     yield patient
-    patient.assert_well()
+    if not reruns.has_failed(request.node):
+        patient.assert_well()
 
 
 def edit_cluster(lab, change):

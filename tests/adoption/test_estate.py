@@ -163,7 +163,6 @@ def release(lab, own_instances):
     assert "as they were found" in on(lab, "ctl1", "release", "--config", config_of(lab, "ctl1"), "--yes")
 
 
-@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_estate_is_adopted_under_load_survives_a_killed_primary_and_is_released(make_lab, database):
     lab = make_lab(database, "proxysql", unmanaged=True)

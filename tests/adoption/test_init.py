@@ -13,8 +13,6 @@ from tillerman_lab import access, lifecycle, processes, programs
 from tillerman_lab.model import Lab
 from tillerman_lab.processes import wait_for
 
-pytestmark = pytest.mark.long
-
 
 @pytest.fixture
 def estate(as_root, tmp_path):

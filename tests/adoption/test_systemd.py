@@ -22,7 +22,7 @@ from tillerman_lab.client import CheckingClient
 from tillerman_lab.network import NETNS_FOLDER, holders
 from tillerman_lab.processes import wait_for
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.timeout(1800)
 DEPLOY = Path(__file__).parents[2] / "deploy"
 DAEMONS = ("tillerman-controller", "tillerman-agent")
 

@@ -116,7 +116,6 @@ async def test_revoking_keeps_the_relay_log(lab, servers):
     assert access.sql(lab, "db2", "SELECT COUNT(*) AS n FROM app.ledger") == [{"n": 1}]
 
 
-@pytest.mark.long_on_mysql
 async def test_change_that_was_given_up_cannot_land_later(lab, servers):
     stop(lab, "db1", "heartbeat")
     await servers["db1"].claim()
@@ -131,7 +130,6 @@ async def test_change_that_was_given_up_cannot_land_later(lab, servers):
     assert not (await servers["db1"].status()).read_only
 
 
-@pytest.mark.long_on_mysql
 async def test_restarted_server_is_not_opened(servers):
     boot = (await servers["db2"].status()).boot
     with pytest.raises(ServerError, match="restarted"):
@@ -141,7 +139,6 @@ async def test_restarted_server_is_not_opened(servers):
     assert not (await servers["db2"].status()).read_only
 
 
-@pytest.mark.long_on_mysql
 async def test_grant_that_is_given_later_is_used(lab, servers):
     async def grant(*statements):
         access.sql(lab, "db1", *statements)
@@ -228,7 +225,6 @@ async def test_awkward_password_logs_in_and_replicates(lab, settings, servers):
     assert attached.source.receiver_error == ""
 
 
-@pytest.mark.long_on_mysql
 async def test_idle_connections_outlive_wait_timeout_and_a_kill(lab, servers):
     access.sql(lab, "db2", "SET GLOBAL wait_timeout = 1")
     await servers["db2"].claim()

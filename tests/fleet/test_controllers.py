@@ -69,7 +69,6 @@ def first_choice(lab):
     return leaders.first_choice(Standing(None, members), "lab")
 
 
-@pytest.mark.long_on_mysql
 def test_leader_and_primary_die_together_and_any_controller_answers(make_three, database):
     lab = make_three(database)
     leader = access.leader(lab)
@@ -86,7 +85,6 @@ def test_leader_and_primary_die_together_and_any_controller_answers(make_three, 
         assert_nothing_lost(client)
 
 
-@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_leader_killed_in_each_step_of_a_failover_is_followed_by_another(make_three, database):
     lab = make_three(database)
@@ -119,13 +117,9 @@ def statements_from(lab, node):
     [
         # So that nothing but its killed connections, and etcd's word, stand in its way.
         ("bar_writes", "freeze, and trust its own clock"),
-        *(
-            pytest.param(step, "freeze", marks=pytest.mark.long)
-            for step in ("check", "bar_writes", "revoke", "apply", "open")
-        ),
+        *((step, "freeze") for step in ("check", "bar_writes", "revoke", "apply", "open")),
     ],
 )
-@pytest.mark.long_on_mysql
 def test_leader_that_thaws_after_its_successor_has_finished_changes_nothing(make_three, database, step, how):
     lab = make_three(database)
     leader = make_leader(lab, f"{step}:{how}")
@@ -148,9 +142,8 @@ def test_leader_that_thaws_after_its_successor_has_finished_changes_nothing(make
         assert_nothing_lost(client)
 
 
-@pytest.mark.long
-def test_without_a_quorum_traffic_flows_nothing_is_promoted_and_it_recovers(make_three):
-    lab = make_three(alert_url=CHAT_URL)
+def test_without_a_quorum_traffic_flows_nothing_is_promoted_and_it_recovers(make_three, database):
+    lab = make_three(database, alert_url=CHAT_URL)
     with chat_of(lab) as chat, CheckingClient(lab, writers=2) as client:
         faults.kill_together(lab, ["etcd1", "etcd2"])
         wait_for("the page", lambda: "tillerman controller: store unavailable" in chat.titles)
@@ -177,7 +170,6 @@ def test_without_a_quorum_traffic_flows_nothing_is_promoted_and_it_recovers(make
         assert_nothing_lost(client)
 
 
-@pytest.mark.long
 def test_cluster_is_not_handed_back_under_a_request(make_three):
     lab = make_three()
     choice = first_choice(lab)
@@ -192,7 +184,6 @@ def test_cluster_is_not_handed_back_under_a_request(make_three):
     wait_for("the handover", lambda: access.leader(lab) == choice, 120, pause=0.5)
 
 
-@pytest.mark.long
 def test_rolling_restart_of_everything_gives_no_client_an_error(make_three):
     lab = make_three()
     daemons = [
@@ -220,7 +211,6 @@ def test_rolling_restart_of_everything_gives_no_client_an_error(make_three):
     )
 
 
-@pytest.mark.long
 def test_store_is_moved_to_sqlite_and_back_and_then_lost(make_three, tmp_path):
     lab = make_three()
     controllers, config = lab.names("controller"), lab.folder / "ctl1" / "controller.toml"
@@ -288,7 +278,6 @@ def test_store_is_moved_to_sqlite_and_back_and_then_lost(make_three, tmp_path):
         assert_nothing_lost(client)
 
 
-@pytest.mark.long
 def test_full_disk_and_a_damaged_store_are_named_and_traffic_goes_on(make_lab, tmp_path):
     lab = make_lab(alert_url=CHAT_URL)
     programs.run("mount", "-t", "tmpfs", "-o", "size=4m", "small", tmp_path)
@@ -317,7 +306,6 @@ def test_full_disk_and_a_damaged_store_are_named_and_traffic_goes_on(make_lab, t
         programs.run("umount", "--lazy", tmp_path)
 
 
-@pytest.mark.long
 def test_real_cluster_fails_over_among_silent_ones(any_lab):
     lab = any_lab
     pid = fleet.start_stand_ins(lab, 9, 5)

@@ -142,7 +142,6 @@ def secrets_on_show(lab, *texts):
     return [secret for secret in secrets + [one.password for one in lab.accounts.values()] if secret in "".join(shown)]
 
 
-@pytest.mark.long
 def test_failover_and_rebuild_work_with_tls_on_every_link_and_show_no_secret(make_lab, database):
     lab = make_lab(database, tls=True, controllers=3, alert_url=CHAT_URL)
     with chat_of(lab) as chat, CheckingClient(lab, writers=2) as client:
@@ -177,7 +176,6 @@ def test_failover_and_rebuild_work_with_tls_on_every_link_and_show_no_secret(mak
         )
 
 
-@pytest.mark.long
 def test_wrong_certificate_is_refused_on_each_link(make_lab, tmp_path):
     lab = make_lab(proxy="maxscale" if programs.which("maxscale") else None, tls=True, controllers=3)
     certificates.write(tmp_path, {})
@@ -223,7 +221,6 @@ def test_wrong_certificate_is_refused_on_each_link(make_lab, tmp_path):
     assert access.status(lab)["epoch"] == 1
 
 
-@pytest.mark.long
 def test_server_that_offers_no_tls_gets_no_password_and_doctor_names_plain_http(any_lab, tmp_path):
     lab = any_lab
     assert ["plain_http" in {one["check"] for one in findings(lab, node)} for node in ("ctl1", "proxy1")] == [

@@ -30,7 +30,7 @@ def supervise(lab):
         lifecycle.start_all(lab)
 
 
-@pytest.mark.long_on_mysql
+@pytest.mark.one_database
 def test_failover_and_quarantine_are_one_incident_each_and_their_commands_work(make_lab, database):
     lab = with_chat(make_lab, database)
     with chat_of(lab) as chat:
@@ -76,7 +76,7 @@ def test_failover_and_quarantine_are_one_incident_each_and_their_commands_work(m
     assert [secret for secret in secrets if secret in said] == []
 
 
-@pytest.mark.long_on_mysql
+@pytest.mark.one_database
 def test_refused_failover_names_the_command_that_goes_on(make_lab, database):
     lab = with_chat(make_lab, database)
     with chat_of(lab) as chat:
@@ -91,7 +91,6 @@ def test_refused_failover_names_the_command_that_goes_on(make_lab, database):
     wait_for("a write", lambda: access.execute(access.connect(lab, lab.vip, lab.write_port, lab.app), INSERT) == [])
 
 
-@pytest.mark.long
 def test_alerts_wait_in_order_for_a_chat_that_hangs_and_is_down_across_a_restart(make_lab):
     lab = with_chat(make_lab)
     with chat_of(lab) as chat:
@@ -114,7 +113,6 @@ def test_alerts_wait_in_order_for_a_chat_that_hangs_and_is_down_across_a_restart
         assert "urls[1]: it took both messages" in run(lab, "alerts", "test")
 
 
-@pytest.mark.long
 def test_dead_proxy_is_told_when_a_silence_ends(make_lab):
     lab = with_chat(make_lab)
     with chat_of(lab) as chat:
@@ -168,7 +166,6 @@ def test_hooks_get_text_as_text_and_stop_a_switchover_but_no_failover(any_lab, t
     )
 
 
-@pytest.mark.long
 def test_hook_that_a_dead_controller_left_unfinished_is_run_again(any_lab, tmp_path):
     lab, notes = any_lab, tmp_path / "notes"
     configure(lab, after_promotion=["sh", "-c", f"echo ran >> {notes}; until [ -e {tmp_path}/go ]; do sleep 0.1; done"])
@@ -182,9 +179,7 @@ def test_hook_that_a_dead_controller_left_unfinished_is_run_again(any_lab, tmp_p
     assert notes.read_text() == "ran\nran\n"
 
 
-@pytest.mark.long
-def test_primary_that_returns_during_the_hook_resumes(any_lab, tmp_path):
-    lab = any_lab
+def test_primary_that_returns_during_the_hook_resumes(lab, tmp_path):
     configure(lab, before_promotion=["sh", "-c", f"until [ -e {tmp_path}/go ]; do sleep 0.1; done"], hook_timeout="5m")
     lifecycle.wait_until_ready(lab)
     faults.freeze(lab, "db1")

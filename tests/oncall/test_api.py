@@ -116,10 +116,10 @@ def fuzz(lab, folder, examples):
         assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.long
 @pytest.mark.timeout(1800)
-def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_schema(any_lab, tmp_path):
-    fuzz(any_lab, tmp_path, examples=50)
+@pytest.mark.parametrize("examples", [3, pytest.param(50, marks=pytest.mark.soak)])
+def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_schema(any_lab, tmp_path, examples):
+    fuzz(any_lab, tmp_path, examples)
 
 
 def test_each_route_is_described_and_each_metric_that_is_used_exists(make_lab, tmp_path):

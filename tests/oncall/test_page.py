@@ -127,7 +127,6 @@ def test_page_through_a_failover_a_switchover_and_maintenance(any_lab, page):
     look(page, "audit")
 
 
-@pytest.mark.long
 def test_viewer_sees_the_worst_cluster_first_and_no_button_and_the_docs_work_offline(any_lab, page):
     lab = any_lab
     nowhere = {"mode": "observe", "password": "wrong", "timing": "fast"}

@@ -4,7 +4,6 @@ import json
 import re
 import signal
 
-import pytest
 import typer
 
 from tests.oncall.person import ODD_TEXT, Terminal
@@ -92,7 +91,6 @@ def test_changes_are_planned_asked_for_and_on_record(any_lab):
     ]
 
 
-@pytest.mark.long
 def test_watch_and_follow_go_on_through_a_failover_and_a_restart(any_lab):
     lab = any_lab
     with Terminal(lab, "tillerman status --watch") as watch, Terminal(lab, "tillerman history -f --json") as follow:

@@ -39,7 +39,8 @@ from tillerman_lab.processes import wait_for
 
 
 @pytest.mark.parametrize("fault", [faults.kill, faults.freeze])
-@pytest.mark.long_on_mysql
+@pytest.mark.one_database
+@pytest.mark.shares_lab
 def test_address_leaves_a_broken_proxy_and_stays_away(routed_lab, fault):
     lab = routed_lab
     [first] = holders(lab)
@@ -83,7 +84,6 @@ def test_keepalived_goes_before_other_work_also_when_the_include_comes_with_a_re
     wait_for("real-time priority", is_real_time)
 
 
-@pytest.mark.long
 def test_agent_that_is_kept_from_running_does_not_blame_the_proxy(any_lab):
     lab = any_lab
     [first] = holders(lab)
@@ -100,6 +100,7 @@ def test_agent_that_is_kept_from_running_does_not_blame_the_proxy(any_lab):
     assert (holders(lab), events(lab, "address_moved")) == ([first], [])
 
 
+@pytest.mark.shares_lab
 def test_address_stays_somewhere_with_every_proxy_dead(any_lab):
     lab = any_lab
     for host in HOSTS:
@@ -111,7 +112,8 @@ def test_address_stays_somewhere_with_every_proxy_dead(any_lab):
     wait_for("the address to follow the working proxy", lambda: holders(lab) == [other(holder)])
 
 
-@pytest.mark.long_behind_other_proxies
+@pytest.mark.one_proxy
+@pytest.mark.shares_lab
 def test_keepalived_covers_for_a_dead_agent(make_lab, proxy):
     lab = make_lab(proxy=proxy)
     [first] = holders(lab)
@@ -157,6 +159,7 @@ def assert_ends_in(end, error):
         end.recv(1)
 
 
+@pytest.mark.shares_lab
 def test_move_and_drain_say_first_how_many_connections_they_cut(any_lab):
     lab = any_lab
     [first] = holders(lab)
@@ -195,7 +198,7 @@ def test_move_and_drain_say_first_how_many_connections_they_cut(any_lab):
     wait_for("the check to pass", lambda: http_check(lab, other(first), "/host/writer") == 200)
 
 
-@pytest.mark.long
+@pytest.mark.shares_lab
 def test_address_that_is_called_stays_with_the_caller(any_lab):
     lab = any_lab
     for _ in range(40):
@@ -205,7 +208,7 @@ def test_address_that_is_called_stays_with_the_caller(any_lab):
         assert holders(lab) == [target]
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)])
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_address_that_keepalived_leaves_behind_is_removed_once_another_host_has_it(any_lab, fault):
     lab = any_lab
     [first] = holders(lab)
@@ -226,6 +229,7 @@ def test_address_that_keepalived_leaves_behind_is_removed_once_another_host_has_
     until(lab, lambda now: access.holder(now) and not now["problems"])
 
 
+@pytest.mark.shares_lab
 def test_two_holders_route_alike_are_paged_and_become_one(any_lab):
     lab = any_lab
     faults.cut(lab, "proxy1", ["proxy2"])
@@ -239,7 +243,7 @@ def test_two_holders_route_alike_are_paged_and_become_one(any_lab):
     access.connect(lab, lab.vip, lab.write_port, lab.app).close()
 
 
-@pytest.mark.parametrize("fault", [faults.freeze, pytest.param(faults.kill, marks=pytest.mark.long)])
+@pytest.mark.parametrize("fault", [faults.freeze, faults.kill])
 def test_holder_with_a_silent_agent_keeps_the_address_until_its_route_is_out_of_date(any_lab, fault):
     lab = any_lab
     [first] = holders(lab)
@@ -251,7 +255,6 @@ def test_holder_with_a_silent_agent_keeps_the_address_until_its_route_is_out_of_
     until_held_by(lab, other(first))
 
 
-@pytest.mark.long
 def test_host_that_was_down_during_a_failover_takes_the_address_only_with_the_new_route(make_lab, proxy):
     lab = make_lab(proxy=proxy)
     change_address(lab, preferred_holder="proxy1")
@@ -279,7 +282,6 @@ def test_host_that_was_down_during_a_failover_takes_the_address_only_with_the_ne
     assert who_serves(lab, "proxy1", lab.write_port) == {primary}
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("unicast", [False, True])
 @pytest.mark.parametrize("first_family", [4, 6])
 def test_several_addresses_of_both_families_move_together(make_lab, first_family, unicast):
@@ -309,7 +311,7 @@ def test_several_addresses_of_both_families_move_together(make_lab, first_family
                 assert_ends_in(left_behind, ConnectionAbortedError)
 
 
-@pytest.mark.long
+@pytest.mark.shares_lab
 def test_address_stays_when_every_agent_stops(any_lab):
     [first] = holders(any_lab)
     for host in (first, other(first)):
@@ -319,7 +321,8 @@ def test_address_stays_when_every_agent_stops(any_lab):
         outlast(0.1)
 
 
-@pytest.mark.long_behind_other_proxies
+@pytest.mark.one_proxy
+@pytest.mark.shares_lab
 def test_clients_that_the_address_leaves_behind_are_reset_and_lose_their_locks(make_lab, proxy):
     lab = make_lab(proxy=proxy)
     idle_writers = "SELECT 1 FROM information_schema.INNODB_TRX WHERE trx_rows_modified AND trx_query IS NULL"

@@ -33,7 +33,6 @@ from tillerman_lab.client import CheckingClient
 from tillerman_lab.processes import wait_for
 
 
-@pytest.mark.long_on_mysql
 def test_winner_applies_its_whole_backlog_with_progress_shown(lab):
     with CheckingClient(lab) as client:
         with faults.lagging(lab, "db2"), faults.lagging(lab, "db3"):
@@ -50,7 +49,6 @@ def test_winner_applies_its_whole_backlog_with_progress_shown(lab):
     wait_until_equal(lab, ["db2", "db3"])
 
 
-@pytest.mark.long_on_mysql
 def test_replica_that_stopped_long_ago_is_not_promoted(lab):
     access.sql(lab, "db3", "STOP REPLICA")
     until(lab, lambda now: ackers(now) == ["db2"])
@@ -63,7 +61,6 @@ def test_replica_that_stopped_long_ago_is_not_promoted(lab):
     assert access.status(lab)["primary"] == "db1"
 
 
-@pytest.mark.long_on_mysql
 def test_delayed_replica_is_never_promoted_or_waited_for_and_keeps_its_delay(lab):
     configure(lab, servers={"db3": {"priority": 500}})
     change_source(lab, "db3", "SOURCE_DELAY = 3600")
@@ -89,7 +86,6 @@ def test_delayed_replica_is_never_promoted_or_waited_for_and_keeps_its_delay(lab
     assert "db3 was passed over: it is delayed by 3600 s" in event(lab, "failover")["message"]
 
 
-@pytest.mark.long_on_mysql
 def test_filtered_replica_is_no_candidate(lab):
     configure(lab, servers={"db3": {"priority": 500}})
     mysql = "CHANGE REPLICATION FILTER REPLICATE_IGNORE_TABLE = (app.other)"
@@ -101,7 +97,6 @@ def test_filtered_replica_is_no_candidate(lab):
     assert "db3 was passed over: it has a replication filter" in event(lab, "failover")["message"]
 
 
-@pytest.mark.long_on_mysql
 def test_stopped_applier_is_left_stopped_and_named_when_it_alone_has_the_newest_writes(lab):
     access.sql(lab, "db3", "STOP REPLICA SQL_THREAD")
     until(lab, lambda now: all(agent["readers"] == ["db2"] for agent in now["agents"]))
@@ -118,7 +113,6 @@ def test_stopped_applier_is_left_stopped_and_named_when_it_alone_has_the_newest_
         assert_nothing_lost(client)
 
 
-@pytest.mark.long_on_mysql
 def test_applier_that_a_backup_blocks_is_left_alone_and_is_the_last_choice(lab):
     configure(lab, servers={"db3": {"priority": 500}})
     with faults.lagging(lab, "db3"):
@@ -144,7 +138,7 @@ def test_replication_error_is_reported_and_never_skipped(lab):
     assert replication(lab, "db3")["Replica_SQL_Running"] == "No"
 
 
-@pytest.mark.long_on_mysql
+@pytest.mark.shares_lab
 def test_replica_that_points_at_the_wrong_source_is_put_right(lab):
     change_source(
         lab,
@@ -218,7 +212,6 @@ def test_half_received_transaction_is_rolled_back(lab):
     assert "a repair failed" not in (lab.folder / "ctl1" / "controller.log").read_text()
 
 
-@pytest.mark.long_on_mysql
 def test_schema_change_that_waits_is_no_stall_and_a_switchover_names_it(lab):
     stop(lab, "db1", "heartbeat")
     with access.as_admin(lab, "db1") as cut_over:
@@ -240,7 +233,7 @@ def test_schema_change_that_waits_is_no_stall_and_a_switchover_names_it(lab):
         thread.join()
 
 
-@pytest.mark.parametrize("servers", [2, pytest.param(3, marks=pytest.mark.long)])
+@pytest.mark.parametrize("servers", [2, 3])
 def test_failover_waits_while_the_only_copy_is_applied_by_hand_from_a_mariadb_relay_log(make_lab, servers):
     lab = make_lab(servers=servers)
     access.sql(lab, "db2", "STOP SLAVE SQL_THREAD")

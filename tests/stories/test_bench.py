@@ -27,15 +27,19 @@ def test_bench_times_tillerman_and_the_floor_and_names_an_absent_peer(as_root):
     assert (peer["contender"], peer["runs"], peer["median_ms"]) == ("orchestrator", 0, None) and peer["absent"]
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(
-    ("scenario", "contender"),
-    [
-        *run.choose([], []),
-        *run.choose(["primary-killed"], [one.name for one in run.ON_REQUEST]),
-    ],
-    ids=lambda value: getattr(value, "name", value),
-)
+def cells():
+    """Without `--whole-matrix`, the first cell of each scenario and the first of each contender."""
+    seen = set()
+    for scenario, contender in run.choose([], []) + run.choose(
+        ["primary-killed"], [one.name for one in run.ON_REQUEST]
+    ):
+        marks = [pytest.mark.whole_matrix] if {scenario, contender.name} <= seen else []
+        seen |= {scenario, contender.name}
+        yield pytest.param(scenario, contender, marks=marks, id=f"{scenario}-{contender.name}")
+
+
+@pytest.mark.parametrize(("scenario", "contender"), list(cells()))
+@pytest.mark.one_database
 def test_each_contender_gets_through_each_of_its_scenarios(as_root, database, scenario, contender):
     flavor, home = database
     options = Options(database=flavor, proxy=programs.choose_proxy(None, print))
@@ -55,7 +59,6 @@ def client_sends_to(lab, host):
     return known == ip(lab.nodes[host].netns, "link", "show", "eth0")["address"]
 
 
-@pytest.mark.long
 def test_peers_keepalived_keeps_its_clients_after_missed_adverts(as_root):
     [(scenario, tuned)] = run.choose(["proxy-killed"], ["keepalived-tuned"])
     options = Options(database="mariadb", proxy=programs.choose_proxy(None, print))
@@ -73,7 +76,6 @@ def test_peers_keepalived_keeps_its_clients_after_missed_adverts(as_root):
         assert network.holders(lab) == ["proxy1"]
 
 
-@pytest.mark.long
 def test_sysbench_gives_the_cost_of_watching_and_of_semi_sync(as_root):
     if not programs.which("sysbench"):
         pytest.skip("sysbench is not on PATH")

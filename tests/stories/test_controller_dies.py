@@ -25,8 +25,7 @@ def die_after(lab, step):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("kind", ["failover", pytest.param("switchover", marks=pytest.mark.long)])
-@pytest.mark.long_on_mysql
+@pytest.mark.parametrize("kind", ["failover", "switchover"])
 def test_controller_killed_after_each_step_ends_with_one_writer(make_lab, database, kind):
     lab = make_lab(database, rejoin="rebuild")
     with CheckingClient(lab, writers=4) as client:

@@ -30,7 +30,6 @@ from tillerman_lab.client import CheckingClient
 from tillerman_lab.processes import wait_for
 
 
-@pytest.mark.long_on_mysql
 def test_cancelled_failover_stays_cancelled_and_the_old_primary_resumes(lab):
     with CheckingClient(lab) as client:
         with faults.lagging(lab, "db2"), faults.lagging(lab, "db3"):
@@ -48,9 +47,8 @@ def test_cancelled_failover_stays_cancelled_and_the_old_primary_resumes(lab):
     assert (cluster["primary"], cluster["epoch"]) == ("db1", 1)
 
 
-@pytest.mark.long
-def test_operation_past_its_commit_point_cannot_be_cancelled(make_lab):
-    lab = make_lab()
+def test_operation_past_its_commit_point_cannot_be_cancelled(make_lab, database):
+    lab = make_lab(database)
     configure(lab, without_ackers="block", degrade_after="1h", servers={"db3": {"priority": "never"}})
     stop(lab, "db1", "heartbeat")
     wait_for("equal servers", lambda: len({one["gtids"] for one in access.status(lab)["servers"]}) == 1)
@@ -63,8 +61,8 @@ def test_operation_past_its_commit_point_cannot_be_cancelled(make_lab):
     until_replaced(lab, "db1")
 
 
-def test_cooldown_holds_a_second_failover_until_it_is_cleared(make_lab):
-    lab = make_lab(rejoin="rebuild")
+def test_cooldown_holds_a_second_failover_until_it_is_cleared(make_lab, database):
+    lab = make_lab(database, rejoin="rebuild")
     configure(lab, failover_cooldown="1h")
     faults.kill(lab, "db1")
     second = until_replaced(lab, "db1")["primary"]
@@ -76,8 +74,7 @@ def test_cooldown_holds_a_second_failover_until_it_is_cleared(make_lab):
     assert until_replaced(lab, second)["epoch"] == 3
 
 
-def test_pause_stops_repair_and_failover_outlives_a_restart_and_runs_out(any_lab):
-    lab = any_lab
+def test_pause_stops_repair_and_failover_outlives_a_restart_and_runs_out(lab):
     assert "--for must be a duration" in one_message(cli(lab, "pause", "lab", "--for", "soon"), 2)
     assert "--all" in one_message(cli(lab, "pause", "--for", "1h"), 2)
     assert "lab is paused until" in run(lab, "pause", "--all", "--for", "1h", "--reason", "moving racks")
@@ -94,8 +91,7 @@ def test_pause_stops_repair_and_failover_outlives_a_restart_and_runs_out(any_lab
     assert "has run out" in event(lab, "resumed")["message"]
 
 
-def test_switchover_that_is_asked_for_during_a_pause_is_finished(any_lab):
-    lab = any_lab
+def test_switchover_that_is_asked_for_during_a_pause_is_finished(lab):
     run(lab, "pause", "lab", "--for", "1h")
     access.operate(lab, "switchover", to="db2")
     until(lab, lambda now: now["protected"] and [one["source"] for one in now["servers"]] == ["db2", None, "db2"])
@@ -108,7 +104,6 @@ def promote_by_hand(lab, name):
     )
 
 
-@pytest.mark.long_on_mysql
 def test_promotion_made_by_hand_is_paged_not_fenced_and_adopted(lab):
     stop(lab, "ctl1", "controller")
     stop(lab, "db1", "heartbeat")
@@ -135,7 +130,6 @@ def test_promotion_made_by_hand_is_paged_not_fenced_and_adopted(lab):
     assert events(lab, "quarantined") == []
 
 
-@pytest.mark.long_on_mysql
 @pytest.mark.parametrize("writes_too_soon", [False, True])
 def test_adopt_of_a_server_with_a_backlog(lab, writes_too_soon):
     run(lab, "pause", "lab", "--for", "1h")
@@ -188,7 +182,6 @@ def test_follower_that_skips_the_first_beat_of_an_adopted_mariadb_is_given_the_r
     assert not server(until(lab, lambda now: server(now, "db3")["acker"]), "db3")["errant"]
 
 
-@pytest.mark.long_on_mysql
 def test_adopt_runs_the_errant_check_and_names_what_would_be_lost(lab):
     write_on_replica(lab, "db3", "FLUSH PRIVILEGES")
     gtid = until(lab, lambda now: server(now, "db3")["errant"] and not server(now, "db3")["acker"])["servers"][2][

@@ -39,8 +39,7 @@ def plant(lab, name):
     return access.sql(lab, name, "FLUSH PRIVILEGES", "SELECT CONCAT(@@server_uuid, ':1') AS gtid")[0]["gtid"]
 
 
-@pytest.mark.long_on_mysql
-@pytest.mark.long_behind_other_proxies
+@pytest.mark.one_proxy
 def test_errant_replica_is_refused_and_passed_over(routed_lab):
     lab = routed_lab
     configure(lab, servers={"db2": {"priority": 200}})
@@ -70,7 +69,6 @@ def test_errant_replica_is_refused_and_passed_over(routed_lab):
     wait_until_equal(lab, ["db2", "db3"])
 
 
-@pytest.mark.long_on_mysql
 def test_errant_target_is_refused_while_the_primary_is_dead(lab):
     configure(lab, mode="manual")
     faults.kill(lab, "db1")
@@ -80,7 +78,6 @@ def test_errant_target_is_refused_while_the_primary_is_dead(lab):
         assert (answer["code"], answer["errant"]) == ("errant_transactions", gtid)
 
 
-@pytest.mark.long_on_mysql
 def test_repair_takes_the_exact_set_and_makes_a_candidate_again(lab):
     with CheckingClient(lab) as client:
         client.wait_for_writes()
@@ -107,7 +104,6 @@ def test_repair_restarts_an_applier_that_strict_mode_stopped(make_lab):
     lifecycle.wait_until_ready(lab)
 
 
-@pytest.mark.long_on_mysql
 def test_override_names_the_exact_set_and_is_recorded(lab):
     gtid = plant(lab, "db2")
     assert post(lab, "switchover", to="db2", accept_errant=gtid + "0").json()["code"] == "errant_transactions"
@@ -136,7 +132,6 @@ def shown(lab, name):
     return json.loads(run(lab, "errant", "show", "lab", name, "--json"))["servers"][0]
 
 
-@pytest.mark.long_on_mysql
 def test_flush_on_every_replica_changes_no_data_and_one_command_repairs_it(lab):
     for name in ("db2", "db3"):
         plant(lab, name)
@@ -194,7 +189,6 @@ def test_tagged_gtid_is_read_and_repaired(make_lab, mysql):
     lifecycle.wait_until_ready(lab)
 
 
-@pytest.mark.long_on_mysql
 def test_purged_errant_transaction_is_still_errant_and_show_says_that_it_is_gone(lab):
     gtid = plant(lab, "db3")
     purge_binlogs(lab, "db3")
@@ -204,7 +198,6 @@ def test_purged_errant_transaction_is_still_errant_and_show_says_that_it_is_gone
     assert post(lab, "switchover", to="db3").json()["errant"] == gtid
 
 
-@pytest.mark.long_on_mysql
 def test_candidate_that_is_both_errant_and_behind_has_only_its_own_transaction_named(lab):
     access.sql(lab, "db3", "STOP REPLICA")
     access.sql(lab, "db1", INSERT, INSERT)
@@ -212,8 +205,7 @@ def test_candidate_that_is_both_errant_and_behind_has_only_its_own_transaction_n
     assert post(lab, "switchover", to="db3").json()["errant"] == gtid
 
 
-def test_acknowledged_set_raises_no_alert_and_still_bars_promotion(any_lab):
-    lab = any_lab
+def test_acknowledged_set_raises_no_alert_and_still_bars_promotion(lab):
     gtid = plant(lab, "db3")
     problem(lab, gtid)
     assert "errant_set_differs" in one_message(cli(lab, "errant", "ack", "lab", gtid + "0"), 3)

@@ -52,7 +52,7 @@ def assert_no_failover(lab):
     assert [one for one in events(lab) if one["kind"].startswith("failover")] == []
 
 
-@pytest.mark.long_on_mysql
+@pytest.mark.shares_lab
 def test_no_failover_when_only_the_controller_is_cut_off_from_an_idle_primary(lab):
     stop(lab, "db1", "heartbeat")
     faults.cut(lab, "ctl1", ["db1"])
@@ -62,7 +62,7 @@ def test_no_failover_when_only_the_controller_is_cut_off_from_an_idle_primary(la
     assert_no_failover(lab)
 
 
-@pytest.mark.long_on_mysql
+@pytest.mark.shares_lab
 def test_no_failover_when_the_controller_is_cut_off_or_frozen_under_load(lab):
     with CheckingClient(lab) as client:
         faults.cut(lab, "ctl1", ["db1"])
@@ -77,7 +77,7 @@ def test_no_failover_when_the_controller_is_cut_off_or_frozen_under_load(lab):
     assert (client.failed_writes, events(lab, severity="page")) == (0, [])
 
 
-@pytest.mark.long
+@pytest.mark.soak
 @pytest.mark.timeout(2400)
 def test_no_failover_and_no_move_of_the_address_in_half_an_hour_with_every_core_saturated(lab):
     with ExitStack() as stack, CheckingClient(lab) as client:
@@ -89,7 +89,6 @@ def test_no_failover_and_no_move_of_the_address_in_half_an_hour_with_every_core_
         assert_nothing_lost(client)
 
 
-@pytest.mark.long_on_mysql
 def test_dead_replica_is_evicted_and_a_later_failover_goes_ahead(lab):
     with CheckingClient(lab) as client:
         client.wait_for_writes()
@@ -121,8 +120,7 @@ def test_evicted_replica_cannot_acknowledge_and_is_let_in_when_it_is_back(lab):
     wait_until_equal(lab, ["db1", "db2", "db3"])
 
 
-def test_shared_account_is_never_locked_and_readiness_says_so(any_lab):
-    lab = any_lab
+def test_shared_account_is_never_locked_and_readiness_says_so(lab):
     configure(lab, evict_after="200ms", servers={"db3": {"replication_user": "repl_db2"}})
     wait_for("the new account", lambda: replication(lab, "db3")["Source_User"] == "repl_db2")
     lifecycle.wait_until_ready(lab)
@@ -131,7 +129,6 @@ def test_shared_account_is_never_locked_and_readiness_says_so(any_lab):
     assert (ackers(access.status(lab)), events(lab, "evicted")) == (["db2", "db3"], [])
 
 
-@pytest.mark.long_on_mysql
 def test_acker_that_restarted_after_the_primary_died_proves_nothing(lab):
     faults.freeze(lab, "ctl1")
     stop(lab, "db1", "database")
@@ -159,7 +156,6 @@ def test_cluster_comes_back_from_a_full_power_loss(lab):
     wait_until_equal(lab, ["db1", "db2", "db3"])
 
 
-@pytest.mark.long_on_mysql
 def test_block_acknowledges_nothing_until_a_replica_is_back(lab):
     configure(lab, without_ackers="block", degrade_after="1s")
     with CheckingClient(lab) as client:
@@ -174,7 +170,6 @@ def test_block_acknowledges_nothing_until_a_replica_is_back(lab):
         assert_nothing_lost(client)
 
 
-@pytest.mark.long
 def test_two_acks_of_five_servers_survive_the_primary_and_a_replica(make_lab, mysql):
     lab = make_lab(mysql, servers=5, acks=2)
     with CheckingClient(lab, writers=4) as client:
@@ -190,7 +185,6 @@ def test_two_acks_of_five_servers_survive_the_primary_and_a_replica(make_lab, my
     assert count == [{"acks": 2}]
 
 
-@pytest.mark.long_on_mysql
 def test_asynchronous_cluster_fails_over_only_when_allowed_and_fenced(lab):
     fenced, gate = lab.folder / "ctl1" / "fenced", lab.folder / "ctl1" / "gate"
     script = 'test -e "$1" || { echo the power switch is stuck; exit 7; }; '
@@ -208,8 +202,7 @@ def test_asynchronous_cluster_fails_over_only_when_allowed_and_fenced(lab):
     wait_for("the new writer", lambda: who_serves(lab, "proxy1", lab.write_port) == {primary})
 
 
-def test_lost_store_is_rebuilt_from_the_journal(any_lab):
-    lab = any_lab
+def test_lost_store_is_rebuilt_from_the_journal(lab):
     access.operate(lab, "switchover", to="db2")
     lifecycle.wait_until_ready(lab)
     with edited(lab, "ctl1", "controller") as settings:
@@ -218,7 +211,6 @@ def test_lost_store_is_rebuilt_from_the_journal(any_lab):
     assert cluster["primary"] == "db2"
 
 
-@pytest.mark.long_on_mysql
 def test_primary_with_too_many_connections_is_alive(lab):
     access.sql(lab, "db1", "SET GLOBAL max_connections = 30")
     with ExitStack() as clients:
@@ -259,7 +251,6 @@ def small_disk(lab):
         subprocess.run(["umount", "--lazy", data], check=True)
 
 
-@pytest.mark.long_on_mysql
 def test_primary_with_a_full_disk_is_stalled_and_a_person_can_force_a_failover(lab, small_disk):
     with CheckingClient(lab) as client:
         client.wait_for_writes()
@@ -277,8 +268,7 @@ def test_primary_with_a_full_disk_is_stalled_and_a_person_can_force_a_failover(l
         assert_nothing_lost(client)
 
 
-@pytest.mark.long_on_mysql
-@pytest.mark.long_behind_other_proxies
+@pytest.mark.one_proxy
 def test_servers_with_ipv6_addresses(make_lab, database, proxy):
     lab = make_lab(database, proxy, ipv6=True, rejoin="rebuild")
     assert server(access.status(lab), "db1")["address"] == "[fd77::11]:3306"
@@ -301,7 +291,6 @@ def test_servers_with_ipv6_addresses(make_lab, database, proxy):
         wait_until_equal(lab, ["db1", "db2", "db3"])
 
 
-@pytest.mark.long_on_mysql
 def test_one_server_under_two_names_is_an_error_that_names_both(make_lab, database):
     lab = make_lab(database, ipv6=True)
     with edited(lab, "ctl1", "controller") as settings:
@@ -311,8 +300,7 @@ def test_one_server_under_two_names_is_an_error_that_names_both(make_lab, databa
     access.sql(lab, "db1", INSERT)
 
 
-def test_person_can_go_past_a_fence_that_fails(any_lab):
-    lab = any_lab
+def test_person_can_go_past_a_fence_that_fails(lab):
     configure(lab, mode="manual", durability="async", fence=["false"])
     faults.kill(lab, "db1")
     event(lab, "promotion_refused")

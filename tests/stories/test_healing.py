@@ -45,7 +45,6 @@ def rows(lab, name, table):
     return access.sql(lab, name, f"SELECT * FROM {table} WHERE server_id = 1")
 
 
-@pytest.mark.long_on_mysql
 def test_old_primary_that_is_ahead_only_by_a_heartbeat_is_put_right_and_rejoins(lab):
     thread, _ = write_that_reaches_no_replica(lab, "REPLACE INTO meta.heartbeat VALUES ('2001-01-01T00:00:00', 1)")
     stop(lab, "db1", "database")
@@ -100,7 +99,6 @@ def test_old_primary_with_a_write_of_its_own_is_quarantined_saved_and_rebuilt_on
     assert [one["errant"] for one in access.status(lab)["servers"]] == ["", "", ""]
 
 
-@pytest.mark.long
 def test_mysql_shut_down_while_a_commit_waits_tells_the_client_ok_and_the_alert_says_so(make_lab, mysql):
     lab = make_lab(mysql)
     thread, told = write_that_reaches_no_replica(lab)
@@ -115,7 +113,6 @@ def test_mysql_shut_down_while_a_commit_waits_tells_the_client_ok_and_the_alert_
     assert Path(re.search(r"saved in (\S+)\.", alert)[1]).stat().st_size > 200
 
 
-@pytest.mark.long
 def test_rebuild_shows_progress_can_be_cancelled_and_is_resumed_by_the_next_controller(make_lab):
     lab = make_lab(("mariadb", None))
     gate = lab.folder / "ctl1" / "gate"
@@ -151,8 +148,7 @@ def test_rebuild_shows_progress_can_be_cancelled_and_is_resumed_by_the_next_cont
 
 
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("count", [3, pytest.param(20, marks=pytest.mark.long)])
-@pytest.mark.long_on_mysql
+@pytest.mark.parametrize("count", [3, pytest.param(20, marks=pytest.mark.soak)])
 def test_failovers_in_a_row_each_end_with_three_equal_servers(make_lab, database, count):
     lab = make_lab(database, rejoin="rebuild")
     strikes = [
@@ -177,7 +173,7 @@ def test_failovers_in_a_row_each_end_with_three_equal_servers(make_lab, database
     assert events(lab, "rebuild")
 
 
-@pytest.mark.long
+@pytest.mark.one_database
 def test_server_is_removed_and_added_again_as_a_spare_and_by_rebuild(make_lab, database, proxy):
     lab = make_lab(database, proxy)
     add = [
@@ -218,8 +214,7 @@ def test_server_is_removed_and_added_again_as_a_spare_and_by_rebuild(make_lab, d
     assert who_serves(lab, "proxy1", lab.write_port) == {"db3"}
 
 
-def test_server_that_may_be_in_use_or_has_other_data_is_not_added_unasked(any_lab):
-    lab = any_lab
+def test_server_that_may_be_in_use_or_has_other_data_is_not_added_unasked(lab):
     run(lab, "server", "remove", "lab", "db3", "--yes")
     body = {"name": "db3", "host": lab.nodes["db3"].address, "replication_user": "repl_db3"}
     write_on_replica(lab, "db3", INSERT)
@@ -242,7 +237,7 @@ def test_wait_for_a_returning_server_ends_at_its_appliers_error(any_lab):
     assert "its applier has stopped" in one_message(cli(lab, "maintenance", "end", "lab", "db3", "--wait"), 1)
 
 
-@pytest.mark.long_on_mysql
+@pytest.mark.shares_lab
 def test_maintenance_drains_suspends_repair_and_ends_only_when_caught_up(lab):
     run(lab, "maintenance", "start", "lab", "db3", "--for", "10m", "--reason", "new disks", "--wait")
     cluster = access.status(lab)
@@ -265,8 +260,8 @@ def test_maintenance_drains_suspends_repair_and_ends_only_when_caught_up(lab):
     lifecycle.wait_until_ready(lab)
 
 
-def test_last_acker_goes_into_maintenance_without_holding_a_write_up(make_lab):
-    lab = make_lab(servers=2)
+def test_last_acker_goes_into_maintenance_without_holding_a_write_up(make_lab, database):
+    lab = make_lab(database, servers=2)
     configure(lab, degrade_after="1h")
     with CheckingClient(lab) as client:
         run(
@@ -320,7 +315,6 @@ def test_rolling_upgrade_from_mysql_8_0_to_8_4(make_lab, mysql_homes):
     assert (cluster["epoch"], events(lab, "failover"), events(lab, severity="page")) == (2, [], [])
 
 
-@pytest.mark.long
 def test_chaos_prints_a_timeline_and_a_report(as_root):
     done = tillerman("lab", "chaos", "--seed", "3", "--minutes", "0.2")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -328,8 +322,8 @@ def test_chaos_prints_a_timeline_and_a_report(as_root):
     assert re.search(r"Acknowledged: [1-9]\d+\n0 broken promise", done.stdout)
 
 
-def test_rebuild_does_not_erase_what_it_cannot_save_unless_told_to(make_lab):
-    lab = make_lab(("mariadb", None))
+def test_rebuild_does_not_erase_what_it_cannot_save_unless_told_to(make_lab, database):
+    lab = make_lab(database)
     write_on_replica(lab, "db3", "INSERT INTO app.ledger VALUES (900, 1, 1)")
     purge_binlogs(lab, "db3")
     assert "not_saved" in one_message(cli(lab, "rebuild", "lab", "db3", "--yes"), 1)
@@ -348,8 +342,8 @@ def test_stored_rebuild_ends_when_the_controller_is_restarted_to_observe(any_lab
     assert access.outcome(lab, started["id"])["code"] == "mode_forbids"
 
 
-def test_rebuild_waits_out_a_pause_and_saves_what_was_written_meanwhile(make_lab):
-    lab = make_lab(("mariadb", None))
+def test_rebuild_waits_out_a_pause_and_saves_what_was_written_meanwhile(make_lab, database):
+    lab = make_lab(database)
     # A frozen agent keeps it among the readers, and so in its first step.
     faults.freeze(lab, "proxy2" if access.holder(access.status(lab)) == "proxy1" else "proxy1", "agent")
     started = post(lab, "servers/db3/rebuild").json()

@@ -34,8 +34,8 @@ def host_links():
     return sorted(path.name for path in Path("/sys/class/net").iterdir())
 
 
-@pytest.mark.long_on_mysql
-@pytest.mark.long_behind_other_proxies
+@pytest.mark.one_proxy
+@pytest.mark.one_database
 def test_demo(as_root, database, proxy):
     flavor, home = database
     done = tillerman("demo", "--database", flavor, "--proxy", proxy, *(["--mysql-home", home] if home else []))
@@ -48,7 +48,8 @@ def test_demo(as_root, database, proxy):
     assert re.search(r"Writes: [1-9]\d+ acknowledged, 0 lost, 0 doubled", done.stdout)
 
 
-@pytest.mark.long
+@pytest.mark.one_database
+@pytest.mark.shares_lab
 def test_asking_for_the_writer_locks_no_row_and_a_replica_refuses_it(lab):
     with access.as_admin(lab, "db1") as locker:
         zero_is_an_id = "SET sql_mode = 'NO_AUTO_VALUE_ON_ZERO'"
@@ -58,7 +59,6 @@ def test_asking_for_the_writer_locks_no_row_and_a_replica_refuses_it(lab):
         access.writer_behind(lab, Address(lab.nodes["db2"].address, 3306))
 
 
-@pytest.mark.long
 def test_two_labs_run_side_by_side_and_leave_nothing(folder, any_lab):
     links = host_links()
     assert tillerman("lab", "up", "--dir", folder).returncode == 0
@@ -132,6 +132,7 @@ def test_missing_programs_are_named_with_their_packages(monkeypatch, tmp_path):
         programs.find("mysql", "haproxy", None, print)
 
 
+@pytest.mark.shares_lab
 def test_checking_client_notices_a_lost_row_and_a_doubled_one(any_lab):
     lab = any_lab
     with CheckingClient(lab) as client:
@@ -159,7 +160,6 @@ def test_checking_client_catches_a_promotion_that_loses_writes(any_lab):
         assert len(client.account("db3").lost) >= 100
 
 
-@pytest.mark.long
 def test_measure_reports_each_run(as_root):
     done = tillerman("lab", "measure", "kill-proxy", "--runs", "1")
     assert done.returncode == 0, done.stderr

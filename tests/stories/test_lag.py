@@ -36,7 +36,8 @@ def until_limits_are(lab, expected):
     wait_for(f"the limits {expected}", lambda: all(limits(host) == expected for host in HOSTS))
 
 
-@pytest.mark.long_on_mysql
+@pytest.mark.one_database
+@pytest.mark.shares_lab
 def test_lagging_replica_leaves_the_readers_cuts_no_transaction_and_returns(routed_lab):
     lab = routed_lab
     reads_go_to(lab, {"db2", "db3"})
@@ -56,7 +57,7 @@ def test_lagging_replica_leaves_the_readers_cuts_no_transaction_and_returns(rout
     reads_go_to(lab, {"db2", "db3"})
 
 
-@pytest.mark.long_behind_other_proxies
+@pytest.mark.one_proxy
 def test_clients_go_on_with_every_replica_lagging_and_with_no_heartbeat(make_lab, proxy):
     lab = make_lab(proxy=proxy)
     run(lab, "limits", "set", "lab", "--hard-max-lag", "2s")
@@ -91,6 +92,7 @@ def test_lag_is_right_with_a_former_primarys_row_and_a_clock_in_another_zone(any
     reads_go_to(lab, {"db2", "db3"})
 
 
+@pytest.mark.shares_lab
 def test_limit_that_is_set_at_run_time_reaches_every_host_and_outlasts_a_restart(any_lab):
     lab = any_lab
     assert "max_lag 600 s, hard_max_lag 600 s" in run(lab, "limits", "set", "lab", "--max-lag", "10m")
@@ -123,7 +125,7 @@ def test_second_reader_hostgroup_has_its_own_limit_and_a_returning_reader_is_ram
     wait_for("db3 to return", lambda: serving() == {(20, "db2"): 4, (20, "db3"): 1, (30, "db3"): 1})
 
 
-@pytest.mark.long_on_mysql
+@pytest.mark.one_database
 def test_backstop_follows_the_limit_and_is_off_without_a_heartbeat(make_lab, database):
     lab = make_lab(database, "proxysql")
     until_limits_are(lab, [0, 3, 3])

@@ -21,6 +21,7 @@ from tillerman_lab import access, faults
 from tillerman_lab.processes import wait_for
 
 
+@pytest.mark.shares_lab
 def test_bad_requests_get_problem_documents(any_lab):
     lab = any_lab
     wrong = tillerman("lab", "exec", "--dir", lab.folder, "client", "env", "TILLERMAN_TOKEN=nope", *TILLERMAN, "status")
@@ -60,7 +61,6 @@ def test_status_and_history_outlive_the_controller(any_lab):
     assert len(events(lab, "failover")) == 1
 
 
-@pytest.mark.long_on_mysql
 def test_wrong_database_password_is_one_message_and_no_failover(lab):
     configure(lab, password="not-the-password")
     event(lab, "login_refused")

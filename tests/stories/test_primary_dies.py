@@ -42,7 +42,6 @@ def test_primary_killed_under_load_loses_no_write(routed_lab):
     assert [tuple(row.values()) for row in journal] == [(1, "db1"), (2, cluster["primary"])]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("controllers", [1, 2], ids=["sqlite", "etcd"])
 def test_cluster_with_a_large_gtid_set_is_switched_and_failed_over(make_lab, mysql, controllers):
     lab = make_lab(mysql, controllers=controllers)
@@ -68,7 +67,6 @@ def test_cluster_with_a_large_gtid_set_is_switched_and_failed_over(make_lab, mys
     assert "disarm_channel=True" in "".join(path.read_text() for path in lab.folder.glob("*/controller.log"))
 
 
-@pytest.mark.long_on_mysql
 def test_clean_old_primary_rejoins(lab):
     stop(lab, "db1", "heartbeat")
     wait_for("the last beat to arrive", lambda: len({one["gtids"] for one in access.status(lab)["servers"]}) == 1)
@@ -81,7 +79,6 @@ def test_clean_old_primary_rejoins(lab):
     assert "db1" in ackers(cluster)
 
 
-@pytest.mark.long_on_mysql
 def test_last_replica_is_promoted_unprotected(make_lab, database):
     lab = make_lab(database, servers=2)
     with CheckingClient(lab) as client:
@@ -94,8 +91,7 @@ def test_last_replica_is_promoted_unprotected(make_lab, database):
     assert "unprotected" in event(lab, "failover")["message"]
 
 
-def test_manual_mode_waits_to_be_asked(any_lab):
-    lab = any_lab
+def test_manual_mode_waits_to_be_asked(lab):
     configure(lab, mode="manual")
     alive = post(lab, "failover")
     assert (alive.status_code, alive.json()["code"]) == (409, "primary_alive")
@@ -127,7 +123,6 @@ def test_candidate_catches_up_from_a_replica_that_may_not_lead(lab):
     assert "db2 first catches up from db3" in event(lab, "failover")["message"]
 
 
-@pytest.mark.long_on_mysql
 def test_primary_and_an_acker_dead_together_promotes_nothing_unasked(lab):
     faults.kill(lab, "db3")
     faults.kill(lab, "db1")

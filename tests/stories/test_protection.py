@@ -30,7 +30,6 @@ def variable(lab, name, which):
     return access.sql(lab, name, f"SELECT @@{which} AS value")[0]["value"]
 
 
-@pytest.mark.long_on_mysql
 def test_losing_every_acker_degrades_and_their_return_protects(lab):
     semi_sync = source_semi_sync(lab)
     wait_point = "AFTER_SYNC" if lab.options.database == "mysql" else "AFTER_COMMIT"
@@ -58,7 +57,6 @@ def test_losing_every_acker_degrades_and_their_return_protects(lab):
         assert_nothing_lost(client)
 
 
-@pytest.mark.long_on_mysql
 def test_lost_store_releases_no_commit_that_waits_for_an_acker(lab):
     configure(lab, without_ackers="block")
     faults.cut(lab, "db1", ["db2", "db3"])
@@ -76,8 +74,7 @@ def test_lost_store_releases_no_commit_that_waits_for_an_acker(lab):
     lifecycle.wait_until_ready(lab)
 
 
-def test_unprotected_cluster_does_not_fail_over(any_lab):
-    lab = any_lab
+def test_unprotected_cluster_does_not_fail_over(lab):
     configure(lab, degrade_after="1s")
     faults.cut(lab, "db1", ["db2", "db3"])
     event(lab, "unprotected")
@@ -96,7 +93,7 @@ def test_semi_sync_turned_off_by_hand_is_noticed_and_restored(lab):
     assert access.sql(lab, "db2", "SELECT * FROM tillerman.barrier")
 
 
-@pytest.mark.long_on_mysql
+@pytest.mark.shares_lab
 def test_replica_that_a_person_stops_leaves_the_ackers_and_stays_stopped(lab):
     access.sql(lab, "db3", "STOP REPLICA")
     until(lab, lambda now: ackers(now) == ["db2"] and now["protected"])
@@ -107,7 +104,7 @@ def test_replica_that_a_person_stops_leaves_the_ackers_and_stays_stopped(lab):
     lifecycle.wait_until_ready(lab)
 
 
-@pytest.mark.long_on_mysql
+@pytest.mark.shares_lab
 def test_writable_replica_is_made_read_only(lab):
     stop(lab, "db3", "heartbeat")
     access.sql(lab, "db3", "SET GLOBAL read_only = 0")
@@ -115,8 +112,7 @@ def test_writable_replica_is_made_read_only(lab):
     assert server(access.status(lab), "db3")["role"] == "replica"
 
 
-def test_observe_mode_changes_nothing(any_lab):
-    lab = any_lab
+def test_observe_mode_changes_nothing(lab):
     configure(lab, mode="observe")
     access.sql(lab, "db1", f"SET GLOBAL {source_semi_sync(lab)}_enabled = 0")
     assert post(lab, "switchover").json()["code"] == "mode_forbids"
@@ -130,7 +126,6 @@ def test_observe_mode_changes_nothing(any_lab):
     assert [(agent["writer"], agent["readers"]) for agent in cluster["agents"]] == [("db1", ["db2", "db3"])] * 2
 
 
-@pytest.mark.long
 def test_commits_that_wait_in_follow_mode_are_paged_with_a_statement_that_frees_them(lab):
     configure(lab, mode="follow", degrade_after="1s")
     with CheckingClient(lab, writers=1, readers=0) as client:

@@ -46,7 +46,8 @@ def test_restarted_proxy_gets_the_writer_that_it_missed(make_lab, proxy):
     wait_for("the new writer", lambda: who_serves(lab, spare, lab.write_port) == {primary})
 
 
-@pytest.mark.long_behind_other_proxies
+@pytest.mark.one_proxy
+@pytest.mark.shares_lab
 def test_traffic_and_lag_policy_outlive_the_controller_and_an_agent_restart(make_lab, proxy):
     lab = make_lab(proxy=proxy)
     [holder] = holders(lab)
@@ -66,9 +67,9 @@ def test_traffic_and_lag_policy_outlive_the_controller_and_an_agent_restart(make
     assert access.status(lab)["epoch"] == 1
 
 
-@pytest.mark.long_behind_other_proxies
-def test_agent_that_is_cut_off_from_the_controller_follows_the_journal(make_lab, proxy):
-    lab = make_lab(proxy=proxy)
+@pytest.mark.one_proxy
+def test_agent_that_is_cut_off_from_the_controller_follows_the_journal(make_lab, database, proxy):
+    lab = make_lab(database, proxy=proxy)
     faults.cut(lab, "proxy2", ["ctl1"])
     faults.kill(lab, "db1")
     primary = until_replaced(lab, "db1")["primary"]
@@ -88,7 +89,6 @@ def test_hold_lapses_when_the_controller_dies_in_it(make_lab):
     assert client.failed_writes == 0
 
 
-@pytest.mark.long
 def test_with_no_controller_the_agents_page_with_a_way_out_that_works(make_lab, database):
     with Webhook() as chat:
         lab = make_lab(database, alert_url=chat.url)
@@ -120,7 +120,6 @@ def test_with_no_controller_the_agents_page_with_a_way_out_that_works(make_lab, 
             client.wait_for_writes(5)
 
 
-@pytest.mark.long
 def test_pause_and_pin_outlast_a_restart_and_are_alerted(any_lab):
     lab = any_lab
     [first] = holders(lab)
@@ -148,7 +147,6 @@ def test_pause_and_pin_outlast_a_restart_and_are_alerted(any_lab):
     writes_go_to(lab, first, primary)
 
 
-@pytest.mark.long_on_mysql
 def test_follow_mode_follows_a_promotion_by_hand_and_changes_no_server(lab):
     configure(lab, mode="follow")
     for name in lab.names("database"):
@@ -187,8 +185,8 @@ def test_edit_by_hand_is_reverted_with_an_event(make_lab):
     assert "db2 ONLINE, weight 1" in event(lab, "edit_reverted")["message"]
 
 
-def test_proxy_that_restarts_with_an_older_writer_gets_no_write_acknowledged_there(make_lab):
-    lab = make_lab(proxy="proxysql")
+def test_proxy_that_restarts_with_an_older_writer_gets_no_write_acknowledged_there(make_lab, database):
+    lab = make_lab(database, proxy="proxysql")
     [first] = holders(lab)
     stop(lab, first, "agent")
     stop(lab, first, "proxy")

@@ -22,8 +22,7 @@ from tillerman_lab.network import holders
 from tillerman_lab.processes import wait_for
 
 
-@pytest.mark.long_on_mysql
-@pytest.mark.long_behind_other_proxies
+@pytest.mark.one_proxy
 def test_switchovers_under_load_leave_equal_rows(routed_lab):
     lab = routed_lab
     with CheckingClient(lab) as client:
@@ -41,13 +40,13 @@ def test_switchovers_under_load_leave_equal_rows(routed_lab):
     assert [one["errant"] for one in access.status(lab)["servers"]] == ["", "", ""]
 
 
-@pytest.mark.long_on_mysql
 def test_candidate_starts_a_binlog_that_its_new_replicas_need_not_read_through(lab):
     before = access.sql(lab, "db2", "SHOW BINARY LOGS")
     access.operate(lab, "switchover", to="db2")
     assert len(access.sql(lab, "db2", "SHOW BINARY LOGS")) == len(before) + 1
 
 
+@pytest.mark.shares_lab
 def test_nothing_changes_without_a_yes(any_lab):
     lab = any_lab
     assert "Switchover from db1 to" in cli(lab, "switchover", "lab", "--dry-run").stdout
@@ -65,7 +64,7 @@ def holding_proxy(request):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("times", [4, pytest.param(50, marks=pytest.mark.long)])
+@pytest.mark.parametrize("times", [4, pytest.param(50, marks=pytest.mark.soak)])
 def test_clients_of_every_style_notice_no_switchover(make_lab, database, holding_proxy, times):
     lab = make_lab(database, holding_proxy)
     timings.split_by_regex(lab)
@@ -76,8 +75,8 @@ def test_clients_of_every_style_notice_no_switchover(make_lab, database, holding
     assert (client.failed_writes, client.failed_reads, client.last_error) == (0, 0, "")
 
 
-def test_open_transaction_is_named_and_aborts_the_switchover_or_is_cut(make_lab, holding_proxy):
-    lab = make_lab(proxy=holding_proxy)
+def test_open_transaction_is_named_and_aborts_the_switchover_or_is_cut(make_lab, database, holding_proxy):
+    lab = make_lab(database, proxy=holding_proxy)
     with CheckingClient(lab) as client, access.connect(lab, lab.vip, lab.write_port, lab.app) as slow:
         access.execute(slow, "BEGIN", INSERT)
         operation = access.outcome(lab, post(lab, "switchover").json()["id"])
@@ -129,8 +128,8 @@ def test_session_keeps_its_state_or_gets_an_error(make_lab, holding_proxy, how):
             assert access.execute(session, query) == [{"kept": 7}]
 
 
-def test_write_in_flight_is_not_run_again_on_the_next_writer(make_lab, proxy):
-    lab = make_lab(proxy=proxy)
+def test_write_in_flight_is_not_run_again_on_the_next_writer(make_lab, database, proxy):
+    lab = make_lab(database, proxy=proxy)
     slow = "INSERT INTO app.ledger (run, number) SELECT 0, SLEEP(3)"
     with access.connect(lab, lab.vip, lab.write_port, lab.app) as session, ThreadPoolExecutor() as pool:
         outcome = pool.submit(succeeds, session, slow)
@@ -141,7 +140,6 @@ def test_write_in_flight_is_not_run_again_on_the_next_writer(make_lab, proxy):
     assert access.sql(lab, primary, "SELECT id FROM app.ledger") == []
 
 
-@pytest.mark.long_on_mysql
 def test_failure_after_read_only_reopens_the_old_primary(lab):
     with CheckingClient(lab) as client:
         client.wait_for_writes()

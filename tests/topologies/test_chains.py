@@ -31,7 +31,6 @@ def until_it_follows(lab, name, source):
     return until(lab, lambda now: server(now, name)["source"] == source, f"{name} to follow {source}")
 
 
-@pytest.mark.long_on_mysql
 def test_chained_replica_is_adopted_while_its_source_is_dead_and_goes_back(make_lab, database):
     lab = make_lab(database, servers=4, rejoin="rebuild")
     with CheckingClient(lab, writers=4) as client:
@@ -60,7 +59,6 @@ def test_chained_replica_is_adopted_while_its_source_is_dead_and_goes_back(make_
     assert {one["kind"] for one in events(lab, server="db4", severity="warning")} <= {"server_unreachable"}
 
 
-@pytest.mark.long
 def test_chain_that_the_settings_do_not_name_is_named_by_doctor(any_lab):
     lab = any_lab
     configure(lab, mode="follow")
@@ -71,7 +69,7 @@ def test_chain_that_the_settings_do_not_name_is_named_by_doctor(any_lab):
     assert ("direct_replica", "db3") not in checks(lab)
 
 
-@pytest.mark.long
+@pytest.mark.one_database
 def test_consumer_of_the_binlog_is_shown_and_outlives_a_switchover(make_lab, database):
     lab = make_lab(database)
     reader = programs.which("mariadb-binlog") if database[0] == "mariadb" else database[1] / "bin" / "mysqlbinlog"

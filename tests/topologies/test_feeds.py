@@ -97,7 +97,6 @@ def assert_never_errant(lab):
     assert [one["errant"] for one in access.status(lab)["servers"]] == [""] * 3
 
 
-@pytest.mark.long_on_mysql
 def test_fed_primary_dies_and_no_verdict_is_false(make_lab, database):
     lab = with_an_outsider(make_lab, database)
     add_channel(lab, "db1", "ext")
@@ -125,8 +124,7 @@ def test_fed_primary_dies_and_no_verdict_is_false(make_lab, database):
     until_all_have_the_feed(lab, ["db2", "db3"])
 
 
-@pytest.mark.parametrize("channel", ["ext", pytest.param("", marks=pytest.mark.long)])
-@pytest.mark.long
+@pytest.mark.parametrize("channel", ["ext", ""])
 def test_switchover_leaves_the_feed_untouched_and_the_old_primary_rejoins_once_it_is_moved(make_lab, database, channel):
     lab = with_an_outsider(make_lab, database)
     add_channel(lab, "db1", channel)
@@ -150,7 +148,6 @@ def test_switchover_leaves_the_feed_untouched_and_the_old_primary_rejoins_once_i
     assert_never_errant(lab)
 
 
-@pytest.mark.long
 def test_feed_on_the_unnamed_channel_goes_on_after_the_primary_restarts(make_lab, database):
     lab = with_an_outsider(make_lab, database)
     add_channel(lab, "db1", "")
@@ -163,7 +160,6 @@ def test_feed_on_the_unnamed_channel_goes_on_after_the_primary_restarts(make_lab
     assert_never_errant(lab)
 
 
-@pytest.mark.long
 def test_replica_of_two_clusters_is_repointed_on_its_own_channel_alone(make_lab, database):
     lab = with_an_outsider(make_lab, database)
     with edited(lab, "ctl1", "controller"):
@@ -193,7 +189,6 @@ def test_replica_of_two_clusters_is_repointed_on_its_own_channel_alone(make_lab,
     assert events(lab, "quarantined", server="db3") == []
 
 
-@pytest.mark.long
 def test_feed_in_the_clusters_own_domain_makes_a_failover_unprovable(make_lab):
     lab = with_an_outsider(make_lab, ("mariadb", None), domain=0)
     configure(lab, strand_feeds=True)

@@ -46,7 +46,6 @@ def changes_by_the_controller(lab, name):
     return [text for text in sent if not text.startswith(("SELECT", "SHOW", "SET SESSION", "DO 0"))]
 
 
-@pytest.mark.long
 def test_proxies_follow_the_elections_of_group_replication(make_lab, mysql):
     lab = make_lab(mysql, topology="group-replication")
     assert re.search(r"(?s)mode, Group Replication.*db2 .* member +online.*is Group Replication", run(lab, "status"))
@@ -74,7 +73,6 @@ def test_proxies_follow_the_elections_of_group_replication(make_lab, mysql):
         assert_nothing_lost(client)
 
 
-@pytest.mark.long
 def test_mysql_shells_metadata_is_recognised_and_so_is_its_end(make_lab, mysql):
     """The tables have the columns that matter of MySQL Shell's, which is not run."""
     lab, schema = make_lab(mysql), "mysql_innodb_cluster_metadata"
@@ -92,7 +90,6 @@ def test_mysql_shells_metadata_is_recognised_and_so_is_its_end(make_lab, mysql):
     assert until(lab, lambda now: now["failover_ready"]["ready"])["mode"] == "auto"
 
 
-@pytest.mark.long_on_mysql
 def test_replication_without_gtids_is_followed_and_not_failed_over(lab):
     stop(lab, "ctl1", "controller")
     for name in ("db2", "db3"):
@@ -110,7 +107,6 @@ def test_replication_without_gtids_is_followed_and_not_failed_over(lab):
     writes_go_to(lab, "proxy1", "db2")
 
 
-@pytest.mark.long
 def test_mysql_and_mariadb_mixed_are_followed(make_lab, mysql, tmp_path):
     lab = make_lab(mysql)
     for process in ("heartbeat", "database"):

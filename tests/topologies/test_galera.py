@@ -95,7 +95,6 @@ def test_writer_is_switched_relieved_and_replaced_and_never_moved_back(galera):
         assert_nothing_lost(client)
 
 
-@pytest.mark.long
 def test_writer_is_killed_frozen_and_silenced_under_load(galera):
     lab = galera
     with CheckingClient(lab) as client:
@@ -114,7 +113,6 @@ def test_writer_is_killed_frozen_and_silenced_under_load(galera):
     assert [one["kind"] for one in events(lab, severity="page")] == ["failover"] * 3
 
 
-@pytest.mark.long
 def test_writer_stays_when_only_the_controller_loses_it_or_the_store_and_moves_in_follow_mode(galera):
     lab = galera
     access.operate(lab, "switchover", to="db3")
@@ -143,7 +141,6 @@ def test_writer_stays_when_only_the_controller_loses_it_or_the_store_and_moves_i
         assert_nothing_lost(client)
 
 
-@pytest.mark.long
 def test_lost_quorum_names_the_most_advanced_member_and_its_command_works(galera):
     lab = galera
     with CheckingClient(lab, writers=2) as client:
@@ -171,7 +168,6 @@ def test_lost_quorum_names_the_most_advanced_member_and_its_command_works(galera
         assert_nothing_lost(client)
 
 
-@pytest.mark.long
 def test_long_state_transfer_is_no_fault_and_a_donor_serves_when_it_is_the_last(galera):
     lab = galera
 
@@ -207,7 +203,6 @@ def test_long_state_transfer_is_no_fault_and_a_donor_serves_when_it_is_the_last(
         assert_nothing_lost(client)
 
 
-@pytest.mark.long
 def test_doctor_names_what_endangers_galera_and_a_missing_topology(galera, tmp_path):
     lab = galera
     found = ["--server", lab.nodes["db1"].address, "--proxy", lab.nodes["proxy1"].address, "--proxy-user", "dba"]

@@ -24,7 +24,7 @@ from tillerman_lab import access, faults, sites
 from tillerman_lab.client import CheckingClient
 from tillerman_lab.processes import wait_for
 
-pytestmark = [pytest.mark.timeout(600), pytest.mark.long]
+pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture
