@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -322,13 +323,21 @@ def test_chaos_prints_a_timeline_and_a_report(as_root):
     assert re.search(r"Acknowledged: [1-9]\d+\n0 broken promise", done.stdout)
 
 
+def supervised(lab, work):
+    """MySQL stops at the end of a clone, and counts on a service manager to start it."""
+    with ThreadPoolExecutor() as pool:
+        working = pool.submit(work)
+        wait_for("the rebuild", lambda: working.done() or lifecycle.start(lab, "db3"), 200, pause=0.2)
+        return working.result()
+
+
 def test_rebuild_does_not_erase_what_it_cannot_save_unless_told_to(make_lab, database):
     lab = make_lab(database)
     write_on_replica(lab, "db3", "INSERT INTO app.ledger VALUES (900, 1, 1)")
     purge_binlogs(lab, "db3")
     assert "not_saved" in one_message(cli(lab, "rebuild", "lab", "db3", "--yes"), 1)
     assert access.sql(lab, "db3", "SELECT id FROM app.ledger") == [{"id": 900}]
-    assert "not saved" in run(lab, "rebuild", "lab", "db3", "--yes", "--accept-data-loss")
+    assert "not saved" in supervised(lab, lambda: run(lab, "rebuild", "lab", "db3", "--yes", "--accept-data-loss"))
     lifecycle.wait_until_ready(lab)
     wait_until_equal(lab, EVERYONE)
 
@@ -352,7 +361,7 @@ def test_rebuild_waits_out_a_pause_and_saves_what_was_written_meanwhile(make_lab
     until(lab, lambda now: server(now, "db3")["rebuild"]["steps"][-1]["name"] == "copy")
     write_on_replica(lab, "db3", "INSERT INTO app.ledger VALUES (900, 1, 1)")
     post(lab, "resume")
-    assert access.outcome(lab, started["id"])["state"] == "succeeded"
+    assert supervised(lab, lambda: access.outcome(lab, started["id"]))["state"] == "succeeded"
     assert [
         b"ledger" in path.read_bytes() for path in (lab.folder / "ctl1" / "saved").rglob("*") if path.is_file()
     ] == [True]
