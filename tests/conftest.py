@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests import reruns
+from tests import forks, reruns
 from tests.sharing import Shelf
 from tillerman_core import advice
-from tillerman_lab import measure, programs
+from tillerman_lab import measure, processes, programs
 from tillerman_lab.databases import Seeds
 from tillerman_lab.model import Options
 
@@ -107,8 +107,27 @@ def shelf():
         yield shelf
 
 
+@pytest.fixture(scope="session")
+def parents():
+    with closing(forks.Parent("controller")) as controller, closing(forks.Parent("agent")) as agent:
+        yield [controller, agent]
+
+
 @pytest.fixture
-def make_lab(as_root, seeds, shelf, request):
+def forked_daemons(request, parents):
+    def spawn(pidfile, command):
+        ready = [parent.spawn for parent in parents if list(command[:4]) == parent.command]
+        (ready[0] if ready else plain)(pidfile, command)
+
+    plain = processes.spawn
+    with pytest.MonkeyPatch.context() as patch:
+        if not (request.config.getoption("--whole-matrix") or request.node.get_closest_marker("no_forks")):
+            patch.setattr(processes, "spawn", spawn)
+        yield
+
+
+@pytest.fixture
+def make_lab(as_root, seeds, shelf, forked_daemons, request):
     """Starts labs, and removes them afterwards. A failed test shows the daemons' logs."""
     shares = request.node.get_closest_marker("shares_lab")
     with ExitStack() as labs:

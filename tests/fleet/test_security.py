@@ -142,6 +142,7 @@ def secrets_on_show(lab, *texts):
     return [secret for secret in secrets + [one.password for one in lab.accounts.values()] if secret in "".join(shown)]
 
 
+@pytest.mark.no_forks  # It reads their command lines.
 def test_failover_and_rebuild_work_with_tls_on_every_link_and_show_no_secret(make_lab, database):
     lab = make_lab(database, tls=True, controllers=3, alert_url=CHAT_URL)
     with chat_of(lab) as chat, CheckingClient(lab, writers=2) as client:

@@ -40,7 +40,7 @@ def cells():
 
 @pytest.mark.parametrize(("scenario", "contender"), list(cells()))
 @pytest.mark.one_database
-def test_each_contender_gets_through_each_of_its_scenarios(as_root, database, scenario, contender):
+def test_each_contender_gets_through_each_of_its_scenarios(as_root, forked_daemons, database, scenario, contender):
     flavor, home = database
     options = Options(database=flavor, proxy=programs.choose_proxy(None, print))
     [row] = run.bench([(scenario, contender)], 1, 200, options, home, print)
