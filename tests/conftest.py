@@ -192,12 +192,14 @@ def pytest_terminal_summary(terminalreporter):
     stats = terminalreporter.stats
     ran = [report for outcome in ("passed", "failed", reruns.FORGIVEN) for report in stats.get(outcome, [])]
     used = {report.nodeid for report in ran if getattr(report, "used_proxysql", False)}
-    missed = [report for report in stats.get("skipped", []) if "proxysql is not on PATH" in str(report.longrepr)]
+    missed = [report for report in stats.get("skipped", []) if "proxysql" in str(report.longrepr[-1]).lower()]
     terminalreporter.section("ProxySQL")
-    if used:
-        terminalreporter.line(f"A real ProxySQL was used, by {len(used)} test(s): {programs.which('proxysql')}")
+    if used:  # A lab that a command starts is not counted.
+        terminalreporter.line(
+            f"A real ProxySQL was used, by at least {len(used)} test(s): {programs.which('proxysql')}"
+        )
     elif programs.which("proxysql"):
-        terminalreporter.line("No real ProxySQL was used: it is on PATH, but none of these tests asked for it.")
+        terminalreporter.line("A real ProxySQL is on PATH, but none of these tests is known to have used it.")
     else:
         terminalreporter.line(
             f"No real ProxySQL was used: it is not on PATH. {len(missed)} test(s) that need it were skipped, "

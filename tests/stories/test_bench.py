@@ -28,13 +28,11 @@ def test_bench_times_tillerman_and_the_floor_and_names_an_absent_peer(as_root):
 
 
 def cells():
-    """Without `--whole-matrix`, the first cell of each scenario and the first of each contender."""
-    seen = set()
-    for scenario, contender in run.choose([], []) + run.choose(
-        ["primary-killed"], [one.name for one in run.ON_REQUEST]
-    ):
-        marks = [pytest.mark.whole_matrix] if {scenario, contender.name} <= seen else []
-        seen |= {scenario, contender.name}
+    """Without `--whole-matrix`, tillerman in each scenario, and each other contender in its first."""
+    seen, on_request = set(), [one.name for one in run.ON_REQUEST]
+    for scenario, contender in run.choose([], []) + run.choose(["primary-killed"], on_request):
+        marks = [pytest.mark.whole_matrix] if contender.name in seen - {"tillerman"} else []
+        seen.add(contender.name)
         yield pytest.param(scenario, contender, marks=marks, id=f"{scenario}-{contender.name}")
 
 
