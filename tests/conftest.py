@@ -11,12 +11,13 @@ import pytest
 
 from tests import forks, reruns
 from tests.sharing import Shelf
+from tests.support import PROXIES_USED
 from tillerman_core import advice
 from tillerman_lab import measure, processes, programs
 from tillerman_lab.databases import Seeds
 from tillerman_lab.model import Options
 
-DATABASES, LABS, NEXT_SHARES, USED_PROXYSQL = (pytest.StashKey() for _ in range(4))
+DATABASES, LABS, NEXT_SHARES = (pytest.StashKey() for _ in range(3))
 MARIADB = ("mariadb", None)
 MEMORY = Path("/dev/shm")
 NO_MYSQL = pytest.param(None, id="mysql", marks=pytest.mark.skip(reason=programs.HOW_TO_ADD_MYSQL))
@@ -147,8 +148,7 @@ def make_lab(as_root, seeds, shelf, forked_daemons, request):
             labs.callback(assert_no_traceback, lab)
             labs.callback(assert_each_alert_has_a_runbook_entry, lab)
             request.node.stash.setdefault(LABS, []).append(lab)
-            if chosen.proxy == "proxysql":
-                request.node.stash[USED_PROXYSQL] = True
+            PROXIES_USED.add(chosen.proxy)
             return lab
 
         yield make
@@ -181,8 +181,9 @@ def pytest_runtest_makereport(item, call):
     report = yield
     for lab in item.stash.get(LABS, []) if report.failed else []:
         report.sections += [(path, "\n".join(text.splitlines()[-60:])) for path, text in logs_of(lab).items()]
-    given = item.callspec.params if hasattr(item, "callspec") else {}
-    report.used_proxysql = item.stash.get(USED_PROXYSQL, False) or given.get("running") == "Proxysql"
+    report.used_proxysql = "proxysql" in PROXIES_USED
+    if call.when == "teardown":
+        PROXIES_USED.clear()
     return report
 
 

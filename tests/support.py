@@ -26,6 +26,8 @@ HOSTS = ("proxy1", "proxy2")
 TILLERMAN = [sys.executable, "-m", "tillerman_cli"]
 # By the folder of a shared lab, the id of the last event that belongs to an earlier test.
 EARLIER_EVENTS = {}
+# The real proxies that the running test has used, for the summary.
+PROXIES_USED = set()
 
 
 def recorded(name):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.contract.maxscale_double import MaxscaleDouble
 from tests.contract.proxysql_double import ProxysqlDouble
-from tests.support import free_port
+from tests.support import PROXIES_USED, free_port
 from tests.unit.clusters import cluster
 from tillerman_core.errors import ProxyError
 from tillerman_core.proxy import Places, Reader, Routing
@@ -104,6 +104,7 @@ class Proxysql(RealProgram):
         # The backends are closed ports, which the monitor would shun.
         (self.folder / "proxysql.cnf").write_text(text.replace("threads = 2", "threads = 1\nmonitor_enabled = false"))
         self.spawn(installed("proxysql"), "--no-version-check", "-f", "-c", "proxysql.cnf", "-D", self.folder)
+        PROXIES_USED.add("proxysql")
         return self.driver(Address("127.0.0.1", self.ports["write_port"]), ADMIN.password, "probe")
 
     def driver(self, client, admin_password, probe_password):
