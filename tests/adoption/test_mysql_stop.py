@@ -15,7 +15,6 @@ from tillerman_lab import access, faults, lifecycle
 from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
 
-pytestmark = pytest.mark.long
 COMMITTING = "SELECT 1 FROM information_schema.PROCESSLIST WHERE INFO LIKE 'INSERT INTO app.ledger%'"
 
 

@@ -21,8 +21,6 @@ from tillerman_lab import access, faults, lifecycle, styles
 from tillerman_lab.client import RetryingClient
 from tillerman_lab.processes import wait_for
 
-pytestmark = pytest.mark.long
-
 
 def value(lab, name, expression):
     return access.sql(lab, name, f"SELECT {expression} AS value")[0]["value"]
