@@ -162,10 +162,12 @@ class Faults:
             self.world.was_told_of_a_next_binlog = any(replica.name in proven for replica in server.close_binlog())
 
     def reset_binlogs(self, server):
-        """While commits wait for no acker and no controller looks, the new numbers could pass the old unseen."""
+        """On a cluster that is degraded or brand-new, the new numbers could pass the old before a controller looks."""
         stored = self.world.stored
         is_at_work = server.running and not (server.read_only or server.waiting or server.binlog_closed)
-        if is_at_work and server.source_on and stored.protected and not stored.operation:
+        if is_at_work and server.logged.of_origins([server.origin]).size() < 30 and not self.over:
+            self.world.later(FAILURE_TIMEOUT, partial(self.reset_binlogs, server))
+        elif is_at_work and server.source_on and stored.protected and not (stored.operation or self.over):
             server.restart_binlog(EMPTY)
             server.position = EMPTY
 

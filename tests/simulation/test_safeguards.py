@@ -92,6 +92,7 @@ async def primary_stops_logging_and_dies_unseen(world):
 async def binlogs_are_reset_while_a_replica_is_down(world):
     await start(world, rejoin="quarantine")
     absent = world.servers["db3"]
+    await moment(lambda: world.primary.logged.size() > 30)
     absent.crash()
     await moment(lambda: set(world.stored.ackers) == {"db2"} and not world.primary.waiting)
     reached = world.primary.logged.size()
@@ -108,9 +109,8 @@ async def binlogs_are_reset_while_a_replica_is_down(world):
 @story(None, history, "_was_reset", lambda *_: False)
 async def binlogs_are_reset_just_before_a_crash(world):
     await start(world)
-    await lasting(2)
     old = world.primary
-    await moment(lambda: not old.waiting)
+    await moment(lambda: old.logged.size() > 30 and not old.waiting)
     Faults(world).reset_binlogs(old)
     old.crash()
     await moment(lambda: world.primary is not old and not world.stored.operation)
