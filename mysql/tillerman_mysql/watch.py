@@ -35,6 +35,7 @@ class Watch:
         self._purged, self._purged_at = EMPTY, 0.0
         self._schedule = Schedule()
         self._source: Source | None = None
+        self._acknowledged: int | None = None
         self._replication_threads: frozenset[str] = frozenset()
 
     async def look(self, session: Dialect) -> ServerStatus:
@@ -60,7 +61,7 @@ class Watch:
                 self._replication_threads = await session.replication_threads() if status.source else frozenset()
         else:
             self._purged = status.purged
-        self._source, self._looked_at = status.source, now
+        self._source, self._acknowledged, self._looked_at = status.source, status.semi_sync.acknowledged_commits, now
         if survey_is_due:
             self._readers, self._shell_topology = await session.binlog_readers(), await session.shell_topology()
             self._surveyed_at = now
@@ -106,8 +107,12 @@ class Watch:
 
     def _may_list_binlogs(self, status: ServerStatus, now: float) -> bool:
         """That waits for as long as a write to them does, and one does behind a commit that is not acknowledged."""
-        timeouts = _LIST_BINLOGS_AT_LEAST_EVERY if status.semi_sync.waiting_commits else 1
-        return status.logs_updates and now - self._purged_at >= timeouts * self._timeout
+        timeouts = (now - self._purged_at) / self._timeout
+        if not status.semi_sync.waiting_commits:
+            return status.logs_updates and timeouts >= 1
+        # On a busy primary one always waits. So now and then it is enough that they are being acknowledged.
+        are_flowing = self._acknowledged not in (None, status.semi_sync.acknowledged_commits)
+        return status.logs_updates and are_flowing and timeouts >= _LIST_BINLOGS_AT_LEAST_EVERY
 
     async def _list_binlogs(self, session: Mariadb, now: float) -> None:
         self._purged_at = now
