@@ -157,8 +157,11 @@ def test_accounts_tables_and_events(patient):
         "SET GLOBAL event_scheduler = ON",
         "CREATE DEFINER = app EVENT app.nightly ON SCHEDULE EVERY 1 DAY DO DO 1",
     )
-    patient.cure("scheduled_events", "db1")
-    assert patient.sql("db1", "SHOW EVENTS FROM app")[0]["Definer"] == "app@%"
+    for replica in () if patient.is_mysql else ("db2", "db3"):
+        patient.cure("scheduled_events", replica)
+    assert [(one["Definer"], one["Status"]) for one in patient.sql("db1", "SHOW EVENTS FROM app")] == [
+        ("app@%", "ENABLED")
+    ]
     wait_for("the event", lambda: patient.sql("db2", "SHOW EVENTS FROM app"))
     write_on_replica(
         lab, "db2", "SET GLOBAL event_scheduler = ON", "SET sql_log_bin = 0", "ALTER EVENT app.nightly ENABLE"

@@ -49,6 +49,21 @@ def test_winner_applies_its_whole_backlog_with_progress_shown(lab):
     wait_until_equal(lab, ["db2", "db3"])
 
 
+def test_of_two_locked_replicas_the_first_to_come_free_is_promoted(make_lab, mysql):
+    lab = make_lab(mysql)
+    configure(lab, servers={"db2": {"priority": 500}})
+    with CheckingClient(lab) as client, faults.backup_lock(lab, "db2"):
+        with faults.lagging(lab, "db3"):
+            client.wait_for_writes(50)
+            # Under a backup lock, a schema change holds the applier up.
+            access.sql(lab, "db1", "CREATE TABLE app.late (id INT PRIMARY KEY)")
+            faults.kill(lab, "db1")
+            event(lab, "failover_waiting")
+        assert until_replaced(lab, "db1")["primary"] == "db3"
+        client.wait_for_writes()
+        assert_nothing_lost(client)
+
+
 def test_replica_that_stopped_long_ago_is_not_promoted(lab):
     access.sql(lab, "db3", "STOP REPLICA")
     until(lab, lambda now: ackers(now) == ["db2"])

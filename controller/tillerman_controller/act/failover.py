@@ -1,5 +1,6 @@
 """A failover, up to its commit point."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +9,7 @@ from tillerman_controller.cluster import Cluster
 from tillerman_controller.decide import candidates, errant, history, promotion, routing
 from tillerman_controller.decide.actions import Fence
 from tillerman_controller.decide.death import evidence_of_death
+from tillerman_controller.decide.promotion import Plan
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.decide.snapshot import Track
 from tillerman_core.errors import Refused
@@ -34,9 +36,7 @@ async def run(cluster: Cluster) -> None:
     s = errant.with_verdicts(
         s, {name: errant.check_without_primary(s, name, one).errant for name, one in stopped.items()}
     )
-    plan = await steps.plan_for_one_that_can_lead(
-        cluster, s, partial(promotion.choose_successor, request=operation.request)
-    )
+    s, plan = await _choose(cluster, s)
     chosen = steps.running(cluster).but(target=plan.candidate, reasons=[operation.reasons[0], *plan.reasons])
 
     s, status = s.storing(operation=chosen), stopped.get(plan.candidate)
@@ -68,6 +68,24 @@ async def run(cluster: Cluster) -> None:
         # The verdicts and the choice may not be stored yet, and they explain the refusal.
         await cluster.save(s.state)
         raise
+
+
+async def _choose(cluster: Cluster, s: Situation) -> tuple[Situation, Plan]:
+    """If every candidate is locked, the best one's backlog is waited for, and the first to come free is taken."""
+    choose = partial(promotion.choose_successor, request=steps.running(cluster).request)
+
+    async def with_a_free_one() -> Plan | None:
+        with suppress(Refused):
+            return await steps.plan_for_one_that_can_lead(cluster, s, choose)
+        return None
+
+    if plan := await with_a_free_one():
+        return s, plan
+    best = choose(s).candidate
+    await steps.begin(cluster, "apply", best, s)
+    await steps.apply(cluster, best, candidates.received(s, best), unless=with_a_free_one)
+    s = replace(s, state=cluster.state)
+    return s, await steps.plan_for_one_that_can_lead(cluster, s, choose)
 
 
 def _has_just_shown_all_applied(cluster: Cluster, s: Situation, name: str, status: ServerStatus) -> bool:

@@ -131,12 +131,18 @@ async def plan_for_one_that_can_lead(
         obstacles = obstacles | {chosen.candidate: obstacle}
 
 
-async def apply(cluster: Cluster, server: str, gtids: GtidSet, deadline: float | None = None) -> ServerStatus:
+async def apply(
+    cluster: Cluster,
+    server: str,
+    gtids: GtidSet,
+    deadline: float | None = None,
+    unless: Callable[[], Awaitable[object]] | None = None,
+) -> ServerStatus:
     """Wait until `server` has applied `gtids`, showing progress. Nothing is restarted or discarded."""
     page_at: float | None = now() + 2 * cluster.settings.failure_timeout
     while True:
         status = await ask(cluster, server, cluster.databases[server].wait_until_applied(gtids, _WAIT_SLICE))
-        if status.has_applied(gtids):
+        if status.has_applied(gtids) or (unless and await unless()):
             return status
         stop_if_cancelled(cluster, running(cluster))
         source = status.source
