@@ -156,7 +156,7 @@ class FirstRun:
         for nodeid, verdict in self.verdicts.items():
             self.terminal.line(f"{nodeid}: {verdict}")
             crash = getattr(self.failures[nodeid][0].longrepr, "reprcrash", None)
-            self.terminal.line(f"    {crash.message.splitlines()[0][:300]}" if crash else "")
+            self.terminal.line(f"    {crash.message.splitlines()[0][:1000]}" if crash else "")
 
 
 class SecondRun:

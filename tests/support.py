@@ -114,7 +114,10 @@ def until_whole(lab):
 
 def problem(lab, text):
     def found():
-        return [one for one in access.status(lab)["problems"] if text in one]
+        problems = access.status(lab)["problems"]
+        if not (matching := [one for one in problems if text in one]):
+            raise TillermanError(f"there are only {problems}")
+        return matching
 
     return wait_for(f"a problem that says {text!r}", found, pause=0.1)[0]
 

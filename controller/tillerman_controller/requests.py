@@ -87,9 +87,7 @@ async def _plan(cluster: Cluster, kind: OperationKind, s: Situation, request: Re
             await _check_primary_is_free(cluster, s, request)
         return plan
     if kind == "failover":
-        return await steps.plan_for_one_that_can_lead(
-            cluster, s, partial(promotion.plan_failover, request=request), beside_repairs=True
-        )
+        return await _plan_failover(cluster, s, request)
     if kind == "adopt":
         return adoption.plan_adoption(s, request)
     if kind == "switchover":
@@ -117,6 +115,19 @@ async def _plan(cluster: Cluster, kind: OperationKind, s: Situation, request: Re
             else f"{request.by} named the exact errant set of {name}"
         ],
     )
+
+
+async def _plan_failover(cluster: Cluster, s: Situation, request: Request) -> Plan:
+    plan = partial(promotion.plan_failover, request=request)
+    try:
+        return await steps.plan_for_one_that_can_lead(cluster, s, plan, beside_repairs=True)
+    except Refused:
+        # With every candidate locked, the failover waits for the best one's backlog, if it has one.
+        best = plan(s)
+        status = s.status(best.candidate)
+        if status is None or status.has_applied(candidates.received(s, best.candidate)):
+            raise
+        return best
 
 
 async def _check_primary_is_free(cluster: Cluster, s: Situation, request: Request) -> None:

@@ -101,7 +101,9 @@ def test_lock_that_a_copy_took_along_is_lifted_though_the_primary_has_lifted_its
 
 def test_primary_whose_fence_was_cut_short_takes_clients_again():
     async def script(world):
-        await start(world)
+        # The fence runs beside the failover, which this hook keeps from its commit point.
+        world.run_command = lambda *_: asyncio.Event().wait()
+        await start(world, before_promotion=["wait"])
         primary = world.primary
         primary.disk_full = True
         await asyncio.sleep(3 * FAILURE_TIMEOUT)

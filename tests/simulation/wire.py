@@ -163,7 +163,13 @@ class Wire:
         await session_on(self).fence(lambda: contextlib.nullcontext(session_on(self)))
 
     async def close_clients(self):
-        return await self._change(at_once(lambda: self.server.kill(IDLE_CLIENT)))
+        def until_gone():
+            self.server.kill(IDLE_CLIENT)
+            # A session stays in the list until its last commit has been acknowledged.
+            while self.server.waiting:
+                yield 0.01
+
+        return await self._change(until_gone())
 
     async def release_received(self, received):
         await self._change(self.server.release_received(received))

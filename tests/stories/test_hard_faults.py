@@ -135,7 +135,7 @@ def test_acker_that_restarted_after_the_primary_died_proves_nothing(lab):
     stop(lab, "db3", "database")
     lifecycle.start(lab, "db3")
     faults.heal(lab)
-    problem(lab, "db3 has not passed a barrier since it joined or restarted")
+    problem(lab, "db3 has not passed a barrier since it joined, restarted or discarded its relay log")
     assert refusal(post(lab, "failover")) == "ackers_missing"
 
 

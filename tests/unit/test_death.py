@@ -4,6 +4,7 @@ from tests.unit.clusters import NOW, WALL, A, bereaved, cluster, failing, orphan
 from tillerman_controller.decide.death import evidence_of_death, source_may_be_silent
 from tillerman_controller.decide.snapshot import AgentSighting, Sample
 from tillerman_controller.state import Operation, Request
+from tillerman_core.observation import ServerError
 from tillerman_core.route import ClusterReport, Report
 
 SILENT = failing(primary(), "silent")
@@ -23,6 +24,9 @@ DEAD = {
     "an unreachable replica has no say": bereaved(db3=failing(replica("db3"))),
     "receivers say Yes but hear nothing": cluster(SILENT, *quiet(1.1)),
     "the agents lost its heartbeat too": cluster(SILENT, *quiet(1.1), snapshot=agent_saw_a_beat(1.2)),
+    "it has refused since its last beat": cluster(
+        primary().failed(NOW - 0.05, ServerError("refused", ""), NOW - 0.05), *quiet(9), snapshot=agent_saw_a_beat(0.1)
+    ),
     "its port takes connections and closes them": cluster(failing(primary(), "closed"), *quiet(1.1)),
     "it restarted without what a replica outside the set received": cluster(
         primary(f"{A}:1-9", read_only=True, boot=8), settings={"durability": "async"}, ackers={}
@@ -38,6 +42,7 @@ ALIVE = {
     "heartbeats too rare to prove anything": cluster(SILENT, *quiet(9, heartbeat_period=30)),
     "the receivers were stopped by hand": cluster(SILENT, *quiet(9, receiver="stopped")),
     "an agent sees its heartbeat": cluster(SILENT, *quiet(9), snapshot=agent_saw_a_beat(0.1)),
+    "it refuses only the controller": cluster(failing(primary()), *quiet(9), snapshot=agent_saw_a_beat(0.1)),
     "too many connections": cluster(failing(primary(), "error"), orphan("db2", quiet=9), orphan("db3", quiet=9)),
     "a wrong password": cluster(failing(primary(), "denied"), orphan("db2", quiet=9), orphan("db3", quiet=9)),
     "the controller reaches nobody": cluster(SILENT, *(failing(one, "silent") for one in quiet(9))),

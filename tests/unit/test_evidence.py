@@ -39,10 +39,11 @@ def test_acker_that_is_set_aside_is_no_holder_in_the_proof():
 
 
 @pytest.mark.parametrize(
-    ("executed", "fetched", "released"), [("0-1-10,0-2-11", "0-1-10", False), ("0-1-10", "0-1-11", True)]
+    ("executed", "fetched", "quiet", "released"),
+    [("0-1-10,0-2-11", "0-1-10", 0, False), ("0-1-10", "0-1-11", 0, True), ("0-1-10", "0-1-11", 2, False)],
 )
-def test_waiting_commit_is_released_only_if_an_acker_has_fetched_it(executed, fetched, released):
-    db2 = mariadb(replica("db2", fetched=fetched, applied=gtids("0-1-10")), executed)
+def test_waiting_commit_is_released_only_if_a_connected_acker_has_fetched_it(executed, fetched, quiet, released):
+    db2 = mariadb(replica("db2", fetched=fetched, quiet=quiet, applied=gtids("0-1-10")), executed)
     db2 = replace(db2, last=Sample(NOW + 0.01, NOW + 0.01, db2.status), previous=follower("db2").last)
     db1 = mariadb(primary(waited=2, semi_sync={"waiting_commits": 1}), "0-1-11")
     verdict = decide(cluster(db1, db2, follower("db3"), primary_record=RECORD))

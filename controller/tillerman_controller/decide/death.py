@@ -1,5 +1,6 @@
 """Whether the primary is dead."""
 
+import math
 from datetime import datetime, timedelta
 
 from tillerman_controller.decide.situation import Situation
@@ -135,9 +136,11 @@ def _somebody_hears_it(s: Situation) -> bool:
         track = s.snapshot.servers[name]
         if track.last and track.last.asked_at - track.quiet_since < timeout:
             return True
+    # A beat from before the primary began to refuse connections does not show that it still runs.
+    refused_since = s.snapshot.servers[s.state.primary or ""].failing_since if has_ended(s) else -math.inf
     for sighting in s.live_agents().values():
         age = sighting.report.clusters[s.name].heartbeat_age
-        if age is not None and age + s.snapshot.now - sighting.heard_at < timeout:
+        if age is not None and sighting.heard_at - age > max(s.snapshot.now - timeout, refused_since):
             return True
     return False
 

@@ -253,7 +253,13 @@ def release_of_received(s: Situation, primary: ServerStatus) -> ReleaseReceived 
     """An acker that received a commit before it was one never acknowledges it. On MySQL the next commit mends that."""
     if primary.flavor != "mariadb" or commits_have_waited(s) < s.settings.failure_timeout:
         return None
-    return ReleaseReceived(s.state.primary or "", primary.executed) if _have_all_that_waits(s) else None
+    # If the link was cut with the acknowledgement on its way, a release would only end the cluster's protection.
+    holders = [name for name in _have_all_that_waits(s) if _hears_the_primary(s, name)]
+    return ReleaseReceived(s.state.primary or "", primary.executed) if holders else None
+
+
+def _hears_the_primary(s: Situation, name: str) -> bool:
+    return s.snapshot.now - s.snapshot.servers[name].quiet_since < s.settings.failure_timeout / 2
 
 
 def can_wait_for_acks(s: Situation, primary: ServerStatus) -> bool:
@@ -273,12 +279,10 @@ def commits_have_waited(s: Situation) -> float:
 
 def _keeps_up(s: Situation, name: str) -> bool:
     """Waiting for this replica would not hold commits up."""
-    track, primary = s.snapshot.servers[name], s.snapshot.servers[s.state.primary or ""]
-    status = s.settled(name)
+    primary, status = s.snapshot.servers[s.state.primary or ""], s.settled(name)
     if status is None or primary.previous is None:
         return False
-    heard_lately = s.snapshot.now - track.quiet_since < s.settings.failure_timeout / 2
-    return heard_lately and s.has_got(name, status, primary.previous.status.executed)
+    return _hears_the_primary(s, name) and s.has_got(name, status, primary.previous.status.executed)
 
 
 def current_barrier(s: Situation) -> Barrier | None:
