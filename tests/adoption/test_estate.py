@@ -164,6 +164,7 @@ def release(lab, own_instances):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.one_database
 def test_estate_is_adopted_under_load_survives_a_killed_primary_and_is_released(make_lab, database):
     lab = make_lab(database, "proxysql", unmanaged=True)
     access.sql(lab, "db1", "CREATE USER repl@'192.0.2.%'", "GRANT REPLICATION SLAVE ON *.* TO repl@'192.0.2.%'")

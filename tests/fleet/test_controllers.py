@@ -117,7 +117,11 @@ def statements_from(lab, node):
     [
         # So that nothing but its killed connections, and etcd's word, stand in its way.
         ("bar_writes", "freeze, and trust its own clock"),
-        *((step, "freeze") for step in ("check", "bar_writes", "revoke", "apply", "open")),
+        ("open", "freeze"),
+        *(
+            pytest.param(step, "freeze", marks=pytest.mark.one_database)
+            for step in ("check", "bar_writes", "revoke", "apply")
+        ),
     ],
 )
 def test_leader_that_thaws_after_its_successor_has_finished_changes_nothing(make_three, database, step, how):

@@ -13,6 +13,13 @@ from tillerman_mysql.server import Server
 SEEDS, DEPOSING_SEEDS = range(800), range(-200, 0)
 # Each of these has shown a fault that the others miss.
 RARE_SEEDS = [1227, 1532, 6580, 9697, 17743]
+# Where a search for a fault is likely to end. They only save time.
+LIKELY_SEEDS = {"barriers": [285], "the lease's check": [-33]}
+
+
+def breaks(promise, safeguard, seeds):
+    in_order = [*LIKELY_SEEDS.get(safeguard, ()), *seeds]
+    return any(getattr(simulate(seed)[0], "promise", None) == promise for seed in in_order)
 
 
 @pytest.mark.timeout(1200)
@@ -67,7 +74,7 @@ def test_it_fails_without(safeguard, monkeypatch):
     promise, patches = TAKEN_OUT[safeguard]
     for patch in patches:
         monkeypatch.setattr(*patch)
-    assert any(getattr(simulate(seed)[0], "promise", None) == promise for seed in SEEDS)
+    assert breaks(promise, safeguard, SEEDS)
 
 
 async def oust_nobody(*_):
@@ -84,4 +91,4 @@ AGAINST_A_FORMER_LEADER = {
 @pytest.mark.parametrize("safeguard", AGAINST_A_FORMER_LEADER)
 def test_former_leader_changes_a_server_without(safeguard, monkeypatch):
     monkeypatch.setattr(*AGAINST_A_FORMER_LEADER[safeguard])
-    assert any(getattr(simulate(seed)[0], "promise", None) == "deposed" for seed in DEPOSING_SEEDS)
+    assert breaks("deposed", safeguard, DEPOSING_SEEDS)

@@ -199,9 +199,10 @@ def test_move_and_drain_say_first_how_many_connections_they_cut(any_lab):
 
 
 @pytest.mark.shares_lab
-def test_address_that_is_called_stays_with_the_caller(any_lab):
+@pytest.mark.parametrize("moves", [10, pytest.param(40, marks=pytest.mark.soak)])
+def test_address_that_is_called_stays_with_the_caller(any_lab, moves):
     lab = any_lab
-    for _ in range(40):
+    for _ in range(moves):
         target = other(access.holder(until(lab, access.holder)))
         assert access.call(lab, "POST", "/v1/vip/move", {"to": target}).json()["new_holder"] == target
         outlast(0.4)

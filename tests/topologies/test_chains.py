@@ -31,6 +31,7 @@ def until_it_follows(lab, name, source):
     return until(lab, lambda now: server(now, name)["source"] == source, f"{name} to follow {source}")
 
 
+@pytest.mark.one_database
 def test_chained_replica_is_adopted_while_its_source_is_dead_and_goes_back(make_lab, database):
     lab = make_lab(database, servers=4, rejoin="rebuild")
     with CheckingClient(lab, writers=4) as client:

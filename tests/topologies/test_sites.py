@@ -77,6 +77,7 @@ def test_reads_stay_local_a_switchover_crosses_and_a_split_leaves_one_writer(two
         assert_nothing_lost(client)
 
 
+@pytest.mark.one_database
 def test_failover_leaves_the_site_only_where_the_settings_allow_it(two_sites):
     lab = two_sites
     with CheckingClient(lab, writers=4) as client:
