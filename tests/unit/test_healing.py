@@ -240,6 +240,20 @@ def test_new_primary_that_cannot_be_opened_is_paged_and_can_be_replaced():
     assert promotion.plan_failover(replace(s, state=verdict.state), Request(by="dba")).candidate == "db2"
 
 
+@pytest.mark.parametrize(("announced", "paged"), [([], False), (["no_writer:db1"], True)])
+def test_time_without_a_controller_does_not_count_against_a_new_primary(announced, paged):
+    s = cluster(
+        primary(read_only=True),
+        snapshot={"listening_since": NOW},
+        operation=operation("failover", committed=True),
+        opened_boot=None,
+        closed_since=EARLIER,
+        announced=announced,
+    )
+    verdict = decide(s)
+    assert ("no_writer:db1" in verdict.state.announced, verdict.finished is not None) == (paged, paged)
+
+
 def test_primary_that_is_struck_from_the_file_stays_until_it_is_replaced():
     s = cluster()
     struck = s.settings.model_copy(update={"servers": {name: s.settings.servers[name] for name in s.others}})

@@ -84,6 +84,10 @@ def will_not_open(s: Situation) -> str | None:
     patience = s.settings.failure_timeout if has_failed else s.settings.degrade_after + 3 * s.settings.failure_timeout
     if s.state.closed_since is None or s.primary is None or s.seconds_since(s.state.closed_since) < patience:
         return None
+    # While no controller ran, or this one was frozen, nobody tried to open it.
+    has_tried = s.snapshot.now - s.snapshot.listening_since >= patience
+    if not has_tried and f"no_writer:{s.state.primary}" not in s.state.announced:
+        return None
     waits = "no replica acknowledges its commits" if s.primary.semi_sync.source_on else "see the controller's log"
     return f"{s.state.primary} cannot be made writable: {s.snapshot.repair_errors.get(s.state.primary or '', waits)}"
 
