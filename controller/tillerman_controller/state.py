@@ -188,6 +188,8 @@ class Silence(Hold):
 class Maintenance(Hold):
     # returning: repair is back at work, and the server waits to have caught up. removing: it will not return.
     phase: Literal["away", "returning", "removing"] = "away"
+    # It is being removed because it is no longer in the settings file.
+    struck: bool = False
 
 
 class AddedServer(Record):
@@ -250,6 +252,8 @@ class ClusterState(Record):
     history_break: HistoryBreak | None = None
     # The start time of a primary that fell silent between two binlogs, and may have committed without one.
     silent_between_binlogs: int | None = None
+    # Servers whose GTIDs went back while they were the primary, until they replicate again.
+    reset_as_primary: list[str] = []
     # Servers whose GTIDs are of another history than the primary's, and why.
     other_history: dict[str, str] = {}
     # Servers whose data a rebuild has begun to replace.

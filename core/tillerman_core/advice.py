@@ -109,6 +109,7 @@ ADVICE = {
     "identity_clash": _mend("there is no repair and no failover"),
     "login_refused": _mend("there is no repair and no failover"),
     "scheduled_events": _mend("a scheduled event's work may be left undone, or be done on the wrong server"),
+    "last_acker": _mend("that server must keep running, and is not promoted"),
     "replication_password": _mend("after a failover, the replicas could not follow the new primary"),
     "semi_sync_missing": _mend("the cluster is unprotected"),
     "server_unreachable": Advice(

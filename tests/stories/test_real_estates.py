@@ -245,6 +245,21 @@ def test_acker_that_is_struck_from_the_file_leaves_as_by_server_remove(lab):
         assert_nothing_lost(client)
 
 
+def test_last_acker_that_is_struck_from_the_file_stays_until_it_is_given_up_and_leaves_once(any_lab):
+    lab = any_lab
+    stop(lab, "db2", "database")
+    event(lab, "evicted", server="db2")
+    reload_with(lab, lambda cluster: cluster["servers"].pop("db3"))
+    problem(lab, "stays until another replica acknowledges")
+    assert access.status(lab)["protected"]
+
+    run(lab, "server", "remove", "lab", "db3", "--accept-data-loss", "--yes")
+    until(lab, lambda cluster: len(cluster["servers"]) == 2)
+    lifecycle.start(lab, "db2")
+    until(lab, lambda cluster: cluster["protected"] and ackers(cluster) == ["db2"])
+    assert (len(events(lab, "server_removed")), replication(lab, "db3")["Replica_IO_Running"]) == (1, "No")
+
+
 def test_replicas_are_brought_over_to_a_new_password_once_the_primary_takes_it(lab):
     def dump_threads():
         return {row["Id"] for row in access.sql(lab, "db1", "SHOW PROCESSLIST") if row["User"].startswith("repl_")}

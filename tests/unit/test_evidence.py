@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from tests.unit.clusters import BOOT, NOW, A, bereaved, cluster, failing, gtids, orphan, primary, replica
+from tests.unit.clusters import BOOT, NOW, WALL, A, bereaved, cluster, failing, gtids, orphan, primary, replica
 from tillerman_controller.decide import controls, history, promotion
 from tillerman_controller.decide.actions import MakeWritable, ReleaseReceived, SetLock
 from tillerman_controller.decide.snapshot import Sample, Track
 from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import HistoryBreak, PrimaryRecord, Request
+from tillerman_controller.state import HistoryBreak, Maintenance, PrimaryRecord, Request
 from tillerman_core.errors import Refused
 from tillerman_core.transactions import effect_of
 
@@ -117,3 +117,20 @@ def test_first_look_compares_the_relay_log_with_the_stored_marks(marks, is_lost)
 def test_end_of_a_temporary_table_changes_no_data():
     assert effect_of([], ["DROP /*!40005 TEMPORARY */ TABLE IF EXISTS `scratch`"], "meta.heartbeat") == "no_data"
     assert effect_of([], ["DROP TABLE `temporary`"], "meta.heartbeat") == "data"
+
+
+def leaving(**state):
+    entry = Maintenance(by="tillerman", reason="", until=WALL, phase="removing", struck=True)
+    stopped = replica("db3", acks=False, receiver="stopped")
+    return cluster(db3=stopped, maintenance={"db3": entry}, ackers={}, protected=False, **state)
+
+
+def test_server_whose_removal_ends_is_not_made_an_acker_in_the_same_pass():
+    verdict = decide(replace(leaving(), struck=frozenset(["db3"])))
+    assert "server_removed" in [event.kind for event in verdict.events]
+    assert "db3" not in {*verdict.state.ackers, *verdict.state.route.servers, *(one.server for one in verdict.changes)}
+
+
+def test_server_that_is_put_back_into_the_file_while_it_leaves_returns():
+    state = decide(leaving()).state
+    assert (state.removed, state.maintenance["db3"].phase) == ([], "returning")

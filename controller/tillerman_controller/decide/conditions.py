@@ -90,6 +90,12 @@ def _of_primary(s: Situation) -> Iterator[Condition]:
         yield condition(
             "no_writer", "page", f"{cause}. If that cannot be mended, run `tillerman failover {s.name}`", name
         )
+    for struck in sorted(one for one in s.struck if protection.rests_on(s, one)):
+        message = (
+            f"{struck} is no longer in the settings file, and stays until another replica acknowledges. "
+            f"To go on unprotected, run `tillerman server remove {s.name} {struck} --accept-data-loss`"
+        )
+        yield condition("last_acker", "warning", message, struck)
     if s.primary and s.lossless and not protection.can_wait_for_acks(s, s.primary):
         fault = "is MariaDB, which waits for one replica only; set acks = 1"
         if not s.primary.semi_sync.installed:

@@ -1,8 +1,9 @@
 """A person's controls: pause, cooldown, maintenance, membership, and errant sets that are meant."""
 
+from dataclasses import replace
 from datetime import timedelta
 
-from tillerman_controller.decide import chains, errant, healing, history, membership, promotion
+from tillerman_controller.decide import chains, errant, healing, history, membership, promotion, protection
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import AddedServer, Event, Hold, Maintenance, Request, Silence, Unsound
 from tillerman_core.errors import Refused
@@ -190,14 +191,20 @@ def review(s: Situation) -> tuple[Situation, list[Event]]:
     if s.state.silence and s.seconds_since(s.state.silence.until) >= 0:
         s = s.storing(silence=None)
         events.append(_notice("silence_ended", "the silence has run out"))
-    maintenance = {name: entry for name, entry in s.state.maintenance.items() if name in s.others}
     for name in sorted(s.struck & set(s.others)):
-        if name not in maintenance or maintenance[name].phase != "removing":
+        is_leaving = name in s.state.maintenance and s.state.maintenance[name].phase == "removing"
+        if not (is_leaving or protection.rests_on(s, name)):
             reason = "it is no longer in the settings file"
-            maintenance[name] = Maintenance(by="tillerman", reason=reason, until=s.snapshot.wall, phase="removing")
+            entry = Maintenance(by="tillerman", reason=reason, until=s.snapshot.wall, phase="removing", struck=True)
+            s = s.storing(maintenance=s.state.maintenance | {name: entry})
             events.append(_notice("removing", f"{name} is being removed, since {reason}", name))
+    maintenance = {name: entry for name, entry in s.state.maintenance.items() if name in s.others}
     for name, entry in list(maintenance.items()):
-        if entry.phase == "away" and s.seconds_since(entry.until) >= 0:
+        if entry.struck and name not in s.struck:
+            maintenance[name] = entry.but(phase="returning", reason="it is back in the settings file", struck=False)
+            message = f"{name} is back in the settings file; it returns once it has caught up"
+            events.append(_notice("maintenance_ended", message, name))
+        elif entry.phase == "away" and s.seconds_since(entry.until) >= 0:
             maintenance[name] = entry.but(phase="returning")
             message = f"the maintenance of {name} has run out; it returns once it has caught up"
             events.append(_notice("maintenance_ended", message, name))
@@ -206,7 +213,7 @@ def review(s: Situation) -> tuple[Situation, list[Event]]:
             events.append(_notice("in_service", f"{name} has caught up, and is in service", name))
         elif entry.phase == "removing" and is_drained(s, name) and not _still_receives(s, name):
             del maintenance[name]
-            s = s.storing(**_without(s, name))
+            s = _out_of_sight(s.storing(**_without(s, name)), name)
             events.append(_notice("server_removed", f"{name} is no longer part of the cluster", name))
     return s.storing(maintenance=maintenance), events
 
@@ -242,6 +249,17 @@ def _has_caught_up(s: Situation, name: str) -> bool:
         lag is not None and lag <= s.settings.max_lag / 2 + source.delay
     )
     return near and status.has_received(primary.status.executed)
+
+
+def _out_of_sight(s: Situation, name: str) -> Situation:
+    """The rest of this pass would otherwise take it for a replica in service, and make it an acker again."""
+    servers = {other: server for other, server in s.settings.servers.items() if other != name}
+    return replace(
+        s,
+        settings=s.settings.model_copy(update={"servers": servers}),
+        snapshot=replace(s.snapshot, servers={other: s.snapshot.servers[other] for other in servers}),
+        struck=s.struck - {name},
+    )
 
 
 def _without(s: Situation, name: str) -> dict[str, object]:

@@ -270,6 +270,12 @@ def staying(s: Situation) -> set[str]:
     return {name for name, acker in s.state.ackers.items() if acker.standing != "leaving" and not s.is_away(name)}
 
 
+def rests_on(s: Situation, name: str) -> bool:
+    """It acknowledges now, and too few others do."""
+    at_work = staying(s) & set(connected_ackers(s))
+    return name in at_work and not s.state.degraded and len(at_work) <= s.settings.acks
+
+
 def commits_have_waited(s: Situation) -> float:
     track = s.snapshot.servers[s.state.primary or ""]
     if track.status is None or track.last is None or track.waiting_since is None:

@@ -105,7 +105,7 @@ def troubles(s: Situation) -> Iterator[tuple[str, str]]:
         _, error = s.snapshot.event_failures.get(name, (None, ""))
         if error and is_primary and s.state.events_to_start:
             message = f"{_listed(s.state.scheduled_events)} could not be started on {name}: {error}"
-            yield name, f"{message}. See that event_scheduler is ON there. {grant}"
+            yield name, f"{message}. If its scheduler is off, run SET GLOBAL event_scheduler = ON. Otherwise {grant}"
         elif error and status and not is_primary and (astray := _astray(s, name, status)):
             yield name, f"{_listed(list(astray))} still runs on {name}, which is not the primary: {error}. {grant}"
         elif is_primary and status and status.schedule.problem:
