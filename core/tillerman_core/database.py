@@ -68,9 +68,18 @@ class Database(Protocol):
         """Wait at most `seconds`. The answer shows how far the server got."""
 
     async def attach(
-        self, upstream: Upstream, *, acknowledge: bool, start_applier: bool, history: GtidSet = EMPTY
+        self,
+        upstream: Upstream,
+        *,
+        acknowledge: bool,
+        start_applier: bool,
+        history: GtidSet = EMPTY,
+        was_reset: bool = False,
     ) -> None:
-        """Replicate from `upstream`, which has executed `history`. This may discard the relay log."""
+        """Replicate from `upstream`, which has executed `history`. This may discard the relay log.
+
+        `was_reset` is for the former primary that began that history. Only its binlog says where it stands in it.
+        """
 
     async def drop_relay_log(self) -> None:
         """Stop replicating, and discard what has not been applied."""

@@ -100,7 +100,9 @@ class Mariadb(Dialect):
         position = {gtid.split("-")[0]: gtid for gtid in str(gtids).split(",")}
         await self.connection.query(f"SELECT MASTER_GTID_WAIT({quote(','.join(position.values()))}, {seconds:.3f})")
 
-    async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool, history: GtidSet) -> None:
+    async def attach(
+        self, upstream: Upstream, acknowledge: bool, start_applier: bool, history: GtidSet, was_reset: bool
+    ) -> None:
         channels = await self.connection.query("SHOW ALL SLAVES STATUS")
         if own := [row for row in channels if row["Connection_name"].lower() == self.channel.lower()]:
             await (self.on_own_channel("STOP SLAVE") if own[0]["Slave_IO_Running"] == "No" else self.stop_replication())
@@ -108,9 +110,11 @@ class Mariadb(Dialect):
             # As a primary it would take the past for errant, and send a replica on from a gap.
             past = history.reached_by(status.restored_at) | status.restored_at
             await self.connection.query(f"SET GLOBAL gtid_binlog_state = {quote(str(past))}")
+        elif was_reset:
+            # RESET MASTER has left its old position as a replica, and the new history has used those numbers again.
+            await self.connection.query("SET GLOBAL gtid_slave_pos = @@gtid_binlog_pos")
         else:
-            # A former primary goes on from its own last write.
-            await self.connection.query("SET GLOBAL gtid_slave_pos = @@gtid_current_pos")
+            await self._go_on_from_its_last_write(status)
         await self.set_acknowledging(acknowledge)
         await self.run_with_password(
             f"CHANGE MASTER TO MASTER_HOST = {quote(upstream.host)}, MASTER_PORT = {upstream.port:d},"
@@ -120,6 +124,18 @@ class Mariadb(Dialect):
             upstream,
         )
         await self.on_own_channel("START SLAVE" if start_applier else "START SLAVE IO_THREAD")
+
+    async def _go_on_from_its_last_write(self, status: ServerStatus) -> None:
+        """gtid_current_pos also has the domains that it applied and never logged, such as those of its first backup."""
+        [row] = await self.connection.query("SELECT @@gtid_binlog_pos AS logged, @@gtid_current_pos AS current")
+        logged, current = (GtidSet.parse(row[key], "mariadb") for key in ("logged", "current"))
+        if status.logs_updates and not logged.of_origins([status.origin]) <= current:
+            raise ServerError(
+                "error",
+                f"its gtid_slave_pos is ahead of its own last write, {logged}, as after RESET MASTER. "
+                "It would skip transactions, so rebuild it",
+            )
+        await self.connection.query("SET GLOBAL gtid_slave_pos = @@gtid_current_pos")
 
     async def turn_semi_sync_on(self, acks: int) -> None:
         if acks != 1:

@@ -153,7 +153,9 @@ class Mysql(Dialect):
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> None:
         await self.connection.query(f"SELECT WAIT_FOR_EXECUTED_GTID_SET({quote(str(gtids))}, {seconds:.3f})")
 
-    async def attach(self, upstream: Upstream, acknowledge: bool, start_applier: bool, history: GtidSet) -> None:
+    async def attach(
+        self, upstream: Upstream, acknowledge: bool, start_applier: bool, history: GtidSet, was_reset: bool
+    ) -> None:
         by_gtid = (await self._auto_positions()).get(self.channel.lower())
         options = (
             f"SOURCE_HOST = {quote(upstream.host)}, SOURCE_PORT = {upstream.port:d},"

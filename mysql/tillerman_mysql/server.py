@@ -83,9 +83,15 @@ class Server:
         return self._watch.completed(await session.status())
 
     async def attach(
-        self, upstream: Upstream, *, acknowledge: bool, start_applier: bool, history: GtidSet = EMPTY
+        self,
+        upstream: Upstream,
+        *,
+        acknowledge: bool,
+        start_applier: bool,
+        history: GtidSet = EMPTY,
+        was_reset: bool = False,
     ) -> None:
-        await (await self._session("change")).attach(upstream, acknowledge, start_applier, history)
+        await (await self._session("change")).attach(upstream, acknowledge, start_applier, history, was_reset)
         await self._warm_up()
 
     async def drop_relay_log(self) -> None:

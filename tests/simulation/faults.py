@@ -169,7 +169,7 @@ class Faults:
             self.world.later(FAILURE_TIMEOUT, partial(self.reset_binlogs, server))
         elif is_at_work and server.source_on and stored.protected and not (stored.operation or self.over):
             server.restart_binlog(EMPTY)
-            server.position = EMPTY
+            server.position_at_reset = server.position
 
     def drop_relay_logs_unseen(self):
         world, primary = self.world, self.world.primary

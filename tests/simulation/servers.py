@@ -76,6 +76,8 @@ class Server:
         self.name = f"db{number}"
         self.origin = f"{number:08}-0000-0000-0000-000000000000" if flavor == "mysql" else str(number)
         self.binlog, self.logged, self.purged, self.position = [], EMPTY, EMPTY, EMPTY
+        # RESET MASTER leaves gtid_slave_pos, and numbers from 1 all the same.
+        self.position_at_reset = None
         self.rows, self.journal_epoch, self.locked = set(), 0, set()
         # It stays connected, and receives hardly anything.
         self.slow = False
@@ -267,7 +269,8 @@ class Server:
             number = own.streams[0][1][-1][1] + 1 if own else 1
             gtid = gtid or parse(f"{self.origin}:{number}")
         else:
-            number = (self.logged | self.position).size() + 1
+            applied = EMPTY if self.position is self.position_at_reset else self.position
+            number = (self.logged | applied).size() + 1
             gtid = parse(f"0-{self.number}-{number}")
         transaction = Transaction(gtid, number, kind, row, epoch)
         self.log(transaction)
@@ -435,12 +438,14 @@ class Server:
             self.channel.applier = False
         yield
 
-    def attach(self, source, upstream, acknowledge, start_applier, history):
+    def attach(self, source, upstream, acknowledge, start_applier, history, was_reset=False):
         if self.channel:
             yield from self.stop_receiver() if self.flavor == "mysql" else self.stop_replication()
         elif self.flavor == "mariadb" and not self.logged and self.position:
             self.restart_binlog(history.reached_by(self.position) | self.position)
         elif self.flavor == "mariadb" and self.logged:
+            if not (was_reset or self.last_logged().reaches(self.position)):
+                raise ServerError("error", "its gtid_slave_pos is ahead of its own last write")
             self.position = self.last_logged()
         self.replica_on = acknowledge
         yield

@@ -119,6 +119,22 @@ async def binlogs_are_reset_just_before_a_crash(world):
     await mended(world)
 
 
+@story("mariadb", history, "_forget_resets_that_are_over", lambda s: s.storing(reset_as_primary=[]))
+async def primary_that_was_reset_becomes_a_replica_again(world):
+    await start(world)
+    await moment(lambda: world.primary.logged.size() > 700)
+    await switch_over(world, "db2")
+    await until_whole(world)
+    await lasting(2)
+    await moment(lambda: not world.primary.waiting)
+    Faults(world).reset_binlogs(world.primary)
+    await moment(lambda: world.stored.history_break)
+    await mended(world)
+    await switch_over(world, "db1")
+    assert world.stored.primary == "db1"
+    await until_whole(world)
+
+
 @story(None, Observer, "expect_relay_log", lambda *_: None)
 async def relay_logs_are_discarded_while_the_controller_is_away(world):
     await start(world)

@@ -127,9 +127,9 @@ class Wire:
             await asyncio.sleep(0.02)
         return status
 
-    async def attach(self, upstream, *, acknowledge, start_applier, history=EMPTY):
+    async def attach(self, upstream, *, acknowledge, start_applier, history=EMPTY, was_reset=False):
         source = self.world.servers[upstream.host]
-        await self._change(self.server.attach(source, upstream, acknowledge, start_applier, history))
+        await self._change(self.server.attach(source, upstream, acknowledge, start_applier, history, was_reset))
 
     async def drop_relay_log(self):
         await self._change(self.server.drop_relay_log())

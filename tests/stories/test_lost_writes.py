@@ -7,6 +7,7 @@ import time
 import pytest
 
 from tests.support import (
+    INSERT,
     ackers,
     assert_nothing_lost,
     cli,
@@ -113,6 +114,29 @@ def test_replica_that_was_down_during_a_reset_is_not_trusted_when_the_numbers_ha
             rebuild(lab, name)
         until_whole(lab)
         assert_nothing_lost(client)
+    wait_until_equal(lab, SERVERS)
+
+
+@pytest.mark.parametrize("domains", ["one domain", "a domain each"])
+def test_primary_that_was_reset_rejoins_at_its_place_in_the_new_history(make_lab, domains):
+    lab = make_lab()
+    configure(lab, servers={"db3": {"priority": "never"}})
+    for name in SERVERS if domains == "a domain each" else ():
+        access.sql(lab, name, f"SET GLOBAL gtid_domain_id = {name[-1]}")
+    access.sql(lab, "db1", *[INSERT] * 600)
+    access.operate(lab, "switchover", to="db2")
+    lifecycle.wait_until_ready(lab)
+    faults.reset_binlogs(lab, "db2")
+    event(lab, "history_broken")
+    for name in ("db1", "db3"):
+        rebuild(lab, name)
+    until_whole(lab)
+
+    # db1 passes the number that db2 still has from its time as db1's replica.
+    stop(lab, "db2", "database")
+    assert until_replaced(lab, "db2")["primary"] == "db1"
+    access.sql(lab, "db1", *[INSERT] * 2000)
+    until_whole(lab)
     wait_until_equal(lab, SERVERS)
 
 

@@ -145,7 +145,11 @@ class Repairs:
                 last = self._observer.tracks[change.source].last
                 history = last.status.executed if last else EMPTY
                 await database.attach(
-                    upstream, acknowledge=change.acknowledge, start_applier=change.start_applier, history=history
+                    upstream,
+                    acknowledge=change.acknowledge,
+                    start_applier=change.start_applier,
+                    history=history,
+                    was_reset=change.was_reset,
                 )
                 self.passwords_given[change.server] = self._settings.password_fingerprint(change.server)
             case actions.TryLogin():

@@ -16,6 +16,7 @@ class Attach(Change):
     source: str
     acknowledge: bool
     start_applier: bool
+    was_reset: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def review(s: Situation) -> Situation:
         return s.storing(history_break=None, other_history={}, silent_between_binlogs=None)
     if (standing := s.state.history_break) and standing.server != s.state.primary:
         s = after_promotion(s, standing.server)
-    s = _keep_marks_across_the_settings_file(s)
+    s = _forget_resets_that_are_over(_keep_marks_across_the_settings_file(s))
     if s.state.operation and not s.state.operation.committed:
         return s
     s = _note_silence_between_binlogs(_note_those_that_left_it(s))
@@ -45,6 +45,12 @@ def _keep_marks_across_the_settings_file(s: Situation) -> Situation:
         if (status := s.status(name)) and (found := unsound.get(status.server_id)) and found.other_history:
             marks[name] = unsound.pop(status.server_id).other_history
     return s.storing(other_history=marks, removed_unsound=dict(list(unsound.items())[-MAX_SERVERS:]))
+
+
+def _forget_resets_that_are_over(s: Situation) -> Situation:
+    """A server that replicates from a member has been given its place in the new history."""
+    following = {name for name in s.others if (status := s.settled(name)) and s.source_of(status)}
+    return s.storing(reset_as_primary=[name for name in s.state.reset_as_primary if name not in following])
 
 
 def gone_from_primary(s: Situation) -> GtidSet:
@@ -123,8 +129,10 @@ def _set_the_others_aside(s: Situation, found: HistoryBreak) -> Situation:
     # One that is out of sight may follow the new history from a wrong place before it is stopped.
     in_sight = [name for name in s.others if s.status(name) and not s.cannot_be_compared(name)]
     heirs = s.state.history_break.heirs if s.state.history_break else in_sight
+    reset = s.state.reset_as_primary + [found.server] * (found.cause != "unlogged")
     return s.storing(
         history_break=found.but(heirs=heirs),
+        reset_as_primary=list(dict.fromkeys(reset))[-MAX_SERVERS:],
         other_history=dict.fromkeys(s.others, why) | s.state.other_history,
         protected=False,
         ackers=dict.fromkeys(s.state.ackers, Acker()),

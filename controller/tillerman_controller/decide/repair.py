@@ -228,7 +228,7 @@ def _for_replica(
             middle = s.status(wanted)
             if middle is None or not middle.has_applied(s.clean_received(name, status)):
                 return None
-        return Attach(name, wanted, acknowledge, start_applier)
+        return Attach(name, wanted, acknowledge, start_applier, was_reset=name in s.state.reset_as_primary)
     if source.receiver_gave_up:
         return silence
     if source.receiver != "stopped" and not _acknowledges_wrongly(status, source, acknowledge):
