@@ -129,7 +129,7 @@ class Database(Protocol):
         """Only the process that started at `boot`: a later one has semi-sync off."""
 
     async def make_read_only(self) -> ServerStatus:
-        """Bar writes gently: only clients that could write through `read_only` are closed."""
+        """Bar writes gently: only clients that could write through `read_only` are closed. A closed binlog shows."""
 
     async def fence(self) -> None:
         """Bar writes at once, in an order that acknowledges no waiting commit."""

@@ -197,7 +197,11 @@ class Server:
     async def make_read_only(self) -> ServerStatus:
         session = await self._session("change")
         await session.make_read_only()
-        return self._watch.completed(await session.status())
+        status = await session.status()
+        # The watcher may not have noticed yet. MySQL ends itself instead.
+        if session.is_mariadb and status.has_binlog and not await session.connection.query("SHOW MASTER STATUS"):
+            self._watch.binlog_closed_in = status.boot
+        return self._watch.completed(status)
 
     async def fence(self) -> None:
         await (await self._session("change")).fence(self._own_session)

@@ -74,6 +74,20 @@ async def primary_that_stops_logging_is_barred(world):
     await mended(world)
 
 
+@story("mariadb", switchover, "_check_has_logged_everything", lambda *_: None)
+async def switchover_begins_just_as_the_primary_stops_logging(world):
+    await start(world)
+    await requests.operate(world.cluster, "switchover", Request(by="dba", to="db2"), False)
+    await moment(lambda: not world.primary.waiting)
+    old = world.primary
+    Faults(world).close_binlog(old)
+    world.acknowledged.add(row := next(world.rows))
+    old.commit("app", row=row)
+    await moment(lambda: not world.stored.operation)
+    await lasting(2)
+    await mended(world)
+
+
 @story("mariadb", history, "died_between_binlogs", lambda _: False)
 async def primary_stops_logging_and_dies_unseen(world):
     await start(world)

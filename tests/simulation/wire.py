@@ -156,7 +156,7 @@ class Wire:
         await self._change(self.server.make_writable(boot))
 
     async def make_read_only(self):
-        return await self._change(self.server.make_read_only())
+        return replace(await self._change(self.server.make_read_only()), binlog_closed=self.server.binlog_closed)
 
     async def fence(self):
         await self._change(iter(()))

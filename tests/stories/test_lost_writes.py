@@ -15,6 +15,7 @@ from tests.support import (
     event,
     events,
     outlast,
+    post,
     problem,
     server,
     stop,
@@ -73,6 +74,21 @@ def test_primary_that_stops_logging_is_barred_and_resumes_with_every_write_after
         until_whole(lab)
         assert_nothing_lost(client)
     wait_until_equal(lab, SERVERS)
+
+
+def test_switchover_is_rolled_back_if_the_primary_has_just_stopped_logging(make_lab, tmp_path):
+    lab = make_lab()
+    # The hook keeps the switchover waiting, after its checks.
+    wait = f"until [ -e {tmp_path}/go ]; do sleep 0.05; done"
+    configure(lab, before_promotion=["/bin/sh", "-c", wait], hook_timeout="2m", failure_timeout="20s")
+    lifecycle.wait_until_ready(lab)
+    started = post(lab, "switchover", to="db2").json()
+    faults.stop_logging(lab, "db1")
+    access.sql(lab, "db1", INSERT)
+    (tmp_path / "go").touch()
+    operation = access.outcome(lab, started["id"])
+    assert (operation["state"], operation["code"]) == ("rolled_back", "primary_unavailable")
+    assert "stopped writing its binlog" in event(lab, "history_broken", severity="page")["message"]
 
 
 def test_primary_that_stops_logging_and_dies_unseen_is_neither_replaced_unasked_nor_taken_for_clean(make_lab):

@@ -29,6 +29,7 @@ async def run(cluster: Cluster) -> None:
 
     await steps.begin(cluster, "read_only", old)
     closed = await steps.ask(cluster, old, cluster.databases[old].make_read_only())
+    _check_has_logged_everything(old, closed)
 
     await steps.begin(cluster, "apply", new)
     deadline = now() + cluster.settings.drain_timeout
@@ -47,6 +48,14 @@ async def run(cluster: Cluster) -> None:
         raise Refused("primary_still_written", f"{old} restarted or took a write after it was made read-only")
     verdict = ErrantVerdict(new, status.executed, errant.against_live_primary(status.executed, primary))
     await steps.commit(cluster, cluster.situation(), status, verdict)
+
+
+def _check_has_logged_everything(name: str, status: ServerStatus) -> None:
+    """A candidate with all the primary's GTIDs still lacks what that committed without one."""
+    if status.binlog_closed:
+        raise Refused(
+            "primary_unavailable", f"{name} has stopped writing its binlog, so no replica has its last writes"
+        )
 
 
 async def _check_can_lead(cluster: Cluster, name: str) -> None:
