@@ -12,6 +12,7 @@ from urllib.parse import quote, urlencode, urlsplit
 
 from tillerman_cli.output import Document
 from tillerman_core.errors import Refused, TillermanError, UsageError
+from tillerman_core.trust import client_context
 
 DEFAULT_URL = "http://127.0.0.1:7480"
 CONNECT_TIMEOUT, TIMEOUT = 2, 50
@@ -42,7 +43,7 @@ class _Controller:
         if not self._is_secure:
             return http.client.HTTPConnection(self._host, self._port or 80, timeout=timeout)
         try:
-            context = ssl.create_default_context(cafile=os.environ.get("TILLERMAN_CA") or None)
+            context = client_context(os.environ.get("TILLERMAN_CA") or None)
         except OSError:
             raise UsageError("TILLERMAN_CA must name a readable file of PEM certificates") from None
         return http.client.HTTPSConnection(self._host, self._port or 443, timeout=timeout, context=context)

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import PrivateAttr, model_validator
 
 from tillerman_core.settings.values import FilePath, Section
+from tillerman_core.trust import client_context
 
 
 class TlsSettings(Section):
@@ -24,7 +25,7 @@ class TlsSettings(Section):
         if (self.certificate is None) != (self.key is None):
             raise ValueError("needs both a certificate and its key, or neither")
         try:
-            self._context = ssl.create_default_context(cafile=self.ca)
+            self._context = client_context(self.ca)
         except OSError as error:
             raise ValueError(f"names the ca {self.ca}, {_fault(error)}") from None
         try:
