@@ -112,6 +112,7 @@ class ClusterAgent:
             self.route = route
             self._route_changed.ring()
         self._note_writer(route)
+        self._seen |= lag.with_progress(route, self._primary, self._seen)
 
     @property
     def _groups(self) -> set[str]:
@@ -152,7 +153,7 @@ class ClusterAgent:
             if (route := self.route) is None:
                 await self._route_changed.wait()
                 continue
-            watching = servers.watch(route, self._settings, self._seen, self._heartbeat_stale, self._on_change)
+            watching = servers.watch(route, self._settings, self._seen, self._heartbeat_late, self._on_change)
             await first_of(watching, self._until_other_servers(route))
 
     async def _until_other_servers(self, route: Route) -> None:
@@ -176,6 +177,8 @@ class ClusterAgent:
                 await self.proxy.apply(driver, route, self._choice.routing, due, self.may_change_proxy)
             if self._proxy_seconds is None and route is self.route and self.proxy.live.writers == (route.writer,):
                 self._proxy_seconds = round(now() - self._writer_changed_at, 4)
+            if driver and due and self.may_change_proxy:
+                await self.proxy.disconnect(driver, route, readers.past_their_grace(route, self._choice, now()))
         except ProxyError as error:
             self.proxy.failed(error)
             self._choice = readers.choose(route, self._evidence(route), self._choice)
@@ -191,10 +194,14 @@ class ClusterAgent:
             unreachable=lag.unreachable(route, self._seen, now()),
             member_states={name: state for name, one in self._seen.items() if (state := one.member_state)},
             site=self._site,
+            primary_shows_gtids=self._seen.get(self._primary or "", Sighting()).shows_its_gtids,
         )
 
     def _heartbeat_age(self) -> float | None:
         return lag.heartbeat_age(self.route, self._primary, self._seen, now()) if self.route else None
+
+    def _heartbeat_late(self) -> bool:
+        return self.route is None or lag.is_late(self.route, self._heartbeat_age())
 
     def _heartbeat_stale(self) -> bool:
         return self.route is None or lag.is_stale(self.route, self._heartbeat_age())
@@ -220,6 +227,7 @@ class ClusterAgent:
             revision=self.proxy.version[1],
             writer=live.writers[0] if len(live.writers) == 1 and proxy_healthy else None,
             readers={group: sorted(names) for group, names in live.readers.items() if proxy_healthy},
+            draining=sorted(set().union(*live.draining.values())) if proxy_healthy else [],
             proxy_seconds=self._proxy_seconds or 0.0,
             writer_busy=live.writer_busy,
             writer_clients=list(live.writer_clients[:MAX_NAMED_CLIENTS]),

@@ -9,7 +9,7 @@ import structlog
 from tillerman_agent.state import StateFile, Versioned, state_file
 from tillerman_core.errors import ProxyError, Refused, TillermanError, UsageError
 from tillerman_core.settings.agent import AgentSettings
-from tillerman_proxysql import handover, kills, rows, setup
+from tillerman_proxysql import handover, kills, multiplexing, rows, setup
 from tillerman_proxysql.admin import Admin
 from tillerman_proxysql.handover import Found
 
@@ -116,6 +116,8 @@ class Handover:
             await handover.take_over(admin, hostgroups)
             if found.pairs:
                 yield f"The row of {cluster} is out of mysql_replication_hostgroups, and kept in {self._file.path}."
+            if await multiplexing.install(admin):
+                yield "Two query rules now let pooled clients follow a switchover. They change no query's hostgroup."
 
     async def hand_back(self, cluster: str) -> AsyncIterator[str]:
         kept = self._file.load()
@@ -132,6 +134,8 @@ class Handover:
                 if is_last and value != variables[name] == ours[name]:
                     await admin.set_variable(name, value)
                     yield f"{name} is {value!r} again."
+            if is_last and await multiplexing.remove(admin):
+                yield "tillerman's two query rules are removed."
         with self._file.editing() as originals:
             originals.clusters.pop(cluster, None)
             originals.variables = originals.variables if originals.clusters else {}

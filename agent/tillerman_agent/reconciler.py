@@ -1,5 +1,6 @@
 """Brings one cluster's part of the proxy into line with a routing, and knows what the proxy really has."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import structlog
@@ -73,6 +74,13 @@ class Reconciler:
                 self._waiting_since = now()
             self._applied, self._applied_for, self.version = routing, route, route.version
         self.in_line, self._error, self._worked_at = True, None, now()
+
+    async def disconnect(self, driver: ProxyDriver, route: Route, readers: Mapping[str, set[str]]) -> None:
+        """Close the sessions that remain on these readers, by group. That can wait until a hold is over."""
+        for group, names in readers.items() if not route.hold else ():
+            for name in sorted(names & self.live.draining.get(group, frozenset())):
+                await driver.disconnect_reader(route, group, name)
+                log.info(f"the sessions that remained on {name} are closed", cluster=route.cluster, group=group)
 
     async def _bring_into_line(self, driver: ProxyDriver, route: Route, routing: Routing) -> list[str]:
         applied, edits = self._applied, []

@@ -31,7 +31,7 @@ async def watch(
     route: Route,
     settings: AgentClusterSettings,
     sightings: dict[str, Sighting],
-    heartbeat_is_stale: Callable[[], bool],
+    heartbeat_is_late: Callable[[], bool],
     on_reading: Callable[[], None],
 ) -> None:
     interval = reading_interval(route)
@@ -49,7 +49,7 @@ async def watch(
         try:
             while True:
                 try:
-                    reading = await reader.read(heartbeat_stale=heartbeat_is_stale())
+                    reading = await reader.read(heartbeat_late=heartbeat_is_late())
                     sightings[name] = sightings[name].after(reading, now())
                 except ServerError as error:
                     sightings[name] = replace(sightings[name], error=error)

@@ -155,7 +155,7 @@ def unpin_writer(
 def take_over(
     cluster: AnyCluster = None, config: Config = DEFAULT_CONFIG, dry_run: DryRun = False, yes: Yes = False
 ) -> Document:
-    """Take the hostgroups over from ProxySQL's monitor and from ProxySQL Cluster's sync."""
+    """Take the hostgroups over from ProxySQL's monitor and ProxySQL Cluster's sync, and add the rules for pools."""
     from tillerman_agent.handover import Handover
     from tillerman_agent.state import FOR_A_TAKE_OVER
 
@@ -163,7 +163,7 @@ def take_over(
     clusters = host.clusters(cluster)
     for name in clusters:
         handover.check_agent_will_route(name)
-    if not _agreed("ProxySQL then neither moves nor syncs these servers by itself.", dry_run, yes):
+    if not _agreed("ProxySQL then neither moves nor syncs these servers, and has two more query rules.", dry_run, yes):
         return host.document()
     # A person's own pause stays, and this one ends whatever happens.
     pauses = host.reasons_for_pauses()

@@ -8,7 +8,17 @@ from functools import partial
 
 from tillerman_controller.act import steps
 from tillerman_controller.cluster import Cluster
-from tillerman_controller.decide import adoption, announce, candidates, controls, errant, healing, membership, promotion
+from tillerman_controller.decide import (
+    adoption,
+    announce,
+    candidates,
+    channel_tls,
+    controls,
+    errant,
+    healing,
+    membership,
+    promotion,
+)
 from tillerman_controller.decide.galera import writer
 from tillerman_controller.decide.promotion import Plan
 from tillerman_controller.decide.situation import Situation
@@ -47,7 +57,7 @@ async def _look(cluster: Cluster) -> Situation:
     if clash := membership.identity_clash(s):
         raise Refused("identity_clash", clash)
     if s.state.primary in s.settings.servers:
-        s = healing.review(errant.review(s))
+        s = healing.review(errant.review(channel_tls.review(s)))
         await cluster.save(s.state, announce.changes(cluster.state, s))
     return s
 

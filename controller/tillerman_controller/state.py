@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from tillerman_core.observation import ChannelTls
 from tillerman_core.route import Route
 from tillerman_core.schedule import ScheduledEvent
 from tillerman_core.settings.controller import LimitSettings, Priority
@@ -275,6 +276,8 @@ class ClusterState(Record):
     scheduled_events: list[ScheduledEvent] = []
     events_to_start: bool = False
     passwords: dict[str, GivenPassword] = {}
+    # Of the servers whose channel was encrypted when they last had one.
+    channel_tls: dict[str, ChannelTls] = {}
 
     # Galera: the members that receive a state transfer, and since when.
     transfers: dict[str, datetime] = {}

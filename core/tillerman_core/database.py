@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from tillerman_core.gtid import EMPTY, GtidSet
-from tillerman_core.observation import ServerStatus
+from tillerman_core.observation import ChannelTls, ServerStatus
 from tillerman_core.schedule import ScheduledEvent
 from tillerman_core.transactions import Extract
 
@@ -25,6 +25,8 @@ class Upstream:
     heartbeat_period: float
     # With it, the connection has TLS, and the source is verified.
     ca: str | None = None
+    # For a server that has no channel yet. One that has keeps its own.
+    tls: ChannelTls | None = None
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,20 @@ class ServerError(TillermanError):
 
 
 @dataclass(frozen=True)
+class ChannelTls:
+    """The options of an encrypted channel. The paths are on the replica."""
+
+    verifies_source: bool = False
+    ca: str = ""
+    capath: str = ""
+    cert: str = ""
+    key: str = ""
+    cipher: str = ""
+    crl: str = ""
+    crlpath: str = ""
+
+
+@dataclass(frozen=True)
 class Source:
     """The replication channel that is tillerman's."""
 
@@ -65,10 +79,14 @@ class Source:
     delay: int = 0
     filtered: bool = False
     lag_seconds: float | None = None
-    # The file against which it verifies its source, if it does.
-    verified_by: str | None = None
+    tls: ChannelTls | None = None
     # MariaDB's Using_Gtid is No.
     by_file_position: bool = False
+
+    @property
+    def verified_by(self) -> str | None:
+        """The file against which it verifies its source, if it does."""
+        return self.tls.ca if self.tls and self.tls.verifies_source else None
 
 
 @dataclass(frozen=True)
@@ -207,11 +225,13 @@ class HeartbeatReading:
     writable: bool
     # pt-heartbeat's rows by server id; empty when the table cannot be read.
     beats: dict[int, datetime] = field(default_factory=dict)
-    # The replica's own figure, asked for only while the heartbeat is stale.
+    # The replica's own figure, asked for only while the heartbeat is late.
     reported_lag: float | None = None
     problem: str = ""
     journal: JournalRow | None = None
     journal_problem: str = ""
     # While commits wait for an acknowledgement: the variable that makes them. Looked for as `reported_lag` is.
     commits_wait_under: str = ""
+    # What a writable server has logged, or another has applied. Looked for as `reported_lag` is.
+    gtids: GtidSet | None = None
     galera: MemberState | None = None

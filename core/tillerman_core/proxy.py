@@ -47,6 +47,8 @@ class LiveRouting:
     # By group: the readers that take new work, and those that a person has drained.
     readers: dict[str, tuple[str, ...]] = field(default_factory=dict)
     parked: dict[str, frozenset[str]] = field(default_factory=dict)
+    # By group: the servers that take no new work, and still have sessions.
+    draining: dict[str, frozenset[str]] = field(default_factory=dict)
     writer_busy: int = 0
     writer_clients: tuple[str, ...] = ()
     # `writer_busy` counts statements, and misses a transaction between two of them.
@@ -69,6 +71,9 @@ class ProxyDriver(Protocol):
 
     async def apply(self, route: Route, routing: Routing) -> list[str]:
         """Make the proxy match, writing only what differs. Returns a description of each change."""
+
+    async def disconnect_reader(self, route: Route, group: str, server: str) -> None:
+        """Move or close that group's sessions on a replica that is draining. Its other sessions stay."""
 
     async def check(self, routes: Sequence[Route], may_change: bool) -> dict[str, list[str]]:
         """By cluster: what is wrong with the proxy's set-up, each with its fix."""

@@ -11,6 +11,7 @@ OrderKind = Literal["count", "take", "drain", "undrain"]
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_NAMED_CLIENTS = 10
 DEFAULT_GROUP = "default"
+READER_GRACE = 5.0
 # What an agent says may be stored. It is cut and not refused, so that one long error silences no agent.
 _Word = Annotated[str, AfterValidator(lambda text: text[:200])]
 _Sentence = Annotated[str, AfterValidator(lambda text: text[:1000])]
@@ -55,6 +56,8 @@ class Route(Message):
     groups: dict[str, ReaderGroup]
     # How long a returning reader takes to reach its weight.
     ramp: float = 0.0
+    # How long sessions may remain on a drained reader.
+    reader_grace: float = READER_GRACE
     heartbeat_table: str
     failure_timeout: float
     topology: Topology = "replication"
@@ -106,6 +109,8 @@ class ClusterReport(Message):
     revision: int = 0
     writer: _Word | None = None
     readers: dict[str, list[str]] = {}
+    # The servers that take no new reads, and still have sessions that read.
+    draining: list[str] = []
     # From the arrival of the route that named this writer until the proxy had it.
     proxy_seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
     # During a hold: how many connections are still at work on the writer, and whose the first are.

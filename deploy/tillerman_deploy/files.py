@@ -10,6 +10,7 @@ from tillerman_core.errors import UsageError
 from tillerman_core.settings.values import TIMINGS, TimingName
 from tillerman_mysql.accounts import EVERYTHING
 from tillerman_mysql.connection import quote
+from tillerman_proxysql import multiplexing
 
 REBUILD_MARIADB = Path(__file__).with_name("rebuild-mariadb")
 HEARTBEAT_UNIT = Path(__file__).with_name("systemd") / "tillerman-heartbeat.service"
@@ -55,6 +56,7 @@ _templates = Environment(
 )
 _templates.filters |= {"sql": quote, "quoted": _double_quoted, "proxysql": _for_proxysql, "maxscale": _for_maxscale}
 _templates.filters["toml"] = _for_toml
+_templates.globals["multiplexing_rules"] = multiplexing.rules()
 
 
 def render(name: str, /, **values: object) -> str:

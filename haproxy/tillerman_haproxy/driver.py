@@ -4,6 +4,7 @@ The backends declare every server, under tillerman's name for it and `disabled`.
 reader by giving it weight 0, so the `drain` state stays free for people to use.
 """
 
+import asyncio
 import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from tillerman_core.errors import ProxyError
 from tillerman_core.proxy import LiveRouting, Places, Reader, Routing
 from tillerman_core.route import Route
 from tillerman_core.settings.agent import HaproxySettings
+from tillerman_haproxy import configuration
 from tillerman_haproxy.runtime_api import RuntimeApi
 
 ADMIN_TIMEOUT = 3.0
@@ -32,6 +34,10 @@ class _Server:
     @property
     def serving(self) -> bool:
         return self.enabled and not self.parked and self.weight > 0
+
+    @property
+    def draining(self) -> bool:
+        return self.sessions > 0 and not self.serving
 
 
 class HaproxyDriver:
@@ -64,6 +70,7 @@ class HaproxyDriver:
             writers=tuple(name for name, server in writers.items() if server.enabled),
             readers={group: tuple(name for name, one in own if one.serving) for group, own in readers.items()},
             parked={group: frozenset(name for name, one in own if one.parked) for group, own in readers.items()},
+            draining={group: frozenset(name for name, one in own if one.draining) for group, own in readers.items()},
         )
 
     async def apply(self, route: Route, routing: Routing) -> list[str]:
@@ -78,10 +85,20 @@ class HaproxyDriver:
             weights = {name: weight for name, weight in weights.items() if weight or name in present}
             changes += await self._declare(route, backend, present, weights)
             for command in _commands(backend, present, weights, may_park=backend != backends.writer):
-                if complaint := await self._admin.command(command):
-                    raise ProxyError(f"HAProxy refused `{command}`: {complaint}")
+                await self._change(command)
                 changes.append(command)
+            # HAProxy counts a session for a while after its end, so this is no sign that someone has made an edit.
+            for name in present.keys() - weights.keys():
+                if present[name].sessions and not present[name].enabled:
+                    await self._change(f"shutdown sessions server {backend}/{name}")
         return changes
+
+    async def disconnect_reader(self, route: Route, group: str, server: str) -> None:
+        await self._change(f"shutdown sessions server {self._backends[route.cluster].readers[group]}/{server}")
+
+    async def _change(self, command: str) -> None:
+        if complaint := await self._admin.command(command):
+            raise ProxyError(f"HAProxy refused `{command}`: {complaint}")
 
     async def _declare(
         self, route: Route, backend: str, present: dict[str, _Server], wanted: dict[str, int]
@@ -90,9 +107,14 @@ class HaproxyDriver:
         commands = []
         for name in sorted(wanted.keys() - present.keys()):
             server = route.servers[name]
-            commands.append(f"add server {backend}/{name} {server.host}:{server.port}")
+            try:
+                commands.append(await _addition(self._admin, route, backend, name))
+            except ProxyError:
+                if backend == self._backends[route.cluster].writer:
+                    raise
+                continue  # The other readers serve without it, and `check` names it.
             if "registered" not in (answer := await self._admin.command(commands[-1])):
-                raise ProxyError(f"{_undeclared(route, backend, name)} ({answer[:80]})")
+                raise ProxyError(_undeclared(route, backend, name, answer[:80]))
             present[name] = _Server(
                 enabled=False, parked=False, weight=1, sessions=0, address=(server.host, server.port)
             )
@@ -121,14 +143,29 @@ class HaproxyDriver:
             }
             for backend, names in needed.items():
                 missing = (set(names) & route.servers.keys()) - (await _servers(self._checker, backend)).keys()
-                # A server that is given by its IP address can be added at run time.
-                by_name = [name for name in sorted(missing) if not _is_ip(route.servers[name].host)]
-                problems[route.cluster] += [_undeclared(route, backend, name) for name in by_name]
+                for name in sorted(missing):
+                    try:
+                        await _addition(self._checker, route, backend, name)
+                    except ProxyError as error:
+                        problems[route.cluster].append(str(error))
         return problems
 
     async def close(self) -> None:
         for connection in (self._admin, self._checker, self._prober):
             connection.close()
+
+
+async def _addition(api: RuntimeApi, route: Route, backend: str, name: str) -> str:
+    """The command that adds a server. HAProxy gives such a one no option of its files, not even `default-server`'s."""
+    server = route.servers[name]
+    try:
+        if not _is_ip(server.host):
+            raise ProxyError("HAProxy looks up no name at run time")
+        files = (await api.command("show env HAPROXY_CFGFILES")).partition("=")[2]
+        options = configuration.connection_options(await asyncio.to_thread(configuration.read, files), backend)
+    except ProxyError as error:
+        raise ProxyError(_undeclared(route, backend, name, str(error))) from None
+    return " ".join([f"add server {backend}/{name} {server.host}:{server.port}", *options])
 
 
 async def _servers(api: RuntimeApi, backend: str) -> dict[str, _Server]:
@@ -161,7 +198,6 @@ def _commands(backend: str, present: dict[str, _Server], weights: dict[str, int]
             continue  # Maintenance would erase a person's drain.
         if name not in weights and server.enabled:
             yield f"set server {backend}/{name} state maint"
-        if name not in weights and (server.enabled or server.sessions):
             yield f"shutdown sessions server {backend}/{name}"
     for name, server in present.items():
         if name in weights and server.weight != weights[name]:
@@ -178,6 +214,6 @@ def _table(text: str, delimiter: str = ",") -> list[dict[str, str]]:
     return list(csv.DictReader(text.removeprefix("# ").splitlines(), delimiter=delimiter))
 
 
-def _undeclared(route: Route, backend: str, name: str) -> str:
-    server = route.servers[name]
-    return f"HAProxy's backend {backend} lacks {name}; add `server {name} {server.host}:{server.port} disabled`"
+def _undeclared(route: Route, backend: str, name: str, why: str) -> str:
+    line = f"server {name} {route.servers[name].host}:{route.servers[name].port} disabled"
+    return f"HAProxy's backend {backend} lacks {name}, which cannot be added now ({why}); add `{line}`"

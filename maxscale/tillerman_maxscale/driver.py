@@ -11,7 +11,7 @@ from tillerman_core.proxy import LagReading, LiveRouting, Places, Routing
 from tillerman_core.route import Route
 from tillerman_core.settings.agent import MaxscaleSettings
 from tillerman_maxscale import plan, setup
-from tillerman_maxscale.plan import Present, Server
+from tillerman_maxscale.plan import Present, Server, Session
 from tillerman_maxscale.rest import Document, Rest
 from tillerman_mysql.spellings import Spellings
 
@@ -38,6 +38,8 @@ class MaxscaleDriver:
         self._just_read: tuple[Route, Present, float] | None = None
         # By cluster.
         self._closed: dict[str, frozenset[str]] = {}
+        # The drained readers that have no session left, each as a group and MaxScale's name for the server.
+        self._emptied: dict[str, set[tuple[str, str]]] = {}
         self._usurpers: dict[str, tuple[object, frozenset[str]]] = {}
         self._lags: dict[str, dict[str, LagReading]] = {}
         self._lag_limits: dict[str, dict[str, float | None]] = {}
@@ -78,14 +80,48 @@ class MaxscaleDriver:
                 if usable and not (service == places.writer and one.is_master):
                     yield name
 
+        serving = {group: tuple(readers(places.readers[group])) for group in route.groups}
         return LiveRouting(
             writers=writers,
-            readers={group: tuple(readers(places.readers[group])) for group in route.groups},
+            readers=serving,
+            draining=await self._draining(route, present, serving),
             parked=dict.fromkeys(route.groups, frozenset(name for name, one in servers.items() if one.parked)),
             writer_busy=servers[route.writer].operations if route.hold and route.writer in servers else 0,
             hides_transactions=True,
             lag_readings=self._lags[route.cluster],
         )
+
+    async def _draining(
+        self, route: Route, present: Present, serving: Mapping[str, Sequence[str]]
+    ) -> dict[str, frozenset[str]]:
+        """The list of sessions may be long, so it is not read again for a reader that has been seen without any."""
+        replicas = {one.id: one.name for one in present.servers if one.name and one.name != route.writer}
+        out = {(group, one) for group in route.groups for one, name in replicas.items() if name not in serving[group]}
+        emptied = self._emptied.get(route.cluster, set()) & out
+        if out - emptied and route.writer and not route.hold:
+            in_use = {(one.service, server) for one in await self._sessions() for server in one.servers}
+            emptied = {(group, one) for group, one in out if (present.places.readers[group], one) not in in_use}
+        self._emptied[route.cluster] = emptied
+        return {
+            group: frozenset(name for one, name in replicas.items() if (group, one) in out - emptied)
+            for group in route.groups
+        }
+
+    async def _sessions(self) -> list[Session]:
+        with _making_sense():
+            return [
+                Session(
+                    id=int(entry["id"]),
+                    service=entry["relationships"]["services"]["data"][0]["id"],
+                    servers=frozenset(one["server"] for one in entry["attributes"]["connections"]),
+                )
+                for entry in await self._rest.get("sessions?fields[sessions]=connections,services")
+            ]
+
+    async def disconnect_reader(self, route: Route, group: str, server: str) -> None:
+        present = await self._present(route)
+        for call in plan.disconnections(present, group, server, await self._sessions()):
+            await self._rest.send(call)
 
     async def apply(self, route: Route, routing: Routing) -> list[str]:
         if refusal := setup.unsafe_pairing(route):
@@ -188,6 +224,11 @@ class MaxscaleDriver:
             services=linked("services"),
             lag=lag if (lag := attributes.get("replication_lag", -1)) >= 0 else None,
             operations=attributes.get("statistics", {}).get("active_operations", 0),
+            connection=tuple(
+                (key, value)
+                for key, value in parameters.items()
+                if value and (key == "proxy_protocol" or (key.startswith("ssl") and parameters["ssl"]))
+            ),
         )
 
 

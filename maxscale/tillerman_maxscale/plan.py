@@ -27,6 +27,8 @@ class Server:
     services: frozenset[str]
     lag: int | None = None
     operations: int = 0
+    # Its parameters for TLS and the PROXY protocol.
+    connection: tuple[tuple[str, object], ...] = ()
 
     @property
     def in_maintenance(self) -> bool:
@@ -46,6 +48,14 @@ class Server:
 
 
 @dataclass(frozen=True)
+class Session:
+    id: int
+    service: str
+    # Those to which it has a connection, by MaxScale's names.
+    servers: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Present:
     """One cluster's part of MaxScale."""
 
@@ -62,15 +72,15 @@ class Present:
 def additions(route: Route, present: Present) -> Iterator[Call]:
     """Catch up with servers that have joined or moved."""
     known, strangers = {one.name for one in present.servers}, {one.id for one in present.servers if one.name is None}
+    # A newcomer is treated as the others are, so that it is not reached without TLS.
+    like_the_others = dict(max((one.connection for one in present.servers), key=len, default=()))
     for name, server in route.servers.items():
-        data = {
-            "id": name,
-            "type": "servers",
-            "attributes": {"parameters": {"address": server.host, "port": server.port}},
-        }
-        if name not in known:
-            method, path = ("PATCH", f"servers/{name}") if name in strangers else ("POST", "servers")
-            yield Call(method, path, {"data": data}, f"{name} is at {server.host}:{server.port}")
+        if name in known:
+            continue
+        method, path = ("PATCH", f"servers/{name}") if name in strangers else ("POST", "servers")
+        parameters = {"address": server.host, "port": server.port} | ({} if name in strangers else like_the_others)
+        data = {"id": name, "type": "servers", "attributes": {"parameters": parameters}}
+        yield Call(method, path, {"data": data}, f"{name} is at {server.host}:{server.port}")
 
 
 def calls(
@@ -103,6 +113,20 @@ def calls(
             result.append(_state(server, "set", "maintenance", force=server.id in to_close))
     result += [Call("PUT", f"{monitor}/start", effect=f"{monitor}: started")] * (is_open and not present.monitoring)
     return result + list(_lag_limits(routing, present)), to_close
+
+
+def disconnections(present: Present, group: str, name: str, sessions: Iterable[Session]) -> Iterator[Call]:
+    """End one group's use of a drained reader."""
+    service = present.places.readers[group]
+    for server in (one for one in present.servers if one.name == name):
+        if service != present.places.writer:
+            doomed = (one for one in sessions if one.service == service and server.id in one.servers)
+            yield from (Call("DELETE", f"sessions/{one.id}", may_be_gone=True) for one in doomed)
+            continue
+        # These sessions write too. Each loses only this connection, and reads elsewhere.
+        yield _state(server, "set", "maintenance", force=True)
+        if not server.in_maintenance:
+            yield _state(server, "clear", "maintenance")
 
 
 def _is_monitored(route: Route, routing: Routing, present: Present, server: Server) -> bool:

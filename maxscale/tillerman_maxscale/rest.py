@@ -22,6 +22,7 @@ class Call:
     body: Document | None = None
     # For the log.
     effect: str = ""
+    may_be_gone: bool = False
 
 
 class Rest:
@@ -52,7 +53,7 @@ class Rest:
             raise ProxyError(
                 "MaxScale denies access; check admin_user and admin_password, and that the account's type is admin"
             )
-        if response.is_error:
+        if response.is_error and not (call.may_be_gone and response.status_code == 404):
             raise ProxyError(f"MaxScale refused {call.method} {call.path.partition('?')[0]}: {_detail(response)}")
         return response
 

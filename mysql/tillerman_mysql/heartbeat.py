@@ -3,6 +3,7 @@
 import time
 from datetime import datetime
 
+from tillerman_core.gtid import Flavor, GtidSet
 from tillerman_core.observation import HeartbeatReading, JournalRow, ServerError
 from tillerman_mysql import galera, journal
 from tillerman_mysql.connection import Connection, Login, Row, table_name
@@ -24,18 +25,22 @@ class HeartbeatReader:
         self._table = table_name(table)
         self._timeout = timeout
         self._connection: Connection | None = None
+        self._flavor: Flavor = "mysql"
         self._was_writable: bool | None = None
         self._journal: tuple[JournalRow | None, str] = (None, "")
         self._journal_read_at = self._opened_at = 0.0
 
-    async def read(self, *, heartbeat_stale: bool) -> HeartbeatReading:
+    async def read(self, *, heartbeat_late: bool) -> HeartbeatReading:
         may_renew = time.monotonic() - self._opened_at >= _RENEW_AFTER
         if self._connection is None or self._connection.closed or (self._connection.is_outdated and may_renew):
             self.close()
             self._opened_at = time.monotonic()
             self._connection, self._was_writable = await Connection.open(self._login, self._timeout), None
             # A query that waits behind a table lock must not outlive our own deadline by much.
-            await self._connection.query("SET SESSION autocommit = 1, lock_wait_timeout = 1, sql_mode = ''")
+            _, [about] = await self._connection.batch(
+                "SET SESSION autocommit = 1, lock_wait_timeout = 1, sql_mode = ''", "SELECT VERSION() AS version"
+            )
+            self._flavor = "mariadb" if "mariadb" in about["version"].lower() else "mysql"
         connection = self._connection
         problem = ""
         try:
@@ -56,13 +61,22 @@ class HeartbeatReader:
         return HeartbeatReading(
             writable=writable,
             beats=read_beats(rows),
-            reported_lag=await self._reported_lag(connection) if heartbeat_stale else None,
+            reported_lag=await self._reported_lag(connection) if heartbeat_late else None,
             galera=member.state if member else None,
             problem=problem,
             journal=self._journal[0],
             journal_problem=self._journal[1],
-            commits_wait_under=await _commits_wait_under(connection) if heartbeat_stale and writable else "",
+            commits_wait_under=await _commits_wait_under(connection) if heartbeat_late and writable else "",
+            gtids=await self._gtids(connection, writable) if heartbeat_late and not self._is_galera else None,
         )
+
+    async def _gtids(self, connection: Connection, writable: bool) -> GtidSet:
+        if self._flavor == "mysql":
+            position = "IF(@@gtid_mode = 'ON', @@global.gtid_executed, '')"
+        else:
+            position = "@@gtid_binlog_pos" if writable else "@@gtid_slave_pos"
+        with making_sense():
+            return GtidSet.parse(await connection.value(f"SELECT {position}"), self._flavor)
 
     async def _read_journal(self, connection: Connection) -> tuple[JournalRow | None, str]:
         try:

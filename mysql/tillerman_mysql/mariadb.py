@@ -22,9 +22,9 @@ from tillerman_mysql.dialect import (
     is_full,
     is_on,
     read_receiver,
+    read_tls,
     replicated_temporary_tables,
     tls_options,
-    verified_by,
 )
 
 _SOURCE_CANNOT_SEND = 1236
@@ -270,7 +270,7 @@ def _read_source(row: Row, applied: GtidSet) -> Source:
         port=row["Master_Port"],
         user=row["Master_User"],
         origin=str(row["Master_Server_Id"]),
-        verified_by=verified_by(row, "Master"),
+        tls=read_tls(row, "Master"),
         receiver=read_receiver(row["Slave_IO_Running"]),
         applier_running=row["Slave_SQL_Running"] == "Yes",
         receiver_error=describe_error(row["Last_IO_Errno"], row["Last_IO_Error"]),

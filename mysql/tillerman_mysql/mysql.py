@@ -26,9 +26,9 @@ from tillerman_mysql.dialect import (
     is_full,
     is_on,
     read_receiver,
+    read_tls,
     replicated_temporary_tables,
     tls_options,
-    verified_by,
 )
 
 _SOURCE_CANNOT_SEND = {1236, 13114}
@@ -323,7 +323,7 @@ def _read_source(row: Row, heartbeat: Row) -> Source:
         port=row["Source_Port"],
         user=row["Source_User"],
         origin=row["Source_UUID"],
-        verified_by=verified_by(row, "Source"),
+        tls=read_tls(row, "Source"),
         receiver=read_receiver(row["Replica_IO_Running"]),
         applier_running=row["Replica_SQL_Running"] == "Yes",
         receiver_error=describe_error(row["Last_IO_Errno"], row["Last_IO_Error"]),

@@ -88,6 +88,11 @@ class Admin:
         memory = await self.query(f"SELECT * FROM {table} WHERE {where}")
         return memory, await self.query(f"SELECT * FROM runtime_{table} WHERE {where}")
 
+    async def differences(self, table: str, where: str = "1") -> tuple[list[Row], list[Row]]:
+        """The rows that are only in memory, and those that are only in the runtime. For a table that may be large."""
+        memory, runtime = (f"SELECT * FROM {copy}{table} WHERE {where}" for copy in ("", "runtime_"))
+        return await self.query(f"{memory} EXCEPT {runtime}"), await self.query(f"{runtime} EXCEPT {memory}")
+
     async def own_rows(self, hostgroups: Sequence[int]) -> OwnRows:
         """In one query, since ProxySQL builds all of these runtime tables anew for each that names one."""
         filled = await self._list_if_filled(_LOADED_WITH_SERVERS)
@@ -109,7 +114,7 @@ class Admin:
             swap += unloaded.of_table(table, *await self.both_copies(table))
         if swap.away:
             log.info("unloaded edits are kept out of a LOAD", restored_by="; ".join(swap.back)[:4000])
-        async with self._set_aside(swap):
+        async with self.set_aside(swap):
             await self.run([*statements, "LOAD MYSQL SERVERS TO RUNTIME"])
 
     async def save_servers(self, hostgroups: Sequence[int]) -> None:
@@ -125,7 +130,7 @@ class Admin:
         others = f"variable_name LIKE '{module}-%' AND variable_name != {quote(name)}"
         memory, runtime = await self.both_copies("global_variables", others)
         row = f"global_variables VALUES ({quote(name)}, {quote(value)})"
-        async with self._set_aside(unloaded.of_table("global_variables", memory, runtime)):
+        async with self.set_aside(unloaded.of_table("global_variables", memory, runtime)):
             await self.run([f"REPLACE INTO main.{row}", f"LOAD {module.upper()} VARIABLES TO RUNTIME"])
         # A value that is out of range answers OK too.
         if (await self.variables()).get(name) != value:
@@ -133,7 +138,7 @@ class Admin:
         await self.query(f"REPLACE INTO disk.{row}")
 
     @contextlib.asynccontextmanager
-    async def _set_aside(self, swap: Swap) -> AsyncIterator[None]:
+    async def set_aside(self, swap: Swap) -> AsyncIterator[None]:
         try:
             await self.run(swap.away)
             yield

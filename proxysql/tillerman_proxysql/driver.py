@@ -15,7 +15,7 @@ from tillerman_core.route import Route
 from tillerman_core.settings.agent import ProxysqlSettings
 from tillerman_mysql.connection import Connection, Login, Row
 from tillerman_mysql.spellings import Spellings
-from tillerman_proxysql import kills, rows, setup, unloaded
+from tillerman_proxysql import kills, multiplexing, rows, setup, unloaded
 from tillerman_proxysql.admin import Admin, OwnRows
 from tillerman_proxysql.rows import ServerRow
 
@@ -81,11 +81,14 @@ class ProxysqlDriver:
         places = self._places[route.cluster]
         live = await self._runtime(self._admin, route)
         readers = {group: [row for row in live if row.hostgroup == places.readers[group]] for group in route.groups}
+        # The writer's own row is nearly always drained, and its sessions may stay.
+        replicas = {group: [row for row in own if row.name != route.writer] for group, own in readers.items()}
         busy = await self._connections_in_use(places.writer) if route.hold else 0
         return LiveRouting(
             writers=tuple(row.name for row in rows.as_configured(live) if row.hostgroup == places.writer),
             readers={group: tuple(row.name for row in own if row.status == "ONLINE") for group, own in readers.items()},
             parked={group: frozenset(row.name for row in own if row.parked) for group, own in readers.items()},
+            draining={group: await self._draining(own) for group, own in replicas.items()},
             writer_busy=busy,
             writer_clients=tuple(map(_describe_client, await self._clients_of(places.writer))) if busy else (),
             lag_readings=await self._lag_readings(route),
@@ -114,6 +117,27 @@ class ProxysqlDriver:
                 await self._disconnect(clients)
             changes += [f"disconnected {_describe_client(client)}" for client in clients]
         return changes
+
+    async def disconnect_reader(self, route: Route, group: str, server: str) -> None:
+        """Only a session that is tied to the server is there at all. The others have moved at their next query."""
+        clients = await self._clients_of(self._places[route.cluster].readers[group])
+        await self._disconnect(
+            [
+                one
+                for one in clients
+                if self._spellings.server_at(route, one["srv_host"], int(one["srv_port"])) == server
+            ]
+        )
+
+    async def _draining(self, readers: Sequence[ServerRow]) -> frozenset[str]:
+        if not (drained := {row.key: row.name for row in readers if row.status == "OFFLINE_SOFT"}):
+            return frozenset()
+        pools = await self._admin.query(
+            "SELECT srv_host, srv_port FROM stats_mysql_connection_pool"
+            f" WHERE hostgroup = {readers[0].hostgroup} AND ConnUsed > 0"
+        )
+        in_use = {(readers[0].hostgroup, pool["srv_host"], int(pool["srv_port"])) for pool in pools}
+        return frozenset(drained[key] for key in in_use & drained.keys())
 
     async def _disconnect(self, clients: Sequence[Row]) -> None:
         """For a client in a statement, ProxySQL sends KILL QUERY to the server, whatever its variables say."""
@@ -185,7 +209,7 @@ class ProxysqlDriver:
         variables = await admin.variables()
         self._lag_interval = int(variables["mysql-monitor_replication_lag_interval"]) / 1000
         shared = [self._probe_complaint] if self._probe_complaint else []
-        shared += map(str, await setup.of_the_proxy(admin, variables))
+        shared += map(str, await setup.of_the_proxy(admin, variables) + await multiplexing.faults(admin))
         killing = await self._stop_killing(variables, may_change) if any(map(kills.must_be_prevented, routes)) else []
         shared += await self._feed_the_backstop(variables) if may_change else []
         problems = {}
@@ -252,7 +276,7 @@ class ProxysqlDriver:
     async def _clients_of(self, hostgroup: int) -> list[Row]:
         """Those that have a connection to a server, and so are not merely held. No statement: it may hold a secret."""
         return await self._admin.query(
-            "SELECT SessionID, user, cli_host, cli_port, command FROM stats_mysql_processlist"
+            "SELECT SessionID, user, cli_host, cli_port, srv_host, srv_port, command FROM stats_mysql_processlist"
             f" WHERE hostgroup = {hostgroup} AND srv_host != ''"
         )
 

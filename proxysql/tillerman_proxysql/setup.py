@@ -12,11 +12,12 @@ from tillerman_proxysql.rows import ServerRow, among, as_configured, quote, read
 
 HEARTBEAT_VARIABLE = "mysql-monitor_replication_lag_use_percona_heartbeat"
 SERVER_SYNC_VARIABLE = "admin-cluster_mysql_servers_diffs_before_sync"
-_TAKE_OVER = "run `tillerman agent take-over`"
+TAKE_OVER = "run `tillerman agent take-over`"
 NEEDED = {
     "mysql-query_retries_on_failure": ("0", "ProxySQL would run an in-flight write again on the next writer"),
     "mysql-auto_increment_delay_multiplex": ("0", "after an INSERT, an idle client would hold up a switchover"),
     "mysql-handle_warnings": ("0", "after a warning, an idle client would hold up a switchover"),
+    "mysql-query_digests": ("true", "ProxySQL would not see a session's state, and so lose it without an error"),
     "mysql-multiplexing": ("true", "every client would hold up a switchover"),
 }
 
@@ -53,7 +54,7 @@ async def of_the_proxy(admin: Admin, variables: Mapping[str, str]) -> list[Fault
         if variables.get(name, value) != value
     ]
     if await copies_servers_from_peers(admin, variables):
-        advice = f"{_TAKE_OVER} on each host, which sets {SERVER_SYNC_VARIABLE} = 0. Users and rules still sync"
+        advice = f"{TAKE_OVER} on each host, which sets {SERVER_SYNC_VARIABLE} = 0. Users and rules still sync"
         faults.append(
             Fault("cluster_sync", "ProxySQL Cluster would copy a peer's servers over the agent's", advice=advice)
         )
@@ -73,7 +74,7 @@ async def of_a_cluster(admin: Admin, hostgroups: Sequence[int]) -> list[Fault]:
             harm = f"a row of {table} makes ProxySQL move servers between the agent's hostgroups too"
             removal = published("SERVERS", f"DELETE FROM {table} WHERE {naming(hostgroups)}")
             fix = Fault("monitored_hostgroups", harm, statements=removal)
-            faults.append(replace(fix, statements=(), advice=_TAKE_OVER) if table == MONITORED_TABLES[0] else fix)
+            faults.append(replace(fix, statements=(), advice=TAKE_OVER) if table == MONITORED_TABLES[0] else fix)
     for rule in await admin.query(
         "SELECT rule_id, retries FROM runtime_mysql_query_rules WHERE active = 1 AND (mirror_hostgroup = "
         f"{writer} OR retries > 0 AND IFNULL(destination_hostgroup, {writer}) = {writer}) LIMIT 5"

@@ -346,6 +346,7 @@ def test_proxysql(make_lab):
         ("auto_increment_delay_multiplex", "auto_increment_delay_multiplex", 5),
         ("handle_warnings", "handle_warnings", 1),
         ("multiplexing", "multiplexing", "false"),
+        ("query_digests", "query_digests", "false"),
         ("hold_limit", "connect_timeout_server_max", 2000),
         ("lag_interval", "monitor_replication_lag_interval", 10000),
         ("heartbeat_view", "monitor_replication_lag_use_percona_heartbeat", "'meta.heartbeat'"),
@@ -362,6 +363,7 @@ def test_proxysql(make_lab):
             "INSERT INTO mysql_query_rules (rule_id, active, retries) VALUES (9, 1, 3)",
             "LOAD MYSQL QUERY RULES TO RUNTIME",
         ),
+        ("pool_rules", "DELETE FROM mysql_query_rules WHERE rule_id = 0", "LOAD MYSQL QUERY RULES TO RUNTIME"),
         (
             "fast_forward",
             "UPDATE mysql_users SET fast_forward = 1 WHERE username = 'app'",

@@ -65,6 +65,8 @@ class MaxscaleDouble:
                 return 200, {"data": recording_of("/v1/maxscale")}
             case "GET", ["servers"]:
                 return 200, {"data": [self._describe(name) for name in self.servers]}
+            case "GET", ["sessions"]:
+                return 200, {"data": []}
             case "GET", [_, _] if key in self.attributes:
                 return 200, {"data": {"attributes": self.attributes[key]}}
             case "PUT", ["servers", name, verb]:

@@ -71,11 +71,14 @@ def installed(name):
 
 
 class Haproxy(RealProgram):
+    default_server = ""
+
     async def start(self):
         groups = {"writer_backend": "w", "reader_backend": "r", "servers": self.route.servers}
         text = render("haproxy.cfg", admin=self.admin, bind="127.0.0.1", **groups, **self.ports)
+        text = text.replace("    retries 0\n", f"    retries 0\n    default-server inter 2s {self.default_server}\n")
         (self.folder / "haproxy.cfg").write_text(text + "backend reports\n    balance leastconn\n")
-        self.spawn(installed("haproxy"), "-db", "-f", "haproxy.cfg")
+        self.spawn(installed("haproxy"), "-db", "-f", self.folder / "haproxy.cfg")
         return HaproxyDriver(HaproxySettings(admin=str(self.admin)), {"main": NAMED}, 5)
 
     async def by_hand(self, *commands):

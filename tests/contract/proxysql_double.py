@@ -5,6 +5,9 @@ import sqlite3
 from mysql_mimic import MysqlServer, Session
 from mysql_mimic.errors import ErrorCode, MysqlError
 
+from tillerman_proxysql.multiplexing import rules
+from tillerman_proxysql.rows import insert
+
 SERVERS = """(
     hostgroup_id INT NOT NULL DEFAULT 0, hostname VARCHAR NOT NULL, port INT NOT NULL DEFAULT 3306,
     gtid_port INT NOT NULL DEFAULT 0,
@@ -16,6 +19,7 @@ SERVERS = """(
 PAIRS = """(writer_hostgroup INT,
     reader_hostgroup INT CHECK (reader_hostgroup<>writer_hostgroup AND reader_hostgroup>=0),
     check_type DEFAULT 'read_only', comment DEFAULT '')"""
+RULES = "(rule_id INT, active INT, retries, mirror_hostgroup, destination_hostgroup, match_digest, multiplex, comment)"
 SCHEMA = f"""
     ATTACH ':memory:' AS disk; ATTACH ':memory:' AS monitor;
     CREATE TABLE mysql_servers {SERVERS}; CREATE TABLE disk.mysql_servers {SERVERS};
@@ -27,9 +31,10 @@ SCHEMA = f"""
     INSERT INTO runtime_global_variables VALUES ('mysql-query_retries_on_failure', '0'),
         ('mysql-monitor_replication_lag_interval', '1000');
     CREATE TABLE disk.mysql_replication_hostgroups {PAIRS};
-    CREATE TABLE runtime_mysql_query_rules (rule_id, active, retries, mirror_hostgroup, destination_hostgroup);
+    CREATE TABLE runtime_mysql_query_rules {RULES}; CREATE TABLE disk.mysql_query_rules {RULES};
+    {insert("runtime_mysql_query_rules", *rules())}; {insert("disk.mysql_query_rules", *rules())};
     CREATE TABLE runtime_mysql_users (username, fast_forward, default_hostgroup);
-    CREATE TABLE stats_mysql_connection_pool (hostgroup, ConnUsed);
+    CREATE TABLE stats_mysql_connection_pool (hostgroup, srv_host, srv_port, ConnUsed);
     CREATE TABLE monitor.mysql_server_replication_lag_log (hostname, port, time_start_us, repl_lag);
 """
 

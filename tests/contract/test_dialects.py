@@ -150,11 +150,11 @@ async def test_grant_that_is_given_later_is_used(lab, servers):
     server, reader = Server("lab", late, 30), HeartbeatReader(late, "lab", "meta.heartbeat", 30)
     with pytest.raises(ServerError, match="denied"):
         await server.status()
-    assert (await reader.read(heartbeat_stale=True)).reported_lag is None
+    assert (await reader.read(heartbeat_late=True)).reported_lag is None
     await grant("GRANT ALL ON *.* TO late")
     assert (await server.status()).source.receiver == "running"
     async with asyncio.timeout(60):
-        while (await reader.read(heartbeat_stale=True)).reported_lag is None:
+        while (await reader.read(heartbeat_late=True)).reported_lag is None:
             await asyncio.sleep(0.1)
     server.close()
     reader.close()

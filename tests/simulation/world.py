@@ -349,7 +349,7 @@ class HeartbeatReader:
     def __init__(self, world, server):
         self.world, self.server, self.beats = world, server, {}
 
-    async def read(self, heartbeat_stale):
+    async def read(self, heartbeat_late):
         server = self.server
         if not (server.running and self.world.reaches("proxy", server.name)):
             raise ServerError("silent", "no answer")

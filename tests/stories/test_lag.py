@@ -46,8 +46,8 @@ def test_lagging_replica_leaves_the_readers_cuts_no_transaction_and_returns(rout
     assert http_check(lab, "proxy1", "/clusters/lab/lag", "HEAD") == 200
     with faults.lagging(lab, "db3"):
         until(lab, lambda now: [agent["readers"] for agent in now["agents"]] == [["db2"], ["db2"]])
-        assert [who_serves(lab, host, lab.read_port, clients=20) for host in HOSTS] == [{"db2"}, {"db2"}]
         assert access.execute(sessions[where.index(3)], "SELECT @@server_id AS id") == [{"id": 3}]
+        assert [who_serves(lab, host, lab.read_port, clients=20) for host in HOSTS] == [{"db2"}, {"db2"}]
         assert access.status(lab)["servers"][2]["lag_seconds"] > 0.5
         paths = ("lag", "lag?max=10m", "servers/db3/reader", "servers/db2/reader", "servers/db1/writer")
         assert [http_check(lab, "proxy1", f"/clusters/lab/{path}") for path in paths] == [503, 200, 503, 200, 200]

@@ -3,10 +3,10 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from tests.unit.clusters import cluster
+from tests.unit.clusters import A, cluster, gtids
 from tillerman_agent.policy import lag, troubles
 from tillerman_agent.policy.fitness import Claim, Condition, next_claim
-from tillerman_agent.policy.readers import TRIAL_BACKSTOP, Choice, Evidence, choose
+from tillerman_agent.policy.readers import TRIAL_BACKSTOP, Choice, Evidence, choose, past_their_grace
 from tillerman_core.fitness import Fitness
 from tillerman_core.observation import HeartbeatReading
 from tillerman_core.proxy import LagReading, LiveRouting
@@ -194,3 +194,110 @@ def test_who_outbids_whom():
     assert bid(calling=True) > bid(holds=True, new_epoch=True) > bid(holds=True) > bid(new_epoch=True)
     assert bid(new_epoch=True) > bid(holds=True) - track.HOLDER_BONUS == bid()
     assert bid(holds=True, calling=True) == bid(holds=True)
+
+
+class Watch:
+    """An agent that reads db1, db2 and db3 five times a second. max_lag is 1 s, and the grace 5 s."""
+
+    def __init__(self, flavor="mysql"):
+        self.flavor, self.now, self.primary, self.choice = flavor, 100.0, "db1", Choice()
+        self.seen = {name: lag.Sighting() for name in ROUTE.servers}
+        self.beats = {name: {} for name in ROUTE.servers}
+        self.applied = dict.fromkeys(ROUTE.servers, 1)
+
+    def run(self, seconds, following=("db2", "db3"), beating=True, writing=True, waits="", clock=0):
+        for _ in range(round(seconds * 5)):
+            self.now += 0.2
+            self.applied[self.primary] += writing or beating
+            if beating:
+                self.beats[self.primary][int(self.primary[-1])] = BEAT + timedelta(seconds=self.now + clock)
+            for name in following:
+                self.beats[name], self.applied[name] = dict(self.beats[self.primary]), self.applied[self.primary]
+            self._read(waits)
+        return self
+
+    def _read(self, waits):
+        route = ROUTE.model_copy(update={"readers": {name: 1 for name in ROUTE.servers if name != self.primary}})
+        late = lag.is_late(route, lag.heartbeat_age(route, self.primary, self.seen, self.now))
+        for name, number in self.applied.items():
+            position = gtids(f"{A}:1-{number}" if self.flavor == "mysql" else f"0-1-{number}")
+            # Like a real one, a replica that hears nothing reports no lag.
+            asked = {"reported_lag": 0, "gtids": position, "commits_wait_under": waits} if late else {}
+            reading = HeartbeatReading(name == self.primary, dict(self.beats[name]), **asked)
+            self.seen[name] = self.seen[name].after(reading, self.now)
+        self.seen = lag.with_progress(route, self.primary, self.seen)
+        self.lags = lag.measure(route, self.primary, self.seen, self.now)
+        stale = lag.is_stale(route, lag.heartbeat_age(route, self.primary, self.seen, self.now))
+        shows = self.seen[self.primary].shows_its_gtids
+        evidence = Evidence(
+            self.now, self.primary, self.lags, stale, self.now < 101, LiveRouting(), primary_shows_gtids=shows
+        )
+        self.choice = choose(route, evidence, self.choice)
+        self.serving = [name for name, one in self.choice.routing.readers["default"].items() if not one.draining]
+        self.closed = past_their_grace(route, self.choice, self.now)["default"]
+
+
+@pytest.mark.parametrize("flavor", ["mysql", "mariadb"])
+@pytest.mark.parametrize("writing", [True, False])
+def test_stopped_heartbeat_alone_drains_nobody_even_for_a_moment(flavor, writing):
+    watch = Watch(flavor).run(3)
+    for _ in range(30):
+        assert watch.run(0.2, beating=False, writing=writing).serving == ["db2", "db3"]
+
+
+@pytest.mark.parametrize("flavor", ["mysql", "mariadb"])
+@pytest.mark.parametrize("heartbeat_stopped_before", [0, 5])
+def test_replica_that_hears_nothing_leaves_without_a_heartbeat_and_returns(flavor, heartbeat_stopped_before):
+    watch = Watch(flavor).run(3).run(heartbeat_stopped_before, beating=False)
+    assert watch.run(1.4, ["db2"], beating=False).serving == ["db2"]
+    assert watch.run(100, ["db2"], beating=False).lags == pytest.approx({"db1": 0, "db2": 0, "db3": 101.4})
+    assert len(watch.seen["db1"].positions) <= lag.POSITIONS_KEPT
+    assert watch.run(0.2, beating=False).serving == ["db2", "db3"]
+
+
+def test_agent_that_starts_without_a_heartbeat_keeps_only_the_replica_that_shows_progress():
+    watch = Watch().run(2, ["db2"], beating=False)
+    assert (watch.serving, watch.lags["db3"]) == (["db2"], None)
+
+
+def test_commits_that_wait_for_an_acknowledgement_make_no_replica_late():
+    watch = Watch("mariadb").run(3).run(0.2, [], beating=False)
+    assert watch.run(9, [], beating=False, writing=False, waits="the switch").serving == ["db2", "db3"]
+
+
+def test_lag_is_not_counted_from_a_servers_earlier_term_as_primary():
+    watch = Watch().run(3)
+    watch.primary = "db2"
+    watch.run(180, ["db1", "db3"]).run(1, ["db1"])
+    watch.primary = "db1"
+    assert watch.run(5, ["db2"]).lags == pytest.approx({"db1": 0, "db2": 0, "db3": 6})
+
+
+@pytest.mark.parametrize("step", [-3600, 3600])
+def test_step_of_the_primarys_clock_neither_hides_lag_nor_invents_it(step):
+    assert Watch().run(3).run(4, ["db2"], clock=step).lags == pytest.approx({"db1": 0, "db2": 0, "db3": 4})
+
+
+def test_replica_that_is_restored_from_a_backup_is_as_late_as_the_backup():
+    watch = Watch().run(3)
+    backup = dict(watch.beats["db3"])
+    watch.run(100).beats["db3"] = backup
+    assert watch.run(0.2, ["db2"]).lags["db3"] == pytest.approx(100.2)
+
+
+def test_sessions_on_a_drained_reader_get_the_grace_anew_each_time():
+    watch = Watch().run(3).run(5, ["db2"])
+    assert (watch.serving, watch.closed) == (["db2"], set())
+    assert watch.run(0.2).run(5, ["db2"]).closed == set()
+    assert watch.run(1.6, ["db2"]).closed == {"db3"}
+
+
+@pytest.mark.parametrize(
+    ("weight", "seconds", "parked", "closed"),
+    [(1, 0, False, False), (1, 0, True, False), (1, 9, True, True), (0, 0, False, True), (None, 0, True, True)],
+)
+def test_whose_sessions_are_closed(weight, seconds, parked, closed):
+    route = ROUTE.model_copy(update={"readers": {"db2": 1} | ({} if weight is None else {"db3": weight})})
+    live = LiveRouting(parked={"default": frozenset({"db1", "db3"} if parked else ())})
+    choice = choose(route, Evidence(100, "db1", {"db2": 0, "db3": seconds}, False, False, live), Choice())
+    assert past_their_grace(route, choice, 105) == {"default": {"db3"} if closed else set()}

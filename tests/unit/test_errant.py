@@ -1,10 +1,12 @@
 from dataclasses import replace
 
-from tests.unit.clusters import NOW, A, B, C, bereaved, cluster, gtids, primary, replica, status, track
+import pytest
+
+from tests.unit.clusters import NOW, WALL, A, B, C, bereaved, cluster, gtids, primary, replica, status, track
 from tillerman_controller.decide import errant
 from tillerman_controller.decide.snapshot import Sample
 from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import PrimaryRecord
+from tillerman_controller.state import ErrantNote, Finding, PrimaryRecord
 
 
 def verdicts(s):
@@ -50,3 +52,22 @@ def test_former_primary_with_transactions_of_its_own_is_quarantined():
     assert "db3" not in verdict.state.route.readers
     assert "db3" not in verdict.state.ackers
     assert [change for change in verdict.changes if change.server == "db3"] == []
+
+
+@pytest.mark.parametrize(
+    ("setting", "serving"),
+    [(None, ["no_data", "housekeeping"]), ("keep", [None, "no_data", "housekeeping", "data"]), ("drain", [])],
+)
+def test_which_errant_replica_serves_reads(setting, serving):
+    def serves(effect):
+        note = ErrantNote(
+            gtids=f"{B}:1", since=WALL, changed_at=WALL, finding=effect and Finding(gtids=f"{B}:1", effect=effect)
+        )
+        s = cluster(
+            db2=replica("db2", f"{A}:1-10,{B}:1"),
+            settings=setting and {"errant_readers": setting},
+            errant_notes={"db2": note},
+        )
+        return decide(s).state.route.readers["db2"]
+
+    assert [effect for effect in (None, "no_data", "housekeeping", "data") if serves(effect)] == serving

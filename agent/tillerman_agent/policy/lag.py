@@ -1,14 +1,26 @@
-"""How far behind each replica is. Times are the agent's monotonic clock."""
+"""How far behind each replica is. Times are the agent's monotonic clock, so no two servers' clocks are compared.
+
+A replica is *current at* a time if it has all that the primary had then. pt-heartbeat's rows show that, and so do the
+GTIDs while the heartbeat is late. Its lag is the time from then to the newest state of the primary that is known.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from datetime import datetime
+from dataclasses import dataclass, field, replace
 
+from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import HeartbeatReading, ServerError
 from tillerman_core.route import Route
 from tillerman_core.topology import MemberState
 
 GAPS_KEPT = 5
+POSITIONS_KEPT = 64
+
+
+@dataclass(frozen=True)
+class Position:
+    gtids: GtidSet
+    # The last time at which the primary had no more than these.
+    seen_at: float
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,10 @@ class Sighting:
     waiting_since: float | None = None
     # The seconds between the last few beats that were seen.
     gaps: tuple[float, ...] = ()
+    # Those that it has had as a writable server since the heartbeat was last on time, oldest first.
+    positions: tuple[Position, ...] = ()
+    # It outlasts a change of primary, after which the replica's copy of the new one's row may be months old.
+    current_at: float | None = None
 
     @property
     def reachable(self) -> bool:
@@ -32,6 +48,10 @@ class Sighting:
     @property
     def writable(self) -> bool:
         return self.reading is not None and self.error is None and self.reading.writable
+
+    @property
+    def shows_its_gtids(self) -> bool:
+        return self.writable and bool(self.positions)
 
     @property
     def member_state(self) -> MemberState | None:
@@ -49,16 +69,36 @@ class Sighting:
         steps = [
             (beat - before[row]).total_seconds() for row, beat in reading.beats.items() if before and row in before
         ]
-        gaps = (*self.gaps, *filter(None, steps))[-GAPS_KEPT:]
-        return Sighting(reading, None, advanced_at, now, (self.waiting_since or now) if waiting else None, gaps)
+        return Sighting(
+            reading,
+            advanced_at=advanced_at,
+            read_at=now,
+            waiting_since=(self.waiting_since or now) if waiting else None,
+            gaps=(*self.gaps, *filter(None, steps))[-GAPS_KEPT:],
+            positions=self._positions_after(reading, now),
+            # A row that goes back means that the server has been restored from a backup.
+            current_at=None if any(step < 0 for step in steps) else self.current_at,
+        )
+
+    def _positions_after(self, reading: HeartbeatReading, now: float) -> tuple[Position, ...]:
+        if not reading.writable:
+            return self.positions
+        if not reading.gtids or self.reading is None:
+            return ()
+        kept = self.positions if self.reading.writable else ()
+        # MariaDB's position includes commits that wait for an acknowledgement. No client can read those yet.
+        if reading.commits_wait_under and self.reading.gtids in (None, reading.gtids):
+            return kept
+        kept = kept[:-1] if kept and kept[-1].gtids == reading.gtids else kept
+        if len(kept) >= POSITIONS_KEPT:
+            # Thinning the older half makes a long lag less exact, and never too short.
+            kept = kept[: POSITIONS_KEPT // 2 : 2] + kept[POSITIONS_KEPT // 2 :]
+        return *kept, Position(reading.gtids, now)
 
 
 def heartbeat_age(route: Route, primary: str | None, sightings: Mapping[str, Sighting], now: float) -> float | None:
     """Seconds since the primary's own row advanced on the primary. None if it was never seen to."""
-    if primary not in route.servers or primary not in sightings:
-        return None
-    server_id = route.servers[primary].server_id
-    at = sightings[primary].advanced_at.get(server_id) if server_id is not None else None
+    at = _last_beat_at(route, primary, sightings)
     return None if at is None else now - at
 
 
@@ -67,32 +107,78 @@ def unreachable(route: Route, sightings: Mapping[str, Sighting], now: float) -> 
     return frozenset(name for name, one in silent.items() if now - one.read_at > route.failure_timeout)
 
 
+def is_late(route: Route, age: float | None) -> bool:
+    """From then on the GTIDs are read too, so that they have something to show once the heartbeat is stale."""
+    return age is None or age > route.tightest_lag / 2
+
+
 def is_stale(route: Route, age: float | None) -> bool:
     """`max_lag` spans at least two beats, so this is two beats missed."""
     return age is None or age > route.tightest_lag
 
 
+def with_progress(route: Route, primary: str | None, sightings: Mapping[str, Sighting]) -> dict[str, Sighting]:
+    """Each sighting, with the latest time at which that server is known to have been current."""
+    return {
+        name: replace(sighting, current_at=_current_at(route, primary, sightings, name))
+        for name, sighting in sightings.items()
+    }
+
+
 def measure(
     route: Route, primary: str | None, sightings: Mapping[str, Sighting], now: float
 ) -> dict[str, float | None]:
-    """The primary's pt-heartbeat time minus each replica's copy of that row. No two clocks are compared."""
+    source, newest_at = sightings.get(primary or "", Sighting()), _last_beat_at(route, primary, sightings)
     stale = is_stale(route, heartbeat_age(route, primary, sightings, now))
-    server_id = route.servers[primary].server_id if primary in route.servers else None
-    newest = _beat(sightings.get(primary or ""), server_id)
+    if stale and source.positions:
+        newest_at = _latest(newest_at, source.positions[-1].seen_at)
     lags: dict[str, float | None] = {}
     for name, sighting in sightings.items():
+        current_at = _current_at(route, primary, sightings, name)
+        behind = None if newest_at is None or current_at is None else max(0.0, round(newest_at - current_at, 6))
         if name == primary:
             lags[name] = 0.0
-        elif stale:
-            lags[name] = sighting.reading.reported_lag if sighting.reading and sighting.reachable else None
-        elif newest and (copy := _beat(sighting, server_id)):
-            lags[name] = max(0.0, (newest - copy).total_seconds())
+        elif not stale or source.shows_its_gtids:
+            lags[name] = behind
         else:
-            lags[name] = None
+            # A replica that hears nothing from its source reports no lag.
+            reported = sighting.reading.reported_lag if sighting.reading and sighting.reachable else None
+            lags[name] = None if reported is None else max(reported, behind or 0.0)
     return lags
 
 
-def _beat(sighting: Sighting | None, server_id: int | None) -> datetime | None:
-    if sighting is None or sighting.reading is None or server_id is None:
+def _current_at(route: Route, primary: str | None, sightings: Mapping[str, Sighting], name: str) -> float | None:
+    source, server = sightings.get(primary or "", Sighting()), sightings[name]
+    if name == primary:
+        return server.read_at if server.writable else server.current_at
+    row = route.servers[primary].server_id if primary in route.servers else None
+    by_heartbeat = None if row is None else _by_heartbeat(source, server, row, route.tightest_lag)
+    return _latest(server.current_at, by_heartbeat, _by_gtids(source, server))
+
+
+def _by_heartbeat(source: Sighting, replica: Sighting, row: int, slack: float) -> float | None:
+    if not (source.reading and replica.reading and row in source.advanced_at and row in replica.reading.beats):
         return None
-    return sighting.reading.beats.get(server_id)
+    beat_at = source.advanced_at[row]
+    current_at = beat_at - (source.reading.beats[row] - replica.reading.beats[row]).total_seconds()
+    # A copy from the future was made before the primary's clock was set back.
+    return current_at if current_at <= max(beat_at, replica.read_at) + slack else None
+
+
+def _by_gtids(source: Sighting, replica: Sighting) -> float | None:
+    applied = replica.reading.gtids if replica.reading else None
+    if not applied:
+        return None
+    comparable = (one for one in reversed(source.positions) if one.gtids.flavor == applied.flavor)
+    return next((position.seen_at for position in comparable if applied.reaches(position.gtids)), None)
+
+
+def _last_beat_at(route: Route, primary: str | None, sightings: Mapping[str, Sighting]) -> float | None:
+    if primary not in route.servers or primary not in sightings:
+        return None
+    server_id = route.servers[primary].server_id
+    return None if server_id is None else sightings[primary].advanced_at.get(server_id)
+
+
+def _latest(*times: float | None) -> float | None:
+    return max((time for time in times if time is not None), default=None)

@@ -35,6 +35,8 @@ class Evidence:
     # Of Galera's members, as the agent itself sees them.
     member_states: Mapping[str, MemberState] = field(default_factory=dict)
     site: str | None = None
+    # So lag is measured without the heartbeat too.
+    primary_shows_gtids: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,12 @@ class Choice:
     # By group: the limit in force, and since when the readers have been measured against it.
     limits: dict[str, tuple[float, float]] = field(default_factory=dict)
     stale_at: float = ALWAYS
+    # By group: the replicas on which no session may remain for long, and since when.
+    unfit_since: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 def choose(route: Route, evidence: Evidence, before: Choice) -> Choice:
-    readers, fit_since, limits = {}, {}, {}
+    readers, fit_since, unfit_since, limits = {}, {}, {}, {}
     problems: dict[str, str] = {}
     stale_at = evidence.now if evidence.heartbeat_stale else before.stale_at
     # A heartbeat that comes and goes must not turn the backstop on and off.
@@ -58,13 +62,35 @@ def choose(route: Route, evidence: Evidence, before: Choice) -> Choice:
         # Readers that the proxy has now stay until there is a measure of their lag.
         serving = dict.fromkeys(evidence.live.readers.get(group) or route.members(group), ALWAYS)
         fit_since[group], limit = _fit_readers(route, group, evidence, before.fit_since.get(group, serving))
+        unfit = _unfit_for_sessions(route, group, evidence, fit_since[group], limit)
+        unfit_since[group] = {name: before.unfit_since.get(group, {}).get(name, evidence.now) for name in unfit}
         earlier_limit, measured_since = before.limits.get(group, (limit, ALWAYS))
         unmeasured = evidence.heartbeat_stale or evidence.settling or limit < earlier_limit
         limits[group] = (limit, evidence.now if unmeasured else measured_since)
         within_since = {name: max(since, limits[group][1]) for name, since in fit_since[group].items()}
         readers[group] = _readers(route, group, for_backstop, fit_since[group], limit, within_since)
         problems |= _problems(route, group, for_backstop, within_since, readers[group])
-    return Choice(Routing(route.writer, route.hold, readers, route.cut), fit_since, problems, limits, stale_at)
+    routing = Routing(route.writer, route.hold, readers, route.cut)
+    return Choice(routing, fit_since, problems, limits, stale_at, unfit_since)
+
+
+def past_their_grace(route: Route, choice: Choice, now: float) -> dict[str, set[str]]:
+    """By group: the replicas whose sessions are to be closed. A pool would keep them for hours."""
+    return {
+        group: {name for name, since in unfit.items() if now - since >= route.reader_grace}
+        for group, unfit in choice.unfit_since.items()
+    }
+
+
+def _unfit_for_sessions(
+    route: Route, group: str, evidence: Evidence, fit_since: dict[str, float], limit: float
+) -> list[str]:
+    """The primary is never stale. Nor is a replica that a person has parked, for as long as it keeps up."""
+    members, parked = route.members(group), evidence.live.parked.get(group, frozenset())
+    keeping_up = {name for name in parked if (lag := evidence.lags.get(name)) is not None and lag <= limit}
+    spared = {evidence.primary, *fit_since, *(name for name in keeping_up if members.get(name))}
+    # A server that is no member at all has been cut off already, unless it is parked.
+    return [name for name in route.servers if (name in members or name in parked) and name not in spared]
 
 
 def _fit_readers(
@@ -93,8 +119,8 @@ def _is_fit(limits: ReaderGroup, evidence: Evidence, name: str, was_fit: bool) -
     if was_fit and evidence.settling:
         return True
     if lag is None:
-        # With a live heartbeat, a replica without the primary's row has fallen behind it.
-        return was_fit and evidence.heartbeat_stale
+        # Where there is a way to show that it keeps up, a replica that shows nothing has fallen behind.
+        return was_fit and evidence.heartbeat_stale and not evidence.primary_shows_gtids
     return lag <= limits.max_lag * (1 if was_fit else RETURN_FRACTION)
 
 

@@ -51,7 +51,7 @@ def of_servers(look: Look) -> dict[str, str]:
         cause = "its commits wait for an acknowledgement" if reading.commits_wait_under else cause
         cause = f"Galera may be forming a new view. If not, {cause}" if route.topology == "galera" else cause
         problems["heartbeat_stale"] = (
-            f"the heartbeat of {look.primary} has stopped, so lag is taken from the replicas' status; {cause}"
+            f"the heartbeat of {look.primary} has stopped, so lag is taken from the GTIDs; {cause}"
         )
     return problems
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import assert_never
 
 import structlog
@@ -140,7 +141,7 @@ class Repairs:
     async def _send(self, change: AnyChange, database: Database) -> None:
         match change:
             case actions.Attach():
-                upstream = self._settings.upstream(change.server, change.source)
+                upstream = replace(self._settings.upstream(change.server, change.source), tls=change.tls)
                 # The middle of a chain may never have answered.
                 last = self._observer.tracks[change.source].last
                 history = last.status.executed if last else EMPTY

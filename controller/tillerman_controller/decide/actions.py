@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ChannelTls
 from tillerman_core.schedule import ScheduledEvent
 
 
@@ -17,6 +18,7 @@ class Attach(Change):
     acknowledge: bool
     start_applier: bool
     was_reset: bool = False
+    tls: ChannelTls | None = None
 
 
 @dataclass(frozen=True)

@@ -225,7 +225,7 @@ def is_drained(s: Situation, name: str) -> bool:
     return (
         name not in s.state.ackers
         and not routed
-        and not any(name in names for one in reports for names in one.readers.values())
+        and not any(name in names for one in reports for names in (*one.readers.values(), one.draining))
     )
 
 

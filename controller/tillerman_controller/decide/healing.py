@@ -52,12 +52,22 @@ def is_growing(s: Situation, name: str) -> bool:
     return note.gtids != s.state.errant.get(name) or (note.changed_at > note.since and lately)
 
 
+def may_have_changed_data(s: Situation, name: str) -> bool:
+    """Until its binlogs have been read, any errant transaction may have."""
+    found = finding(s, name)
+    return bool(_unexplained(s, name)) and (found is None or found.effect == "data")
+
+
 def is_silenced(s: Situation, name: str) -> bool:
     """A person has acknowledged the set, or has given the replica the channel that brings it."""
+    return name not in s.state.quarantined and _unexplained(s, name) <= GtidSet.parse(s.state.silenced_errant)
+
+
+def _unexplained(s: Situation, name: str) -> GtidSet:
+    """The errant set, but for what a channel of the replica's own has brought."""
     last = s.snapshot.servers[name].last
     fed = set().union(*map(s.origins_of, last.status.other_channels if last else ()))
-    unexplained = s.errant(name).without_origins(fed)
-    return name not in s.state.quarantined and unexplained <= GtidSet.parse(s.state.silenced_errant)
+    return s.errant(name).without_origins(fed)
 
 
 def what_to_read(s: Situation, name: str, save: bool) -> Inspect:

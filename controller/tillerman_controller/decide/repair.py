@@ -2,6 +2,7 @@
 
 from tillerman_controller.decide import (
     chains,
+    channel_tls,
     eviction,
     feeds,
     healing,
@@ -228,7 +229,8 @@ def _for_replica(
             middle = s.status(wanted)
             if middle is None or not middle.has_applied(s.clean_received(name, status)):
                 return None
-        return Attach(name, wanted, acknowledge, start_applier, was_reset=name in s.state.reset_as_primary)
+        tls = None if source else channel_tls.for_a_new_channel(s, name)
+        return Attach(name, wanted, acknowledge, start_applier, name in s.state.reset_as_primary, tls)
     if source.receiver_gave_up:
         return silence
     if source.receiver != "stopped" and not _acknowledges_wrongly(status, source, acknowledge):

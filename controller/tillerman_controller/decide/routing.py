@@ -1,5 +1,6 @@
 """The route that the agents should have."""
 
+from tillerman_controller.decide import healing
 from tillerman_controller.decide.galera import view
 from tillerman_controller.decide.galera.writer import can_commit, evidence_of_loss
 from tillerman_controller.decide.situation import Situation
@@ -21,6 +22,7 @@ def publish(s: Situation, writer: str | None, hold: bool = False, cut: bool = Fa
         readers={name: weight for name in settings.servers if (weight := _reader_weight(s, name, writer)) is not None},
         groups=settings.groups(),
         ramp=settings.ramp,
+        reader_grace=settings.reader_grace,
         heartbeat_table=settings.heartbeat_table,
         failure_timeout=settings.failure_timeout,
         topology=settings.topology,
@@ -87,9 +89,13 @@ def _reader_weight(s: Situation, name: str, writer: str | None) -> int | None:
     if source is None or s.source_of(status) is None:
         return None if before is None else 0
     unfit = not source.applier_running or source.delay or source.filtered
-    if unfit or (s.errant(name) and s.settings.errant_readers == "drain"):
-        return 0
-    return s.settings.servers[name].weight
+    return 0 if unfit or _is_too_errant_for_reads(s, name) else s.settings.servers[name].weight
+
+
+def _is_too_errant_for_reads(s: Situation, name: str) -> bool:
+    if not s.errant(name) or s.settings.errant_readers == "keep":
+        return False
+    return s.settings.errant_readers == "drain" or healing.may_have_changed_data(s, name)
 
 
 def _member_weight(s: Situation, name: str, before: int | None) -> int | None:

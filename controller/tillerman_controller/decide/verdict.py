@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from tillerman_controller.decide import (
     announce,
+    channel_tls,
     conditions,
     controls,
     errant,
@@ -84,7 +85,7 @@ def decide(s: Situation) -> Verdict:
 
 
 def _review_replication(s: Situation, verdict: Verdict) -> tuple[Situation, list[Condition]]:
-    s = healing.review(errant.review(feeds.review(s)))
+    s = healing.review(errant.review(feeds.review(channel_tls.review(s))))
     s = routing.review(protection.review(eviction.review(passwords.review(s))))
     s, missed_events = scheduled_events.review(s)
     verdict.events += missed_events

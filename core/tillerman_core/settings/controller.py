@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from tillerman_core.database import Upstream
-from tillerman_core.route import DEFAULT_GROUP, Mode, ReaderGroup
+from tillerman_core.route import DEFAULT_GROUP, READER_GRACE, Mode, ReaderGroup
 from tillerman_core.settings.tls import TlsSettings, check_scheme, is_plain
 from tillerman_core.settings.values import (
     TIMINGS,
@@ -126,7 +126,8 @@ class ClusterSettings(Section):
     read_from_primary: ReadFromPrimary = "fallback"
     reader_groups: Annotated[dict[Name, ReaderGroupSettings], Field(max_length=MAX_READER_GROUPS)] = {}
     ramp: Duration = TIMINGS["steady"].ramp
-    errant_readers: Literal["keep", "drain"] = "keep"
+    reader_grace: Duration = READER_GRACE
+    errant_readers: Literal["drain_if_data_changed", "keep", "drain"] = "drain_if_data_changed"
 
     @model_validator(mode="before")
     @classmethod

@@ -14,15 +14,16 @@ from tillerman_deploy.doctor import keepalived
 from tillerman_deploy.doctor.findings import Finding, plain_http
 from tillerman_deploy.steps import step
 from tillerman_keepalived import conf, render
-from tillerman_proxysql import habits, kills, rows, setup
+from tillerman_proxysql import habits, kills, multiplexing, rows, setup
 from tillerman_proxysql.admin import Admin
 from tillerman_proxysql.setup import Fault
 
 _DOUBLE_WRITES = ("query_retries_on_failure", "rule_repeats_writes")
 _LOSE_WRITES = ("kill_on_disconnect", "kill_on_timeout", "kill_by_rule")
 _FIGHT_THE_AGENT = ("cluster_sync", "monitored_hostgroups")
+_AFTER_A_TAKE_OVER = (*_FIGHT_THE_AGENT, "pool_rules")
 # They change how every query of every cluster is served.
-_FOR_A_PERSON = ("multiplexing", "heartbeat_view", "kill_on_timeout")
+_FOR_A_PERSON = ("multiplexing", "query_digests", "heartbeat_view", "kill_on_timeout")
 
 
 class HostDoctor:
@@ -50,7 +51,7 @@ class HostDoctor:
     async def _of_proxysql(self, proxysql: ProxysqlSettings, routes: Sequence[Route]) -> list[Finding]:
         with contextlib.closing(Admin(proxysql)) as admin:
             variables = await admin.variables()
-            faults = await setup.of_the_proxy(admin, variables)
+            faults = await setup.of_the_proxy(admin, variables) + await multiplexing.faults(admin)
             for places in self._settings.places().values():
                 faults += await setup.of_a_cluster(admin, rows.hostgroups(places))
             table = routes[0].heartbeat_table if routes else None
@@ -68,12 +69,12 @@ class HostDoctor:
         fix = (
             step("by_hand", self.subject, fault.advice) if fault.advice else step("proxysql", self.subject, *fault.fix)
         )
-        fights = fault.check in _FIGHT_THE_AGENT
+        fights, has_to_wait = fault.check in _FIGHT_THE_AGENT, fault.check in _AFTER_A_TAKE_OVER and not is_routed
         return Finding(
             f"proxysql_{fault.check}",
             "error" if fault.check in _DOUBLE_WRITES or loses_writes or (fights and is_routed) else "warning",
             self.subject,
-            fault.harm + (". Fix this once the mode is follow" if fights and not is_routed else ""),
+            fault.harm + (". Fix this once the mode is follow" if has_to_wait else ""),
             [fix],
             safe=fault.variable is not None and fault.check not in _FOR_A_PERSON,
             variable=fault.variable[0] if fault.variable else None,

@@ -1,0 +1,86 @@
+"""The two query rules that decide which sessions ProxySQL ties to a server.
+
+A tied session holds up a switchover, and stays on a drained reader. ProxySQL ties each one that has read an `@@`
+variable, as most drivers do when they connect, and overlooks some real state. The rules set only `multiplex`, and come
+before all others, so every query still goes where the user's rules send it.
+"""
+
+from tillerman_mysql.connection import Row
+from tillerman_proxysql import unloaded
+from tillerman_proxysql.admin import Admin
+from tillerman_proxysql.rows import insert, quote
+from tillerman_proxysql.setup import TAKE_OVER, Fault
+
+_TABLE = "mysql_query_rules"
+_MARK = "tillerman: "
+_OURS = f"IFNULL(comment, '') LIKE {quote(_MARK + '%')}"
+_IGNORE_VARIABLES, _TIE = 2, 0
+_OF_THE_LAST_STATEMENT = "identity|insert_id|last_insert_id|last_gtid|warning_count|error_count"
+# ProxySQL has two regular-expression engines, and these patterns suit both.
+_RULES: tuple[Row, ...] = (
+    {
+        "match_digest": "^ ?SELECT[^@;]*(@@[^@;]+)+;? ?$",
+        "multiplex": _IGNORE_VARIABLES,
+        "comment": f"{_MARK}a SELECT of system variables leaves no state",
+    },
+    {
+        "match_digest": "^ ?(CREATE OR REPLACE TEMPORARY |CREATE TEMPORARY SEQUENCE |HANDLER "
+        f"|(SELECT|DO).*(GET_LOCK [(]|@@(session[.]|local[.])?({_OF_THE_LAST_STATEMENT})))",
+        "multiplex": _TIE,
+        "comment": f"{_MARK}these leave or need state on the server",
+    },
+)
+
+
+def rules(before: int = 1) -> list[Row]:
+    """With ids below `before`. People count from 1, and ProxySQL takes any whole number."""
+    return [{"rule_id": number, "active": 1, **rule} for number, rule in enumerate(_RULES, before - len(_RULES))]
+
+
+async def faults(admin: Admin) -> list[Fault]:
+    if await _are_first_in(admin, f"runtime_{_TABLE}"):
+        if await _are_first_in(admin, f"disk.{_TABLE}"):
+            return []
+        harm = "tillerman's two query rules are not saved, and after a restart"
+    else:
+        harm = "tillerman's two query rules are missing, changed, or not the first, so"
+    harm += " a pooled client that has read a variable would hold up a switchover"
+    return [Fault("pool_rules", harm, advice=TAKE_OVER)]
+
+
+async def _are_first_in(admin: Admin, table: str) -> bool:
+    columns = "match_digest, multiplex, comment"
+    found = await admin.query(f"SELECT {columns} FROM {table} WHERE active = 1 ORDER BY rule_id LIMIT {len(_RULES)}")
+    return found == [{column: str(value) for column, value in rule.items()} for rule in _RULES]
+
+
+async def install(admin: Admin) -> bool:
+    """Whether anything had to change."""
+    if not await faults(admin):
+        return False
+    copies = (f"{copy}{_TABLE}" for copy in ("main.", "runtime_", "disk."))
+    lowest = [await admin.query(f"SELECT MIN(rule_id) AS id FROM {table} WHERE NOT {_OURS}") for table in copies]
+    await _replace_ours(admin, rules(before=min([1, *(int(row["id"]) for [row] in lowest if row["id"] is not None)])))
+    return True
+
+
+async def remove(admin: Admin) -> bool:
+    """Whether there were any."""
+    copies = (f"{copy}{_TABLE}" for copy in ("main.", "runtime_", "disk."))
+    if not any([await admin.query(f"SELECT 1 FROM {table} WHERE {_OURS}") for table in copies]):
+        return False
+    await _replace_ours(admin, [])
+    return True
+
+
+async def _replace_ours(admin: Admin, wanted: list[Row]) -> None:
+    """LOAD publishes both tables whole, and SAVE would write them whole. So others' edits are kept out of both."""
+
+    def edits(table: str) -> list[str]:
+        return [f"DELETE FROM {table} WHERE {_OURS}", *([insert(table, *wanted)] if wanted else [])]
+
+    swap = unloaded.of_table(_TABLE, *await admin.differences(_TABLE, f"NOT {_OURS}"))
+    swap += unloaded.of_table(f"{_TABLE}_fast_routing", *await admin.differences(f"{_TABLE}_fast_routing"))
+    async with admin.set_aside(swap):
+        await admin.run([*edits(f"main.{_TABLE}"), "LOAD MYSQL QUERY RULES TO RUNTIME"])
+    await admin.run(edits(f"disk.{_TABLE}"))
