@@ -73,7 +73,7 @@ def additions(route: Route, present: Present) -> Iterator[Call]:
     """Catch up with servers that have joined or moved."""
     known, strangers = {one.name for one in present.servers}, {one.id for one in present.servers if one.name is None}
     # A newcomer is treated as the others are, so that it is not reached without TLS.
-    like_the_others = dict(max((one.connection for one in present.servers), key=len, default=()))
+    like_the_others = max((dict(one.connection) for one in present.servers), key=len, default={})
     for name, server in route.servers.items():
         if name in known:
             continue
