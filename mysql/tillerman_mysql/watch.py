@@ -129,7 +129,9 @@ class Watch:
         if source is None or before is None or now - self._looked_at > self._timeout / 2:
             return source is not None
         has_started = any(runs and not ran for ran, runs in zip(_threads(before), _threads(source), strict=True))
-        return has_started or not self._replication_threads or source.applying_at < before.applying_at
+        # A thread that has just started may be missing from the process list.
+        lacks_one = len(self._replication_threads) < max(1, sum(_threads(source)))
+        return has_started or lacks_one or source.applying_at < before.applying_at
 
     def _relay_log_marks(self, source: Source) -> frozenset[str]:
         """MariaDB's. With no thread running nothing moves, so the position is the mark."""
