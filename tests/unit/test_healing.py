@@ -290,6 +290,10 @@ def test_repair_that_keeps_failing_does_not_outlast_a_pause():
     assert not decide(s).state.finishing
 
 
+def test_server_that_misses_one_look_does_not_end_the_finishing_of_an_operation():
+    assert decide(cluster(db3=failing(replica("db3")), finishing=True, opened_at=WALL)).state.finishing
+
+
 def test_dead_acker_does_not_stand_in_for_one_that_goes_into_maintenance():
     s = cluster(db2=failing(replica("db2")))
     assert refusal(controls.begin_maintenance, s, Request(by="dba", to="db3"), "patch", 60) == "last_acker"

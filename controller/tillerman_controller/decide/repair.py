@@ -66,8 +66,8 @@ def plan(s: Situation) -> tuple[Situation, list[AnyChange]]:
         elif isinstance(change, _STOP_THREADS) and status and status.source and status.source.applier_running:
             interrupted.setdefault(change.server, True)
     s = protection.without_proof(s, [change.server for change in wanted if _may_discard_relay_log(s, change)])
-    # A former primary may have to wait for a newer look at its successor before it is attached.
-    is_one_detached = any((status := s.status(other)) and status.source is None for other in s.others)
+    # A former primary may have to wait for a newer look at its successor, or miss a look while it is fenced.
+    is_one_detached = any((status := s.status(other)) is None or status.source is None for other in s.others)
     busy = bool(wanted) or any(map(s.status, s.snapshot.changing)) or is_one_detached
     overdue = s.state.opened_at is None or s.seconds_since(s.state.opened_at) > 3 * s.settings.failure_timeout
     finished = s.primary_is_open and s.state.operation is None and (overdue or not busy)
