@@ -99,6 +99,8 @@ class AgentLinks:
             except (ValidationError, KeyError):
                 await link.socket.close(_POLICY_VIOLATION, "not a report")
                 return
+            if self._newest.setdefault(name, link) is not link:
+                continue  # After a cut, the old connection delivers reports that are long out of date.
             known = self._leadership.settings.clusters
             own = {key: one for key, one in report.clusters.items() if key in known and link.token.covers(key)}
             self.agents.heard(name, report := report.model_copy(update={"clusters": own}))
