@@ -168,7 +168,8 @@ def logs_of(lab):
 
 
 def assert_no_traceback(lab):
-    assert [text[text.index("Traceback") :] for text in logs_of(lab).values() if "Traceback" in text] == []
+    found = [text[text.index("Traceback") :] for text in logs_of(lab).values() if "Traceback" in text]
+    assert not found, "\n".join(found)
 
 
 def assert_each_alert_has_a_runbook_entry(lab):

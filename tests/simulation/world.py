@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import math
 import random
+from collections import deque
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -80,6 +81,7 @@ class World:
         self.servers["db1"].read_only = False
         self.has_event = self.servers["db1"].event_is_enabled = self.dice.random() < 0.3
         self.has_heartbeat = self.dice.random() < 0.7
+        self.beats = deque(maxlen=3)
         self.failure = asyncio.get_running_loop().create_future()
         self.story = [
             f"{self.flavor}, {len(self.servers)} servers, acks {self.settings.acks}, {self.settings.without_ackers}"
@@ -354,7 +356,16 @@ class HeartbeatReader:
         if not (server.running and self.world.reaches("proxy", server.name)):
             raise ServerError("silent", "no answer")
         if self.world.has_heartbeat and not (server.read_only or server.waiting or server.disk_full):
-            self.beats = {server.number: MIDNIGHT + timedelta(seconds=now())}
+            self.beats = self.beats | {server.number: MIDNIGHT + timedelta(seconds=now())}
+            self.world.beats.append((server, self.beats[server.number], server.logged))
+        # A beat is no transaction here. A replica that receives has it once it has all that came before.
+        for writer, beat, before in self.world.beats if server.channel and server.channel.link else ():
+            if (
+                server.channel.source is writer
+                and server.channel.applier
+                and (server.logged | server.position).reaches(before)
+            ):
+                self.beats = self.beats | {writer.number: beat}
         return HeartbeatReading(not server.read_only, self.beats, 0.0, journal=server.journal)
 
     def close(self):

@@ -139,8 +139,8 @@ def test_flush_on_every_replica_changes_no_data_and_one_command_repairs_it(lab):
         alert = event(lab, "errant_transactions", server=name)["message"]
         assert "No data changed (1 transaction(s); FLUSH PRIVILEGES)" in alert
         assert "`tillerman errant repair lab`" in alert
-    cluster = access.status(lab)
-    assert [agent["readers"] for agent in cluster["agents"]] == [["db2", "db3"]] * 2
+    # Each has been out of service until its transaction was read.
+    cluster = until(lab, lambda now: [agent["readers"] for agent in now["agents"]] == [["db2", "db3"]] * 2)
     assert cluster["failover_ready"]["candidate"] is None
     assert run(lab, "errant", "show").count("no data changed") == 2
     run(lab, "errant", "repair", "lab", "--yes")

@@ -92,6 +92,7 @@ def test_failover_leaves_the_site_only_where_the_settings_allow_it(two_sites):
         stop(lab, "db1", "database")
         assert until_replaced(lab, "db1")["primary"] == "db2"
         until(lab, lambda now: now["protected"] and not access.server(now, "db1")["acker"])
+        wait_for("both ackers to pass a barrier", lambda: access.get(lab, "/v1/clusters/lab/forecast")["lossless"])
         stop(lab, "db2", "database")
         page = event(lab, "promotion_refused", severity="page")["message"]
         assert "is in site west, which is not in failover_sites" in page
