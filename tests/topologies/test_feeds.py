@@ -152,7 +152,8 @@ def test_feed_on_the_unnamed_channel_goes_on_after_the_primary_restarts(make_lab
     lab = with_an_outsider(make_lab, database)
     add_channel(lab, "db1", "")
     with writing_outside(lab):
-        until(lab, lambda now: server(now, "db1")["outside_channels"])
+        # Only once the feed's GTIDs have been seen on the primary can they be told from errant ones.
+        until(lab, lambda now: server(now, "db1")["outside_channels"] and "," in server(now, "db1")["gtids"])
         stop(lab, "db1", "database")
         lifecycle.start(lab, "db1")
         until(lab, lambda now: server(now, "db1")["read_only"] is False and now["protected"])

@@ -1,10 +1,13 @@
 """Clears a replica's errant transactions. It changes the record of them, and no row."""
 
+import asyncio
+
 from tillerman_controller.act import steps
 from tillerman_controller.cluster import Cluster
 from tillerman_controller.decide import announce, errant, protection
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
+from tillerman_service.tasks import now
 
 
 async def run(cluster: Cluster) -> None:
@@ -25,7 +28,7 @@ async def run(cluster: Cluster) -> None:
         await cluster.databases[name].replace_binlog_state(gtids, primary.executed, detached=detached)
 
     await steps.begin(cluster, "verify")
-    await cluster.look_afresh()
+    await _look_twice(cluster, name)
     s = cluster.situation()
     # A quarantined server's verdict outlasts a comparison, and this is the word that lifts it.
     s = errant.review(errant.with_verdicts(s, {name: s.errant(name) - gtids}))
@@ -33,3 +36,14 @@ async def run(cluster: Cluster) -> None:
         raise Refused("errant_transactions", f"{name} still has errant transactions: {left}")
     ended = steps.running(cluster).ended("succeeded", cluster.wall_clock())
     await cluster.save(s.state.but(operation=None), [announce.outcome(ended, s.state)], ended)
+
+
+async def _look_twice(cluster: Cluster, name: str) -> None:
+    """The comparison may use a server's last answer but one. And a server is often silent while its threads stop."""
+    repaired_at = now()
+    while now() - repaired_at < 2 * cluster.settings.failure_timeout:
+        await cluster.look_afresh()
+        track = cluster.observer.tracks[name]
+        if track.status and track.previous and track.previous.asked_at >= repaired_at:
+            return
+        await asyncio.sleep(cluster.settings.poll_interval / 10)

@@ -268,6 +268,7 @@ class EtcdStore:
             await self.client.transact(part)
 
     async def tidy(self) -> None:
+        await self.client.stay_logged_in(self.key("format"))
         clusters = await self.clusters()
         await self._trim(self._operations, KEPT_OPERATIONS, clusters, lambda name: self.key("operation", name))
         await self._trim(self._dry_runs, _KEPT_DRY_RUNS, clusters, lambda name: self.key("operation", name))

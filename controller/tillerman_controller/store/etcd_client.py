@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import zlib
 from collections.abc import AsyncIterator, Sequence
@@ -146,6 +147,13 @@ class Etcd:
                 raise StoreError(f"etcd has no quorum, or cannot be reached ({listed})")
             await asyncio.sleep(_RETRY_PAUSE)
 
+    async def stay_logged_in(self, key: str) -> None:
+        """A member forgets an unused token in five minutes. Without a quorum it gives no new one, but can be read."""
+        for url in list(self._urls) if self._settings.password else ():
+            with contextlib.suppress(httpx.HTTPError, OSError, _Passing, StoreError):
+                async with asyncio.timeout(self._patience / 4):
+                    await self._post(url, "kv/range", _span(key, None) | {"serializable": True})
+
     async def changes(self, prefix: str) -> AsyncIterator[None]:
         """Yields at the start and at each change, until the watch breaks. It is a hint: some may be missed."""
         url = self._urls[0]
@@ -177,7 +185,9 @@ class Etcd:
         user, password = self._settings.user, self._settings.password
         if password and url not in self._tokens and path != "auth/authenticate":
             given = {"name": user, "password": password.get_secret_value()}
-            self._tokens[url] = (await self._post(url, "auth/authenticate", given))["token"]
+            token = (await self._post(url, "auth/authenticate", given))["token"]
+            # Every member knows it.
+            self._tokens = dict.fromkeys(self._urls, token) | self._tokens
         response = await self._client.post(f"{url}/v3/{path}", json=body, headers=self._login(url))
         try:
             answer: Message = response.json()
