@@ -12,7 +12,7 @@ from tillerman_agent.policy.checks import Knowledge
 from tillerman_agent.policy.lag import Sighting
 from tillerman_agent.policy.readers import Choice, Evidence
 from tillerman_agent.policy.troubles import Look
-from tillerman_agent.reconciler import WAIT_UNDISTURBED_FOR, Reconciler
+from tillerman_agent.reconciler import COMPARE_EVERY, WAIT_UNDISTURBED_FOR, Reconciler
 from tillerman_agent.state import KeptRoute, Pin, Ruling
 from tillerman_core.errors import ProxyError
 from tillerman_core.proxy import ProxyDriver
@@ -28,6 +28,7 @@ def is_older(route: Route, than: Route) -> bool:
 
 
 _MOST_OF_SETUP = 16
+_CLOSING_TAKES = 0.5
 
 
 class ClusterAgent:
@@ -178,7 +179,11 @@ class ClusterAgent:
             if self._proxy_seconds is None and route is self.route and self.proxy.live.writers == (route.writer,):
                 self._proxy_seconds = round(now() - self._writer_changed_at, 4)
             if driver and due and self.may_change_proxy:
-                await self.proxy.disconnect(driver, route, readers.past_their_grace(route, self._choice, now()))
+                # The grace counts from when the limit was passed. That shows a beat and a reading later.
+                lateness = route.tightest_lag / 10 + servers.reading_interval(route) + COMPARE_EVERY + _CLOSING_TAKES
+                await self.proxy.disconnect(
+                    driver, route, readers.past_their_grace(route, self._choice, now() + lateness)
+                )
         except ProxyError as error:
             self.proxy.failed(error)
             self._choice = readers.choose(route, self._evidence(route), self._choice)

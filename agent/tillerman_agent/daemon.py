@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from datetime import UTC, datetime
 
 import structlog
 
@@ -14,10 +15,12 @@ from tillerman_agent.link import Link
 from tillerman_agent.orders import Orders
 from tillerman_agent.policy import checks
 from tillerman_agent.policy.fitness import Claim, Condition, next_claim
+from tillerman_agent.questions import Questions
 from tillerman_agent.state import AgentState, controls_file, state_file, this_boot
+from tillerman_core import expiry
 from tillerman_core.errors import ProxyError, TillermanError
 from tillerman_core.fitness import Fitness
-from tillerman_core.route import Report, RoutePush
+from tillerman_core.route import Report, Route, RoutePush
 from tillerman_core.settings.agent import AgentSettings
 from tillerman_keepalived.track import LONG_SILENCE
 from tillerman_service.logs import warn_of_plain_links
@@ -45,6 +48,7 @@ class Agent:
             for name, cluster in settings.clusters.items()
         }
         self._alerts = Alerts(settings)
+        self._expiries = settings.expiries()
         self._link = Link(settings.name, settings.controller, settings.clusters, self._take_push)
         keepalived = settings.keepalived
         self._floating_ip = FloatingIp(settings.name, keepalived, self._tell_bell.ring) if keepalived else None
@@ -55,6 +59,7 @@ class Agent:
 
         self._state_file, self._controls_file = state_file(settings.state_dir), controls_file(settings.state_dir)
         self._orders = Orders(self._controls_file, self._floating_ip, self._reconcile_bell.ring)
+        self._questions = Questions(self._driver, self._route_of, self._tell_bell.ring)
         self._controls_stamp, self._controls = self._controls_file.stamp(), self._controls_file.load()
         self._controls_problem: dict[str, str] = {}
         self._state = self._state_file.load()
@@ -63,9 +68,9 @@ class Agent:
             self._clusters[name].take(self._state.routes[name])
 
     async def run(self) -> None:
-        warn_of_plain_links(self._settings.plain_links())
+        warn_of_plain_links(self._settings.http_links())
         loops = [self._probe(), self._reconcile(), self._check_setup(), self._tell(), self._save()]
-        loops += [self._link.run(), self._orders.run(), self._alerts.chat.run()]
+        loops += [self._link.run(), self._orders.run(), self._questions.run(), self._alerts.chat.run()]
         loops += [cluster.watch_servers() for cluster in self._clusters.values()]
         loops += [self._floating_ip.run()] if self._floating_ip else []
         loops += [CheckServer(self._settings.checks.listen, self._answer_check).run()] if self._settings.checks else []
@@ -82,6 +87,10 @@ class Agent:
             cluster.route and cluster.route.hold for cluster in self._clusters.values() if not self._link.down_since
         )
 
+    def _route_of(self, name: str) -> Route | None:
+        cluster = self._clusters.get(name)
+        return cluster.route if cluster and cluster.may_change_proxy else None
+
     def _take_push(self, push: RoutePush) -> None:
         for route in push.routes:
             if cluster := self._clusters.get(route.cluster):
@@ -89,6 +98,7 @@ class Agent:
                     self._check_bell.ring()
                 cluster.offer(route, self._boot)
         self._orders.take(push.orders)
+        self._questions.take(push.questions)
         self._reconcile_bell.ring()
 
     def _reread_controls(self) -> None:
@@ -213,10 +223,16 @@ class Agent:
             preferred=bool(floating_ip and floating_ip.preferred),
             drained=self._controls.drained is not None,
             called_by=floating_ip.called_by if floating_ip else None,
-            problems=self._controls_problem | (floating_ip.problems() if floating_ip and self._claim else {}),
+            problems=self._controls_problem
+            | self._expiring_certificates()
+            | (floating_ip.problems() if floating_ip and self._claim else {}),
             clusters={name: cluster.report(proxy_healthy) for name, cluster in self._clusters.items()},
-            answers=list(self._orders.answers),
+            answers=[*self._orders.answers, *self._questions.answers],
         )
+
+    def _expiring_certificates(self) -> dict[str, str]:
+        warnings = expiry.warnings({**self._expiries, **self._link.expiries()}, datetime.now(UTC))
+        return {"certificate_expires": ". ".join(warnings.values())} if warnings else {}
 
     def _alert(self, report: Report) -> None:
         down_since, of_host = self._link.down_since, dict(report.problems)

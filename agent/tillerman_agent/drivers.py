@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from tillerman_agent.servers import login_to
 from tillerman_core.proxy import ProxyDriver
 from tillerman_core.settings.agent import AgentSettings
 
@@ -15,9 +16,11 @@ def create_driver(settings: AgentSettings) -> ProxyDriver:
         return ProxysqlDriver(settings.proxysql, settings.places(), settings.probe_timeout, *notes)
     if settings.maxscale:
         from tillerman_maxscale.driver import MaxscaleDriver
+        from tillerman_mysql.locks import LockReader
 
         monitors = {name: cluster.monitor or "" for name, cluster in settings.clusters.items()}
-        return MaxscaleDriver(settings.maxscale, settings.places(), monitors, settings.probe_timeout)
+        locks = {name: LockReader(partial(login_to, cluster)) for name, cluster in settings.clusters.items()}
+        return MaxscaleDriver(settings.maxscale, settings.places(), monitors, settings.probe_timeout, locks)
     from tillerman_haproxy.driver import HaproxyDriver
 
     assert settings.haproxy is not None

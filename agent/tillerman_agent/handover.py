@@ -117,7 +117,7 @@ class Handover:
             if found.pairs:
                 yield f"The row of {cluster} is out of mysql_replication_hostgroups, and kept in {self._file.path}."
             if await multiplexing.install(admin):
-                yield "Two query rules now let pooled clients follow a switchover. They change no query's hostgroup."
+                yield "Three query rules now let pooled clients follow a switchover. They change no query's hostgroup."
 
     async def hand_back(self, cluster: str) -> AsyncIterator[str]:
         kept = self._file.load()
@@ -135,7 +135,7 @@ class Handover:
                     await admin.set_variable(name, value)
                     yield f"{name} is {value!r} again."
             if is_last and await multiplexing.remove(admin):
-                yield "tillerman's two query rules are removed."
+                yield "tillerman's query rules are removed."
         with self._file.editing() as originals:
             originals.clusters.pop(cluster, None)
             originals.variables = originals.variables if originals.clusters else {}

@@ -1,13 +1,16 @@
 """The agent's connections, one to each controller: reports go up to all, and routes come down from the leaders."""
 
 import asyncio
+import ssl
 from collections.abc import Callable, Collection
+from datetime import UTC, datetime
 
 import structlog
 from pydantic import ValidationError
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
+from tillerman_core.expiry import Expiries
 from tillerman_core.route import MAX_MESSAGE_BYTES, Report, RoutePush
 from tillerman_core.settings.agent import ControllerLinkSettings
 from tillerman_service.tasks import Bell, first_of, now
@@ -37,10 +40,16 @@ class Link:
         self._bells = {url: Bell() for url in settings.urls}
         self._leads: dict[str, Collection[str]] = {}
         self._complaints: dict[str, str] = {}
+        self._certificate_ends: dict[str, datetime] = {}
 
     @property
     def down_since(self) -> float | None:
         return min(self.unled_since.values(), default=None)
+
+    def expiries(self) -> Expiries:
+        """A controller tells of its own certificate only in the clusters that it leads."""
+        idle = (url for url in self._certificate_ends if not self._leads.get(url))
+        return {f"the certificate of the controller at {url}": self._certificate_ends[url] for url in idle}
 
     def send(self, report: Report) -> None:
         """Only the newest report waits to be sent."""
@@ -78,6 +87,10 @@ class Link:
         ) as socket:
             log.info("connected to a controller", url=url)
             self._complaints.pop(url, None)
+            if certificate := socket.transport.get_extra_info("peercert"):
+                self._certificate_ends[url] = datetime.fromtimestamp(
+                    ssl.cert_time_to_seconds(certificate["notAfter"]), UTC
+                )
             await first_of(self._report_up(url, socket), self._hear_routes(url, socket))
 
     async def _report_up(self, url: str, socket: ClientConnection) -> None:

@@ -8,13 +8,17 @@ from tillerman_agent.policy.lag import Sighting
 from tillerman_core.observation import ServerError
 from tillerman_core.route import Route
 from tillerman_core.settings.agent import AgentClusterSettings
-from tillerman_core.settings.tls import context_of
+from tillerman_core.settings.tls import context_for_servers
 from tillerman_core.settings.values import Address
 from tillerman_mysql.connection import Login
 from tillerman_mysql.heartbeat import HeartbeatReader
 from tillerman_service.tasks import first_of, now
 
 _LONGEST_INTERVAL = 0.5
+
+
+def login_to(settings: AgentClusterSettings, address: Address) -> Login:
+    return Login(address, settings.user, settings.password.get_secret_value(), context_for_servers(settings.tls))
 
 
 def reading_interval(route: Route) -> float:
@@ -38,12 +42,7 @@ async def watch(
 
     async def watch_one(name: str) -> None:
         server = route.servers[name]
-        login = Login(
-            Address(server.host, server.port),
-            settings.user,
-            settings.password.get_secret_value(),
-            context_of(settings.tls),
-        )
+        login = login_to(settings, Address(server.host, server.port))
         timeout, is_galera = max(1.0, route.failure_timeout), route.topology == "galera"
         reader = HeartbeatReader(login, route.cluster, route.heartbeat_table, timeout, server.channel, is_galera)
         try:

@@ -1,6 +1,7 @@
 """`tillerman init`, `lossless` and `release`."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -15,6 +16,7 @@ from tillerman_core.errors import UsageError
 if TYPE_CHECKING:
     from tillerman_core.settings.agent import AgentSettings
     from tillerman_core.settings.controller import ClusterSettings
+    from tillerman_core.settings.tls import ServerTlsSettings
     from tillerman_core.settings.values import Address
     from tillerman_deploy.admin import Administrator
     from tillerman_deploy.steps import Step
@@ -46,6 +48,21 @@ def _name(text: str, what: str) -> str:
         raise UsageError(f"{what} must be at most 63 letters, digits, '_', '.' or '-'") from None
 
 
+def _tls(options: str, **files: Path | None) -> "ServerTlsSettings | None":
+    from pydantic import ValidationError
+
+    from tillerman_core.settings.tls import ServerTlsSettings
+
+    if not any(files.values()):
+        return None
+    if not all(files.values()):
+        raise UsageError(f"give {options} together")
+    try:
+        return ServerTlsSettings.model_validate(files)
+    except ValidationError as error:
+        raise UsageError(f"{options}: the command {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+
+
 @with_json
 def init(
     cluster: ClusterName,
@@ -71,6 +88,12 @@ def init(
     account_host: Annotated[str, typer.Option(help="From where the new accounts may log in.")] = "%",
     timing: Annotated[Literal["steady", "fast"], typer.Option()] = "steady",
     portable: Annotated[bool, typer.Option("--portable", help="Keep each daemon's state beside its settings.")] = False,
+    ca: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own authority, for --certificate.")] = None,
+    certificate: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own, for the controller.")] = None,
+    key: Annotated[Path | None, typer.Option(metavar="FILE", help="The key of --certificate.")] = None,
+    server_ca: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Verify the servers against this, from the first login on.")
+    ] = None,
 ) -> Document:
     """Find a running cluster, and write the settings, tokens and SQL for it. It changes no server and no proxy."""
     import asyncio
@@ -103,11 +126,11 @@ def init(
         account_host=account_host,
         timing=timing,
         portable=portable,
+        api_tls=_tls("--ca, --certificate and --key", ca=ca, certificate=certificate, key=key),
     )
     output.check_folder(into)
-    found = asyncio.run(
-        discovery.discover(request, administrator.administrator(admin_user), administrator.ask_password)
-    )
+    admin = replace(administrator.administrator(admin_user), tls=_tls("--server-ca", ca=server_ca))
+    found = asyncio.run(discovery.discover(request, admin, administrator.ask_password))
     kept = output.write(into, request, found)
     print(*map(printable, found.describe()), sep="\n")
     print(f"The durability is {kept.durability}, and the mode is observe. Nothing was changed.")
@@ -214,7 +237,7 @@ def _release_servers(
     release.check(estate, kept, is_for_real=not dry_run)
     password = read_text(credentials_of(path) / record.shared_password_of(name)).rstrip("\r\n")
     primary = Member(settings.servers[estate.primary or ""].address, estate.servers[estate.primary or ""])
-    if doubt := asyncio.run(check_replication_login(primary, kept.replication_user, password)):
+    if doubt := asyncio.run(check_replication_login(admin, primary, kept.replication_user, password)):
         print(doubt)
     plan = release.plan(estate, kept, password)
     runnable = [one for one in plan if one.can_be_run]

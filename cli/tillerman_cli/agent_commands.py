@@ -65,10 +65,11 @@ def run(
     if config is None:
         raise UsageError("give --config FILE to run the agent, or see `tillerman agent --help`")
     from tillerman_agent.daemon import Agent
+    from tillerman_core.settings.load import without_plain_http
     from tillerman_service.daemon import run_daemon
     from tillerman_service.notifier import checked
 
-    run_daemon(lambda: checked(_settings(config), config), Agent, log_format)
+    run_daemon(lambda: without_plain_http(checked(_settings(config), config), config), Agent, log_format)
 
 
 @agent.command()

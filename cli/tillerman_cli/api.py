@@ -15,6 +15,7 @@ from tillerman_core.errors import Refused, TillermanError, UsageError
 from tillerman_core.trust import client_context
 
 DEFAULT_URL = "http://127.0.0.1:7480"
+USUAL_CA = "/etc/tillerman/ca.pem"
 CONNECT_TIMEOUT, TIMEOUT = 2, 50
 _LONGEST_ANSWER = 64 << 20
 # Together longer than a controller's restart.
@@ -37,6 +38,7 @@ class _Controller:
         except ValueError:
             raise UsageError(f"TILLERMAN_URL must be a URL such as {DEFAULT_URL}, or several with commas") from None
         self._is_secure, self.prefix = url.scheme == "https", quote(url.path.rstrip("/"), safe="/%")
+        self.is_in_the_clear = not self._is_secure and self._host not in ("127.0.0.1", "::1", "localhost")
         self.url = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
 
     def connection(self, timeout: float) -> http.client.HTTPConnection:
@@ -44,6 +46,8 @@ class _Controller:
             return http.client.HTTPConnection(self._host, self._port or 80, timeout=timeout)
         try:
             context = client_context(os.environ.get("TILLERMAN_CA") or None)
+            if not os.environ.get("TILLERMAN_CA") and os.access(USUAL_CA, os.R_OK):
+                context.load_verify_locations(USUAL_CA)
         except OSError:
             raise UsageError("TILLERMAN_CA must name a readable file of PEM certificates") from None
         return http.client.HTTPSConnection(self._host, self._port or 443, timeout=timeout, context=context)
@@ -114,8 +118,9 @@ class Api:
         try:
             with contextlib.closing(controller.connection(min(CONNECT_TIMEOUT, self._timeout))) as connection:
                 connection.connect()
-                if len(self._controllers) > 1:
+                if len(self._controllers) > 1 or controller.is_in_the_clear:
                     # A frozen controller still accepts connections, and the real request may take long.
+                    # And the token must not go in the clear to one that has TLS.
                     connection.request("HEAD", f"{controller.prefix}/v1/")
                     connection.getresponse().read()
                 connection.timeout = self._timeout
@@ -129,6 +134,8 @@ class Api:
             self._pass_over()
             is_distrusted = isinstance(error, ssl.SSLCertVerificationError)
             advice = "set TILLERMAN_CA to its authority" if is_distrusted else "check TILLERMAN_URL, and that it runs"
+            if controller.is_in_the_clear and isinstance(error, ConnectionResetError | http.client.BadStatusLine):
+                advice = "if it has TLS, write https:// in TILLERMAN_URL"
             raise NoAnswer(f"no answer from the controller at {controller.url} ({error}); {advice}", was_sent) from None
 
     def _pass_over(self) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tillerman_cli import talk
+from tillerman_cli import quiet, talk
 from tillerman_cli.every_cluster import All, for_each
 from tillerman_cli.output import Document, say, with_json
 from tillerman_cli.talk import AnyCluster, ClusterName, DryRun, For, Reason, ServerName, Yes, path
@@ -41,10 +41,15 @@ def switchover(
         bool, typer.Option("--cut-clients", help="Disconnect clients that outlast drain_timeout, and go on.")
     ] = False,
     strand_feeds: StrandFeeds = False,
+    wait_until_quiet: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="For up to this long, wait for what is in the way. No write is held."),
+    ] = None,
 ) -> Document:
     """Move the primary role from a working primary to a replica."""
     body = {"to": to, "accept_errant": accept_errant, "cut_clients": cut_clients, "reason": reason}
-    return _promote(cluster, "switchover", body | {"strand_feeds": strand_feeds}, dry_run, yes)
+    patience = 0.0 if wait_until_quiet is None else talk.checked_duration(wait_until_quiet, "--wait-until-quiet")
+    return _promote(cluster, "switchover", body | {"strand_feeds": strand_feeds}, dry_run, yes, patience)
 
 
 @with_json
@@ -155,13 +160,17 @@ def clear(cluster: ClusterName, dry_run: DryRun = False, yes: Yes = False) -> Do
     return done
 
 
-def _promote(cluster: str, kind: str, body: Document, dry_run: bool, yes: bool) -> Document:
+def _promote(cluster: str, kind: str, body: Document, dry_run: bool, yes: bool, patience: float = 0.0) -> Document:
     if body["accept_errant"] is not None:
         body["accept_errant"] = talk.checked_gtids(body["accept_errant"])
         if body["to"] is None:
             raise UsageError("--accept-errant is for one server; name it with --to")
     api, route = talk.connect(), path("clusters", cluster, kind)
-    if dry_run or not yes:
+    if patience and not dry_run:
+        say(f"The primary of {cluster} moves to {body['to'] or 'the best replica'} as soon as nothing is in the way.")
+        talk.go_on(dry_run, yes)
+        _show_plan(operation := quiet.start_when_quiet(api, route, body, patience))
+    elif dry_run or not yes:
         from tillerman_cli import tables
 
         plan = api.post(route, body | {"dry_run": True})

@@ -14,8 +14,11 @@ def controller(config: Config, log_format: LogFormat = "text") -> None:
     """Run the controller."""
     from tillerman_controller.daemon import Controller
     from tillerman_core.settings.controller import ControllerSettings
-    from tillerman_core.settings.load import load_settings
+    from tillerman_core.settings.load import load_settings, without_plain_http
     from tillerman_service.daemon import run_daemon
     from tillerman_service.notifier import checked
 
-    run_daemon(lambda: checked(load_settings(config, ControllerSettings), config), Controller, log_format)
+    def load() -> ControllerSettings:
+        return without_plain_http(checked(load_settings(config, ControllerSettings), config), config)
+
+    run_daemon(load, Controller, log_format)

@@ -33,10 +33,10 @@ def check(
 ) -> Document:
     """Read a settings file and its secrets as the daemon would, and connect to nothing."""
     from tillerman_core.settings.agent import AgentSettings
-    from tillerman_core.settings.load import load_either
+    from tillerman_core.settings.load import load_either, without_plain_http
     from tillerman_service.notifier import checked
 
-    settings = checked(load_either(file, home), file)
+    settings = without_plain_http(checked(load_either(file, home), file), file)
     if isinstance(settings, AgentSettings):
         print(f"{file} is valid: agent {settings.name}, with {settings.proxy_kind} for {', '.join(settings.clusters)}.")
         return {"daemon": "agent", "clusters": list(settings.clusters)}

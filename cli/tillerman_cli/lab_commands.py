@@ -51,7 +51,7 @@ def up(
     servers: Annotated[int | None, typer.Option(min=2, max=9, help="By default 3, or 4 in two sites.")] = None,
     proxies: Annotated[int, typer.Option(min=1, max=9)] = 2,
     controllers: Controllers = 1,
-    tls: Annotated[bool, typer.Option("--tls", help="TLS on every link of tillerman's.")] = False,
+    tls: Annotated[bool, typer.Option("--tls/--no-tls", help="TLS on every link of tillerman's.")] = True,
     timing: Timing = "fast",
     acks: Acks = 1,
     rejoin: Annotated[Literal["quarantine", "rebuild"], typer.Option()] = "quarantine",

@@ -22,6 +22,7 @@ _COMMANDS = {
     "agent_commands": ("agent", "keepalived"),
     "store_commands": ("store",),
     "token_commands": ("token",),
+    "tls_commands": ("tls",),
     "controller_commands": ("controller",),
     "gtid_commands": ("gtid",),
     "lab_commands": ("demo", "lab"),

@@ -236,4 +236,6 @@ def _host_cells(agent: Document) -> list[Text]:
     writer = (agent["writer"] or "") + " (pinned)" * bool(agent["pinned"])
     groups = agent["reader_groups"].items()
     readers = "; ".join(f"{group}: " * (group != "default") + ", ".join(names) for group, names in groups)
+    if draining := agent.get("draining"):
+        readers += f" (sessions remain on {', '.join(draining)})"
     return [proxy, holds, cell(str(agent["epoch"])), cell(writer), cell(readers)]

@@ -76,15 +76,15 @@ def checked_gtids(text: str) -> str:
     return str(GtidSet.parse(text))
 
 
-def checked_duration(text: str) -> float:
+def checked_duration(text: str, option: str = "--for") -> float:
     from tillerman_core.settings.values import parse_duration
 
     try:
         seconds = parse_duration(text)
     except ValueError as error:
-        raise UsageError(f"--for {error}") from None
+        raise UsageError(f"{option} {error}") from None
     if not seconds:
-        raise UsageError("--for must be longer than 0s")
+        raise UsageError(f"{option} must be longer than 0s")
     return seconds
 
 

@@ -73,6 +73,7 @@ class Cluster:
         # Since this process started.
         self.ended: Counter[tuple[str, str]] = Counter()
         self.last_ended: dict[str, Operation] = {}
+        self.expiries: dict[str, datetime] = {}
         self.route_listeners: set[Bell] = set()
         self.observer = Observer(settings, self.databases, self.bell.ring, name, surroundings.right_of_way)
         self.agents = AgentRegistry(self.bell.ring)
@@ -125,6 +126,7 @@ class Cluster:
             event_failures=dict(self.repairs.event_failures),
             passwords_given=dict(self.repairs.passwords_given),
             logins=dict(self.repairs.logins),
+            expiries=dict(self.expiries),
         )
         return Situation(
             self.name, self.settings, self.state, snapshot, self.settings.mode != self.from_file.mode, self._struck()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import structlog
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tillerman_controller.api.agent_link import AgentLinks
 from tillerman_controller.api.app import create_app
@@ -49,7 +50,7 @@ class Controller:
                 log.info(
                     "the controller is listening", address=settings.api.listen, clusters=",".join(settings.clusters)
                 )
-                warn_of_plain_links(settings.plain_links())
+                warn_of_plain_links(settings.http_links())
                 await first_of(_serve_api(context, listener), chat.run(), leadership.run())
 
     def turned_at(self) -> float | None:
@@ -61,8 +62,17 @@ class Controller:
 
 async def _serve_api(context: Context, listener: socket.socket) -> None:
     tls = context.leadership.settings.api.tls
+
+    class Connection(H11Protocol):
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            """One that was in its TLS handshake at a reload arrives only now."""
+            super().connection_made(transport)
+            if server.should_exit:
+                transport.abort()
+
     config = uvicorn.Config(
         create_app(context),
+        http=Connection,
         ssl_certfile=tls.certificate if tls else None,
         ssl_keyfile=tls.key if tls else None,
         # An address in a header must not get round the limit on failed logins.
@@ -80,6 +90,7 @@ async def _serve_api(context: Context, listener: socket.socket) -> None:
         await server.serve([listener])
     finally:
         # After a reload, no agent or request may go on with the old clusters.
+        server.should_exit = True
         for accepting in getattr(server, "servers", ()):
             accepting.close()
         for connection in list(server.server_state.connections):

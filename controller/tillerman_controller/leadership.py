@@ -11,6 +11,7 @@ import structlog
 from tillerman_controller.alerts import Desk, Newsroom
 from tillerman_controller.cluster import Cluster, Surroundings
 from tillerman_controller.decide import leaders
+from tillerman_controller.observe import certificates
 from tillerman_controller.observe.servers import RightOfWay
 from tillerman_controller.runner import Runner
 from tillerman_controller.store.elections import Elections
@@ -19,7 +20,7 @@ from tillerman_controller.store_alarm import StoreAlarm
 from tillerman_controller.trend import Trend
 from tillerman_core.database import Mandate
 from tillerman_core.settings.controller import ClusterSettings, ControllerSettings
-from tillerman_core.settings.tls import context_of
+from tillerman_core.settings.tls import context_for_servers
 from tillerman_core.settings.values import Address
 from tillerman_mysql.connection import Login
 from tillerman_mysql.server import Server
@@ -131,7 +132,8 @@ class Leadership:
             log.info("this controller leads", cluster=name)
         try:
             with self.news.waking(desk.bell, name):
-                await first_of(runner.run(), desk.run(), seat.trend.run(), seat.hand_over.wait())
+                expiries = certificates.watch(cluster.databases, cluster.expiries, self.settings.expiries(name))
+                await first_of(runner.run(), desk.run(), seat.trend.run(), expiries, seat.hand_over.wait())
         finally:
             desk.close()
             del self.seats[name]
@@ -183,6 +185,6 @@ class Leadership:
 
 
 def connect(name: str, cluster: ClusterSettings, mandate: Mandate | None, address: Address) -> Server:
-    login = Login(address, cluster.user, cluster.password.get_secret_value(), context_of(cluster.tls))
+    login = Login(address, cluster.user, cluster.password.get_secret_value(), context_for_servers(cluster.tls))
     # A silent primary has to count as unreachable by the time that the replicas' silence is evidence.
     return Server(name, login, cluster.failure_timeout * 0.8, mandate, cluster.channel_at(address))

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from tillerman_controller.act import steps
@@ -13,6 +14,7 @@ from tillerman_controller.decide import (
     announce,
     candidates,
     channel_tls,
+    clients,
     controls,
     errant,
     healing,
@@ -26,6 +28,8 @@ from tillerman_controller.state import AddedServer, Event, Finding, Operation, O
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError
+from tillerman_core.route import Answer
+from tillerman_core.schema_changes import OnlineSchemaChange
 from tillerman_core.settings.values import Address
 from tillerman_core.transactions import Extract
 from tillerman_service.tasks import now
@@ -62,8 +66,26 @@ async def _look(cluster: Cluster) -> Situation:
     return s
 
 
+async def look_at_clients(cluster: Cluster, answers: Awaitable[Mapping[str, Answer | None]]) -> clients.Clients:
+    """Outside the turn: it can take seconds, and a failover must not wait for it."""
+
+    async def schema_changes() -> list[OnlineSchemaChange] | str:
+        s = cluster.situation()
+        try:
+            return await cluster.databases[s.state.primary or ""].online_schema_changes() if s.primary else []
+        except ServerError as error:
+            return str(error)
+
+    return clients.Clients(*await asyncio.gather(answers, schema_changes()))
+
+
 async def operate(
-    cluster: Cluster, kind: OperationKind, request: Request, dry_run: bool, operation_id: str | None = None
+    cluster: Cluster,
+    kind: OperationKind,
+    request: Request,
+    dry_run: bool,
+    operation_id: str | None = None,
+    seen: clients.Clients | None = None,
 ) -> Operation:
     if kind == "errant_repair" and request.accept_errant is None and request.to:
         await read_errant(cluster, request.to)
@@ -71,6 +93,7 @@ async def operate(
         s = await _look(cluster)
         try:
             plan = await _plan(cluster, kind, s, request)
+            plan = replace(plan, reasons=plan.reasons + clients.check(seen, request)) if seen else plan
         except Refused as refusal:
             if kind in _PROMOTIONS and not dry_run and refusal.code != "unknown_server":
                 message = f"the {kind} that {request.by} asked for was refused: {refusal}"

@@ -108,6 +108,7 @@ ADVICE = {
     "stray_channel": _mend("{server} is not re-pointed after a promotion"),
     "identity_clash": _mend("there is no repair and no failover"),
     "login_refused": _mend("there is no repair and no failover"),
+    "certificate_expires": _mend("nothing until it expires. From then on nothing may fail over"),
     "scheduled_events": _mend("a scheduled event's work may be left undone, or be done on the wrong server"),
     "last_acker": _mend("that server must keep running, and is not promoted"),
     "replication_password": _mend("after a failover, the replicas could not follow the new primary"),

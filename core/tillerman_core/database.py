@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ChannelTls, ServerStatus
 from tillerman_core.schedule import ScheduledEvent
+from tillerman_core.schema_changes import OnlineSchemaChange
 from tillerman_core.transactions import Extract
 
 # unknown: the account is not for the controller's host, so a refusal says nothing of the password.
@@ -86,7 +87,7 @@ class Database(Protocol):
     async def drop_relay_log(self) -> None:
         """Stop replicating, and discard what has not been applied."""
 
-    async def restart_receiver(self, *, acknowledge: bool) -> None:
+    async def restart_receiver(self, *, acknowledge: bool, only_beside_applier: bool = False) -> None:
         """Reconnect to the same source, keeping the relay log while the applier runs."""
 
     async def stop_acknowledging(self) -> None:
@@ -133,6 +134,9 @@ class Database(Protocol):
     async def make_read_only(self) -> ServerStatus:
         """Bar writes gently: only clients that could write through `read_only` are closed. A closed binlog shows."""
 
+    async def has_closed_its_binlog(self) -> bool:
+        """Of a stalled primary, which the watcher does not ask. No answer counts as no."""
+
     async def fence(self) -> None:
         """Bar writes at once, in an order that acknowledges no waiting commit."""
 
@@ -146,6 +150,12 @@ class Database(Protocol):
 
     async def rotate_binlog(self) -> None:
         """Start a new file. It takes no GTID."""
+
+    async def online_schema_changes(self) -> list[OnlineSchemaChange]:
+        """It may take seconds on a server with very many tables."""
+
+    async def certificates(self) -> list[str]:
+        """Those that it shows to a new connection, as PEM."""
 
     async def open_transactions(self) -> list[str]:
         """Describes those that have changed or locked a row."""

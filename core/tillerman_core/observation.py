@@ -142,6 +142,8 @@ class ServerStatus:
     # What holds commits up. Looked for only once a writable server has committed nothing for a while.
     commits_wait_for: str = ""
     connections_full: bool = False
+    # The connection that read this has TLS.
+    encrypted: bool = False
     # MySQL's offline_mode: only administrators can connect.
     offline: bool = False
     journal_primary: str = ""

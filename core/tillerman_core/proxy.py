@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
+from tillerman_core.errors import ProxyError
 from tillerman_core.route import Route
 
 Place = TypeVar("Place")
@@ -58,6 +59,27 @@ class LiveRouting:
     lag_interval: float = 0.0
 
 
+@dataclass(frozen=True)
+class TiedSession:
+    """A client that cannot be moved to another writer as it is."""
+
+    id: int
+    client: str
+    # Such as "a named lock".
+    state: tuple[str, ...]
+    # For how many seconds it may have had that, as far as the proxy can tell.
+    age: float
+    # A transaction or a statement, which ends while its session goes on.
+    passes: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.client} (session {self.id}) has {' and '.join(self.state)}"
+
+
+class LocksUnknown(ProxyError):
+    """The proxy would move a session without its locks, and there is no telling which have any."""
+
+
 class ProxyDriver(Protocol):
     """Each method raises `ProxyError` on failure, and has a deadline. `probe` and `check` may run beside the rest."""
 
@@ -74,6 +96,9 @@ class ProxyDriver(Protocol):
 
     async def disconnect_reader(self, route: Route, group: str, server: str) -> None:
         """Move or close that group's sessions on a replica that is draining. Its other sessions stay."""
+
+    async def tied_sessions(self, route: Route) -> list[TiedSession]:
+        """Those of the writer. It may run beside the rest."""
 
     async def check(self, routes: Sequence[Route], may_change: bool) -> dict[str, list[str]]:
         """By cluster: what is wrong with the proxy's set-up, each with its fix."""

@@ -84,16 +84,27 @@ class Order(Message):
     reason: str = ""
 
 
+class Question(Message):
+    """Which sessions on this host would hold up a switchover of the cluster for longer than `patience`?"""
+
+    id: str
+    cluster: str
+    patience: float
+
+
 class Answer(Message):
+    # The id of an order, or of a question.
     order: str
     # The clients that are connected through the floating IP.
     connections: int = 0
+    sessions: Annotated[list[_Sentence], Field(max_length=MAX_NAMED_CLIENTS + 1)] = []
     error: _Sentence | None = None
 
 
 class RoutePush(Message):
     routes: list[Route]
     orders: list[Order] = []
+    questions: list[Question] = []
     # The agent's clusters that this controller leads. None stands for all.
     leads: list[str] | None = None
 

@@ -3,6 +3,10 @@ rule_files:
   - alerts.yml
 scrape_configs:
   - job_name: tillerman-controller
+    scheme: https
+    tls_config:
+      # A copy of the controller's.
+      ca_file: /etc/prometheus/tillerman-ca.pem
     authorization:
       # It holds a token of role viewer.
       credentials_file: /etc/prometheus/tillerman-token

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from tillerman_core.errors import TillermanError
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.controller import ClusterSettings
-from tillerman_core.settings.tls import TlsSettings, context_of
+from tillerman_core.settings.tls import ServerTls, context_for_servers
 from tillerman_core.settings.values import Address
 from tillerman_deploy.estate import OLDEST, Estate, TooOld
 from tillerman_deploy.steps import Step
@@ -30,18 +30,21 @@ _RECONNECT_TRIES = 75
 class Administrator:
     user: str
     password: str = field(repr=False)
-    tls: TlsSettings | None = None
+    tls: ServerTls = None
 
     def of(self, cluster: ClusterSettings) -> "Administrator":
         """Who connects to its servers as the controller does."""
         return replace(self, tls=cluster.tls)
+
+    def login(self, address: Address) -> Login:
+        return Login(address, self.user, self.password, context_for_servers(self.tls))
 
     @contextlib.asynccontextmanager
     async def session(self, address: Address, channel: str = "") -> AsyncIterator[Dialect]:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT * 2):
                 session = await open_session(
-                    Login(address, self.user, self.password, context_of(self.tls)),
+                    self.login(address),
                     "",
                     TIMEOUT,
                     CONNECT_TIMEOUT,

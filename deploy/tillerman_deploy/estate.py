@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 from tillerman_core.observation import ServerError, Source
 from tillerman_core.recognition import member_at, recognise
@@ -31,6 +32,8 @@ class Estate:
     options: dict[str, Options] = field(default_factory=dict)
     record: Record | None = None
     beat_interval: float | None = None
+    # The controller's settings.
+    config: Path = Path("controller.toml")
 
     def source_of(self, name: str) -> str | None:
         """The member that this server replicates from."""

@@ -16,6 +16,7 @@ from tillerman_core.settings.controller import ClusterSettings
 from tillerman_core.settings.load import credentials_of, read_text
 from tillerman_deploy import record
 from tillerman_deploy.admin import Administrator
+from tillerman_deploy.doctor.encryption import SERVER_TLS
 from tillerman_deploy.doctor.servers import diagnose
 from tillerman_deploy.estate import Estate
 from tillerman_deploy.init.output import new_password
@@ -37,7 +38,10 @@ def check(e: Estate, skipped: Collection[str]) -> None:
         message = f'the controller makes this change, so first set mode = "manual"; it is {e.settings.mode}'
         raise Refused("mode_forbids", message)
     as_lossless = replace(e, settings=e.settings.model_copy(update={"durability": "lossless"}))
-    errors = [one for one in diagnose(as_lossless) if one.severity == "error" and one.check not in skipped]
+    # No write is lost for want of TLS.
+    errors = [
+        one for one in diagnose(as_lossless) if one.severity == "error" and one.check not in (*skipped, SERVER_TLS)
+    ]
     if errors or e.primary is None:
         found = ", ".join(sorted({f"{one.check} on {one.where}" for one in errors})) or "no primary"
         raise Refused("doctor_has_errors", f"the promise would not hold: {found}. `tillerman doctor` has each fix")

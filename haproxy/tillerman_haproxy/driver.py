@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tillerman_core.errors import ProxyError
-from tillerman_core.proxy import LiveRouting, Places, Reader, Routing
+from tillerman_core.proxy import LiveRouting, Places, Reader, Routing, TiedSession
 from tillerman_core.route import Route
 from tillerman_core.settings.agent import HaproxySettings
 from tillerman_haproxy import configuration
@@ -95,6 +95,10 @@ class HaproxyDriver:
 
     async def disconnect_reader(self, route: Route, group: str, server: str) -> None:
         await self._change(f"shutdown sessions server {self._backends[route.cluster].readers[group]}/{server}")
+
+    async def tied_sessions(self, route: Route) -> list[TiedSession]:
+        """A switchover disconnects every client, so none holds it up, and none goes on without its state."""
+        return []
 
     async def _change(self, command: str) -> None:
         if complaint := await self._admin.command(command):

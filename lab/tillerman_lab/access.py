@@ -1,7 +1,6 @@
 """Talks to a lab's controller and servers from outside, through its client namespace."""
 
 import contextlib
-import ssl
 from typing import Any
 
 import httpx
@@ -11,6 +10,7 @@ from pymysql.cursors import DictCursor
 
 from tillerman_core.errors import TillermanError
 from tillerman_core.settings.values import Address
+from tillerman_core.trust import client_context
 from tillerman_lab.model import PROXY_ADMIN_PORT, Account, Lab
 from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
@@ -52,12 +52,11 @@ def call(
 def request(
     lab: Lab, method: str, url: str, body: Document | None, headers: dict[str, str], seconds: float
 ) -> httpx.Response:
-    # Loading the system's certificates for each call is slow, and plain HTTP has no use for them.
-    verify = ssl.create_default_context(cafile=lab.ca) if lab.ca else False
     try:
+        verify = client_context(lab.ca) if lab.ca else False
         with inside(lab.client_netns), httpx.Client(trust_env=False, verify=verify, timeout=seconds) as client:
             return client.request(method, url, json=body, headers=headers)
-    except httpx.HTTPError as error:
+    except (httpx.HTTPError, OSError) as error:
         raise TillermanError(f"the lab's controller does not answer: {error}") from None
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tillerman_deploy.files import heartbeat, render
-from tillerman_lab import access, estate, groups
+from tillerman_lab import access, certificates, estate, groups
 from tillerman_lab.model import Lab
 from tillerman_lab.programs import mysql_release, run
 from tillerman_mysql import accounts, statements
@@ -63,22 +63,22 @@ def prepare(lab: Lab, seeds: Seeds) -> None:
         (folder / "tmp").mkdir()
         if lab.options.unmanaged:
             options = estate.server_options(lab, number)
+            # So that each MySQL makes certificates of its own.
+            for copied in (folder / "data").glob("*.pem"):
+                copied.unlink()
         else:
             options = _options_of_topology(lab, name, number)
             account = lab.accounts["heartbeat"].model_dump()
             for file, text in heartbeat("meta.heartbeat", 3306, lab.options.timing, **account).items():
                 (folder / file).write_text(text)
-        if lab.ca:
-            options += (
-                f"ssl_ca = {lab.ca}\nssl_cert = {lab.ca.with_name(name)}.pem\nssl_key = {lab.ca.with_name(name)}.key\n"
-            )
-        (folder / "my.cnf").write_text(options + _own_options(lab, folder))
+        (folder / "my.cnf").write_text(options + certificates.server_options(lab, name) + _own_options(lab, folder))
 
 
 def _options_of_topology(lab: Lab, name: str, number: int) -> str:
     if lab.options.topology == "galera":
         return groups.galera_options(lab, name, number)
     usual = render("server.cnf", flavor=lab.options.database, server_id=number)
+    usual += "plugin_load_add = metadata_lock_info\n" * (lab.options.proxy == "maxscale")
     return usual + (groups.group_options(lab, name) if lab.options.topology == "group-replication" else "")
 
 
@@ -115,9 +115,6 @@ def _tillermans_accounts(lab: Lab) -> str:
     lines = statements.create_heartbeat_table(table)
     for user, grants in needs.items():
         lines += accounts.create(Account(user, "%"), lab.accounts[user].password, grants)
-    # So that a link without TLS fails.
-    secured = [user for user in needs if lab.ca and user not in ("monitor", "heartbeat")]
-    lines += [f"ALTER USER {user}@'%' REQUIRE SSL" for user in secured]
     lines.append(statements.create_heartbeat_view(view, table, Account("heartbeat", "%")))
     return "".join(f"{line};\n" for line in lines)
 

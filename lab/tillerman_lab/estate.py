@@ -80,7 +80,7 @@ def start_replication(lab: Lab) -> None:
     primary, *replicas = lab.names("database")
     assert lab.replication is not None
     for name in replicas:
-        access.sql(lab, name, change_source(lab, primary, lab.replication), "START REPLICA")
+        access.sql(lab, name, change_source(lab, primary, lab.replication, ssl=int(lab.options.tls)), "START REPLICA")
     access.sql(lab, replicas[-1], "FLUSH PRIVILEGES")
 
 

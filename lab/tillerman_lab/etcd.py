@@ -41,6 +41,13 @@ def call(lab: Lab, path: str, body: dict[str, Any]) -> bool:
     return access.request(lab, "POST", f"{urls(lab)[0]}/v3/{path}", body, {}, seconds=2).is_success
 
 
+def has_quorum(lab: Lab) -> bool:
+    """A login needs one too."""
+    if lab.ca:
+        return call(lab, "auth/authenticate", {"name": "root", "password": lab.admin.password})
+    return call(lab, "kv/range", {"key": "AA=="})
+
+
 def prepare(lab: Lab) -> None:
     wait_for("etcd", lambda: call(lab, "kv/range", {"key": "AA=="}))
     if not lab.ca:

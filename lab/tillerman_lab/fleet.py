@@ -56,7 +56,7 @@ def watch(lab: Lab, count: int) -> None:
             for number, name in enumerate(lab.names("database"))
         }
         login = lab.accounts["tillerman"].model_dump()
-        settings["clusters"][f"stand-in-{cluster}"] = {"mode": "follow", "servers": servers, **login}
+        settings["clusters"][f"stand-in-{cluster}"] = {"mode": "follow", "servers": servers, "tls": False, **login}
     path.write_text(tomli_w.dumps(settings))
     faults.shut_down(lab, "ctl1")
     lifecycle.start(lab, "ctl1")

@@ -84,8 +84,7 @@ def build_managed(lab: Lab, seeds: Seeds) -> None:
     network.create(lab)
     if lab.options.topology == "two-sites":
         sites.connect(lab)
-    if lab.ca:
-        certificates.write(lab.ca.parent, {name: node.address for name, node in lab.nodes.items()})
+    certificates.write_for(lab)
     for name in lab.names("proxy"):
         settings.write_proxy_host(lab, name)
         # MaxScale reads the accounts from the servers when it starts, so it waits for them.
@@ -130,6 +129,7 @@ def build_servers(lab: Lab, seeds: Seeds) -> None:
     """The network and the database servers, which do not replicate yet."""
     network.create(lab)
     (lab.folder / "ctl1").mkdir()
+    certificates.write_for(lab)
     databases.prepare(lab, seeds)
     shutil.rmtree(lab.folder / "seed", ignore_errors=True)
     for name in lab.names("database"):

@@ -61,7 +61,7 @@ class Options(BaseModel):
     proxies: int = 2
     # With several there are three members of etcd.
     controllers: int = 1
-    tls: bool = False
+    tls: bool = True
     timing: TimingName = "fast"
     alert_url: str | None = None
     acks: int = 1
@@ -82,13 +82,11 @@ class Options(BaseModel):
             raise UsageError(
                 "an unmanaged lab has ProxySQL and IPv4; put proxysql on PATH, and leave those options out"
             )
-        if self.unmanaged and (self.tls or self.controllers > 1 or self.topology != "replication"):
-            raise UsageError("an unmanaged lab has no controller yet; leave --tls, --controllers and --topology out")
+        if self.unmanaged and (self.controllers > 1 or self.topology != "replication"):
+            raise UsageError("an unmanaged lab has no controller yet; leave --controllers and --topology out")
         database = {"galera": "mariadb", "group-replication": "mysql"}.get(self.topology)
-        if database and (self.database != database or self.proxy == "maxscale" or self.ipv6 or self.tls):
-            raise UsageError(
-                f"--topology {self.topology} needs --database {database}, and no MaxScale, --ipv6 or --tls"
-            )
+        if database and (self.database != database or self.proxy == "maxscale" or self.ipv6):
+            raise UsageError(f"--topology {self.topology} needs --database {database}, and no MaxScale or --ipv6")
         if database and self.servers < 3:
             raise UsageError(f"--topology {self.topology} needs three servers or more, for a quorum")
 
@@ -97,7 +95,7 @@ class Lab(BaseModel):
     cluster: str = "lab"
     api: list[str]
     token: str
-    # With TLS: the authority of every certificate.
+    # With TLS: the authority of the controllers' certificates. In an unmanaged lab, `init` makes it.
     ca: Path | None = None
     client_netns: str
     vip: str = f"{SUBNET}.100"
@@ -202,6 +200,7 @@ def plan(folder: Path, options: Options, programs: dict[str, Path], secret: str)
         accounts=accounts,
     )
     if options.unmanaged:
+        lab.api, lab.ca = [url.replace("http:", "https:") for url in lab.api], folder / "ctl1" / "ca.pem"
         lab.accounts |= {user: account(user) for user in ("app_ro", "reports", "percona")}
         lab.proxy_admin, lab.replication, lab.read_port = accounts["proxy_admin"], account("repl"), lab.write_port
         nodes["db1"].pidfiles[OLD_HEARTBEAT] = folder / "db1" / f"{OLD_HEARTBEAT}.pid"

@@ -28,7 +28,7 @@ def write_controller(lab: Lab, name: str) -> None:
                 {"name": "dba", "role": "operator", "hash": hash_of(lab.token)},
                 *({"name": host, "role": "agent", "hash": hash_of(token)} for host, token in lab.agent_tokens.items()),
             ],
-            **_tls(lab, name),
+            **_http(lab, name),
         },
         "store": {"path": "controller.db", **_etcd(lab)},
         "alerts": _alerts(lab),
@@ -44,7 +44,7 @@ def write_controller(lab: Lab, name: str) -> None:
                 "rejoin": lab.options.rejoin,
                 **({"rebuild_command": rebuild_command(lab, name)} if lab.options.database == "mariadb" else {}),
                 "servers": servers,
-                **_tls(lab),
+                "tls": _tls(lab),
                 **({"replication_ca": str(lab.ca)} if lab.ca else {}),
             }
         },
@@ -56,16 +56,20 @@ def _site(lab: Lab, name: str) -> dict[str, str]:
     return {"site": site} if (site := lab.nodes[name].site) else {}
 
 
-def _tls(lab: Lab, node: str | None = None) -> dict[str, Any]:
+def _http(lab: Lab, node: str | None = None) -> dict[str, Any]:
+    return {"tls": _tls(lab, node)} if lab.ca else {"allow_plain_http": True}
+
+
+def _tls(lab: Lab, node: str | None = None) -> dict[str, Any] | bool:
     if lab.ca is None:
-        return {}
+        return False
     own = {"certificate": str(lab.ca.with_name(f"{node}.pem")), "key": str(lab.ca.with_name(f"{node}.key"))}
-    return {"tls": {"ca": str(lab.ca), **(own if node else {})}}
+    return {"ca": str(lab.ca), **(own if node else {})}
 
 
 def _etcd(lab: Lab) -> dict[str, Any]:
     login = lab.accounts["etcd"].model_dump() if lab.ca else {}
-    return {"etcd": {"urls": etcd.urls(lab), **login, **_tls(lab)}} if lab.names("store") else {}
+    return {"etcd": {"urls": etcd.urls(lab), **login, **_http(lab)}} if lab.names("store") else {}
 
 
 def _alerts(lab: Lab) -> dict[str, list[str]]:
@@ -90,13 +94,13 @@ def write_proxy_host(lab: Lab, name: str) -> None:
         **_site(lab, name),
         "timing": lab.options.timing,
         "state_dir": "state",
-        "controller": {"urls": lab.api, "token": lab.agent_tokens[name], **_tls(lab)},
+        "controller": {"urls": lab.api, "token": lab.agent_tokens[name], **_http(lab)},
         lab.options.proxy: proxy | {"client": f"127.0.0.1:{lab.write_port}"},
         "keepalived": {"address": f"{lab.vip}/24", "interface": "eth0", "router_id": 77, "run_dir": "run"}
         | ({"preferred_holder": "proxy1"} if lab.nodes[name].site else {}),
         "checks": {"listen": f"{lab.nodes[name].address}:{CHECK_PORT}"},
         "alerts": _alerts(lab),
-        "clusters": {lab.cluster: lab.accounts["agent"].model_dump() | groups | _tls(lab)},
+        "clusters": {lab.cluster: lab.accounts["agent"].model_dump() | groups | {"tls": _tls(lab)}},
     }
     _write_toml(folder / "agent.toml", settings)
     (folder / "run").mkdir()
@@ -140,7 +144,7 @@ def _write_maxscale(lab: Lab, folder: Path) -> tuple[dict[str, Any], dict[str, A
     (folder / "maxscale.cnf").write_text(text)
     # MaxScale's built-in account. Only the node's own namespace reaches that port.
     admin = f"{lab.options.scheme}://127.0.0.1:{PROXY_ADMIN_PORT}"
-    return {"admin": admin, "admin_user": "admin", "admin_password": "mariadb", **_tls(lab)}, groups
+    return {"admin": admin, "admin_user": "admin", "admin_password": "mariadb", **_http(lab)}, groups
 
 
 def _write_haproxy(lab: Lab, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tillerman_core.errors import ProxyError
-from tillerman_core.proxy import LagReading, LiveRouting, Places, Routing
+from tillerman_core.proxy import LagReading, LiveRouting, Places, Routing, TiedSession
 from tillerman_core.route import Route
 from tillerman_core.settings.agent import MaxscaleSettings
 from tillerman_maxscale import plan, setup
+from tillerman_maxscale.locks import LockGuard
 from tillerman_maxscale.plan import Present, Server, Session
-from tillerman_maxscale.rest import Document, Rest
+from tillerman_maxscale.rest import Document, Rest, making_sense
+from tillerman_mysql.locks import LockReader
 from tillerman_mysql.spellings import Spellings
 
 # An idle agent applies what it has just read, and asking again would double its work.
@@ -27,6 +29,7 @@ class MaxscaleDriver:
         places: Mapping[str, Places[str]],
         monitors: Mapping[str, str],
         probe_timeout: float,
+        lock_readers: Mapping[str, LockReader],
     ) -> None:
         self._rest = Rest(settings)
         self._client = settings.client
@@ -37,6 +40,9 @@ class MaxscaleDriver:
         self._probed: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._just_read: tuple[Route, Present, float] | None = None
         # By cluster.
+        self._guards = {name: LockGuard(self._rest, one.writer, lock_readers[name]) for name, one in places.items()}
+        # The writer on which sessions may have locks, and whether it is held.
+        self._locks_on: dict[str, tuple[str | None, bool]] = {}
         self._closed: dict[str, frozenset[str]] = {}
         # The drained readers that have no session left, each as a group and MaxScale's name for the server.
         self._emptied: dict[str, set[tuple[str, str]]] = {}
@@ -65,6 +71,8 @@ class MaxscaleDriver:
 
     async def read(self, route: Route) -> LiveRouting:
         present = await self._present(route, afresh=True)
+        if route.hold and self._locks_on.get(route.cluster) == (route.writer, True):
+            await self._guards[route.cluster].look(route, present.id_of(route.writer))
         self._just_read = (route, present, time.monotonic())
         places, servers = present.places, {one.name or one.id: one for one in present.servers}
         writers = tuple(name for name, one in servers.items() if one.is_master and places.writer in one.services)
@@ -108,7 +116,7 @@ class MaxscaleDriver:
         }
 
     async def _sessions(self) -> list[Session]:
-        with _making_sense():
+        with making_sense():
             return [
                 Session(
                     id=int(entry["id"]),
@@ -126,9 +134,33 @@ class MaxscaleDriver:
     async def apply(self, route: Route, routing: Routing) -> list[str]:
         if refusal := setup.unsafe_pairing(route):
             raise ProxyError(refusal)
-        changes = await self._apply_once(route, routing)
+        changes = await self._guard_locks(route, routing) + await self._apply_once(route, routing)
         # A server joins the monitor only once that runs. Left to the next comparison, it would pass for someone's edit.
         return changes + await self._apply_once(route, routing) if changes and not routing.hold else changes
+
+    async def _guard_locks(self, route: Route, routing: Routing) -> list[str]:
+        """No session that may have lost a lock is left for the next writer."""
+        wanted = (routing.writer, routing.hold)
+        if (before := self._locks_on.get(route.cluster)) == wanted:
+            return []
+        present, guard, changes = await self._present(route), self._guards[route.cluster], []
+        # With the monitor stopped, an earlier agent was in the middle of a change.
+        master = next((one.name for one in present.servers if one.is_master), routing.writer)
+        writer, was_held = before or ((master, False) if present.monitoring else (routing.writer or "?", True))
+        if writer == routing.writer and routing.hold and not was_held:
+            await guard.look(route, present.id_of(writer))
+        elif writer and writer != routing.writer:
+            changes += await self._apply_once(route, replace(routing, writer=None, hold=False)) if not was_held else []
+            changes += await guard.close_holders(stays=None)
+        elif writer and was_held and not routing.hold:
+            changes += await guard.close_holders(stays=present.id_of(writer))
+        self._locks_on[route.cluster] = wanted
+        return changes
+
+    async def tied_sessions(self, route: Route) -> list[TiedSession]:
+        """MaxScale replays a transaction and sets variables again, so only locks count."""
+        present = await self._present(route)
+        return await self._guards[route.cluster].holders(route, present.id_of(route.writer))
 
     async def _apply_once(self, route: Route, routing: Routing) -> list[str]:
         recent, self._just_read = self._just_read, None
@@ -164,18 +196,21 @@ class MaxscaleDriver:
 
     async def check(self, routes: Sequence[Route], may_change: bool) -> dict[str, list[str]]:
         problems = {}
-        with _making_sense():
+        with making_sense():
             version = (await self._rest.get("maxscale?fields[maxscale]=version"))["attributes"]["version"]
             for route in routes:
                 monitor, service = self._monitors[route.cluster], self._places[route.cluster].writer
                 found = setup.of_monitor(monitor, (await self._rest.get(f"monitors/{monitor}"))["attributes"])
                 described = await self._rest.get(f"services/{service}?fields[services]=router,parameters")
                 problems[route.cluster] = found + setup.of_writer_service(service, described["attributes"], version)
+                problems[route.cluster] += await self._guards[route.cluster].faults(route)
                 await self._spellings.learn(route, _hosts(await self._rest.get(_SERVERS)), again=True)
         return problems
 
     async def close(self) -> None:
         self._hang_up()
+        for guard in self._guards.values():
+            guard.close()
         await self._rest.close()
 
     def _hang_up(self) -> None:
@@ -186,7 +221,7 @@ class MaxscaleDriver:
     async def _present(self, route: Route, afresh: bool = False) -> Present:
         places, monitor = self._places[route.cluster], self._monitors[route.cluster]
         services = {places.readers[group] for group in route.groups}
-        with _making_sense():
+        with making_sense():
             if (afresh and not route.hold) or self._lag_limits.get(route.cluster, {}).keys() != services:
                 self._lag_limits[route.cluster] = {one: await self._lag_limit(one) for one in services}
             found = await self._rest.get(_SERVERS + ",statistics" * route.hold)
@@ -234,11 +269,3 @@ class MaxscaleDriver:
 
 def _hosts(servers: list[Document]) -> list[str]:
     return [host for entry in servers if (host := entry["attributes"]["parameters"]["address"])]
-
-
-@contextlib.contextmanager
-def _making_sense() -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise ProxyError(f"MaxScale's answer is not understood ({error!r}); the agent is tested with 24.02") from None

@@ -68,6 +68,10 @@ class Present:
     # Servers that the monitor has taken for the Master against this route.
     usurpers: frozenset[str] = frozenset()
 
+    def id_of(self, name: str | None) -> str:
+        """MaxScale's name for a server of the route."""
+        return next((server.id for server in self.servers if server.name == name), "")
+
 
 def additions(route: Route, present: Present) -> Iterator[Call]:
     """Catch up with servers that have joined or moved."""

@@ -1,6 +1,8 @@
 """MaxScale's REST API."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,3 +68,11 @@ def _detail(response: httpx.Response) -> str:
         return "; ".join(error["detail"] for error in response.json()["errors"])[:500]
     except (ValueError, LookupError, TypeError):
         return f"status {response.status_code}"
+
+
+@contextlib.contextmanager
+def making_sense() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ProxyError(f"MaxScale's answer is not understood ({error!r}); the agent is tested with 24.02") from None

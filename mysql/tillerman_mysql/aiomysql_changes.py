@@ -72,11 +72,15 @@ class Cursor(aiomysql.Cursor):  # type: ignore[misc]
 
 class Raw(aiomysql.Connection):  # type: ignore[misc]
     _next_seq_id: int
+    _ssl_context: ssl.SSLContext | None
 
     async def _request_authentication(self) -> None:
-        # aiomysql would go on without it.
         if self._ssl_context and not self.server_capabilities & CLIENT.SSL:
-            raise ssl.SSLError("the server does not offer it")
+            # aiomysql would go on without it.
+            if self._ssl_context.verify_mode != ssl.CERT_NONE:
+                raise ssl.SSLError("the server does not offer it")
+            self._ssl_context = None
+            self.client_flag &= ~CLIENT.SSL
         await super()._request_authentication()
 
     async def _read_packet(self, packet_type: Any = MysqlPacket) -> Any:

@@ -109,6 +109,18 @@ class Connection:
     def own_host(self) -> str:
         return str(self._raw._writer.get_extra_info("sockname")[0])
 
+    @property
+    def is_encrypted(self) -> bool:
+        return self._raw._ssl_context is not None
+
+    async def certificates(self) -> list[str]:
+        """As PEM, the server's own first. Empty without TLS, and for one that MariaDB makes anew at each start."""
+        if not (self.is_encrypted and await self.value("SELECT @@ssl_cert")):
+            return []
+        # Python has had this call since 3.10, and makes it public only in 3.13.
+        chain = self._raw._writer.get_extra_info("ssl_object")._sslobj.get_unverified_chain()
+        return [certificate.public_bytes() for certificate in chain]
+
     async def query(self, sql: str, timeout: float | None = None) -> list[Row]:
         return (await self.batch(sql, timeout=timeout))[0]
 
@@ -140,6 +152,9 @@ class Connection:
 
     async def stream(self, command: int, body: bytes) -> AsyncGenerator[bytes, None]:
         """Send a command that aiomysql lacks, and yield each packet of the answer."""
+        if self.is_encrypted:
+            # The server hangs up after the last packet, and uvloop then drops whatever it has not decrypted yet.
+            self._raw._writer.transport.set_read_buffer_limits(high=1, low=0)
         try:
             await self._raw._execute_command(command, body)
             while True:
@@ -157,7 +172,7 @@ class Connection:
         try:
             if not self.closed:
                 await self._raw._reader.read(1)
-        except OSError:
+        except (OSError, RuntimeError):  # The second is uvloop's, when TLS answers a peer that has gone.
             pass
         self.close()
 

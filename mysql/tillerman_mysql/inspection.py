@@ -91,6 +91,8 @@ class Inspection:
     follower_ports: frozenset[int]
     # MariaDB's init_rpl_role is SLAVE.
     truncates_binlog: bool
+    # Those that it shows, as PEM.
+    certificates: tuple[str, ...] = ()
     # Looked for only in Galera.
     tables_without_a_key: tuple[str, ...] = ()
 
@@ -160,6 +162,7 @@ async def inspect(session: Dialect) -> Inspection:
             heartbeat_tables=heartbeat_tables,
             follower_ports=frozenset(row["Port"] for row in followers),
             truncates_binlog=any("SLAVE" in row["Value"] for row in role),
+            certificates=tuple(await connection.certificates()),
             tables_without_a_key=tuple(await _tables_without_a_key(connection) if status.galera else ()),
         )
 

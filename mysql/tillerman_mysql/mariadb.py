@@ -53,6 +53,7 @@ class Mariadb(Dialect):
             origin=str(variables["server_id"]),
             server_id=variables["server_id"],
             boot=self.facts.boot,
+            encrypted=self.connection.is_encrypted,
             read_only=is_on(variables["read_only"]),
             executed=GtidSet.parse(variables["executed"], "mariadb"),
             source=_read_source(default[0], position) if default else None,
@@ -245,7 +246,12 @@ class Mariadb(Dialect):
         executed = await self.executed()
         if not executed.in_streams_of(gtids) <= gtids | primary:
             raise ServerError("error", f"the errant set has changed to {executed - primary}")
-        kept = (executed - gtids) | primary.in_streams_of(gtids)
+        # A server that was restored from a backup has applied more than it has logged, and must not apply that again.
+        has_position = (await self.status()).source or not executed - gtids
+        applied = GtidSet.parse(
+            await self.connection.value("SELECT @@gtid_slave_pos") if has_position else "", "mariadb"
+        )
+        kept = ((executed | applied) - gtids) | primary.in_streams_of(gtids)
         await self.connection.batch("RESET MASTER", f"SET GLOBAL gtid_binlog_state = {quote(str(kept))}")
         if detached:
             await self.connection.query("SET GLOBAL gtid_slave_pos = @@gtid_binlog_pos")

@@ -92,6 +92,7 @@ class Mysql(Dialect):
             origin=variables["uuid"],
             server_id=variables["server_id"],
             boot=self.facts.boot,
+            encrypted=self.connection.is_encrypted,
             read_only=is_on(variables["read_only"]),
             executed=GtidSet.parse(channels[-1]["Executed_Gtid_Set"] if channels else variables["executed"], "mysql"),
             in_flight=read_owned(owned["gtids"]),

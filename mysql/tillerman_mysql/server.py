@@ -19,8 +19,9 @@ from tillerman_core.database import Housekeeping, LoginResult, Mandate, Upstream
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.schedule import ScheduledEvent
+from tillerman_core.schema_changes import OnlineSchemaChange
 from tillerman_core.transactions import Extract
-from tillerman_mysql import binlog, galera, housekeeping, journal, mariadb_commits, scheduler
+from tillerman_mysql import binlog, galera, housekeeping, journal, mariadb_commits, scheduler, schema_changes
 from tillerman_mysql.connection import Connection, Login, quote
 from tillerman_mysql.dialect import WRONG_PASSWORD, Dialect, making_sense, read_facts
 from tillerman_mysql.mariadb import Mariadb
@@ -33,6 +34,7 @@ CHANGE_TIMEOUT = 10.0
 COMMIT_TIMEOUT = 2.0
 _OUST_ROUNDS, _OUST_PAUSE = 200, 0.005
 _READ_ONLY = 1290
+_FIRST_CATCH_UP = 0.5
 
 
 class Server:
@@ -97,9 +99,12 @@ class Server:
     async def drop_relay_log(self) -> None:
         await (await self._session("change")).drop_relay_log()
 
-    async def restart_receiver(self, *, acknowledge: bool) -> None:
+    async def restart_receiver(self, *, acknowledge: bool, only_beside_applier: bool = False) -> None:
         session = await self._session("change")
+        # This waits for a STOP REPLICA that is under way.
         await session.stop_receiver()
+        if only_beside_applier and not ((source := (await session.status()).source) and source.applier_running):
+            return
         await session.set_acknowledging(acknowledge)
         await session.on_own_channel("START REPLICA IO_THREAD")
 
@@ -152,8 +157,11 @@ class Server:
         await mariadb_commits.release_received(await self._session("change"), received)
 
     async def catch_up_with_galera(self, seconds: float) -> ServerStatus:
-        session = await self._session("change")
-        await galera.catch_up(session.connection, seconds)
+        try:
+            await galera.catch_up((session := await self._session("change")).connection, min(seconds, _FIRST_CATCH_UP))
+        except ServerError:
+            # A causal read that is sent just as the view changes may hang, where the next is answered at once.
+            await galera.catch_up((session := await self._session("change")).connection, seconds)
         return self._watch.completed(await session.status())
 
     async def stop_waiting_for_acks(self) -> None:
@@ -203,6 +211,16 @@ class Server:
             self._watch.binlog_closed_in = status.boot
         return self._watch.completed(status)
 
+    async def has_closed_its_binlog(self) -> bool:
+        try:
+            async with self._own_session(self._watch_timeout) as session:
+                if session.is_mariadb and await session.is_binlog_closed():
+                    self._watch.binlog_closed_in = session.facts.boot
+                    return True
+        except ServerError:
+            pass  # The question waits for a write to the binlog that hangs, and a closed one has none.
+        return False
+
     async def fence(self) -> None:
         await (await self._session("change")).fence(self._own_session)
 
@@ -228,6 +246,14 @@ class Server:
     async def switchover_blockers(self, longer_than: float) -> list[str]:
         async with self._own_session(self._watch_timeout) as session:
             return await session.switchover_blockers(longer_than)
+
+    async def online_schema_changes(self) -> list[OnlineSchemaChange]:
+        async with self._own_session() as session:
+            return await schema_changes.find(session)
+
+    async def certificates(self) -> list[str]:
+        async with self._own_session() as session:
+            return await session.connection.certificates()
 
     async def rotate_binlog(self) -> None:
         await (await self._session("change")).connection.query("FLUSH LOCAL BINARY LOGS")

@@ -9,6 +9,9 @@ import structlog
 from tillerman_core.errors import ProxyError
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.agent import ProxysqlSettings
+from tillerman_core.settings.tls import is_loopback
+from tillerman_core.settings.values import Address
+from tillerman_core.trust import if_offered
 from tillerman_mysql.connection import Connection, Login, Row
 from tillerman_proxysql import unloaded
 from tillerman_proxysql.rows import ServerRow, among, as_configured, quote, read_row
@@ -38,11 +41,16 @@ class OwnRows:
         return [row for row in self.memory if row.status == "OFFLINE_HARD" and row.key not in loaded]
 
 
+def login_to(address: Address, user: str, password: str) -> Login:
+    """ProxySQL's certificate names no host, and on loopback a handshake would only cost time."""
+    return Login(address, user, password, None if is_loopback(address.host) else if_offered())
+
+
 class Admin:
     """For one task at a time. It reconnects by itself."""
 
     def __init__(self, settings: ProxysqlSettings) -> None:
-        self._login = Login(settings.admin, settings.admin_user, settings.admin_password.get_secret_value())
+        self._login = login_to(settings.admin, settings.admin_user, settings.admin_password.get_secret_value())
         self._connection: Connection | None = None
         # Those that this connection's release has.
         self._tables: frozenset[str] = frozenset()
@@ -126,6 +134,11 @@ class Admin:
         await self.query(f"REPLACE INTO disk.mysql_servers SELECT * FROM main.mysql_servers WHERE {ours}")
 
     async def set_variable(self, name: str, value: str) -> None:
+        await self.load_variable(name, value)
+        await self.query(f"REPLACE INTO disk.global_variables VALUES ({quote(name)}, {quote(value)})")
+
+    async def load_variable(self, name: str, value: str) -> None:
+        """Until the next restart."""
         module = name.split("-")[0]
         others = f"variable_name LIKE '{module}-%' AND variable_name != {quote(name)}"
         memory, runtime = await self.both_copies("global_variables", others)
@@ -135,7 +148,6 @@ class Admin:
         # A value that is out of range answers OK too.
         if (await self.variables()).get(name) != value:
             raise ProxyError(f"ProxySQL did not take {name} = {value}")
-        await self.query(f"REPLACE INTO disk.{row}")
 
     @contextlib.asynccontextmanager
     async def set_aside(self, swap: Swap) -> AsyncIterator[None]:

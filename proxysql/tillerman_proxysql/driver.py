@@ -10,13 +10,13 @@ import structlog
 
 from tillerman_core.errors import ProxyError
 from tillerman_core.observation import ServerError
-from tillerman_core.proxy import LagReading, LiveRouting, Places, Routing
+from tillerman_core.proxy import LagReading, LiveRouting, Places, Routing, TiedSession
 from tillerman_core.route import Route
 from tillerman_core.settings.agent import ProxysqlSettings
-from tillerman_mysql.connection import Connection, Login, Row
+from tillerman_mysql.connection import Connection, Row
 from tillerman_mysql.spellings import Spellings
-from tillerman_proxysql import kills, multiplexing, rows, setup, unloaded
-from tillerman_proxysql.admin import Admin, OwnRows
+from tillerman_proxysql import kills, multiplexing, rows, sessions, setup, unloaded
+from tillerman_proxysql.admin import Admin, OwnRows, login_to
 from tillerman_proxysql.rows import ServerRow
 
 log = structlog.get_logger()
@@ -42,11 +42,12 @@ class ProxysqlDriver:
         self._before_first_change = before_first_change
         self._met: set[str] = set()
         self._last_routing: dict[str, Routing] = {}
-        self._probe_login = Login(settings.client, settings.probe_user, settings.probe_password.get_secret_value())
+        self._probe_login = login_to(settings.client, settings.probe_user, settings.probe_password.get_secret_value())
         self._heartbeat_view = settings.heartbeat_view
         self._places = places
         self._probe_timeout = probe_timeout
-        self._admin, self._checker = Admin(settings), Admin(settings)
+        self._admin, self._checker, self._surveyor = Admin(settings), Admin(settings), Admin(settings)
+        self._surveying = asyncio.Lock()
         self._spellings = Spellings()
         self._probed: Connection | None = None
         self._probe_complaint = ""
@@ -128,6 +129,10 @@ class ProxysqlDriver:
                 if self._spellings.server_at(route, one["srv_host"], int(one["srv_port"])) == server
             ]
         )
+
+    async def tied_sessions(self, route: Route) -> list[TiedSession]:
+        async with self._surveying:
+            return await sessions.tied(self._surveyor, self._places[route.cluster].writer)
 
     async def _draining(self, readers: Sequence[ServerRow]) -> frozenset[str]:
         if not (drained := {row.key: row.name for row in readers if row.status == "OFFLINE_SOFT"}):
@@ -253,8 +258,8 @@ class ProxysqlDriver:
         return []
 
     async def close(self) -> None:
-        self._admin.close()
-        self._checker.close()
+        for admin in (self._admin, self._checker, self._surveyor):
+            admin.close()
         if self._probed:
             self._probed.quit()
 
@@ -300,6 +305,4 @@ class ProxysqlDriver:
 
 def _describe_client(client: Row) -> str:
     doing = "idle in a transaction, or with session state" if client["command"] == "Sleep" else "in a statement"
-    return (
-        f"{str(client['user'])[:80]}@{client['cli_host']}:{client['cli_port']} (session {client['SessionID']}, {doing})"
-    )
+    return f"{sessions.client_of(client)} (session {client['SessionID']}, {doing})"

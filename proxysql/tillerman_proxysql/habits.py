@@ -30,10 +30,29 @@ async def faults(admin: Admin, variables: Mapping[str, str], view: str | None, t
     if view and variables[HEARTBEAT_VARIABLE] == table != view:
         harm = f"ProxySQL reads the oldest row of {table}, so after a promotion it would shun every reader"
         found.append(Fault("heartbeat_view", harm, (HEARTBEAT_VARIABLE, view)))
+    found += await _statements_that_need_the_last_one(admin)
     if _was_started_with_initial(admin.port):
         harm = "ProxySQL runs with --initial, so each restart discards the saved routing"
         found.append(Fault("initial", harm, advice="take --initial off its command line, and restart it"))
     return found
+
+
+async def _statements_that_need_the_last_one(admin: Admin) -> list[Fault]:
+    """ProxySQL answers a bare SELECT LAST_INSERT_ID() itself. Any other may reach another client's connection."""
+    found = await admin.query(
+        "SELECT username, MIN(digest_text) AS text FROM stats_mysql_query_digest WHERE hostgroup >= 0"
+        " AND (digest_text LIKE '%LAST_INSERT_ID()%' OR digest_text LIKE '%ROW_COUNT()%') AND username NOT IN"
+        " (SELECT username FROM runtime_mysql_query_rules WHERE active = 1 AND multiplex = 0 AND username NOT NULL)"
+        " GROUP BY username LIMIT 5"
+    )
+    return [
+        Fault(
+            "last_statement",
+            f"{row['username']!r} runs `{row['text'][:80]}`, which outside a transaction may get a wrong value",
+            advice="run it in one transaction with the statement before, or give that user a rule with multiplex = 0",
+        )
+        for row in found
+    ]
 
 
 def _as_number(value: str) -> str:

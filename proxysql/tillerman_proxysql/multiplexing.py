@@ -1,7 +1,7 @@
-"""The two query rules that decide which sessions ProxySQL ties to a server.
+"""The query rules that decide which sessions ProxySQL ties to a server.
 
 A tied session holds up a switchover, and stays on a drained reader. ProxySQL ties each one that has read an `@@`
-variable, as most drivers do when they connect, and overlooks some real state. The rules set only `multiplex`, and come
+variable, as most drivers do when they connect, and overlooks some real state. The rules set no hostgroup, and come
 before all others, so every query still goes where the user's rules send it.
 """
 
@@ -16,6 +16,7 @@ _MARK = "tillerman: "
 _OURS = f"IFNULL(comment, '') LIKE {quote(_MARK + '%')}"
 _IGNORE_VARIABLES, _TIE = 2, 0
 _OF_THE_LAST_STATEMENT = "identity|insert_id|last_insert_id|last_gtid|warning_count|error_count"
+_TRACKING = ",session_track_system_variables = CONCAT[(]@@global[.]session_track_system_variables,"
 # ProxySQL has two regular-expression engines, and these patterns suit both.
 _RULES: tuple[Row, ...] = (
     {
@@ -29,29 +30,38 @@ _RULES: tuple[Row, ...] = (
         "multiplex": _TIE,
         "comment": f"{_MARK}these leave or need state on the server",
     },
+    {
+        # ProxySQL passes no tracked variable on to a client, so the driver loses nothing.
+        "match_digest": f"^SET [^;]*{_TRACKING}[?][)],NAMES ",
+        "match_pattern": f"{_TRACKING}'[a-z_,]*'[)],NAMES ",
+        "replace_pattern": ",NAMES ",
+        "comment": f"{_MARK}MariaDB Connector/J sets a variable that ProxySQL does not know",
+    },
 )
+_COLUMNS = ("match_digest", "match_pattern", "replace_pattern", "multiplex", "comment")
 
 
 def rules(before: int = 1) -> list[Row]:
     """With ids below `before`. People count from 1, and ProxySQL takes any whole number."""
-    return [{"rule_id": number, "active": 1, **rule} for number, rule in enumerate(_RULES, before - len(_RULES))]
+    numbered = enumerate(_RULES, before - len(_RULES))
+    return [{"rule_id": number, "active": 1, **dict.fromkeys(_COLUMNS), **rule} for number, rule in numbered]
 
 
 async def faults(admin: Admin) -> list[Fault]:
     if await _are_first_in(admin, f"runtime_{_TABLE}"):
         if await _are_first_in(admin, f"disk.{_TABLE}"):
             return []
-        harm = "tillerman's two query rules are not saved, and after a restart"
+        harm = "tillerman's query rules are not saved, and after a restart"
     else:
-        harm = "tillerman's two query rules are missing, changed, or not the first, so"
+        harm = "tillerman's query rules are missing, changed, or not the first, so"
     harm += " a pooled client that has read a variable would hold up a switchover"
     return [Fault("pool_rules", harm, advice=TAKE_OVER)]
 
 
 async def _are_first_in(admin: Admin, table: str) -> bool:
-    columns = "match_digest, multiplex, comment"
+    columns = ", ".join(_COLUMNS)
     found = await admin.query(f"SELECT {columns} FROM {table} WHERE active = 1 ORDER BY rule_id LIMIT {len(_RULES)}")
-    return found == [{column: str(value) for column, value in rule.items()} for rule in _RULES]
+    return found == [{column: str(rule[column]) if column in rule else None for column in _COLUMNS} for rule in _RULES]
 
 
 async def install(admin: Admin) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.values import Address
+from tillerman_core.trust import if_offered
 from tillerman_mysql.connection import Connection, Login, table_name
 from tillerman_proxysql.admin import MONITORED_TABLES, TIMEOUT, Admin
 from tillerman_proxysql.rows import ServerRow, among, as_configured, quote, read_row
@@ -109,7 +110,7 @@ async def obstacles_to_heartbeat(
 
     async def ask(row: ServerRow) -> list[str] | None:
         address = Address(row.host, row.port)
-        login = Login(address, variables["mysql-monitor_username"], variables["mysql-monitor_password"])
+        login = Login(address, variables["mysql-monitor_username"], variables["mysql-monitor_password"], if_offered())
         try:
             connection = await Connection.open(login, TIMEOUT)
             try:

@@ -4,7 +4,7 @@ import asyncio
 import signal
 import sys
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import structlog
 import uvloop
@@ -40,6 +40,7 @@ def run_daemon(load: Callable[[], Settings], create: Callable[[Settings], Daemon
 
     async def until_signalled() -> None:
         stop, life, loop = asyncio.Event(), Life(load, create), asyncio.get_running_loop()
+        loop.set_exception_handler(_report_unless_a_peer_has_gone)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
         loop.add_signal_handler(signal.SIGHUP, life.reload.ring)
@@ -49,6 +50,12 @@ def run_daemon(load: Callable[[], Settings], create: Callable[[Settings], Daemon
     # A thread that stores something asks for the interpreter at each statement, and by default waits 5 ms for it.
     sys.setswitchinterval(0.0002)
     uvloop.run(until_signalled())
+
+
+def _report_unless_a_peer_has_gone(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """uvloop calls it fatal when TLS answers a peer that has just been killed. The connection's user is told anyway."""
+    if not ("protocol" in context and "the handler is closed" in str(context.get("exception"))):
+        loop.default_exception_handler(context)
 
 
 class Life(Generic[Settings]):

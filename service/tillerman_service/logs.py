@@ -5,11 +5,13 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Literal
 
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
+
+from tillerman_core.settings.tls import HttpSection, describe_plain_http
 
 LogFormat = Literal["text", "json"]
 _PRIORITIES = {"critical": 2, "error": 3, "warning": 4, "info": 6}
@@ -60,8 +62,6 @@ def configure_logging(log_format: LogFormat = "text") -> None:
     logging.basicConfig(level=logging.ERROR, handlers=[of_libraries])
 
 
-def warn_of_plain_links(keys: Iterable[str]) -> None:
-    for key in keys:
-        structlog.get_logger().warning(
-            f"{key} is plain HTTP beyond this host, so secrets can be read on the way; set up TLS"
-        )
+def warn_of_plain_links(links: Mapping[str, HttpSection]) -> None:
+    for table in (table for table, link in links.items() if link.is_plain):
+        structlog.get_logger().warning("; ".join(describe_plain_http(table)))

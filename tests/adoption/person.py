@@ -7,7 +7,7 @@ import signal
 import subprocess
 from pathlib import Path
 
-from tests.support import HOSTS, TILLERMAN, other, stop, tillerman, until
+from tests.support import HOSTS, TILLERMAN, other, run, stop, tillerman, until
 from tillerman_keepalived import conf
 from tillerman_lab import access, faults, lifecycle, processes
 from tillerman_lab.model import OLD_HEARTBEAT
@@ -126,6 +126,34 @@ def change_over(lab, instance_of):
     put(holder, instance_of(holder))
     wait_for("the holder to have the address", lambda: holders(lab) == [holder])
     put(other(holder), instance_of(other(holder)))
+
+
+def take_over(lab, host):
+    wait_for("the route", lambda: "follow" in (lab.folder / host / "state" / "agent.json").read_text())
+    on(lab, host, "agent", "take-over", "--config", config_of(lab, host))
+
+
+def restart_in_maintenance(lab, name):
+    if name == access.status(lab)["primary"]:
+        access.operate(lab, "switchover")
+    run(lab, "maintenance", "start", lab.cluster, name, "--for", "10m", "--reason", "options", "--wait")
+    restart(lab, name)
+    run(lab, "maintenance", "end", lab.cluster, name, "--wait")
+
+
+def mend(lab, name):
+    own = [one for one in findings(lab) if one["where"] == name]
+    fixes = [step for one in own if one["severity"] == "error" or one["check"] == "sync_binlog" for step in one["fix"]]
+    follow(lab, [step for step in fixes if step["kind"] != "restart"])
+    if any(step["kind"] == "restart" for step in fixes):
+        restart_in_maintenance(lab, name)
+
+
+def manage(lab):
+    set_mode(lab, "manual")
+    wait_for("the repair", lambda: run(lab, "errant", "repair", lab.cluster, "db3", "--yes"))
+    for name in reversed(lab.names("database")):
+        mend(lab, name)
 
 
 def make_lossless(lab):

@@ -47,8 +47,7 @@ class Patient:
         else:
             doctor = HostDoctor(path, load_either(path), path.with_name("keepalived.conf"))
         with inside(lab.nodes[self.node].netns):
-            # A lab has TLS only when it is asked to.
-            return [one for one in asyncio.run(doctor.examine()) if one.check != "plain_http"]
+            return asyncio.run(doctor.examine())
 
     def cure(self, check, where, by_hand=lambda said: None):
         """`by_hand` gets the text of each step that is not SQL, an option or a restart."""
@@ -145,7 +144,10 @@ def test_accounts_tables_and_events(patient):
     patient.cure("grants", "db3", lambda said: "catch up" in said and patient.sql("db3", "START REPLICA"))
     edit_cluster(lab, lambda cluster: cluster["servers"]["db1"].update(replication_user="repl_db1"))
     patient.sql("db1", "ALTER USER repl_db1 REQUIRE SSL")
+    patient.assert_well()
+    edit_cluster(patient.lab, lambda cluster: cluster.update(tls=False) or cluster.pop("replication_ca"))
     patient.cure("requires_tls", "db1")
+    edit_cluster(patient.lab, lambda cluster: cluster.update(tls={"ca": str(patient.lab.ca)}))
     patient.sql("db1", "CREATE USER `o'dd`", "GRANT ALL ON *.* TO `o'dd`")
     patient.cure("bypass_read_only", "db1")
     patient.sql("db1", "CREATE ROLE boss", "GRANT ALL ON *.* TO boss", "GRANT boss TO app")

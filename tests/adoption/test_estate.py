@@ -106,33 +106,12 @@ def observe(lab):
 def follow(lab):
     person.set_mode(lab, "follow")
     for host in HOSTS:
-        wait_for("the route", lambda host=host: "follow" in (lab.folder / host / "state" / "agent.json").read_text())
-        on(lab, host, "agent", "take-over", "--config", config_of(lab, host))
+        person.take_over(lab, host)
     wait_for(
         "the hosts to be fit", lambda: all(int((lab.folder / host / "run" / "track").read_text()) > 0 for host in HOSTS)
     )
     person.change_over(lab, lambda host: f"include {lab.folder / host / 'tillerman.conf'}")
     assert [one for host in HOSTS for one in findings(lab, host) if one["severity"] == "error"] == []
-
-
-def mend(lab, name):
-    own = [one for one in findings(lab) if one["where"] == name]
-    fixes = [step for one in own if one["severity"] == "error" or one["check"] == "sync_binlog" for step in one["fix"]]
-    needs_restart = any(step["kind"] == "restart" for step in fixes)
-    person.follow(lab, [step for step in fixes if step["kind"] != "restart"])
-    if needs_restart:
-        if name == access.status(lab)["primary"]:
-            access.operate(lab, "switchover")
-        run(lab, "maintenance", "start", lab.cluster, name, "--for", "10m", "--reason", "options", "--wait")
-        person.restart(lab, name)
-        run(lab, "maintenance", "end", lab.cluster, name, "--wait")
-
-
-def manage(lab):
-    person.set_mode(lab, "manual")
-    wait_for("the repair", lambda: run(lab, "errant", "repair", lab.cluster, "db3", "--yes"))
-    for name in reversed(SERVERS):
-        mend(lab, name)
 
 
 def release(lab, own_instances):
@@ -184,7 +163,7 @@ def test_estate_is_adopted_under_load_survives_a_killed_primary_and_is_released(
         observe(lab)
         follow(lab)
         assert (client.failed_writes, client.last_error, events(lab, "agent_paused")) == (0, "", [])
-        manage(lab)
+        person.manage(lab)
         print(cost := person.make_lossless(lab))
         assert re.search(r"is lossless. A commit takes [\d.]+ ms .* it took [\d.]+ ms", cost)
         own = access.sql(lab, "db3", "SELECT Host FROM mysql.user WHERE User = 'tillerman_repl_1' ORDER BY 1")

@@ -14,6 +14,7 @@ import psutil
 import pytest
 import tomli_w
 
+from tests.adoption import person
 from tests.oncall.person import CHAT_URL, chat_of
 from tests.support import assert_nothing_lost, run, stop, until, until_held_by, writes_go_to
 from tillerman_deploy.files import HEARTBEAT_UNIT
@@ -90,7 +91,13 @@ def write_playbooks_files(lab, folder):
         settings["alerts"]["urls"] = [CHAT_URL]
         for table, key in ((settings, "store"), (settings, "state_dir"), (settings.get("keepalived", {}), "run_dir")):
             table.pop(key, None)
+        # As an earlier release had them, so that `tls init` has work to do.
+        del cluster["tls"], settings["api" if daemon == "controller" else "controller"]["tls"]
+        settings.get("controller", {})["urls"] = [url.replace("https:", "http:") for url in lab.api]
+        for file in ("ca.pem", "ca.key"):
+            shutil.copy(lab.ca.with_name(file), folder / place)
         (folder / place / f"{daemon}.toml").write_text(tomli_w.dumps(settings))
+        person.on(lab, node, "tls", "init", "--config", folder / place / f"{daemon}.toml")
     beats = (lab.folder / "db1" / "heartbeat.conf").read_text().replace("127.0.0.1", lab.nodes["db1"].address)
     (folder / "localhost" / "heartbeat.conf").write_text(beats)
     for file in (lab.folder / "db1" / "heartbeat.cnf", HEARTBEAT_UNIT):

@@ -45,6 +45,7 @@ class MaxscaleDouble:
             self.attributes[f"services/{name}"]["parameters"] |= {
                 "transaction_replay": True,
                 "prune_sescmd_history": False,
+                "retain_last_statements": 20,
             }
 
     def _tick(self):

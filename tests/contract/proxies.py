@@ -195,7 +195,7 @@ class Maxscale(RealProgram):
         self.settings = MaxscaleSettings(
             admin=f"http://{self.admin}", admin_user="admin", admin_password="mariadb", client=client
         )
-        return MaxscaleDriver(self.settings, {"main": NAMED}, {"main": "mon"}, 5)
+        return MaxscaleDriver(self.settings, {"main": NAMED}, {"main": "mon"}, 5, {"main": NoLocks()})
 
     async def by_hand(self, method, path, body=None):
         rest = Rest(self.settings)
@@ -216,6 +216,16 @@ class Maxscale(RealProgram):
     async def writer_ports(self):
         servers = [one["attributes"] for one in await self.by_hand("GET", "servers")]
         return [one["parameters"]["port"] for one in servers if one["state"] == "Master, Running"]
+
+
+class NoLocks:
+    """No client is connected in these tests."""
+
+    async def holders(self, address):
+        return {}
+
+    def close(self):
+        pass
 
 
 class FakeMaxscale(Maxscale):

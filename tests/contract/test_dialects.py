@@ -93,6 +93,13 @@ async def test_fence_acknowledges_no_waiting_commit(lab, servers):
     assert (fenced.read_only, fenced.semi_sync.source_on, fenced.semi_sync.waiting_commits) == (True, False, 0)
 
 
+async def test_receiver_is_not_started_if_a_person_has_meanwhile_stopped_the_applier_too(lab, servers):
+    for name, threads in (("db2", "IO_THREAD"), ("db3", "")):
+        access.sql(lab, name, f"STOP REPLICA {threads}")
+        await servers[name].restart_receiver(acknowledge=True, only_beside_applier=True)
+    assert [(await servers[name].status()).source.receiver == "stopped" for name in ("db2", "db3")] == [False, True]
+
+
 async def test_replica_ahead_of_a_waiting_commit_is_not_errant(lab, servers):
     await servers["db2"].stop_receiver()
     await servers["db3"].restart_receiver(acknowledge=False)
@@ -261,3 +268,14 @@ async def test_transaction_at_the_end_of_a_long_binlog_is_found_without_decoding
     extract = await servers["db3"].read_transactions(errant, known, "meta.heartbeat")
     assert ([one.tables for one in extract.transactions], bool(extract.gone)) == ([("app.large",)] * 2, False)
     assert len(decoded) < 20
+
+
+@pytest.mark.one_database
+async def test_errant_repair_leaves_a_restored_replica_at_its_position(lab, servers):
+    access.sql(lab, "db1", "INSERT INTO app.ledger (run, number) VALUES (0, 0)")
+    written = (await servers["db1"].status()).executed
+    await until(servers["db3"], lambda now: now.has_applied(written))
+    [before] = access.sql(lab, "db3", "STOP SLAVE", "RESET MASTER", "FLUSH PRIVILEGES", "SELECT @@gtid_slave_pos")
+    errant = (await servers["db3"].status()).executed
+    await servers["db3"].replace_binlog_state(errant, (await servers["db1"].status()).executed, detached=True)
+    assert access.sql(lab, "db3", "SELECT @@gtid_slave_pos") == [before]

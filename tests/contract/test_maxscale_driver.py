@@ -6,7 +6,7 @@ import pytest
 
 from tests.contract import proxies
 from tests.contract.maxscale_double import RECORDINGS, MaxscaleDouble
-from tests.contract.proxies import USUAL, routing, until_seen
+from tests.contract.proxies import USUAL, NoLocks, routing, until_seen
 from tillerman_core.errors import ProxyError
 from tillerman_core.proxy import Places, Reader
 from tillerman_maxscale import setup
@@ -61,7 +61,9 @@ async def test_lag_limit_follows_the_backstop(running):
 
 async def test_one_service_for_reads_and_writes_keeps_every_server_and_drains(running):
     program, _, route = running
-    driver = MaxscaleDriver(program.settings, {"main": Places("w", {"default": "w"})}, {"main": "mon"}, 5)
+    driver = MaxscaleDriver(
+        program.settings, {"main": Places("w", {"default": "w"})}, {"main": "mon"}, 5, {"main": NoLocks()}
+    )
     await driver.apply(route, routing("db1", db2=Reader(), db3=Reader(draining=True)))
     await until_seen(driver, route, ("db1",), ("db2",))
     servers = await program.by_hand("GET", "servers")

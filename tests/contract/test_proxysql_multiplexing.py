@@ -20,6 +20,8 @@ STATELESS = [
     "\n  SELECT VERSION(),\n  @@sql_mode,\n  CONVERT_TZ('2001-01-01 01:00:00', 'UTC', 'UTC') IS NOT NULL\n  ",
     "select @@lower_case_table_names;",
     "SELECT @@sql_mode, 'someone@example.com'",
+    "set sql_mode=CONCAT(@@sql_mode,',STRICT_TRANS_TABLES'),session_track_system_variables ="
+    " CONCAT(@@global.session_track_system_variables,',tx_isolation'),NAMES utf8mb4",
 ]
 STATEFUL = [
     "SELECT @@sql_mode, @mine := 1",

@@ -202,7 +202,7 @@ def test_rolling_restart_of_everything_gives_no_client_an_error(make_three):
             lifecycle.start(lab, name)
             if process == "controller":
                 wait_for("it to answer", lambda: access.status(only(lab, name))["leader"])  # noqa: B023
-            wait_for("a quorum", lambda: etcd.call(lab, "kv/range", {"key": "AA=="}))
+            wait_for("a quorum", lambda: etcd.has_quorum(lab))
             lifecycle.wait_until_ready(lab)
         # It goes back to its first choice.
         wait_for("the handover", lambda: access.leader(lab) == first_choice(lab), 120, pause=0.5)

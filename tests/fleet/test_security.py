@@ -1,5 +1,6 @@
 """Tokens, TLS, limits and secrets."""
 
+import contextlib
 import functools
 import json
 import operator
@@ -34,6 +35,7 @@ from tests.support import (
 from tillerman_controller.api.tokens import MOST_GUESSES
 from tillerman_core.route import ClusterReport, Report
 from tillerman_core.settings.tls import TlsSettings
+from tillerman_core.trust import client_context
 from tillerman_lab import access, certificates, faults, lifecycle, network, processes, programs
 from tillerman_lab.client import CheckingClient
 from tillerman_lab.model import API_PORT
@@ -65,7 +67,10 @@ def test_every_route_asks_for_the_right_token_and_tokens_rotate_in_a_running_con
     )
     names = {"name": "lab", "server": "db3", "host": "proxy1", "operation_id": operation, "incident_id": incident["id"]}
 
-    with inside(lab.client_netns), httpx.Client(base_url=lab.api[0], trust_env=False, verify=False) as client:
+    with (
+        inside(lab.client_netns),
+        httpx.Client(base_url=lab.api[0], trust_env=False, verify=client_context(lab.ca)) as client,
+    ):
 
         def ask(method, route, token):
             # With a body that is not valid, no change is made once the token has let it in.
@@ -109,14 +114,21 @@ def test_every_route_asks_for_the_right_token_and_tokens_rotate_in_a_running_con
 
     settings["api"]["tokens"].remove(viewer["entry"])
     path.write_text(tomli_w.dumps(settings))
-    reload(lab, "ctl1", "controller")
-    wait_for("its end", lambda: access.call(lab, "GET", "/v1/caller", token=viewer["token"]).status_code == 401)
+    with inside(lab.client_netns), socket.create_connection((host := lab.nodes["ctl1"].address, API_PORT), 30) as early:
+        access.status(lab)
+        reload(lab, "ctl1", "controller")
+        wait_for("its end", lambda: access.call(lab, "GET", "/v1/caller", token=viewer["token"]).status_code == 401)
+        # A handshake that was put off until now must not lead to the old tokens.
+        with contextlib.suppress(OSError), client_context(lab.ca).wrap_socket(early, server_hostname=host) as late:
+            late.sendall(
+                f"GET /v1/caller HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {viewer['token']}\r\n\r\n".encode()
+            )
+            assert late.recv(99) == b""
     assert processes.pid_of(lab.nodes["ctl1"], "controller") == pid
-    assert "api.listen is plain HTTP" in (lab.folder / "ctl1" / "controller.log").read_text()
 
     controller = psutil.Process(pid)
     controller.rlimit(resource.RLIMIT_AS, (controller.memory_info().vms + (200 << 20),) * 2)
-    with inside(lab.client_netns), socket.create_connection((lab.nodes["ctl1"].address, API_PORT), 30) as raw:
+    with inside(lab.client_netns), secured(lab) as raw:
         raw.sendall(b"POST /v1/clusters/lab/pause HTTP/1.1\r\nHost: x\r\nContent-Length: 10000000000\r\n\r\n")
         assert raw.recv(99).startswith(b"HTTP/1.1 413")
     as_long_as_fits = ",".join(f"0-{number}-1" for number in range(90_000))
@@ -128,9 +140,14 @@ def test_every_route_asks_for_the_right_token_and_tokens_rotate_in_a_running_con
     assert (statuses[0], statuses[-1], access.call(lab, "GET", "/v1/caller").status_code) == (401, 429, 429)
 
 
+def secured(lab):
+    host = lab.nodes["ctl1"].address
+    return client_context(lab.ca).wrap_socket(socket.create_connection((host, API_PORT), 30), server_hostname=host)
+
+
 def link(lab, name, token):
-    url = f"ws://{lab.nodes['ctl1'].address}:{API_PORT}/v1/agents/{name}/link"
-    return connect(url, additional_headers={"Authorization": f"Bearer {token}"}, proxy=None)
+    url = f"wss://{lab.nodes['ctl1'].address}:{API_PORT}/v1/agents/{name}/link"
+    return connect(url, additional_headers={"Authorization": f"Bearer {token}"}, proxy=None, ssl=client_context(lab.ca))
 
 
 def secrets_on_show(lab, *texts):
@@ -144,7 +161,9 @@ def secrets_on_show(lab, *texts):
 
 @pytest.mark.no_forks  # It reads their command lines.
 def test_failover_and_rebuild_work_with_tls_on_every_link_and_show_no_secret(make_lab, database):
-    lab = make_lab(database, tls=True, controllers=3, alert_url=CHAT_URL)
+    lab = make_lab(database, controllers=3, alert_url=CHAT_URL)
+    users = ("tillerman", "agent", *(f"repl_{name}" for name in lab.names("database")))
+    access.sql(lab, "db1", *(f"ALTER USER {user} REQUIRE SSL" for user in users))
     with chat_of(lab) as chat, CheckingClient(lab, writers=2) as client:
         follower = lab.model_copy(update={"api": [url for url in lab.api if url != access.status(lab)["leader"]]})
         access.operate(follower, "switchover", to="db2")
@@ -178,7 +197,7 @@ def test_failover_and_rebuild_work_with_tls_on_every_link_and_show_no_secret(mak
 
 
 def test_wrong_certificate_is_refused_on_each_link(make_lab, tmp_path):
-    lab = make_lab(proxy="maxscale" if programs.which("maxscale") else None, tls=True, controllers=3)
+    lab = make_lab(proxy="maxscale" if programs.which("maxscale") else None, controllers=3)
     certificates.write(tmp_path, {})
     stranger = str(tmp_path / "ca.pem")
 
@@ -222,8 +241,9 @@ def test_wrong_certificate_is_refused_on_each_link(make_lab, tmp_path):
     assert access.status(lab)["epoch"] == 1
 
 
-def test_server_that_offers_no_tls_gets_no_password_and_doctor_names_plain_http(any_lab, tmp_path):
-    lab = any_lab
+def test_server_that_offers_no_tls_gets_no_password_and_doctor_names_plain_http(make_lab, tmp_path):
+    lab = make_lab(tls=False)
+    assert "[api] is plain HTTP" in (lab.folder / "ctl1" / "controller.log").read_text()
     assert ["plain_http" in {one["check"] for one in findings(lab, node)} for node in ("ctl1", "proxy1")] == [
         True,
         True,

@@ -103,7 +103,7 @@ def fuzz(lab, folder, examples):
         "--suppress-health-check",
         "all",
     ]
-    settings = f'headers = {{ Authorization = "Bearer {lab.token}" }}\nrequest-timeout = 60\n'
+    settings = f'headers = {{ Authorization = "Bearer {lab.token}" }}\nrequest-timeout = 60\ntls-verify = "{lab.ca}"\n'
     settings += '[parameters]\n"query.seconds" = 0\n'
     # With names that exist the routes do their work. With made-up ones they refuse.
     for names in ({}, known):

@@ -26,7 +26,9 @@ def page(chromium, any_lab):
     """It runs in the lab's network. It may ask only the controller for anything, and may raise no error."""
     faults_seen = []
     with inside(any_lab.client_netns), sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"]).new_page(viewport=WIDE)
+        page = playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"]).new_page(
+            viewport=WIDE, ignore_https_errors=True
+        )
         page.on("request", lambda one: one.url.startswith((any_lab.api[0], "data:")) or faults_seen.append(one.url))
         page.on("pageerror", faults_seen.append)
         page.on(

@@ -302,6 +302,9 @@ class Faults:
         for name, note in stored.errant_notes.items():
             if name not in stored.quarantined and note.finding:
                 to_mend.append(("errant_repair" if note.finding.effect == "no_data" else "rebuild", name))
+            elif note.finding and note.finding.incomplete:
+                # What cannot be saved is not erased unasked.
+                to_mend.append(("rebuild", name))
         for kind, name in [(kind, name) for kind, name in to_mend if name not in stored.rebuilds][:1]:
             request = Request(by="dba", to=name, accept_data_loss=True)
             self.request(partial(requests.operate, kind=kind, request=request, dry_run=False))

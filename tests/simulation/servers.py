@@ -324,7 +324,9 @@ class Server:
             for transaction in channel.relay[:count]:
                 if self.flavor == "mariadb":
                     self.position = transaction.gtid
-                if self.flavor == "mariadb" or not transaction.gtid <= self.logged:
+                # MariaDB applies whatever it is sent, unless that has its own server id.
+                is_own = not transaction.gtid.without_origins([self.origin])
+                if (self.flavor == "mariadb" and not is_own) or not transaction.gtid <= self.logged:
                     self.log(transaction)
             del channel.relay[:count]
 
@@ -465,8 +467,10 @@ class Server:
         yield from self.stop_replication()
         self.drop_relay()
 
-    def restart_receiver(self, acknowledge):
+    def restart_receiver(self, acknowledge, only_beside_applier):
         yield from self.stop_receiver()
+        if only_beside_applier and not (self.channel and self.channel.applier):
+            return
         self.replica_on = acknowledge
         yield
         self.start_receiver()
@@ -520,7 +524,8 @@ class Server:
         yield from self.stop_replication()
         if not self.logged.in_streams_of(gtids) <= gtids | primary:
             raise ServerError("error", "the errant set has changed")
-        self.restart_binlog((self.logged - gtids) | primary.in_streams_of(gtids))
+        applied = self.position if self.channel or not self.logged - gtids else EMPTY
+        self.restart_binlog(((self.logged | applied) - gtids) | primary.in_streams_of(gtids))
         if detached:
             self.position = self.last_logged() if self.logged else EMPTY
         else:

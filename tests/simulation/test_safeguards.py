@@ -11,7 +11,7 @@ from tests.simulation.servers import PERSON
 from tests.simulation.test_scripts import cut, moment, played, start, until_whole
 from tests.simulation.world import FAILURE_TIMEOUT
 from tillerman_controller import requests
-from tillerman_controller.act import steps, switchover
+from tillerman_controller.act import failover, steps, switchover
 from tillerman_controller.decide import (
     adoption,
     controls,
@@ -84,6 +84,23 @@ async def switchover_begins_just_as_the_primary_stops_logging(world):
     world.acknowledged.add(row := next(world.rows))
     old.commit("app", row=row)
     await moment(lambda: not world.stored.operation)
+    await lasting(2)
+    await mended(world)
+
+
+@story("mariadb", failover, "_check_has_logged_everything", nothing)
+async def disk_closes_the_binlog_and_then_stalls_the_primary(world):
+    await start(world)
+    await moment(lambda: not world.primary.waiting)
+    old = world.primary
+    Faults(world).close_binlog(old)
+    world.acknowledged.add(row := next(world.rows))
+    old.commit("app", row=row)
+    old.disk_full = True
+    await moment(lambda: any("stalled:" in line for line in world.story))
+    await requests.operate(world.cluster, "failover", Request(by="dba"), False)
+    await moment(lambda: not world.stored.operation)
+    old.disk_full = False
     await lasting(2)
     await mended(world)
 

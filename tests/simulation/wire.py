@@ -134,8 +134,8 @@ class Wire:
     async def drop_relay_log(self):
         await self._change(self.server.drop_relay_log())
 
-    async def restart_receiver(self, *, acknowledge):
-        await self._change(self.server.restart_receiver(acknowledge))
+    async def restart_receiver(self, *, acknowledge, only_beside_applier):
+        await self._change(self.server.restart_receiver(acknowledge, only_beside_applier))
 
     async def stop_acknowledging(self):
         await self._change(self.server.stop_acknowledging())
@@ -157,6 +157,14 @@ class Wire:
 
     async def make_read_only(self):
         return replace(await self._change(self.server.make_read_only()), binlog_closed=self.server.binlog_closed)
+
+    async def has_closed_its_binlog(self):
+        with contextlib.suppress(ServerError):
+            await self.arrive(now() + self.world.watch_timeout)
+            if self.server.binlog_closed:
+                self.binlog_closed_in = self.server.boot
+                return True
+        return False
 
     async def fence(self):
         await self._change(iter(()))

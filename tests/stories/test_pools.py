@@ -46,7 +46,7 @@ def server_of(session):
 @pytest.mark.one_database
 def test_session_on_a_drained_reader_is_closed_after_the_grace_and_no_other_is(routed_lab):
     lab = routed_lab
-    configure(lab, reader_grace="2s")
+    configure(lab, reader_grace="4s")
     reads_go_to(lab, {"db2", "db3"})
     with ExitStack() as stack:
         fresh, stale = (session_on(lab, stack, name) for name in ("db2", "db3"))
@@ -113,7 +113,7 @@ def test_replica_serves_no_reads_once_an_errant_transaction_has_changed_data(lab
 
 
 def test_former_primary_replicates_with_the_tls_that_its_peers_had(make_lab, database):
-    lab = make_lab(database, tls=True)
+    lab = make_lab(database)
     with edited(lab, "ctl1", "controller") as settings:
         del settings["clusters"]["lab"]["replication_ca"]
     own = {option: str(lab.ca.with_name(f"db2.{ending}")) for option, ending in (("Cert", "pem"), ("Key", "key"))}

@@ -111,6 +111,7 @@ def succeeds(connection, statement):
 def test_session_keeps_its_state_or_gets_an_error(make_lab, holding_proxy, how):
     lab = make_lab(proxy=holding_proxy)
     states = {
+        "SELECT GET_LOCK('mine', 0)": "SELECT 7 * (IS_USED_LOCK('mine') = CONNECTION_ID()) AS kept",
         "SET @mine = 7": "SELECT @mine AS kept",
         "CREATE TEMPORARY TABLE app.ledger AS SELECT 7 AS number": "SELECT MAX(number) AS kept FROM app.ledger",
         "SET SESSION group_concat_max_len = 7": "SELECT LENGTH(GROUP_CONCAT('0123456789')) AS kept",
@@ -146,6 +147,7 @@ def test_failure_after_read_only_reopens_the_old_primary(lab):
         # A frozen agent keeps the switchover in its hold, so the candidate falls behind after the checks.
         faults.freeze(lab, "proxy2" if access.holder(access.status(lab)) == "proxy1" else "proxy1", "agent")
         started = post(lab, "switchover", to="db3").json()
+        wait_for("the hold", lambda: len(access.get(lab, f"/v1/operations/{started['id']}")["steps"]) > 1, pause=0.01)
         with faults.lagging(lab, "db3"):
             access.sql(lab, "db1", "INSERT INTO app.ledger (run, number) VALUES (0, 0)")
             operation = access.outcome(lab, started["id"])

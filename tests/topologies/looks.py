@@ -34,7 +34,9 @@ def _page(lab):
     errors = []
     chromium = programs.which("chromium") or pytest.skip("chromium is not on PATH")
     with inside(lab.client_netns), sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"]).new_page()
+        page = playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"]).new_page(
+            ignore_https_errors=True
+        )
         page.on("pageerror", errors.append)
         page.goto(f"{lab.api[0]}/#/clusters/{lab.cluster}")
         page.get_by_label("tokens").fill(lab.token)

@@ -1,6 +1,7 @@
 """What tillerman recognises, and only follows."""
 
 import re
+import shutil
 
 import pytest
 
@@ -118,6 +119,7 @@ def test_mysql_and_mariadb_mixed_are_followed(make_lab, mysql, tmp_path):
             "programs": programs.find("mariadb", lab.options.proxy, None, print),
         }
     )
+    shutil.copytree(lab.ca.parent, tmp_path / "tls")
     prepare(other, Seeds(tmp_path / "seed"))
     lifecycle.start_process(other, "db3", "database")
     wait_for("MariaDB", lambda: access.sql(lab, "db3", "FLUSH PRIVILEGES") == [])

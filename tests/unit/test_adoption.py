@@ -15,6 +15,7 @@ from tillerman_deploy.boot import parse_options
 from tillerman_deploy.estate import Estate
 from tillerman_deploy.files import REBUILD_MARIADB
 from tillerman_deploy.init import proxies
+from tillerman_lab import certificates
 from tillerman_mysql.inspection import SEMI_SYNC_ROLES, Channel, Inspection, Variable
 
 EXAMPLES = REBUILD_MARIADB.parents[1] / "examples"
@@ -141,8 +142,12 @@ def test_doctor_names_the_option_for_a_missing_keepalived_file_and_a_skip_that_d
     assert done.stderr == "--skip 'nope' left nothing out: no finding has that name.\n"
 
 
-def test_example_of_an_agent_is_valid(tmp_path):
-    assert "agent proxy1, with proxysql" in checked(tmp_path, "agent", (EXAMPLES / "agent.toml").read_text()).stdout
+def test_example_of_an_agent_is_valid_once_it_has_tls(tmp_path):
+    assert "tls init" in one_message(checked(tmp_path, "agent", (EXAMPLES / "agent.toml").read_text()), 2)
+    certificates.write(tmp_path, {})
+    (path := tmp_path / "agent.toml").write_text(f'state_dir = "."\n{path.read_text()}')
+    assert tillerman("tls", "init", "--config", path).returncode == 0
+    assert "agent proxy1, with proxysql" in tillerman("config", "check", path).stdout
 
 
 @pytest.mark.parametrize(
@@ -166,6 +171,7 @@ def test_error_is_a_document_when_json_is_asked_for(tmp_path, arguments, status,
 )
 def test_settings_work_alike_however_they_were_saved(tmp_path, start, line_end, duration):
     text = start + (EXAMPLES / "controller.toml").read_text().replace('"5s"', f'"{duration}"').replace("\n", line_end)
+    text = text.replace("192.0.2.5", "127.0.0.1")
     assert (
         "shop: observe, lossless, 3 servers, failure_timeout 2 s, max_lag 2 s"
         in checked(tmp_path, "controller", text).stdout

@@ -83,6 +83,9 @@ def test_secret_from_a_file_or_the_environment(load, tmp_path, monkeypatch):
         ('token = "s3cret-s3cret-s3cret"', "", "api.tokens[1] needs either a hash or a token"),
         ("s3cret-s3cret-s3cret", "s3cret", "needs 16 or more"),
         ('"2s"', '"soon"', 'must be a duration, such as "500ms"'),
+        ('user = "', 'tls = true\nuser = "', "clusters.main.tls must be a table, or false"),
+        ('user = "', 'tls.ac = "x"\nuser = "', "clusters.main.tls.ac is not a setting"),
+        ('user = "', 'tls.verify_identity = false\nuser = "', "needs a ca with verify_identity = false"),
         ('"2s"', "nan", "must be between"),
         ('"never"', '"nope"', "db2.priority must be a whole number, without quotes, or must be 'never'"),
         ('"s3cret"', '{ file = "absent" }', "which cannot be read"),
@@ -127,6 +130,10 @@ def test_daemons_refuse_a_misspelt_setting(tmp_path, daemon, text):
     assert "did you mean user?" in one_message(tillerman(daemon, "--config", path), 2)
 
 
+def subclasses_of(kind):
+    return [one for child in kind.__subclasses__() for one in (child, *subclasses_of(child))]
+
+
 def test_the_manual_names_every_setting():
-    keys = {key for section in Section.__subclasses__() for key in section.model_fields}
+    keys = {key for section in subclasses_of(Section) for key in section.model_fields}
     assert [key for key in sorted(keys) if not re.search(rf"[`.\[]{key}[`.\]]", MANUAL())] == []

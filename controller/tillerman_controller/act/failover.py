@@ -102,10 +102,17 @@ def _needs_fence_command(s: Situation) -> bool:
 async def _fence(cluster: Cluster, old: str) -> None:
     if cluster.situation().primary:
         if not evidence_of_death(cluster.situation()):
+            await _check_has_logged_everything(cluster, old)
             await steps.begin(cluster, "fence_stalled", old, cluster.situation().storing(fence_begun=True))
         cluster.repairs.start([Fence(old)], row=None)
     if cluster.settings.fence and _needs_fence_command(cluster.situation()):
         await _run_fence_command(cluster, cluster.settings.fence, old)
+
+
+async def _check_has_logged_everything(cluster: Cluster, old: str) -> None:
+    """A disk that fills up may close the binlog first, and stall the commits a moment later."""
+    if not steps.running(cluster).request.accept_data_loss and await cluster.databases[old].has_closed_its_binlog():
+        raise Refused("unprotected", f"{old} has stopped writing its binlog, so no replica has its last writes")
 
 
 async def _run_fence_command(cluster: Cluster, command: list[str], server: str) -> None:

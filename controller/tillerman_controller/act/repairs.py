@@ -161,7 +161,9 @@ class Repairs:
             case actions.ReleaseReceived():
                 await database.release_received(change.received)
             case actions.RestartReceiver():
-                await database.restart_receiver(acknowledge=change.acknowledge)
+                await database.restart_receiver(
+                    acknowledge=change.acknowledge, only_beside_applier=change.only_beside_applier
+                )
             case actions.StopAcknowledging():
                 await database.stop_acknowledging()
             case actions.Lead():

@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from fastapi import WebSocket, WebSocketDisconnect
@@ -12,12 +12,14 @@ from tillerman_controller.cluster import Cluster
 from tillerman_controller.leadership import Leadership
 from tillerman_controller.observe.agents import AgentRegistry
 from tillerman_core.errors import Refused
-from tillerman_core.route import Answer, Order, OrderKind, Report, RoutePush
+from tillerman_core.route import Answer, Order, OrderKind, Question, Report, RoutePush
 from tillerman_core.settings.controller import TokenSettings
-from tillerman_service.tasks import Bell, first_of
+from tillerman_service.tasks import Bell, first_of, now
 
 _POLICY_VIOLATION = 1008
 _ANSWER_PATIENCE = 5.0
+# An agent reports five times as often.
+_FROZEN_AFTER = 1.0
 
 
 @dataclass
@@ -27,7 +29,7 @@ class _Link:
     bell: Bell = field(default_factory=Bell)
     # The clusters that the agent reports on, whoever leads them.
     serves: set[str] = field(default_factory=set)
-    unsent: list[Order] = field(default_factory=list)
+    unsent: list[Order | Question] = field(default_factory=list)
     awaited: dict[str, asyncio.Future[Answer]] = field(default_factory=dict)
 
 
@@ -76,21 +78,27 @@ class AgentLinks:
         if (link := self._newest.get(name)) is None:
             raise Refused("agent_silent", f"the agent of {name} is not connected; restart it")
         order = Order(id=uuid.uuid4().hex[:16], kind=kind, by=by, reason=reason)
-        link.awaited[order.id] = asyncio.get_running_loop().create_future()
-        link.unsent.append(order)
-        link.bell.ring()
-        try:
-            async with asyncio.timeout(_ANSWER_PATIENCE):
-                answer = await link.awaited[order.id]
-        except TimeoutError:
+        if (answer := await _send(link, order, _ANSWER_PATIENCE)) is None:
             message = f"the agent of {name} does not answer; it may yet act, so look at `tillerman status`"
-            raise Refused("agent_silent", message) from None
-        finally:
-            del link.awaited[order.id]
-            link.unsent = [other for other in link.unsent if other is not order]
+            raise Refused("agent_silent", message)
         if answer.error:
             raise Refused("agent_failed", f"{name}: {answer.error}")
         return answer
+
+    async def ask_about_sessions(self, cluster: Cluster) -> dict[str, Answer | None]:
+        """By each host whose proxy serves. None if its agent does not answer."""
+        patience, live = cluster.settings.drain_timeout, cluster.situation().live_agents()
+        links = {name: self._newest[name] for name in live if name in self._newest and live[name].report.proxy_healthy}
+        question = Question(id=uuid.uuid4().hex[:16], cluster=cluster.name, patience=patience)
+
+        async def ask(name: str) -> Answer | None:
+            return await _send(links[name], question, patience + _ANSWER_PATIENCE, lambda: self._is_heard(name))
+
+        return dict(zip(links, await asyncio.gather(*map(ask, links)), strict=True))
+
+    def _is_heard(self, name: str) -> bool:
+        sighting = self.agents.sightings.get(name)
+        return sighting is not None and sighting.connected and now() - sighting.heard_at < _FROZEN_AFTER
 
     async def _hear(self, name: str, link: _Link) -> None:
         while True:
@@ -119,5 +127,23 @@ class AgentLinks:
             await link.bell.wait()
             led = self._led(link.serves)
             routes, leads = [one.state.route for one in led if one.state.route], [one.name for one in led]
-            orders, link.unsent = link.unsent, []
-            await link.socket.send_text(RoutePush(routes=routes, orders=orders, leads=leads).model_dump_json())
+            orders = [one for one in link.unsent if isinstance(one, Order)]
+            questions, link.unsent = [one for one in link.unsent if isinstance(one, Question)], []
+            push = RoutePush(routes=routes, orders=orders, questions=questions, leads=leads)
+            await link.socket.send_text(push.model_dump_json())
+
+
+async def _send(
+    link: _Link, message: Order | Question, seconds: float, may_answer: Callable[[], bool] = lambda: True
+) -> Answer | None:
+    answer = link.awaited[message.id] = asyncio.get_running_loop().create_future()
+    link.unsent.append(message)
+    link.bell.ring()
+    deadline = now() + seconds
+    try:
+        while not answer.done() and now() < deadline and may_answer():
+            await asyncio.wait([answer], timeout=_FROZEN_AFTER / 10)
+        return answer.result() if answer.done() else None
+    finally:
+        del link.awaited[message.id]
+        link.unsent = [other for other in link.unsent if other is not message]

@@ -12,6 +12,7 @@ from tillerman_controller.api.audit import TheOperationId, changing_router
 from tillerman_controller.api.context import By, TheCluster, TheContext, TheServer, TheToken, unscoped
 from tillerman_controller.api.history_routes import get_operation
 from tillerman_controller.api.views import AdditionDocument
+from tillerman_controller.decide.clients import Clients
 from tillerman_controller.state import AddedServer, Operation, OperationKind, Request
 
 router = changing_router("Operations")
@@ -29,9 +30,16 @@ class _Starter:
         chosen_id = None if dry_run else self.operation_id
         operation = await self.context.store.operation(chosen_id) if chosen_id else None
         request = Request.model_validate({"by": self.by, **asked})
-        operation = operation or await requests.operate(self.cluster, kind, request, dry_run, chosen_id)
+        if operation is None:
+            seen = await self._look_at_clients() if kind == "switchover" else None
+            operation = await requests.operate(self.cluster, kind, request, dry_run, chosen_id, seen)
         self.response.headers["Location"] = f"/v1/operations/{operation.id}"
         return operation
+
+    async def _look_at_clients(self) -> Clients | None:
+        if self.cluster.state.operation or not self.cluster.settings.managed:
+            return None  # It is about to be refused.
+        return await requests.look_at_clients(self.cluster, self.context.links.ask_about_sessions(self.cluster))
 
 
 Starter = Annotated[_Starter, Depends()]

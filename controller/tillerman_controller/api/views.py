@@ -80,6 +80,9 @@ class AgentDocument(BaseModel):
     writer: str | None
     readers: list[str]
     reader_groups: dict[str, list[str]]
+    draining: list[str] = Field(
+        description="The servers that take no new reads here, and still have sessions that read"
+    )
     drained: bool
     paused: bool
     pinned: str | None
@@ -301,6 +304,7 @@ def _describe_agent(s: Situation, name: str) -> AgentDocument:
         writer=report.writer,
         readers=report.readers.get(DEFAULT_GROUP, []),
         reader_groups=report.readers,
+        draining=report.draining,
         drained=host.drained,
         paused=report.paused,
         pinned=report.pinned,

@@ -24,6 +24,8 @@ class Attach(Change):
 @dataclass(frozen=True)
 class RestartReceiver(Change):
     acknowledge: bool
+    # A person's STOP REPLICA ends the receiver first, and a look may have come between the two threads.
+    only_beside_applier: bool = False
 
 
 @dataclass(frozen=True)

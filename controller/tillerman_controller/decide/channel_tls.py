@@ -1,7 +1,7 @@
 """Keeps replication encrypted. A server forgets its channel's TLS when it is promoted or rebuilt, so that is stored."""
 
 from tillerman_controller.decide.situation import Situation
-from tillerman_core.observation import ChannelTls
+from tillerman_core.observation import ChannelTls, Source
 
 
 def review(s: Situation) -> Situation:
@@ -11,6 +11,19 @@ def review(s: Situation) -> Situation:
     return s.storing(channel_tls={name: tls for name, tls in known.items() if tls})
 
 
-def for_a_new_channel(s: Situation, name: str) -> ChannelTls | None:
-    """What this server last had, since a certificate may be its own. Failing that, what another has."""
-    return s.state.channel_tls.get(name) or next(iter(s.state.channel_tls.values()), None)
+def to_set(s: Situation, name: str, source: Source | None) -> ChannelTls | None:
+    """For a channel that has none: what this server last had, since a certificate may be its own, or else another's."""
+    if source and (source.tls or not _every_server_offers_tls(s)):
+        return None
+    usual = ChannelTls() if _every_server_offers_tls(s) else None
+    return s.state.channel_tls.get(name) or (usual if source else next(iter(s.state.channel_tls.values()), usual))
+
+
+def is_due(s: Situation, source: Source) -> bool:
+    """A channel is encrypted while all is well, so that a failover is not the first time that this is tried."""
+    return source.tls is None and s.primary_is_open and _every_server_offers_tls(s)
+
+
+def _every_server_offers_tls(s: Situation) -> bool:
+    """Any of them may be a source one day. One that is down counts as it was last seen."""
+    return all(track.last and track.last.status.encrypted for track in s.snapshot.servers.values())

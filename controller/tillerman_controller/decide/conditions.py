@@ -20,10 +20,14 @@ from tillerman_controller.decide.candidates import how_to_start_applier
 from tillerman_controller.decide.galera import health
 from tillerman_controller.decide.situation import Situation
 from tillerman_controller.state import Event
+from tillerman_core import expiry
 from tillerman_core.observation import ServerStatus
 from tillerman_core.settings.values import Severity
 
 Condition = tuple[str, Event]
+_CHECK_CERTIFICATES = (
+    "check the certificates, and tls in [clusters.{}]. To trust a new one, run `tillerman tls init` on each host"
+)
 
 
 def of(s: Situation) -> dict[str, Event]:
@@ -32,7 +36,7 @@ def of(s: Situation) -> dict[str, Event]:
         own = [condition(*trouble) for trouble in health.troubles(s)]
     else:
         own = [*_of_primary(s), *_of_writes(s), *_of_errant(s), *_of_channels(s), *_of_upkeep(s)]
-    return dict([*_of_logins(s), *own, *_of_servers(s), *hosts.conditions(s)])
+    return dict([*_of_logins(s), *own, *_of_servers(s), *_of_certificates(s), *hosts.conditions(s)])
 
 
 def condition(kind: str, severity: Severity, message: str, server: str | None = None) -> Condition:
@@ -45,10 +49,16 @@ def _of_logins(s: Situation) -> Iterator[Condition]:
     if denied:
         failure = failures[denied[0]]
         fix = f"check user and password in [clusters.{s.name}]" if failure.number == 1045 else "check its grants"
-        fix = f"check the certificates, and tls in [clusters.{s.name}]" if failure.number in (2026, 3159) else fix
+        fix = _CHECK_CERTIFICATES.format(s.name) if failure.number in (2026, 3159) else fix
         yield condition(
             "login_refused", "page", f"{', '.join(denied)} refused the account {s.settings.user!r}: {failure}; {fix}"
         )
+
+
+def _of_certificates(s: Situation) -> Iterator[Condition]:
+    for what, message in expiry.warnings(s.snapshot.expiries, s.snapshot.wall).items():
+        severity: Severity = "page" if s.snapshot.expiries[what] - s.snapshot.wall < expiry.PAGE_PERIOD else "warning"
+        yield f"certificate_expires:{severity}:{what}", condition("certificate_expires", severity, message)[1]
 
 
 def _of_primary(s: Situation) -> Iterator[Condition]:

@@ -229,7 +229,7 @@ def _for_replica(
             middle = s.status(wanted)
             if middle is None or not middle.has_applied(s.clean_received(name, status)):
                 return None
-        tls = None if source else channel_tls.for_a_new_channel(s, name)
+        tls = channel_tls.to_set(s, name, source)
         return Attach(name, wanted, acknowledge, start_applier, name in s.state.reset_as_primary, tls)
     if source.receiver_gave_up:
         return silence
@@ -237,7 +237,8 @@ def _for_replica(
         return None
     # On MariaDB, a receiver that restarts while the applier is stopped discards the relay log.
     safe = source.applier_running or _primary_has_all_of(s, name, status, primary)
-    return RestartReceiver(name, acknowledge) if safe else None
+    may_be_stopping = source.receiver == "stopped" and name not in s.state.interrupted
+    return RestartReceiver(name, acknowledge, only_beside_applier=may_be_stopping) if safe else None
 
 
 def _needs_attaching(s: Situation, name: str, status: ServerStatus, source: Source) -> bool:
@@ -245,7 +246,7 @@ def _needs_attaching(s: Situation, name: str, status: ServerStatus, source: Sour
         return True
     if source.user != s.settings.replication_account(name) or passwords.is_due(s, name, status):
         return True
-    if s.settings.replication_ca not in (None, source.verified_by):
+    if s.settings.replication_ca not in (None, source.verified_by) or channel_tls.is_due(s, source):
         return True
     applier_left_stopped = s.state.interrupted.get(name) and not (source.applier_running or source.applier_error)
     return bool(applier_left_stopped) or not 0 < source.heartbeat_period <= s.settings.failure_timeout / 4

@@ -159,3 +159,5 @@ class Snapshot:
     # By replica: the fingerprint of the password that this controller gave it; and when its login was tried.
     passwords_given: dict[str, str] = field(default_factory=dict)
     logins: dict[str, tuple[float, LoginResult]] = field(default_factory=dict)
+    # When each certificate runs out, by a description of it.
+    expiries: dict[str, datetime] = field(default_factory=dict)

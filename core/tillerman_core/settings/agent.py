@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
+from tillerman_core.expiry import Expiries
 from tillerman_core.proxy import Places
 from tillerman_core.route import DEFAULT_GROUP
-from tillerman_core.settings.tls import TlsSettings, check_scheme, is_plain
+from tillerman_core.settings.tls import HttpSection, ServerTls, expiries_of
 from tillerman_core.settings.values import (
     TIMINGS,
     Address,
@@ -63,15 +64,12 @@ DEFAULT_STATE_DIR = Path("/var/lib/tillerman")
 _PLACE_WORDS: dict[ProxyKind, str] = {"proxysql": "hostgroup", "maxscale": "service", "haproxy": "backend"}
 
 
-class ControllerLinkSettings(Section):
+class ControllerLinkSettings(HttpSection):
     urls: Annotated[list[Url], Field(min_length=1, max_length=9)]
     token: Token
-    tls: TlsSettings | None = None
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        check_scheme(self.urls, self.tls)
-        return self
+    def http_urls(self) -> list[str]:
+        return self.urls
 
 
 class ProxysqlSettings(Section):
@@ -84,17 +82,14 @@ class ProxysqlSettings(Section):
     heartbeat_view: TableName | Literal[False] = "meta.heartbeat_latest"
 
 
-class MaxscaleSettings(Section):
+class MaxscaleSettings(HttpSection):
     admin: Url = "http://127.0.0.1:8989"
     admin_user: str
     admin_password: Secret
     client: HostPort = Address("127.0.0.1", 3306)
-    tls: TlsSettings | None = None
 
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        check_scheme([self.admin], self.tls)
-        return self
+    def http_urls(self) -> list[str]:
+        return [self.admin]
 
 
 class HaproxySettings(Section):
@@ -105,7 +100,7 @@ class HaproxySettings(Section):
 class AgentClusterSettings(Section):
     user: str
     password: Secret
-    tls: TlsSettings | None = None
+    tls: ServerTls = None
     writer_hostgroup: Hostgroup | None = None
     reader_hostgroup: Hostgroup | None = None
     writer_backend: Name | None = None
@@ -180,13 +175,12 @@ class AgentSettings(Section):
     alerts: AlertSettings = AlertSettings()
     clusters: Annotated[dict[Name, AgentClusterSettings], Field(min_length=1)]
 
-    def plain_links(self) -> list[str]:
-        """The keys of the links over which a secret leaves this host unencrypted."""
-        urls = {
-            "controller.urls": self.controller.urls,
-            "maxscale.admin": [self.maxscale.admin] if self.maxscale else [],
-        }
-        return [key for key, own in urls.items() if any(map(is_plain, own))]
+    def http_links(self) -> dict[str, HttpSection]:
+        return {"controller": self.controller, **({"maxscale": self.maxscale} if self.maxscale else {})}
+
+    def expiries(self) -> Expiries:
+        links, clusters = self.http_links().values(), self.clusters.values()
+        return expiries_of([*(link.tls for link in links), *(cluster.tls for cluster in clusters)])
 
     @model_validator(mode="after")
     def _check(self) -> Self:

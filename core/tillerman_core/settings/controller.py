@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from tillerman_core.database import Upstream
+from tillerman_core.expiry import Expiries
 from tillerman_core.route import DEFAULT_GROUP, READER_GRACE, Mode, ReaderGroup
-from tillerman_core.settings.tls import TlsSettings, check_scheme, is_plain
+from tillerman_core.settings.tls import HttpSection, ServerTls, expiries_of
 from tillerman_core.settings.values import (
     TIMINGS,
     Address,
@@ -93,7 +94,7 @@ class ClusterSettings(Section):
     password: Secret
     replication_user: str | None = None
     replication_password: Secret | None = None
-    tls: TlsSettings | None = None
+    tls: ServerTls = None
     # A path on the database servers.
     replication_ca: Annotated[str, matching(r"/[^\x00-\x1f]{1,500}", "an absolute path")] | None = None
     servers: Annotated[dict[Name, ServerSettings], Field(min_length=1, max_length=MAX_SERVERS)]
@@ -265,11 +266,10 @@ class TokenSettings(Section):
         return self.clusters is None or cluster in self.clusters
 
 
-class ApiSettings(Section):
+class ApiSettings(HttpSection):
     listen: HostPort = Address("127.0.0.1", 7480)
     # Where the other controllers reach this one.
     advertise: Url | None = None
-    tls: TlsSettings | None = None
     tokens: Annotated[list[TokenSettings], Field(min_length=1)]
 
     @model_validator(mode="after")
@@ -278,20 +278,21 @@ class ApiSettings(Section):
             raise ValueError("has the same token twice; give each holder its own")
         if self.tls and not self.tls.certificate:
             raise ValueError("needs tls.certificate and tls.key, to serve TLS")
-        check_scheme([self.url], self.tls)
         return self
+
+    def http_urls(self) -> list[str]:
+        return [self.url, f"http{'s' * bool(self.tls)}://{self.listen}"]
 
     @property
     def url(self) -> str:
         return (self.advertise or f"http{'s' * bool(self.tls)}://{self.listen}").rstrip("/")
 
 
-class EtcdSettings(Section):
+class EtcdSettings(HttpSection):
     urls: Annotated[list[Url], Field(min_length=1, max_length=9)]
     prefix: Annotated[str, matching(r"(/[A-Za-z0-9_.-]+)+", 'a path such as "/tillerman"')] = "/tillerman"
     user: str | None = None
     password: Secret | None = None
-    tls: TlsSettings | None = None
     lease: Annotated[Duration, at_least(2)] | None = None
     compact: bool = True
 
@@ -299,8 +300,10 @@ class EtcdSettings(Section):
     def _check(self) -> Self:
         if (self.user is None) != (self.password is None):
             raise ValueError("needs both a user and a password, or neither")
-        check_scheme(self.urls, self.tls)
         return self
+
+    def http_urls(self) -> list[str]:
+        return self.urls
 
 
 class StoreSettings(Section):
@@ -331,8 +334,9 @@ class ControllerSettings(Section):
         usual = 3 if any(one.timing == "fast" for one in self.clusters.values()) else 10
         return math.ceil((self.store.etcd and self.store.etcd.lease) or usual)
 
-    def plain_links(self) -> list[str]:
-        """The keys of the links over which a secret leaves this host unencrypted."""
-        listening = f"http{'s' * bool(self.api.tls)}://{self.api.listen}"
-        urls = {"api.listen": [listening], "store.etcd.urls": self.store.etcd.urls if self.store.etcd else []}
-        return [key for key, own in urls.items() if any(map(is_plain, own))]
+    def http_links(self) -> dict[str, HttpSection]:
+        return {"api": self.api, **({"store.etcd": self.store.etcd} if self.store.etcd else {})}
+
+    def expiries(self, cluster: str) -> Expiries:
+        """Of the certificates on which that cluster depends."""
+        return expiries_of([*(link.tls for link in self.http_links().values()), self.clusters[cluster].tls])

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from tillerman_core.errors import UsageError
 from tillerman_core.settings.agent import AgentSettings
 from tillerman_core.settings.controller import ControllerSettings
+from tillerman_core.settings.tls import describe_plain_http
 
 MAX_FILE_BYTES = 1 << 20
 _MAX_MISTAKES_SHOWN = 10
@@ -26,6 +27,7 @@ _TYPE_ADVICE = {
 }
 
 Settings = TypeVar("Settings", bound=BaseModel)
+DaemonSettings = TypeVar("DaemonSettings", bound=ControllerSettings | AgentSettings)
 Location = tuple[int | str, ...]
 
 
@@ -46,6 +48,15 @@ def load_either(path: Path, home: Path | None = None) -> ControllerSettings | Ag
     keys = _read_toml(path).keys()
     is_agents = len(keys & AgentSettings.model_fields) > len(keys & ControllerSettings.model_fields)
     return load_settings(path, AgentSettings, home) if is_agents else load_settings(path, ControllerSettings, home)
+
+
+def without_plain_http(settings: DaemonSettings, path: Path) -> DaemonSettings:
+    """The same settings, or a refusal. Only for a daemon, since the commands that mend such a file have to read it."""
+    for table, link in settings.http_links().items():
+        if link.is_plain and not link.allow_plain_http:
+            harm, fix = describe_plain_http(table)
+            raise UsageError(f"{path}: {harm}; {fix}. To go on without TLS, set {table}.allow_plain_http = true")
+    return settings
 
 
 def credentials_of(path: Path) -> Path:

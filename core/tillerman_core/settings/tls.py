@@ -3,13 +3,30 @@
 import ipaddress
 import ssl
 from collections.abc import Iterable
-from typing import Self
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import PrivateAttr, model_validator
+from pydantic import PlainValidator, PrivateAttr, ValidationInfo, model_validator
 
-from tillerman_core.settings.values import FilePath, Section
-from tillerman_core.trust import client_context
+from tillerman_core import expiry
+from tillerman_core.settings.values import FilePath, Section, credential_path, parse_path
+from tillerman_core.trust import client_context, if_offered
+
+
+def _key_path(value: object, info: ValidationInfo) -> Path:
+    if isinstance(value, dict) and value.keys() == {"credential"}:
+        return credential_path(value["credential"], info)
+    return parse_path(value, info)
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    # A reload changes nothing unless these differ.
+    contents: dict[Path, bytes] = field(repr=False)
+    context: ssl.SSLContext = field(compare=False)
+    expiries: expiry.Expiries
 
 
 class TlsSettings(Section):
@@ -17,31 +34,63 @@ class TlsSettings(Section):
 
     ca: FilePath | None = None
     certificate: FilePath | None = None
-    key: FilePath | None = None
-    _context: ssl.SSLContext = PrivateAttr()
+    key: Annotated[Path, PlainValidator(_key_path)] | None = None
+    _loaded: _Loaded = PrivateAttr()
 
     @model_validator(mode="after")
     def _read(self) -> Self:
         if (self.certificate is None) != (self.key is None):
             raise ValueError("needs both a certificate and its key, or neither")
         try:
-            self._context = client_context(self.ca)
+            context = self._new_context()
         except OSError as error:
             raise ValueError(f"names the ca {self.ca}, {_fault(error)}") from None
         try:
             if self.certificate:
                 # With an empty password, an encrypted key fails instead of being asked about.
-                self._context.load_cert_chain(self.certificate, self.key, password="")
+                context.load_cert_chain(self.certificate, self.key, password="")
         except OSError as error:
             raise ValueError(
                 f"names the certificate {self.certificate} and the key {self.key}, {_fault(error)}"
             ) from None
+        contents = {path: path.read_bytes() for path in (self.certificate, self.ca) if path}
+        # A chain ends with its first link to expire. A list of authorities may well hold old ones.
+        expiries = {
+            f"the certificate {path}": decisive(ends)
+            for path, decisive in ((self.certificate, min), (self.ca, max))
+            if path and (ends := expiry.ends_of(contents[path]))
+        }
+        self._loaded = _Loaded(contents, context, expiries)
         return self
+
+    def _new_context(self) -> ssl.SSLContext:
+        return client_context(self.ca)
 
     @property
     def context(self) -> ssl.SSLContext:
         """A client's."""
-        return self._context
+        return self._loaded.context
+
+
+class ServerTlsSettings(TlsSettings):
+    """For database servers. The certificate that MySQL makes for itself names no host."""
+
+    verify_identity: bool = True
+
+    def _new_context(self) -> ssl.SSLContext:
+        if not (self.verify_identity or self.ca):
+            raise ValueError("needs a ca with verify_identity = false, or anyone's certificate would pass")
+        return client_context(self.ca, self.verify_identity)
+
+
+def _table_or_false(value: object, info: ValidationInfo) -> ServerTlsSettings | Literal[False]:
+    """Not left to the union, which would also report a mistake in the table as a value that is not false."""
+    if not (value is False or isinstance(value, dict | ServerTlsSettings)):
+        raise ValueError("must be a table, or false. Without it, TLS is used wherever a server offers it")
+    return False if value is False else ServerTlsSettings.model_validate(value, context=info.context)
+
+
+ServerTls = Annotated[ServerTlsSettings | Literal[False] | None, PlainValidator(_table_or_false)]
 
 
 def _fault(error: OSError) -> str:
@@ -52,6 +101,15 @@ def _fault(error: OSError) -> str:
 
 def context_of(tls: TlsSettings | None) -> ssl.SSLContext | None:
     return tls.context if tls else None
+
+
+def context_for_servers(tls: ServerTls) -> ssl.SSLContext | None:
+    return if_offered() if tls is None else context_of(tls or None)
+
+
+def expiries_of(tables: Iterable[TlsSettings | Literal[False] | None]) -> expiry.Expiries:
+    """Of the files as they were when the settings were read."""
+    return {what: end for tls in tables if tls for what, end in tls._loaded.expiries.items()}
 
 
 def is_loopback(host: str) -> bool:
@@ -65,6 +123,29 @@ def is_plain(url: str) -> bool:
     return url.startswith("http:") and not is_loopback(urlsplit(url).hostname or "")
 
 
-def check_scheme(urls: Iterable[str], tls: TlsSettings | None) -> None:
-    if tls and any(url.startswith("http:") for url in urls):
-        raise ValueError("has tls, which a URL with http:// would not use; write https://")
+class HttpSection(Section):
+    """A table for a link over which a token or a password goes by HTTP."""
+
+    tls: TlsSettings | None = None
+    allow_plain_http: bool = False
+
+    def http_urls(self) -> list[str]:
+        raise NotImplementedError
+
+    @model_validator(mode="after")
+    def _check_scheme(self) -> Self:
+        if self.tls and any(url.startswith("http:") for url in self.http_urls()):
+            raise ValueError("has tls, which a URL with http:// would not use; write https://")
+        return self
+
+    @property
+    def is_plain(self) -> bool:
+        """A secret leaves this host unencrypted."""
+        return any(map(is_plain, self.http_urls()))
+
+
+def describe_plain_http(table: str) -> tuple[str, str]:
+    """The harm, and the way to TLS."""
+    is_ours = table in ("api", "controller")
+    fix = "run `tillerman tls init` on this host" if is_ours else f"give it an https:// URL and {table}.tls"
+    return f"[{table}] is plain HTTP beyond this host, so secrets can be read on the way", fix

@@ -115,8 +115,8 @@ def _read_secret(value: object, info: ValidationInfo) -> SecretStr:
             text = os.environ[name]
         case {"file": str(name), **rest} if not rest:
             text = _read_secret_file(parse_path(name, info))
-        case {"credential": str(name), **rest} if not rest and re.fullmatch(r"\w[\w.-]{0,99}", name):
-            text = _read_credential(name, (info.context or {}).get("credentials", Path()))
+        case {"credential": name, **rest} if not rest:
+            text = _read_secret_file(credential_path(name, info))
         case _:
             raise ValueError('must be text in quotes, { file = "PATH" }, { env = "NAME" } or { credential = "NAME" }')
     if len(text) > _LONGEST_SECRET:
@@ -124,13 +124,16 @@ def _read_secret(value: object, info: ValidationInfo) -> SecretStr:
     return SecretStr(text)
 
 
-def _read_credential(name: str, folder: Path) -> str:
+def credential_path(name: object, info: ValidationInfo) -> Path:
     """systemd hands a service copies of the files in a folder that only root can read."""
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,99}", name)):
+        raise ValueError('must be { credential = "NAME" }, with the name of a file and no folder')
+    folder: Path = (info.context or {}).get("credentials", Path())
     if not (copies := os.environ.get("CREDENTIALS_DIRECTORY")):
-        return _read_secret_file(folder / name)
+        return folder / name
     if not os.access(copy := Path(copies, f"tillerman_{name}"), os.F_OK):
         raise ValueError(f"names the credential {name}; put it into {folder}, and restart the service")
-    return _read_secret_file(copy)
+    return copy
 
 
 def _read_secret_file(path: Path) -> str:
@@ -195,7 +198,7 @@ Url = Annotated[
     str,
     matching(
         r"https?://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[\w./-]*)?",
-        'a URL such as "http://192.0.2.5:7480"',
+        'a URL such as "https://192.0.2.5:7480"',
     ),
 ]
 WebUrl = Annotated[str, matching(r"https?://[^\s/@#?]+(/[^\s#?]*)?", "an http or https URL with no login in it")]

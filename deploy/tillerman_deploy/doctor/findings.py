@@ -37,9 +37,3 @@ def set_for_good(name: str, server: Inspection, variable: str, value: str) -> li
 
 def listed(names: Sequence[object], most: int = 5) -> str:
     return ", ".join(map(str, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
-
-
-def plain_http(where: str, keys: list[str]) -> list[Finding]:
-    fix = [step("by_hand", where, "set up TLS, as the manual's page on security says")]
-    problem = "is plain HTTP beyond this host, so secrets can be read on the way"
-    return [Finding("plain_http", "warning", where, f"{key} {problem}", fix) for key in keys]

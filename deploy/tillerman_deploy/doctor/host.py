@@ -1,7 +1,7 @@
 """The checks of one proxy host, and their safe fixes."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tillerman_agent.drivers import create_driver
@@ -10,8 +10,8 @@ from tillerman_agent.state import state_file
 from tillerman_core.errors import ProxyError, UsageError
 from tillerman_core.route import Route
 from tillerman_core.settings.agent import AgentSettings, ProxysqlSettings
-from tillerman_deploy.doctor import keepalived
-from tillerman_deploy.doctor.findings import Finding, plain_http
+from tillerman_deploy.doctor import encryption, keepalived
+from tillerman_deploy.doctor.findings import Finding
 from tillerman_deploy.steps import step
 from tillerman_keepalived import conf, render
 from tillerman_proxysql import habits, kills, multiplexing, rows, setup
@@ -46,7 +46,13 @@ class HostDoctor:
         except ProxyError as error:
             fix = step("by_hand", self.subject, f"start it, or correct [{self._settings.proxy_kind}] in {self._config}")
             found = [Finding("proxy_reachable", "error", self.subject, str(error), [fix])]
-        return found + self._of_keepalived() + plain_http(self.subject, self._settings.plain_links())
+        return found + self._of_keepalived() + list(self._of_tls())
+
+    def _of_tls(self) -> Iterator[Finding]:
+        yield from encryption.plain_http(self.subject, self._settings.http_links())
+        yield from encryption.expiring(self.subject, self._settings.expiries())
+        for name, cluster in self._settings.clusters.items():
+            yield from encryption.of_cluster_settings(self.subject, name, cluster.tls)
 
     async def _of_proxysql(self, proxysql: ProxysqlSettings, routes: Sequence[Route]) -> list[Finding]:
         with contextlib.closing(Admin(proxysql)) as admin:

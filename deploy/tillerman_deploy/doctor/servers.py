@@ -8,8 +8,8 @@ from tillerman_core.settings.controller import ClusterSettings, ControllerSettin
 from tillerman_deploy import record
 from tillerman_deploy.admin import Administrator
 from tillerman_deploy.boot import Options
-from tillerman_deploy.doctor import channels, durability, galera, heartbeat, replication, topology, writers
-from tillerman_deploy.doctor.findings import Finding, plain_http
+from tillerman_deploy.doctor import channels, durability, encryption, galera, heartbeat, replication, topology, writers
+from tillerman_deploy.doctor.findings import Finding
 from tillerman_deploy.estate import Estate
 
 CHECKS = (
@@ -19,9 +19,10 @@ CHECKS = (
     *durability.CHECKS,
     *writers.CHECKS,
     *heartbeat.CHECKS,
+    *encryption.CHECKS,
 )
 # All that routing rests on. The other fixes could damage what another tool has set up.
-_OF_ANY = (topology.reachable, writers.grants, writers.requires_tls, *heartbeat.CHECKS)
+_OF_ANY = (topology.reachable, writers.grants, writers.requires_tls, *heartbeat.CHECKS, *encryption.CHECKS)
 GALERA_CHECKS = (*_OF_ANY, *galera.CHECKS, writers.non_innodb, topology.sites)
 
 
@@ -43,6 +44,7 @@ class ServerDoctor:
         self, config: Path, name: str, settings: ClusterSettings, admin: Administrator, options: Mapping[str, Options]
     ) -> None:
         self.subject = name
+        self._config = config.absolute()
         self._record_path = record.path_of(config, name)
         self._settings = settings
         self._admin = admin.of(settings)
@@ -50,7 +52,7 @@ class ServerDoctor:
 
     async def look(self) -> Estate:
         estate = await self._admin.with_beat_interval(await self._admin.survey(self.subject, self._settings))
-        return replace(estate, options=self._options, record=record.load(self._record_path))
+        return replace(estate, options=self._options, record=record.load(self._record_path), config=self._config)
 
     async def examine(self) -> list[Finding]:
         return diagnose(await self.look())
@@ -74,4 +76,9 @@ class ControllerDoctor:
         self._settings = settings
 
     async def examine(self) -> list[Finding]:
-        return plain_http(self.subject, self._settings.plain_links())
+        settings = self._settings
+        expiries = {what: end for name in settings.clusters for what, end in settings.expiries(name).items()}
+        return [
+            *encryption.plain_http(self.subject, settings.http_links()),
+            *encryption.expiring(self.subject, expiries),
+        ]

@@ -7,10 +7,13 @@ from tillerman_deploy.doctor.findings import Finding, listed
 from tillerman_deploy.estate import Estate, TooOld
 from tillerman_deploy.steps import step
 from tillerman_mysql import statements
+from tillerman_mysql.connection import TLS_FAILED
 
 
 def reachable(e: Estate) -> Iterator[Finding]:
     for name, error in e.failures.items():
+        if error.number == TLS_FAILED:
+            continue
         check, advice = "reachable", "start it, or correct its host and port in the settings"
         if isinstance(error, TooOld):
             check, advice = "version", error.fix

@@ -64,14 +64,15 @@ def _lacking_grants(e: Estate, name: str, server: Inspection) -> Iterator[Findin
 
 
 def requires_tls(e: Estate) -> Iterator[Finding]:
-    if e.primary is None:
+    if e.primary is None or e.settings.tls is not False:
         return
     primary = e.servers[e.primary]
     for account in primary.accounts:
         replicates = account.user in map(e.settings.replication_account, e.settings.servers)
-        key = "replication_ca" if replicates else "tls"
-        if account.requires_tls and account.user in needed_grants(e, primary) and not getattr(e.settings, key):
-            problem = f"{account} requires TLS. Set {key} in [clusters.{e.name}], or lift that"
+        if account.requires_tls and account.user in needed_grants(e, primary):
+            if replicates and e.settings.replication_ca:
+                continue
+            problem = f"{account} requires TLS. Remove tls = false from [clusters.{e.name}], or lift that"
             yield Finding(
                 "requires_tls", "error", e.primary, problem, [_on(e, e.primary, statements.allow_without_tls(account))]
             )

@@ -6,12 +6,15 @@ from pathlib import Path
 
 from tillerman_core.errors import Refused, UsageError
 from tillerman_core.settings.agent import ProxyKind
+from tillerman_core.settings.tls import TlsSettings
 from tillerman_core.settings.values import Address, TimingName
 from tillerman_deploy.admin import Administrator
 from tillerman_deploy.files import STOP_USER
 from tillerman_deploy.init import proxies, servers
 from tillerman_deploy.init.proxies import FoundAddress, FoundProxysql
 from tillerman_deploy.init.servers import Member, Search
+from tillerman_deploy.tls.authority import Authority
+from tillerman_deploy.tls.servers import Trust, learn
 from tillerman_proxysql import kills
 
 CONTROLLER_USER, AGENT_USER, HEARTBEAT_USER = "tillerman", "tillerman_agent", "tillerman_heartbeat"
@@ -39,6 +42,8 @@ class Request:
     account_host: str = "%"
     timing: TimingName = "steady"
     portable: bool = False
+    # The controller's certificate, if it is not to come from an authority of tillerman's own.
+    api_tls: TlsSettings | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class Discovery:
     floating_ip: FoundAddress | None
     peers: dict[str, list[str]]
     notes: list[str]
+    authority: Authority | None
+    trust: Trust
 
     @property
     def chains(self) -> dict[str, str]:
@@ -101,16 +108,37 @@ async def discover(request: Request, admin: Administrator, ask: AskPassword) -> 
     _check_is_new(members, primary)
     user = _replication_user(members, primary)
     replication_password = ask("REPLICATION", f"{user}, with which the replicas log in")
-    search.notes += filter(None, [await servers.check_replication_login(primary, user, replication_password)])
+    search.notes += filter(None, [await servers.check_replication_login(admin, primary, user, replication_password)])
     if floating_ip is None:
         search.notes.append("No --keepalived was given, so the agents leave the floating IP alone.")
     async with admin.session(primary.address) as session:
         listen = request.listen or Address(session.connection.own_host, API_PORT)
     table = await servers.heartbeat_table(admin, primary, search.notes)
-    notes = list(dict.fromkeys(search.notes))
+    authority = None if request.api_tls else Authority.new()
+    trust = await _trust(admin, members, authority)
+    notes = list(dict.fromkeys(search.notes + trust.notes))
     return Discovery(
-        members, primary_name, table, listen, user, replication_password, hosts, monitor_user, floating_ip, peers, notes
+        members,
+        primary_name,
+        table,
+        listen,
+        user,
+        replication_password,
+        hosts,
+        monitor_user,
+        floating_ip,
+        peers,
+        notes,
+        authority,
+        trust,
     )
+
+
+async def _trust(admin: Administrator, members: dict[str, Member], authority: Authority | None) -> Trust:
+    if admin.tls and admin.tls.ca:
+        return Trust(admin.tls.ca.read_text(errors="replace"))
+    logins = {name: admin.login(member.address) for name, member in members.items()}
+    return await learn(logins, authority.certificate if authority else None)
 
 
 def _replication_user(members: dict[str, Member], primary: Member) -> str:
@@ -120,9 +148,6 @@ def _replication_user(members: dict[str, Member], primary: Member) -> str:
     if others:
         message = f"the replicas log in as {user} and {others[0]}, and `init` adopts one shared account"
         raise Refused("several_accounts", f"{message}; give them one, or write the settings by hand")
-    if any(one.user == user and one.requires_tls for one in primary.seen.accounts):
-        message = f"{user} requires TLS, and tillerman would re-point the servers without it"
-        raise Refused("requires_tls", f"{message}; lift that, or write settings for follow mode by hand")
     return user
 
 

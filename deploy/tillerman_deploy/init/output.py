@@ -12,6 +12,10 @@ from tillerman_core.settings.load import load_either
 from tillerman_deploy import files, record
 from tillerman_deploy.init.discovery import AGENT_USER, CONTROLLER_USER, HEARTBEAT_USER, Discovery, Request
 from tillerman_deploy.record import FoundServer, Record
+from tillerman_deploy.tls import names
+from tillerman_deploy.tls.authority import CA
+from tillerman_deploy.tls.changes import holds_a_key
+from tillerman_deploy.tls.setup import for_a_server
 from tillerman_keepalived import render as keepalived
 from tillerman_mysql import accounts, statements
 from tillerman_mysql.accounts import Account
@@ -39,7 +43,7 @@ def write(folder: Path, request: Request, found: Discovery) -> Record:
     folder.mkdir(parents=True, exist_ok=True)
     folder.chmod(0o700)
     try:
-        for name, text in _files(request, found, kept).items():
+        for name, text in (_files(request, found, kept) | _certificates(request, found)).items():
             _write_file(folder / name, text)
         # Whatever the umask: `cp -a` gives a host folder's mode to /etc/tillerman.
         for path in filter(Path.is_dir, folder.rglob("*")):
@@ -56,7 +60,7 @@ def write(folder: Path, request: Request, found: Discovery) -> Record:
 
 
 def _write_file(path: Path, text: str) -> None:
-    is_secret = path.parent.suffix == ".credentials" or path.suffix in (".sql", ".cnf", ".token")
+    is_secret = path.parent.suffix == ".credentials" or path.suffix in (".sql", ".cnf", ".token") or holds_a_key(text)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     path.chmod(0o600 if is_secret else 0o644)
@@ -92,7 +96,8 @@ def _files(request: Request, found: Discovery, kept: Record) -> dict[str, str]:
     database = f"{request.cluster}.database"
     own = {database: passwords[CONTROLLER_USER], record.own_password_of(request.cluster): new_password()}
     own[record.shared_password_of(request.cluster)] = found.replication_password
-    values = {"request": request, "found": found, "record": kept}
+    servers_tls = found.trust.settings(request.cluster) if found.trust.certificates else {}
+    values = {"request": request, "found": found, "record": kept, "servers_tls": servers_tls}
     written = {
         "accounts.sql": "".join(f"{line};\n" for line in _accounts_sql(found, kept, passwords)),
         f"{CONTROLLER}/controller.toml": files.render(
@@ -120,6 +125,25 @@ def _files(request: Request, found: Discovery, kept: Record) -> dict[str, str]:
             stop = files.mysql_stop(member.address.port, files.STOP_USER, passwords[files.STOP_USER])
             written |= {f"{name}/{file}": text for file, text in stop.items()}
     return written
+
+
+def _certificates(request: Request, found: Discovery) -> dict[str, str]:
+    if authority := found.authority:
+        issued, own = authority.issue(names.hosts_of(found.listen.host)), authority.files()
+        own |= {str(names.issued_for(host)): for_a_server(authority, [host]) for host in found.trust.lacking}
+        certificate, key = issued.certificate, issued.key
+    else:
+        brought = request.api_tls
+        assert brought and brought.ca and brought.certificate and brought.key
+        ca, certificate, key = (
+            one.read_text(errors="replace") for one in (brought.ca, brought.certificate, brought.key)
+        )
+        own = {CA: ca}
+    own |= {names.API_CERTIFICATE: certificate, f"controller.credentials/{names.API_KEY}": key}
+    shared = {CA: own[CA]}
+    shared |= {names.trusted_by(request.cluster): found.trust.certificates} if found.trust.certificates else {}
+    written = {CA: own[CA]} | {f"{CONTROLLER}/{name}": text for name, text in own.items()}
+    return written | {f"{host}/{name}": text for host in (CONTROLLER, *found.hosts) for name, text in shared.items()}
 
 
 def _accounts_sql(found: Discovery, kept: Record, passwords: dict[str, str]) -> list[str]:

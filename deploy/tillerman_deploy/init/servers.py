@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tillerman_core.errors import Refused, TillermanError, UsageError
 from tillerman_core.observation import ServerError
@@ -13,7 +13,7 @@ from tillerman_core.settings.values import Address
 from tillerman_deploy.admin import CONNECT_TIMEOUT, Administrator
 from tillerman_deploy.estate import TooOld
 from tillerman_mysql import inspection
-from tillerman_mysql.connection import Connection, Login
+from tillerman_mysql.connection import Connection
 from tillerman_mysql.inspection import Inspection
 
 _NEW_HEARTBEAT_TABLES = ("meta.heartbeat", "meta.tillerman_heartbeat")
@@ -147,10 +147,12 @@ async def heartbeat_table(admin: Administrator, primary: Member, notes: list[str
     return [*shared, *free, _NEW_HEARTBEAT_TABLES[-1]][0]
 
 
-async def check_replication_login(primary: Member, user: str, password: str) -> str | None:
+async def check_replication_login(admin: Administrator, primary: Member, user: str, password: str) -> str | None:
     """A wrong password would stop each replica that tillerman re-points. Returns a note if it cannot be tried."""
     try:
-        (await Connection.open(Login(primary.address, user, password), CONNECT_TIMEOUT)).quit()
+        (
+            await Connection.open(replace(admin, user=user, password=password).login(primary.address), CONNECT_TIMEOUT)
+        ).quit()
     except ServerError as error:
         if error.number == 1045 and any((one.user, one.host) == (user, "%") for one in primary.seen.accounts):
             raise UsageError(f"{primary.address} refuses that password for {user!r}, the replicas' account") from None

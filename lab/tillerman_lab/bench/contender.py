@@ -35,7 +35,8 @@ class Contender(ABC):
         return None
 
     def options(self, asked: Options) -> Options:
-        return asked
+        """Only tillerman pays for TLS, since only it has that by default."""
+        return asked.model_copy(update={"tls": False})
 
     @abstractmethod
     def build(self, scenario: str, lab: Lab, seeds: Seeds) -> None:

@@ -61,6 +61,7 @@ function database(cluster, server, readings, mayAct) {
   const limit = cluster.reader_groups.default.max_lag;
   const writers = cluster.agents.filter((one) => one.writer === server.name);
   const isRead = cluster.agents.some((one) => Object.values(one.reader_groups).flat().includes(server.name));
+  const isDraining = !isRead && cluster.agents.some((one) => one.draining.includes(server.name));
   const troubles = troublesOf(server);
   const isLagging = server.lag_seconds > limit;
   const wires = writers.map((one) => [`host ${one.name}`, one.holds_vip || !one.vip ? "live" : "idle"]);
@@ -77,7 +78,7 @@ function database(cluster, server, readings, mayAct) {
     h("p.dim", server.address, server.site && `, site ${server.site}`),
     server.outside_channels.map((one) => h("p.dim", `fed by ${one.source}`, one.name && ` on ${one.name}`, !one.running && " (stopped)")),
     server.consumers.map((one) => h("p.dim", `binlog read by ${one}`)),
-    h("p.badges", troubles, state && badge(state, SERVING.includes(state) ? "" : "notice"), away && badge(away, "notice"), isPrimary && server.read_only === false && badge("writable", "ok"), server.acker && badge("acker"), isRead && badge("reads"), server.spare && badge("spare")),
+    h("p.badges", troubles, state && badge(state, SERVING.includes(state) ? "" : "notice"), away && badge(away, "notice"), isPrimary && server.read_only === false && badge("writable", "ok"), server.acker && badge("acker"), isRead && badge("reads"), isDraining && badge("old sessions still read", "notice"), server.spare && badge("spare")),
     !isPrimary && server.lag_seconds !== null && [h(`p.lag.${isLagging ? "warning" : ""}`, `lag ${server.lag_seconds.toFixed(1)} s`), lagChart(server, readings, limit)],
     mayAct && !isPrimary && buttons(cluster, server),
   );

@@ -19,6 +19,15 @@
     force: false
   loop: "{{ query('ansible.builtin.fileglob', tillerman_from ~ '/*.adoption.json') }}"
 
+# The authority's key stays on the control node, where `tillerman tls renew` needs it.
+- name: Copy the certificates of the {{ daemon }}
+  ansible.builtin.copy:
+    src: "{{ item }}"
+    dest: /etc/tillerman/{{ item | basename }}
+    mode: "0644"
+  loop: "{{ query('ansible.builtin.fileglob', tillerman_from ~ '/*.pem') }}"
+  register: tillerman_certificates
+
 - name: Copy the settings of the {{ daemon }}
   ansible.builtin.copy:
     src: "{{ tillerman_from }}/{{ daemon }}.toml"
@@ -33,4 +42,4 @@
   ansible.builtin.systemd:
     name: tillerman-{{ daemon }}
     enabled: true
-    state: "{{ 'restarted' if tillerman_credentials.changed else 'reloaded' if tillerman_settings.changed else 'started' }}"
+    state: "{{ 'restarted' if tillerman_credentials.changed else 'reloaded' if tillerman_settings.changed or tillerman_certificates.changed else 'started' }}"

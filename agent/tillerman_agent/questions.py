@@ -1,0 +1,58 @@
+"""Tells the controller which sessions on this host would hold up a switchover."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from tillerman_core.errors import ProxyError
+from tillerman_core.proxy import LocksUnknown, ProxyDriver, TiedSession
+from tillerman_core.route import MAX_NAMED_CLIENTS, Answer, Question, Route
+from tillerman_service.tasks import Bell, now
+
+_KEPT = 8
+_LOOK_AGAIN_AFTER = 0.5
+
+
+class Questions:
+    def __init__(
+        self, driver: ProxyDriver, route_of: Callable[[str], Route | None], on_done: Callable[[], None]
+    ) -> None:
+        self.answers: deque[Answer] = deque(maxlen=_KEPT)
+        self._waiting: deque[Question] = deque(maxlen=_KEPT)
+        self._driver, self._route_of, self._on_done = driver, route_of, on_done
+        self._bell = Bell()
+
+    def take(self, questions: list[Question]) -> None:
+        self._waiting.extend(questions)
+        self._bell.ring()
+
+    async def run(self) -> None:
+        while True:
+            await self._bell.wait()
+            questions = list(self._waiting)
+            self._waiting.clear()
+            await asyncio.gather(*map(self._answer, questions))
+
+    async def _answer(self, question: Question) -> None:
+        route = self._route_of(question.cluster)
+        try:
+            found = await in_the_way(self._driver, route, question.patience) if route and route.writer else []
+            more = len(found) - MAX_NAMED_CLIENTS
+            named = [*map(str, found[:MAX_NAMED_CLIENTS]), *[f"{more} more have state too"] * (more > 0)]
+            self.answers.append(Answer(order=question.id, sessions=named))
+        except LocksUnknown as error:
+            self.answers.append(Answer(order=question.id, sessions=[str(error)]))
+        except ProxyError as error:
+            self.answers.append(Answer(order=question.id, error=str(error)))
+        self._on_done()
+
+
+async def in_the_way(driver: ProxyDriver, route: Route, patience: float) -> list[TiedSession]:
+    """New state may end by itself, as that of a web request does. So it is watched until it is no longer new."""
+    found = [one for one in await driver.tied_sessions(route) if one.age >= patience or not one.passes]
+    old_at = {one.id: now() + patience - one.age for one in found}
+    while found and (left := min(old_at[one.id] for one in found) - now()) > 0:
+        await asyncio.sleep(min(_LOOK_AGAIN_AFTER, left))
+        watched = {one.id for one in found}
+        found = [one for one in await driver.tied_sessions(route) if one.id in watched and not one.passes]
+    return found

@@ -1,0 +1,34 @@
+"""`switchover --wait-until-quiet`: dry runs, which hold no write, until one finds the way clear."""
+
+import time
+from typing import TYPE_CHECKING
+
+from tillerman_cli.output import Document, say
+from tillerman_core.errors import Refused
+
+if TYPE_CHECKING:
+    from tillerman_cli.api import Api
+
+# The refusals that pass by themselves.
+BUSY = ("sessions_in_the_way", "schema_change_running", "primary_busy", "target_lagging")
+_PAUSE, _SAY_AGAIN_AFTER = 1.0, 60.0
+
+
+def start_when_quiet(api: "Api", route: str, body: Document, seconds: float) -> Document:
+    """Returns the operation. When the time is up, the last refusal is raised."""
+    deadline, primary = time.monotonic() + seconds, None
+    said: tuple[str | None, float] = (None, 0.0)
+    while True:
+        now_primary = api.get(route.rpartition("/")[0])["primary"]
+        if (primary := primary or now_primary) != now_primary:
+            raise Refused("primary_changed", f"{now_primary} has replaced {primary} meanwhile, so nothing was changed")
+        try:
+            api.post(route, body | {"dry_run": True})
+            return api.post(route, body)
+        except Refused as refusal:
+            if refusal.code not in BUSY or time.monotonic() + _PAUSE > deadline:
+                raise
+            if refusal.code != said[0] or time.monotonic() - said[1] > _SAY_AGAIN_AFTER:
+                say(f"       ...  {str(refusal).partition('. ')[0]}")
+                said = (refusal.code, time.monotonic())
+        time.sleep(_PAUSE)

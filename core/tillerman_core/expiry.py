@@ -1,0 +1,28 @@
+"""When certificates run out."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+
+from cryptography import x509
+
+WARNING_PERIOD, PAGE_PERIOD = timedelta(days=31), timedelta(days=2)
+# By a description of each certificate.
+Expiries = Mapping[str, datetime]
+
+
+def ends_of(pem: bytes) -> list[datetime]:
+    """OpenSSL accepts some odd certificates that cannot be parsed here. They work, and raise no alert."""
+    try:
+        return [certificate.not_valid_after_utc for certificate in x509.load_pem_x509_certificates(pem)]
+    except (ValueError, x509.InvalidVersion):
+        return []
+
+
+def warnings(expiries: Expiries, now: datetime) -> dict[str, str]:
+    """By description, a sentence for each that runs out within a month."""
+    return {
+        what: f"{what} {'expires' if end > now else 'has expired'} on {end:%Y-%m-%d at %H:%M} UTC. Replace it; "
+        "if tillerman made it, run `tillerman tls renew` on the controller's host"
+        for what, end in expiries.items()
+        if end - now <= WARNING_PERIOD
+    }

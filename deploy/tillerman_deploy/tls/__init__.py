@@ -1,0 +1,1 @@
+"""`tillerman tls`: the private authority, its certificates, and the settings that use them."""
