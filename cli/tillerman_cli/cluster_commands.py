@@ -173,6 +173,7 @@ def _promote(cluster: str, kind: str, body: Document, dry_run: bool, yes: bool, 
     elif dry_run or not yes:
         from tillerman_cli import tables
 
+        say(*["A dry run does not wait."] * bool(patience))
         plan = api.post(route, body | {"dry_run": True})
         tables.console().print(tables.servers_tree(before := api.get(path("clusters", cluster))), "")
         _show_plan(plan)

@@ -15,7 +15,7 @@ _PAUSE, _SAY_AGAIN_AFTER = 1.0, 60.0
 
 
 def start_when_quiet(api: "Api", route: str, body: Document, seconds: float) -> Document:
-    """Returns the operation. When the time is up, the last refusal is raised."""
+    """Returns the operation. When the time is up, the clients are cut if that was asked for, or it is refused."""
     deadline, primary = time.monotonic() + seconds, None
     said: tuple[str | None, float] = (None, 0.0)
     while True:
@@ -23,10 +23,13 @@ def start_when_quiet(api: "Api", route: str, body: Document, seconds: float) -> 
         if (primary := primary or now_primary) != now_primary:
             raise Refused("primary_changed", f"{now_primary} has replaced {primary} meanwhile, so nothing was changed")
         try:
-            api.post(route, body | {"dry_run": True})
+            api.post(route, body | {"dry_run": True, "cut_clients": False})
             return api.post(route, body)
         except Refused as refusal:
-            if refusal.code not in BUSY or time.monotonic() + _PAUSE > deadline:
+            is_late = time.monotonic() + _PAUSE > deadline
+            if refusal.code in BUSY and is_late and body["cut_clients"]:
+                return api.post(route, body)
+            if refusal.code not in BUSY or is_late:
                 raise
             if refusal.code != said[0] or time.monotonic() - said[1] > _SAY_AGAIN_AFTER:
                 say(f"       ...  {str(refusal).partition('. ')[0]}")

@@ -42,7 +42,7 @@ def init(
     hosts, controller_has_tls = _hosts(host or []), False
     written: list[str] = []
     present = [] if config else [path for path in administrator.USUAL_FILES if path.exists()]
-    for path in present if len(present) > 1 else [administrator.config_path(config)]:
+    for path in present if len(present) > 1 else [administrator.config_path(config).absolute()]:
         if isinstance(settings := load_either(path), AgentSettings):
             if dry_run and written:
                 say(f"{path} comes next, and needs those files.")
@@ -59,10 +59,14 @@ def init(
 def renew(config: Config = administrator.USUAL_FILES[0], dry_run: DryRun = False, yes: Yes = False) -> Document:
     """Replace the certificates that tillerman made. Agents and clients need no change."""
     from tillerman_core.settings.controller import ControllerSettings
-    from tillerman_core.settings.load import load_settings
+    from tillerman_core.settings.load import load_either
     from tillerman_deploy.tls import renewal
 
-    changes = renewal.plan(config, load_settings(config, ControllerSettings))
+    if not isinstance(settings := load_either(config.absolute()), ControllerSettings):
+        raise UsageError(
+            f"{config} is an agent's, and an agent has nothing to renew; run this on the controller's host"
+        )
+    changes = renewal.plan(config.absolute(), settings)
     return {"dry_run": dry_run, "files": _carry_out(changes, config, dry_run, yes)}
 
 

@@ -92,8 +92,7 @@ async def operate(
     async with _turn(cluster, lambda s: candidates.check_target(s, request) if kind in _PROMOTIONS else None):
         s = await _look(cluster)
         try:
-            plan = await _plan(cluster, kind, s, request)
-            plan = replace(plan, reasons=plan.reasons + clients.check(seen, request)) if seen else plan
+            plan = await _with_clients(_plan(cluster, kind, s, request), seen or clients.Clients(), request)
         except Refused as refusal:
             if kind in _PROMOTIONS and not dry_run and refusal.code != "unknown_server":
                 message = f"the {kind} that {request.by} asked for was refused: {refusal}"
@@ -102,6 +101,20 @@ async def operate(
         if kind == "errant_repair":
             request = request.but(accept_errant=str(s.errant(plan.candidate)))
         return await _start(cluster, steps.new_operation(cluster, kind, request, plan, operation_id), dry_run)
+
+
+async def _with_clients(planning: Awaitable[Plan], seen: clients.Clients, request: Request) -> Plan:
+    try:
+        plan = await planning
+    except Refused as refusal:
+        # The primary sees only the proxy's address, and not the other sessions that are in the way.
+        if refusal.code == "primary_busy":
+            try:
+                clients.check(seen, request)
+            except Refused as more:
+                raise Refused(refusal.code, f"{refusal}. Also, {more}") from None
+        raise
+    return replace(plan, reasons=plan.reasons + clients.check(seen, request))
 
 
 async def _start(cluster: Cluster, operation: Operation, dry_run: bool) -> Operation:

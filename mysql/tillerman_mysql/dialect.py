@@ -330,17 +330,19 @@ class Dialect(ABC):
 
     async def switchover_blockers(self, longer_than: float) -> list[str]:
         # A statement's text may hold a secret, so only its first word is shown.
+        clients = await self.clients(whole_statements=True)
+        names = {client.id: f"connection {client.id} ({client.user}@{client.host})" for client in clients}
         blockers = [
-            f"{match[2].upper()} is running in connection {client.id} ({client.user}@{client.host})"
-            for client in await self.clients(whole_statements=True)
+            f"{match[2].upper()} is running in {names[client.id]}"
+            for client in clients
             if (match := _SCHEMA_CHANGE.match(client.statement))
         ]
         for row in await self.connection.query(
             "SELECT trx_mysql_thread_id AS id, TIMESTAMPDIFF(SECOND, trx_started, NOW()) AS age"
             " FROM information_schema.INNODB_TRX WHERE trx_rows_modified > 0 AND trx_mysql_thread_id > 0"
         ):
-            if row["age"] > longer_than:
-                blockers.append(f"connection {row['id']} has had a write transaction open for {row['age']} s")
+            if row["age"] > longer_than and row["id"] in names:
+                blockers.append(f"{names[row['id']]} has had a write transaction open for {row['age']} s")
         if prepared := await self.connection.query("XA RECOVER"):
             blockers.append(f"{len(prepared)} XA transaction(s) are prepared; see XA RECOVER")
         return blockers

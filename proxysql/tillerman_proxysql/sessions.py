@@ -18,7 +18,7 @@ _STATE = {
     "user_variable": "a user variable",
     "prepared_statement": "an SQL PREPARE",
     "found_rows": "used SQL_CALC_FOUND_ROWS",
-    "no_multiplex": "run a statement whose query rule has multiplex = 0",
+    "no_multiplex": "a temporary table, a HANDLER or other state that a rule with multiplex = 0 marks",
 }
 
 

@@ -74,9 +74,13 @@ def test_old_transaction_is_named_and_a_switchover_can_wait_for_its_end(make_lab
     with CheckingClient(lab, writers=2) as client, session(lab) as slow, ThreadPoolExecutor() as pool:
         access.execute(slow, "BEGIN", "SELECT 1 FROM app.ledger LIMIT 1")
         wait_for("it to be old", lambda: "transaction open" in post(lab, "switchover", dry_run=True).text)
+        with session(lab) as writer:
+            access.execute(writer, "BEGIN", INSERT)
+            wait_for("that one too", lambda: "primary_busy" in post(lab, "switchover", dry_run=True).text)
+            assert post(lab, "switchover", dry_run=True).text.count("app@10.77.0.41:") == 2
         command = ["switchover", "lab", "--yes", "--wait-until-quiet"]
         assert "sessions_in_the_way" in one_message(cli(lab, *command, "1s"), 3)
-        waiting = pool.submit(run, lab, *command, "2m")
+        waiting = pool.submit(run, lab, *command, "2m", "--cut-clients")
         with pytest.raises(TimeoutError):
             waiting.result(3)
         assert [one for one in operations(lab) if not one["dry_run"]] == []

@@ -1,5 +1,6 @@
 """`tillerman tls`, on settings whose one server is down."""
 
+import os
 import ssl
 from datetime import UTC, datetime, timedelta
 
@@ -69,12 +70,20 @@ def test_init_keeps_the_file_and_its_keys_private_and_locks_no_server_out(config
     files = (config, config.with_name("ca.key"), settings.api.tls.key, settings.api.tls.ca)
     assert [path.stat().st_mode & 0o777 for path in files] == [0o640, 0o600, 0o600, 0o644]
     assert config.read_text().startswith("# Mine.")
+    assert config.read_bytes().count(line_end.encode()) == config.read_bytes().count(b"\n")
     strict = ssl.create_default_context(cafile=settings.api.tls.ca)
     strict.verify_flags |= ssl.VERIFY_X509_STRICT
     hosts = ("192.0.2.5", "ctl.example.com", "vip.example.com", "192.0.2.6")
     own = settings.api.tls.certificate, settings.api.tls.key
     assert [is_accepted(strict, *own, host) for host in hosts] == [True, True, True, False]
     assert "Nothing has to change" in tls(config, "init")
+
+
+def test_daemons_account_gets_its_own_key_and_not_the_authoritys(config, as_root):
+    os.chown(config, 65534, 65534)
+    tls(config, "init")
+    keys = load_either(config).api.tls.key, config.with_name("ca.key")
+    assert [path.stat().st_uid for path in (config, *keys)] == [65534, 65534, 0]
 
 
 def test_plain_http_is_refused_unless_it_is_asked_for_by_name(config):

@@ -185,9 +185,9 @@ class Etcd:
         user, password = self._settings.user, self._settings.password
         if password and url not in self._tokens and path != "auth/authenticate":
             given = {"name": user, "password": password.get_secret_value()}
-            token = (await self._post(url, "auth/authenticate", given))["token"]
+            token: str = (await self._post(url, "auth/authenticate", given))["token"]
             # Every member knows it.
-            self._tokens = dict.fromkeys(self._urls, token) | self._tokens
+            self._tokens = {**dict.fromkeys(self._urls, token), **self._tokens}
         response = await self._client.post(f"{url}/v3/{path}", json=body, headers=self._login(url))
         try:
             answer: Message = response.json()

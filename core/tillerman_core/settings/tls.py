@@ -1,6 +1,7 @@
 """Certificates. They are read with the settings, so a mistake shows at once and a reload takes new ones up."""
 
 import ipaddress
+import os
 import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -44,14 +45,17 @@ class TlsSettings(Section):
         try:
             context = self._new_context()
         except OSError as error:
-            raise ValueError(f"names the ca {self.ca}, {_fault(error)}") from None
+            raise ValueError(f"names the ca {self.ca}, {_fault(error, 'be PEM')}; restore it from a copy") from None
         try:
             if self.certificate:
                 # With an empty password, an encrypted key fails instead of being asked about.
                 context.load_cert_chain(self.certificate, self.key, password="")
         except OSError as error:
+            unreadable = [path for path in (self.certificate, self.key) if path and not os.access(path, os.R_OK)]
+            named = unreadable[0] if unreadable else f"the certificate {self.certificate} and the key {self.key}"
+            fault = _fault(error, "be PEM, belong together, and have no passphrase")
             raise ValueError(
-                f"names the certificate {self.certificate} and the key {self.key}, {_fault(error)}"
+                f"names {named}, {fault}; mend that, or remove this key and run `tillerman tls init`"
             ) from None
         contents = {path: path.read_bytes() for path in (self.certificate, self.ca) if path}
         # A chain ends with its first link to expire. A list of authorities may well hold old ones.
@@ -93,9 +97,9 @@ def _table_or_false(value: object, info: ValidationInfo) -> ServerTlsSettings | 
 ServerTls = Annotated[ServerTlsSettings | Literal[False] | None, PlainValidator(_table_or_false)]
 
 
-def _fault(error: OSError) -> str:
+def _fault(error: OSError, rule: str) -> str:
     if isinstance(error, ssl.SSLError):
-        return "which must be PEM, belong together, and have no passphrase"
+        return f"which must {rule}"
     return f"which cannot be read: {error.strerror}"
 
 

@@ -35,11 +35,15 @@ def holds_a_key(text: str) -> bool:
 
 def _write(path: Path, text: str, usual: os.stat_result) -> None:
     before = path.stat() if path.exists() else None
+    # A daemon's account may own the settings, and has no use for the authority's key or a server's.
+    is_for_the_daemon = path.parent.suffix == ".credentials" or not holds_a_key(text)
     if not path.parent.exists():
         path.parent.mkdir(0o700)
-        _give(path.parent, usual)
+        if is_for_the_daemon:
+            _give(path.parent, usual)
     replace_durably(path, text, before.st_mode & 0o777 if before else 0o600 if holds_a_key(text) else 0o644)
-    _give(path, before or usual)
+    if before or is_for_the_daemon:
+        _give(path, before or usual)
 
 
 def _give(path: Path, owner: os.stat_result) -> None:

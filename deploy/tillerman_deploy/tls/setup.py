@@ -1,5 +1,6 @@
 """`tls init`: turns TLS on in settings that were written without it. What a person has set up is left."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -147,7 +148,8 @@ async def _with_added_servers(settings: ControllerSettings) -> dict[str, Cluster
 
 def _with_settings(changes: Changes, path: Path, document: tomlkit.TOMLDocument, daemon: str) -> Changes:
     if (text := tomlkit.dumps(document)) != read_text(path):
-        changes.put(path, text)
+        # tomlkit ends a new line with LF, whatever the others have.
+        changes.put(path, re.sub(r"\r?\n", "\r\n", text) if "\r\n" in text else text)
     if path in changes.files or any(file.name.endswith(names.trusted_by("")) for file in changes.files):
         # systemd reads the credentials only at a start.
         verb = "restart" if credentials_of(path) / names.API_KEY in changes.files else "reload"
