@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from tillerman_core.database import Upstream
 from tillerman_core.gtid import GtidError, GtidSet
-from tillerman_core.observation import ChannelTls, JournalRow, Receiver, SemiSync, ServerError, ServerStatus
+from tillerman_core.observation import JournalRow, Receiver, SemiSync, ServerError, ServerStatus
 from tillerman_core.topology import BinlogReader, ForeignKind
 from tillerman_mysql import galera, journal
 from tillerman_mysql.connection import Connection, Row, quote
@@ -48,10 +48,6 @@ FILTERS = (
     "Replicate_Do_Domain_Ids",
     "Replicate_Ignore_Domain_Ids",
 )
-# By the option of CHANGE REPLICATION SOURCE: its column in the replica's status.
-_TLS_COLUMNS = {"ca": "CA_File", "capath": "CA_Path"} | {
-    one: one for one in ("cert", "key", "cipher", "crl", "crlpath")
-}
 # By a part of the waiting thread's state, the most telling first.
 _COMMIT_OBSTACLES = {
     "disk space": "space on its disk, which is full",
@@ -435,26 +431,6 @@ def is_on(value: object) -> bool:
 
 def read_receiver(running: str) -> Receiver:
     return "running" if running == "Yes" else "stopped" if running == "No" else "connecting"
-
-
-def tls_options(word: str, upstream: Upstream) -> str:
-    """An option that is not named keeps its value."""
-    tls = upstream.tls
-    if upstream.ca:
-        tls = replace(tls or ChannelTls(), ca=upstream.ca, verifies_source=True)
-    if tls is None:
-        return ""
-    texts = (f", {word}_SSL_{name.upper()} = {quote(text)}" for name in _TLS_COLUMNS if (text := getattr(tls, name)))
-    return f", {word}_SSL = 1, {word}_SSL_VERIFY_SERVER_CERT = {tls.verifies_source:d}{''.join(texts)}"
-
-
-def read_tls(row: Row, word: str) -> ChannelTls | None:
-    if row[f"{word}_SSL_Allowed"] != "Yes":
-        return None
-    # The two servers differ in the case of some of these names.
-    values = {column.lower(): value for column, value in row.items()}
-    texts = {name: values[f"{word}_SSL_{column}".lower()] for name, column in _TLS_COLUMNS.items()}
-    return ChannelTls(row[f"{word}_SSL_Verify_Server_Cert"] == "Yes", **texts)
 
 
 def is_filtered(row: Row) -> bool:

@@ -11,6 +11,7 @@ from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus, Source
 from tillerman_core.topology import Channel, ForeignKind
 from tillerman_mysql import groups, journal
+from tillerman_mysql.channel_tls import read_tls, tls_options
 from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
     LOCK_WAIT_TIMEOUT,
@@ -26,9 +27,7 @@ from tillerman_mysql.dialect import (
     is_full,
     is_on,
     read_receiver,
-    read_tls,
     replicated_temporary_tables,
-    tls_options,
 )
 
 _SOURCE_CANNOT_SEND = {1236, 13114}

@@ -12,6 +12,7 @@ from tillerman_proxysql.rows import insert, quote
 from tillerman_proxysql.setup import TAKE_OVER, Fault
 
 _TABLE = "mysql_query_rules"
+_COPIES = (f"main.{_TABLE}", f"runtime_{_TABLE}", f"disk.{_TABLE}")
 _MARK = "tillerman: "
 _OURS = f"IFNULL(comment, '') LIKE {quote(_MARK + '%')}"
 _IGNORE_VARIABLES, _TIE = 2, 0
@@ -68,16 +69,14 @@ async def install(admin: Admin) -> bool:
     """Whether anything had to change."""
     if not await faults(admin):
         return False
-    copies = (f"{copy}{_TABLE}" for copy in ("main.", "runtime_", "disk."))
-    lowest = [await admin.query(f"SELECT MIN(rule_id) AS id FROM {table} WHERE NOT {_OURS}") for table in copies]
+    lowest = [await admin.query(f"SELECT MIN(rule_id) AS id FROM {table} WHERE NOT {_OURS}") for table in _COPIES]
     await _replace_ours(admin, rules(before=min([1, *(int(row["id"]) for [row] in lowest if row["id"] is not None)])))
     return True
 
 
 async def remove(admin: Admin) -> bool:
     """Whether there were any."""
-    copies = (f"{copy}{_TABLE}" for copy in ("main.", "runtime_", "disk."))
-    if not any([await admin.query(f"SELECT 1 FROM {table} WHERE {_OURS}") for table in copies]):
+    if not any([await admin.query(f"SELECT 1 FROM {table} WHERE {_OURS}") for table in _COPIES]):
         return False
     await _replace_ours(admin, [])
     return True

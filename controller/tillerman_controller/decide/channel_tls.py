@@ -13,10 +13,10 @@ def review(s: Situation) -> Situation:
 
 def to_set(s: Situation, name: str, source: Source | None) -> ChannelTls | None:
     """For a channel that has none: what this server last had, since a certificate may be its own, or else another's."""
-    if source and (source.tls or not _every_server_offers_tls(s)):
-        return None
-    usual = ChannelTls() if _every_server_offers_tls(s) else None
-    return s.state.channel_tls.get(name) or (usual if source else next(iter(s.state.channel_tls.values()), usual))
+    own, usual = s.state.channel_tls.get(name), ChannelTls() if _every_server_offers_tls(s) else None
+    if source is None:
+        return own or next(iter(s.state.channel_tls.values()), usual)
+    return (own or usual) if usual and source.tls is None else None
 
 
 def is_due(s: Situation, source: Source) -> bool:
