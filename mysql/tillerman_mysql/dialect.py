@@ -337,8 +337,10 @@ class Dialect(ABC):
             "SELECT trx_mysql_thread_id AS id, TIMESTAMPDIFF(SECOND, trx_started, NOW()) AS age"
             " FROM information_schema.INNODB_TRX WHERE trx_rows_modified > 0 AND trx_mysql_thread_id > 0"
         ):
-            if row["age"] > longer_than and row["id"] in names:
-                blockers.append(f"{names[row['id']]} has had a write transaction open for {row['age']} s")
+            if row["age"] > longer_than:
+                # One that is being rolled back after a KILL, or a feed's, is no client's.
+                name = names.get(row["id"], f"connection {row['id']}")
+                blockers.append(f"{name} has had a write transaction open for {row['age']} s")
         if prepared := await self.connection.query("XA RECOVER"):
             blockers.append(f"{len(prepared)} XA transaction(s) are prepared; see XA RECOVER")
         return blockers
