@@ -19,7 +19,8 @@ SERVERS = """(
 PAIRS = """(writer_hostgroup INT,
     reader_hostgroup INT CHECK (reader_hostgroup<>writer_hostgroup AND reader_hostgroup>=0),
     check_type DEFAULT 'read_only', comment DEFAULT '')"""
-RULES = "(rule_id INT, active INT, retries, mirror_hostgroup, destination_hostgroup, match_digest, multiplex, comment)"
+RULES = """(rule_id INT, active INT, retries, mirror_hostgroup, destination_hostgroup, match_digest, match_pattern,
+    replace_pattern, multiplex, comment)"""
 SCHEMA = f"""
     ATTACH ':memory:' AS disk; ATTACH ':memory:' AS monitor;
     CREATE TABLE mysql_servers {SERVERS}; CREATE TABLE disk.mysql_servers {SERVERS};
