@@ -168,8 +168,10 @@ def logs_of(lab):
 
 
 def assert_no_traceback(lab):
-    found = [text[text.index("Traceback") :] for text in logs_of(lab).values() if "Traceback" in text]
-    assert not found, "\n".join(found)
+    # Each ends at the next line of the log proper, so that a report which is cut short still shows the exception.
+    found = re.findall(r"(?ms)^Traceback.*?(?=^\d{4}-|\Z)|Traceback", "".join(logs_of(lab).values()))
+    if found:
+        pytest.fail(f"{found[0].strip().splitlines()[-1]}\n{''.join(found)}", pytrace=False)
 
 
 def assert_each_alert_has_a_runbook_entry(lab):

@@ -95,8 +95,8 @@ async def _serve_api(context: Context, listener: socket.socket) -> None:
             accepting.close()
         for connection in list(server.server_state.connections):
             connection.transport.abort()
-        if server.server_state.tasks:
-            await asyncio.wait(server.server_state.tasks, timeout=_LAST_REQUESTS)
+        # They end before the store is closed under them.
+        await first_of(asyncio.gather(*server.server_state.tasks), timeout=_LAST_REQUESTS)
 
 
 def _listen(address: Address) -> socket.socket:

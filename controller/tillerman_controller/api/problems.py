@@ -1,5 +1,7 @@
 """Every error as an RFC 9457 problem document with a stable `code`."""
 
+import asyncio
+import contextlib
 from http import HTTPStatus
 from typing import Any
 
@@ -8,6 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tillerman_controller.store.interface import Deposed, StoreError
@@ -106,7 +109,19 @@ class _BodyLimit:
         await app(scope, receive, send)
 
 
+class _Abandoned:
+    """A request is left unanswered when its caller hangs up, or the controller stops. Neither is a fault to log."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.suppress(ClientDisconnect, asyncio.CancelledError):
+            await self._app(scope, receive, send)
+
+
 def install(app: FastAPI) -> None:
     for kind in HANDLED:
         app.add_exception_handler(kind, answer)
     app.add_middleware(_BodyLimit)
+    app.add_middleware(_Abandoned)
