@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tillerman_core.errors import ProxyError
 from tillerman_core.proxy import LocksUnknown, ProxyDriver, TiedSession
@@ -37,14 +37,27 @@ class Questions:
         route = self._route_of(question.cluster)
         try:
             found = await in_the_way(self._driver, route, question.patience) if route and route.writer else []
-            more = len(found) - MAX_NAMED_CLIENTS
-            named = [*map(str, found[:MAX_NAMED_CLIENTS]), *[f"{more} more have state too"] * (more > 0)]
-            self.answers.append(Answer(order=question.id, sessions=named))
+            self.answers.append(Answer(order=question.id, sessions=name_by_user_and_host(found)))
         except LocksUnknown as error:
             self.answers.append(Answer(order=question.id, sessions=[str(error)]))
         except ProxyError as error:
             self.answers.append(Answer(order=question.id, error=str(error)))
         self._on_done()
+
+
+def name_by_user_and_host(sessions: Iterable[TiedSession]) -> list[str]:
+    """A pool's sessions are alike, so they share a line. One large pool then hides no other client."""
+    alike: dict[object, list[TiedSession]] = {}
+    for session in sorted(sessions, key=lambda session: -session.age):
+        alike.setdefault((session.user_and_host, session.passes or session.state), []).append(session)
+    lines = [
+        f"{oldest}, as {'does' if len(others) == 1 else 'do'} {len(others)} more from {oldest.user_and_host}"
+        if others
+        else str(oldest)
+        for oldest, *others in alike.values()
+    ]
+    unnamed = sum(map(len, list(alike.values())[MAX_NAMED_CLIENTS:]))
+    return lines[:MAX_NAMED_CLIENTS] + [f"{unnamed} more have state too"] * bool(unnamed)
 
 
 async def in_the_way(driver: ProxyDriver, route: Route, patience: float) -> list[TiedSession]:

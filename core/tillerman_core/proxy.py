@@ -72,6 +72,10 @@ class TiedSession:
     # A transaction or a statement, which ends while its session goes on.
     passes: bool = False
 
+    @property
+    def user_and_host(self) -> str:
+        return self.client.rpartition(":")[0]
+
     def __str__(self) -> str:
         return f"{self.client} (session {self.id}) has {' and '.join(self.state)}"
 

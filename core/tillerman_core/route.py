@@ -9,7 +9,7 @@ from tillerman_core.topology import Topology
 Mode = Literal["observe", "follow", "manual", "auto"]
 OrderKind = Literal["count", "take", "drain", "undrain"]
 MAX_MESSAGE_BYTES = 1 << 20
-MAX_NAMED_CLIENTS = 10
+MAX_NAMED_CLIENTS = 50
 DEFAULT_GROUP = "default"
 READER_GRACE = 5.0
 # What an agent says may be stored. It is cut and not refused, so that one long error silences no agent.
