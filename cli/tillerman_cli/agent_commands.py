@@ -164,7 +164,7 @@ def take_over(
     clusters = host.clusters(cluster)
     for name in clusters:
         handover.check_agent_will_route(name)
-    if not _agreed("ProxySQL then neither moves nor syncs these servers, and has two more query rules.", dry_run, yes):
+    if not _agreed("ProxySQL then neither moves nor syncs these servers, and gets our query rules.", dry_run, yes):
         return host.document()
     # A person's own pause stays, and this one ends whatever happens.
     pauses = host.reasons_for_pauses()

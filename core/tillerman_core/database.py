@@ -26,7 +26,7 @@ class Upstream:
     heartbeat_period: float
     # With it, the connection has TLS, and the source is verified.
     ca: str | None = None
-    # For a server that has no channel yet. One that has keeps its own.
+    # For a server whose channel has no TLS, or that has no channel. Any other keeps its own options.
     tls: ChannelTls | None = None
 
 

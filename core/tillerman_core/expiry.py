@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from cryptography import x509
 
 WARNING_PERIOD, PAGE_PERIOD = timedelta(days=31), timedelta(days=2)
+ADVICE = "replace it; if tillerman made it, run `tillerman tls renew` on the controller's host"
 # By a description of each certificate.
 Expiries = Mapping[str, datetime]
 
@@ -19,10 +20,13 @@ def ends_of(pem: bytes) -> list[datetime]:
 
 
 def warnings(expiries: Expiries, now: datetime) -> dict[str, str]:
-    """By description, a sentence for each that runs out within a month."""
+    """By description, the trouble and its cure for each that runs out within a month."""
+    return {what: f"{text}. {ADVICE[0].upper()}{ADVICE[1:]}" for what, text in running_out(expiries, now).items()}
+
+
+def running_out(expiries: Expiries, now: datetime) -> dict[str, str]:
     return {
-        what: f"{what} {'expires' if end > now else 'has expired'} on {end:%Y-%m-%d at %H:%M} UTC. Replace it; "
-        "if tillerman made it, run `tillerman tls renew` on the controller's host"
+        what: f"{what} {'expires' if end > now else 'has expired'} on {end:%Y-%m-%d at %H:%M} UTC"
         for what, end in expiries.items()
         if end - now <= WARNING_PERIOD
     }

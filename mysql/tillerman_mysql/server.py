@@ -21,7 +21,7 @@ from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.schedule import ScheduledEvent
 from tillerman_core.schema_changes import OnlineSchemaChange
 from tillerman_core.transactions import Extract
-from tillerman_mysql import binlog, galera, housekeeping, journal, mariadb_commits, scheduler, schema_changes
+from tillerman_mysql import binlog, blockers, galera, housekeeping, journal, mariadb_commits, scheduler, schema_changes
 from tillerman_mysql.connection import Connection, Login, quote
 from tillerman_mysql.dialect import WRONG_PASSWORD, Dialect, making_sense, read_facts
 from tillerman_mysql.mariadb import Mariadb
@@ -245,7 +245,7 @@ class Server:
 
     async def switchover_blockers(self, longer_than: float) -> list[str]:
         async with self._own_session(self._watch_timeout) as session:
-            return await session.switchover_blockers(longer_than)
+            return await blockers.before_the_hold(session, longer_than)
 
     async def online_schema_changes(self) -> list[OnlineSchemaChange]:
         async with self._own_session() as session:
@@ -259,7 +259,7 @@ class Server:
         await (await self._session("change")).connection.query("FLUSH LOCAL BINARY LOGS")
 
     async def open_transactions(self) -> list[str]:
-        return await (await self._session("change")).open_transactions()
+        return await blockers.open_transactions(await self._session("change"))
 
     async def commit_empty_transactions(self, gtids: GtidSet) -> None:
         async with self._own_session() as session:

@@ -17,6 +17,7 @@ from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
 from tillerman_mysql import binlog_events
 from tillerman_mysql.connection import Connection, Login, quote
+from tillerman_mysql.dialect import Dialect
 from tillerman_mysql.heartbeat import HeartbeatReader
 from tillerman_mysql.server import Server
 
@@ -46,6 +47,23 @@ async def until(server, holds):
         while not holds(status := await server.status()):
             await asyncio.sleep(0.02)
     return status
+
+
+@pytest.mark.one_database
+async def test_old_transaction_bars_a_switchover_also_when_it_is_no_clients(lab, servers, monkeypatch):
+    async def nobody(*_, **__):
+        return []
+
+    with access.as_admin(lab, "db1") as slow:
+        stop(lab, "db1", "heartbeat")
+        access.execute(slow, "BEGIN", INSERT)
+        assert await servers["db1"].switchover_blockers(longer_than=60) == []
+        [named] = await servers["db1"].switchover_blockers(longer_than=-1)
+        assert named.startswith(f"connection {slow.thread_id()} ({lab.admin.user}@")
+        # The list of clients leaves out one that is being rolled back after a KILL.
+        monkeypatch.setattr(Dialect, "clients", nobody)
+        [unnamed] = await servers["db1"].switchover_blockers(longer_than=-1)
+        assert unnamed.startswith(f"connection {slow.thread_id()} has had a write transaction open")
 
 
 async def test_status_and_kinds_of_failure(lab, servers):

@@ -70,9 +70,8 @@ def servers_certificates_last(e: Estate) -> Iterator[Finding]:
 
 
 def expiring(where: str, expiries: expiry.Expiries) -> Iterator[Finding]:
-    for warning in expiry.warnings(expiries, datetime.now(UTC)).values():
-        problem, _, fix = warning.partition(". Replace")
-        yield Finding("certificate_expires", "warning", where, problem, [step("by_hand", where, f"replace{fix}")])
+    for problem in expiry.running_out(expiries, datetime.now(UTC)).values():
+        yield Finding("certificate_expires", "warning", where, problem, [step("by_hand", where, expiry.ADVICE)])
 
 
 def plain_http(where: str, links: Mapping[str, HttpSection]) -> Iterator[Finding]:
