@@ -10,9 +10,9 @@ from tillerman_core.errors import ProxyError
 from tillerman_core.proxy import LagReading, LiveRouting, Places, Routing, TiedSession
 from tillerman_core.route import Route
 from tillerman_core.settings.agent import MaxscaleSettings
-from tillerman_maxscale import plan, setup
-from tillerman_maxscale.locks import LockGuard
-from tillerman_maxscale.plan import Present, Server, Session
+from tillerman_maxscale import plan, sessions, setup
+from tillerman_maxscale.guard import SessionGuard
+from tillerman_maxscale.plan import Present, Server
 from tillerman_maxscale.rest import Document, Rest, making_sense
 from tillerman_mysql.locks import LockReader
 from tillerman_mysql.spellings import Spellings
@@ -40,7 +40,7 @@ class MaxscaleDriver:
         self._probed: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._just_read: tuple[Route, Present, float] | None = None
         # By cluster.
-        self._guards = {name: LockGuard(self._rest, one.writer, lock_readers[name]) for name, one in places.items()}
+        self._guards = {name: SessionGuard(self._rest, one.writer, lock_readers[name]) for name, one in places.items()}
         # The writer on which sessions may have locks, and whether it is held.
         self._locks_on: dict[str, tuple[str | None, bool]] = {}
         self._closed: dict[str, frozenset[str]] = {}
@@ -107,7 +107,7 @@ class MaxscaleDriver:
         out = {(group, one) for group in route.groups for one, name in replicas.items() if name not in serving[group]}
         emptied = self._emptied.get(route.cluster, set()) & out
         if out - emptied and route.writer and not route.hold:
-            in_use = {(one.service, server) for one in await self._sessions() for server in one.servers}
+            in_use = {(one.service, server) for one in await sessions.read(self._rest) for server, _ in one.connections}
             emptied = {(group, one) for group, one in out if (present.places.readers[group], one) not in in_use}
         self._emptied[route.cluster] = emptied
         return {
@@ -115,31 +115,20 @@ class MaxscaleDriver:
             for group in route.groups
         }
 
-    async def _sessions(self) -> list[Session]:
-        with making_sense():
-            return [
-                Session(
-                    id=int(entry["id"]),
-                    service=entry["relationships"]["services"]["data"][0]["id"],
-                    servers=frozenset(one["server"] for one in entry["attributes"]["connections"]),
-                )
-                for entry in await self._rest.get("sessions?fields[sessions]=connections,services")
-            ]
-
     async def disconnect_reader(self, route: Route, group: str, server: str) -> None:
         present = await self._present(route)
-        for call in plan.disconnections(present, group, server, await self._sessions()):
+        for call in plan.disconnections(present, group, server, await sessions.read(self._rest)):
             await self._rest.send(call)
 
     async def apply(self, route: Route, routing: Routing) -> list[str]:
         if refusal := setup.unsafe_pairing(route):
             raise ProxyError(refusal)
-        changes = await self._guard_locks(route, routing) + await self._apply_once(route, routing)
+        changes = await self._guard_sessions(route, routing) + await self._apply_once(route, routing)
         # A server joins the monitor only once that runs. Left to the next comparison, it would pass for someone's edit.
         return changes + await self._apply_once(route, routing) if changes and not routing.hold else changes
 
-    async def _guard_locks(self, route: Route, routing: Routing) -> list[str]:
-        """No session that may have lost a lock is left for the next writer."""
+    async def _guard_sessions(self, route: Route, routing: Routing) -> list[str]:
+        """No session that may have lost its state is left for the next writer."""
         wanted = (routing.writer, routing.hold)
         if (before := self._locks_on.get(route.cluster)) == wanted:
             return []
@@ -151,16 +140,15 @@ class MaxscaleDriver:
             await guard.look(route, present.id_of(writer))
         elif writer and writer != routing.writer:
             changes += await self._apply_once(route, replace(routing, writer=None, hold=False)) if not was_held else []
-            changes += await guard.close_holders(stays=None)
+            changes += await guard.close_tied(stays=None)
         elif writer and was_held and not routing.hold:
-            changes += await guard.close_holders(stays=present.id_of(writer))
+            changes += await guard.close_tied(stays=present.id_of(writer))
         self._locks_on[route.cluster] = wanted
         return changes
 
     async def tied_sessions(self, route: Route) -> list[TiedSession]:
-        """MaxScale replays a transaction and sets variables again, so only locks count."""
         present = await self._present(route)
-        return await self._guards[route.cluster].holders(route, present.id_of(route.writer))
+        return await self._guards[route.cluster].tied(route, present.id_of(route.writer))
 
     async def _apply_once(self, route: Route, routing: Routing) -> list[str]:
         recent, self._just_read = self._just_read, None
@@ -222,8 +210,10 @@ class MaxscaleDriver:
         places, monitor = self._places[route.cluster], self._monitors[route.cluster]
         services = {places.readers[group] for group in route.groups}
         with making_sense():
-            if (afresh and not route.hold) or self._lag_limits.get(route.cluster, {}).keys() != services:
-                self._lag_limits[route.cluster] = {one: await self._lag_limit(one) for one in services}
+            # A change of routing forgets them, and may come while a question about sessions is being answered.
+            limits = self._lag_limits.get(route.cluster, {})
+            if (afresh and not route.hold) or limits.keys() != services:
+                limits = self._lag_limits[route.cluster] = {one: await self._lag_limit(one) for one in services}
             found = await self._rest.get(_SERVERS + ",statistics" * route.hold)
             state = (await self._rest.get(f"monitors/{monitor}?fields[monitors]=state"))["attributes"]["state"]
             await self._spellings.learn(route, _hosts(found))
@@ -238,7 +228,7 @@ class MaxscaleDriver:
             raise ProxyError(
                 f"MaxScale's server {taken[0].id} belongs to another monitor than {monitor}; check `monitor`"
             )
-        return Present(monitor, state == "Running", places, in_use, self._lag_limits[route.cluster])
+        return Present(monitor, state == "Running", places, in_use, limits)
 
     async def _lag_limit(self, service: str) -> float | None:
         described = await self._rest.get(f"services/{service}?fields[services]=parameters")

@@ -12,6 +12,7 @@ from urllib.parse import quote
 from tillerman_core.proxy import Places, Reader, Routing
 from tillerman_core.route import Route
 from tillerman_maxscale.rest import Call
+from tillerman_maxscale.sessions import Session
 
 # MaxScale has no limit that only measures.
 _LONGEST_LIMIT = 30 * 86400
@@ -45,14 +46,6 @@ class Server:
     @property
     def is_master(self) -> bool:
         return "Master" in self.states and not self.in_maintenance
-
-
-@dataclass(frozen=True)
-class Session:
-    id: int
-    service: str
-    # Those to which it has a connection, by MaxScale's names.
-    servers: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -124,7 +117,7 @@ def disconnections(present: Present, group: str, name: str, sessions: Iterable[S
     service = present.places.readers[group]
     for server in (one for one in present.servers if one.name == name):
         if service != present.places.writer:
-            doomed = (one for one in sessions if one.service == service and server.id in one.servers)
+            doomed = (one for one in sessions if one.service == service and one.connections_to(server.id))
             yield from (Call("DELETE", f"sessions/{one.id}", may_be_gone=True) for one in doomed)
             continue
         # These sessions write too. Each loses only this connection, and reads elsewhere.

@@ -20,7 +20,8 @@ _OF_THE_WRITER_SERVICE = {
     "transaction_replay": (True, "its clients would get errors in a switchover"),
     "transaction_replay_safe_commit": (True, "it could commit a transaction twice"),
     "strict_tmp_tables": (True, "a session could lose its temporary tables unnoticed"),
-    "prune_sescmd_history": (False, "a session could lose its variables unnoticed"),
+    # Only with it does a command that is repeated, such as SET autocommit, count once.
+    "prune_sescmd_history": (True, "a pooled session would hang in a switchover, and then get an error"),
 }
 
 

@@ -44,7 +44,6 @@ class MaxscaleDouble:
         for name in services:
             self.attributes[f"services/{name}"]["parameters"] |= {
                 "transaction_replay": True,
-                "prune_sescmd_history": False,
                 "retain_last_statements": 20,
             }
 

@@ -11,6 +11,7 @@ from tillerman_core.errors import ProxyError
 from tillerman_core.proxy import Places, Reader
 from tillerman_maxscale import setup
 from tillerman_maxscale.driver import MaxscaleDriver
+from tillerman_mysql.spellings import Spellings
 
 
 @pytest.fixture(params=["Maxscale", "FakeMaxscale"])
@@ -103,3 +104,17 @@ async def test_mysql_8_4_is_refused(running):
     newer = route.servers["db3"].model_copy(update={"flavor": "mysql", "series": (8, 4)})
     with pytest.raises(ProxyError, match=r"db3 runs MySQL 8\.4 or later.*use ProxySQL"):
         await driver.apply(route.model_copy(update={"servers": route.servers | {"db3": newer}}), USUAL)
+
+
+async def test_question_about_sessions_may_overlap_a_change_of_routing(running, monkeypatch):
+    _, driver, route = running
+    learn = Spellings.learn
+
+    async def change_the_routing_meanwhile(*arguments):
+        monkeypatch.undo()
+        assert await driver.apply(route, routing("db1", db2=Reader(backstop=3)))
+        await driver.apply(route, routing("db1", hold=True))
+        await learn(*arguments)
+
+    monkeypatch.setattr(Spellings, "learn", change_the_routing_meanwhile)
+    assert await driver.tied_sessions(route) == []

@@ -99,6 +99,19 @@ def test_state_of_a_session_that_ends_soon_is_waited_for(make_lab):
     access.operate(lab, "switchover")
 
 
+def test_maxscale_moves_a_session_that_repeats_its_commands_and_closes_one_that_outgrew_the_history(make_lab):
+    lab = make_lab(proxy="maxscale")
+    with session(lab) as pooled, session(lab) as outgrown:
+        access.execute(pooled, "SET @mine = 7", *["SET autocommit = 0", "SET autocommit = 1"] * 600)
+        access.execute(outgrown, "SET @mine = 7", *(f"SET @other = {number}" for number in range(1000)))
+        detail = refusal_for(lab, "sessions_in_the_way")
+        assert "max_sescmd_history" in detail and detail.count("app@") == 1, detail
+        access.operate(lab, "switchover", cut_clients=True)
+        assert access.execute(pooled, INSERT, "SELECT @mine AS kept") == [{"kept": 7}]
+        with pytest.raises(TillermanError):
+            access.execute(outgrown, INSERT)
+
+
 def test_two_clients_never_hold_one_lock_behind_maxscale(make_lab):
     lab, ended, intruders = make_lab(proxy="maxscale"), threading.Event(), []
 

@@ -113,6 +113,7 @@ def test_session_keeps_its_state_or_gets_an_error(make_lab, holding_proxy, how):
     states = {
         "SELECT GET_LOCK('mine', 0)": "SELECT 7 * (IS_USED_LOCK('mine') = CONNECTION_ID()) AS kept",
         "SET @mine = 7": "SELECT @mine AS kept",
+        "SET @here = @@server_id * 7": "SELECT @here AS kept",
         "CREATE TEMPORARY TABLE app.ledger AS SELECT 7 AS number": "SELECT MAX(number) AS kept FROM app.ledger",
         "SET SESSION group_concat_max_len = 7": "SELECT LENGTH(GROUP_CONCAT('0123456789')) AS kept",
     }
