@@ -14,7 +14,7 @@ from tillerman_controller.api.app import create_app
 from tillerman_controller.api.context import Context
 from tillerman_controller.api.peers import Peers
 from tillerman_controller.api.tokens import Gate
-from tillerman_controller.leadership import Leadership
+from tillerman_controller.cluster.leadership import Leadership
 from tillerman_controller.store.opening import opened
 from tillerman_core.errors import TillermanError
 from tillerman_core.route import MAX_MESSAGE_BYTES

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from tests.support import INSERT, stop, write_on_replica
-from tillerman_controller.decide.errant import against_live_primary
-from tillerman_controller.leadership import connect
+from tillerman_controller.cluster.leadership import connect
+from tillerman_controller.replication.decide.errant import against_live_primary
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.controller import ControllerSettings
 from tillerman_core.settings.load import load_settings

@@ -10,7 +10,7 @@ import pytest
 from tests.contract.test_stores import etcd_url, open_etcd  # noqa: F401
 from tests.support import DATA
 from tests.unit.clusters import WALL
-from tillerman_controller.state import Acker, ClusterState
+from tillerman_controller.model.state import Acker, ClusterState
 from tillerman_controller.store import backup, sqlite
 from tillerman_controller.store.etcd_client import delete, end_of, put
 from tillerman_controller.store.interface import StoreError

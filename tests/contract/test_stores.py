@@ -11,8 +11,8 @@ import pytest
 
 from tests.support import free_port
 from tests.unit.clusters import WALL, cluster
-from tillerman_controller.records import Call, DeskState, Incident, KeptAnswer
-from tillerman_controller.state import ClusterState, Event, Operation, PrimaryRecord, Request
+from tillerman_controller.model.records import Call, DeskState, Incident, KeptAnswer
+from tillerman_controller.model.state import ClusterState, Event, Operation, PrimaryRecord, Request
 from tillerman_controller.store import backup, etcd, etcd_client, sqlite
 from tillerman_controller.store.elections import EtcdElections
 from tillerman_controller.store.etcd import EtcdStore

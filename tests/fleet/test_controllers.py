@@ -28,8 +28,8 @@ from tests.support import (
     until_whole,
     writes_go_to,
 )
-from tillerman_controller.decide import leaders
-from tillerman_controller.decide.leaders import Member, Standing
+from tillerman_controller.model import leaders
+from tillerman_controller.model.leaders import Member, Standing
 from tillerman_lab import access, etcd, faults, fleet, lifecycle, processes, programs
 from tillerman_lab.client import CheckingClient
 from tillerman_lab.processes import wait_for

@@ -7,9 +7,8 @@ from pydantic import SecretStr
 
 from tests.simulation.servers import PERSON
 from tests.simulation.world import FAILURE_TIMEOUT
-from tillerman_controller import requests
-from tillerman_controller.decide import controls
-from tillerman_controller.state import Request
+from tillerman_controller.cluster import controls, requests
+from tillerman_controller.model.state import Request
 from tillerman_controller.store.interface import Deposed
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY

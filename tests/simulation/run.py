@@ -7,7 +7,7 @@ import structlog
 
 from tests.simulation.faults import Faults
 from tests.simulation.world import FAILURE_TIMEOUT, World
-from tillerman_controller.decide import readiness
+from tillerman_controller.replication.decide import readiness
 from tillerman_service.tasks import now
 
 RECOVERY_SECONDS = 100 * FAILURE_TIMEOUT

@@ -10,21 +10,21 @@ from tests.simulation.run import until
 from tests.simulation.servers import PERSON
 from tests.simulation.test_scripts import cut, moment, played, start, until_whole
 from tests.simulation.world import FAILURE_TIMEOUT
-from tillerman_controller import requests
-from tillerman_controller.act import failover, steps, switchover
-from tillerman_controller.decide import (
+from tillerman_controller.cluster import controls, requests
+from tillerman_controller.model.state import ClusterState, Request
+from tillerman_controller.observe.servers import Observer
+from tillerman_controller.operations import steps
+from tillerman_controller.replication.act import failover, switchover
+from tillerman_controller.replication.decide import (
     adoption,
-    controls,
     history,
-    membership,
     passwords,
     promotion,
     protection,
     repair,
     scheduled_events,
 )
-from tillerman_controller.observe.servers import Observer
-from tillerman_controller.state import ClusterState, Request
+from tillerman_controller.rules import membership
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY
 from tillerman_mysql import mariadb_commits

@@ -7,9 +7,8 @@ import pytest
 from tests.simulation.faults import Faults
 from tests.simulation.run import simulate, until, what_is_not_whole
 from tests.simulation.world import FAILURE_TIMEOUT
-from tillerman_controller import requests
-from tillerman_controller.decide import controls
-from tillerman_controller.state import Request
+from tillerman_controller.cluster import controls, requests
+from tillerman_controller.model.state import Request
 
 
 def played(script, flavor=None, size=3):

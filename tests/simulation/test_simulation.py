@@ -3,9 +3,9 @@ import pytest
 from tests.simulation.__main__ import failures
 from tests.simulation.run import simulate, until, what_is_not_whole
 from tillerman_agent import cluster as agent
-from tillerman_controller.act import steps
-from tillerman_controller.decide import errant, protection
-from tillerman_controller.decide.snapshot import Barrier
+from tillerman_controller.model.snapshot import Barrier
+from tillerman_controller.operations import steps
+from tillerman_controller.replication.decide import errant, protection
 from tillerman_controller.store import elections
 from tillerman_core.gtid import EMPTY
 from tillerman_mysql.server import Server

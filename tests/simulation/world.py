@@ -15,9 +15,9 @@ from tests.simulation.servers import Server
 from tests.simulation.wire import STEP, Wire, open_session
 from tillerman_agent import servers as agent_servers
 from tillerman_agent.cluster import ClusterAgent
-from tillerman_controller.cluster import Cluster, Surroundings
-from tillerman_controller.runner import Runner
-from tillerman_controller.state import ClusterState
+from tillerman_controller.cluster.runner import Runner
+from tillerman_controller.model.state import ClusterState
+from tillerman_controller.operations.cluster import Cluster, Surroundings
 from tillerman_controller.store.elections import _Lease, _Term
 from tillerman_controller.store.interface import Deposed
 from tillerman_core.observation import HeartbeatReading, ServerError

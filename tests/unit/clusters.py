@@ -3,10 +3,10 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from tillerman_controller.decide import routing
-from tillerman_controller.decide.situation import Situation
-from tillerman_controller.decide.snapshot import Sample, Snapshot, Track
-from tillerman_controller.state import Acker, ClusterState, GivenPassword, PrimaryRecord
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.snapshot import Sample, Snapshot, Track
+from tillerman_controller.model.state import Acker, ClusterState, GivenPassword, PrimaryRecord
+from tillerman_controller.routing import routes
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import SemiSync, ServerError, ServerStatus, Source
 from tillerman_core.settings.controller import ClusterSettings
@@ -79,7 +79,7 @@ def cluster(db1=None, db2=None, db3=None, settings=None, snapshot=None, prioriti
         for name in s.others
     }
     s = s if "passwords" in state else s.storing(passwords=given)
-    return routing.publish(s, s.state.primary) if s.state.primary else s
+    return routes.publish(s, s.state.primary) if s.state.primary else s
 
 
 def bereaved(db2=None, db3=None, **rest):

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 
 from tests.unit.clusters import NOW, WALL, A, B, C, bereaved, cluster, gtids, primary, replica, status, track
-from tillerman_controller.decide import errant
-from tillerman_controller.decide.snapshot import Sample
-from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import ErrantNote, Finding, PrimaryRecord
+from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.model.snapshot import Sample
+from tillerman_controller.model.state import ErrantNote, Finding, PrimaryRecord
+from tillerman_controller.replication.decide import errant
 
 
 def verdicts(s):

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 
 from tests.unit.clusters import BOOT, NOW, A, bereaved, cluster, failing, gtids, orphan, primary, replica
-from tillerman_controller.decide import errant, promotion
-from tillerman_controller.decide.actions import SetLock
-from tillerman_controller.decide.snapshot import Barrier
-from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import Acker, Request
+from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.model.changes import SetLock
+from tillerman_controller.model.snapshot import Barrier
+from tillerman_controller.model.state import Acker, Request
+from tillerman_controller.replication.decide import errant, promotion
 
 GONE = replace(failing(replica("db3")), failing_since=NOW - 3)
 LOCK = SetLock("db1", 1, "db3", "repl_db3", locked=True)

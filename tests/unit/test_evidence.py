@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 
 from tests.unit.clusters import BOOT, NOW, WALL, A, bereaved, cluster, failing, gtids, orphan, primary, replica
-from tillerman_controller.decide import controls, history, promotion
-from tillerman_controller.decide.actions import MakeWritable, ReleaseReceived, SetLock
-from tillerman_controller.decide.snapshot import Sample, Track
-from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import HistoryBreak, Maintenance, PrimaryRecord, Request
+from tillerman_controller.cluster import controls
+from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.model.changes import MakeWritable, ReleaseReceived, SetLock
+from tillerman_controller.model.snapshot import Sample, Track
+from tillerman_controller.model.state import HistoryBreak, Maintenance, PrimaryRecord, Request
+from tillerman_controller.replication.decide import history, promotion
 from tillerman_core.errors import Refused
 from tillerman_core.transactions import effect_of
 

@@ -6,11 +6,11 @@ from datetime import timedelta
 import pytest
 
 from tests.unit.clusters import NOW, WALL, cluster, failing, status, track
-from tillerman_controller.decide import readiness
-from tillerman_controller.decide.galera import writer
-from tillerman_controller.decide.snapshot import Track
-from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import Request
+from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.galera.decide import writer
+from tillerman_controller.model.snapshot import Track
+from tillerman_controller.model.state import Request
+from tillerman_controller.replication.decide import readiness
 from tillerman_core.topology import GaleraMember
 from tillerman_mysql.galera import member_of, view_timeout
 

@@ -20,11 +20,10 @@ from tests.unit.clusters import (
     status,
     track,
 )
-from tillerman_controller.act import hooks
-from tillerman_controller.decide import adoption, conditions, controls, errant, healing, membership, promotion, repair
-from tillerman_controller.decide.actions import DropRelayLog, Fence, Heal, Lead
-from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import (
+from tillerman_controller.cluster import controls
+from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.model.changes import DropRelayLog, Fence, Heal, Lead
+from tillerman_controller.model.state import (
     Acker,
     AddedServer,
     ErrantNote,
@@ -35,6 +34,9 @@ from tillerman_controller.state import (
     PrimaryRecord,
     Request,
 )
+from tillerman_controller.operations import hooks
+from tillerman_controller.replication.decide import adoption, conditions, errant, healing, promotion, repair
+from tillerman_controller.rules import membership
 from tillerman_core.errors import Refused
 from tillerman_core.observation import SemiSync, Source
 from tillerman_core.settings.controller import ServerSettings

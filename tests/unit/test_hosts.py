@@ -1,8 +1,9 @@
 import pytest
 
 from tests.unit.clusters import NOW, cluster
-from tillerman_controller.decide import hosts, limits, membership, routing
-from tillerman_controller.decide.snapshot import AgentSighting
+from tillerman_controller.model.snapshot import AgentSighting
+from tillerman_controller.routing import hosts, limits, routes
+from tillerman_controller.rules import membership
 from tillerman_core.errors import Refused
 from tillerman_core.fitness import Fitness
 from tillerman_core.route import ClusterReport, Report
@@ -95,5 +96,5 @@ def test_limit_that_is_set_at_run_time_outranks_the_file_for_its_group_alone():
 
 def test_new_primary_keeps_its_readers_until_it_opens():
     promoted = cluster().storing(primary="db2", epoch=2)
-    assert routing.publish(promoted, "db1", hold=True).state.route.readers["db2"] == 1
-    assert "db2" not in routing.publish(promoted, "db2").state.route.readers
+    assert routes.publish(promoted, "db1", hold=True).state.route.readers["db2"] == 1
+    assert "db2" not in routes.publish(promoted, "db2").state.route.readers

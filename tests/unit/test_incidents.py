@@ -11,12 +11,12 @@ from tests.unit.clusters import WALL, B, C, bereaved, cluster, orphan, replica
 from tillerman_agent.policy import incidents as of_agent
 from tillerman_agent.policy import troubles
 from tillerman_agent.policy.lag import Sighting
-from tillerman_controller.alerts import Desk
+from tillerman_controller.alerts.alerter import Desk
 from tillerman_controller.api.views import describe_forecast
-from tillerman_controller.decide import announce
-from tillerman_controller.decide.verdict import decide
-from tillerman_controller.records import DeskState
-from tillerman_controller.state import Event, Hold, Maintenance, Operation, Request, Silence, StoredEvent
+from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.model.records import DeskState
+from tillerman_controller.model.state import Event, Hold, Maintenance, Operation, Request, Silence, StoredEvent
+from tillerman_controller.rules import announce
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.values import AlertSettings
 from tillerman_service.chat import Chat

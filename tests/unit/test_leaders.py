@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from tillerman_controller.decide.leaders import (
+from tillerman_controller.model.leaders import (
     HAND_OVER_AFTER,
     Member,
     Standing,

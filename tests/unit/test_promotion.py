@@ -19,11 +19,11 @@ from tests.unit.clusters import (
     status,
     track,
 )
-from tillerman_controller.decide import errant, promotion, readiness, repair
-from tillerman_controller.decide.actions import Fence
-from tillerman_controller.decide.errant import ErrantVerdict
-from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import Acker, Operation, Request
+from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.model.changes import Fence
+from tillerman_controller.model.state import Acker, Operation, Request
+from tillerman_controller.replication.decide import errant, promotion, readiness, repair
+from tillerman_controller.replication.decide.errant import ErrantVerdict
 from tillerman_core.errors import Refused
 from tillerman_core.observation import Source
 

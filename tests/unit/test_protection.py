@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from tests.unit.clusters import BOOT, NOW, A, C, cluster, failing, gtids, orphan, primary, replica, status, track
-from tillerman_controller.decide.actions import (
+from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.model.changes import (
     Attach,
     Degrade,
     Fence,
@@ -12,9 +13,8 @@ from tillerman_controller.decide.actions import (
     RestartReceiver,
     StopAcknowledging,
 )
-from tillerman_controller.decide.snapshot import AgentSighting, Barrier
-from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import Acker, ClusterState
+from tillerman_controller.model.snapshot import AgentSighting, Barrier
+from tillerman_controller.model.state import Acker, ClusterState
 from tillerman_controller.store.backup import distrusted
 from tillerman_core.observation import SemiSync
 from tillerman_core.route import ClusterReport, Report

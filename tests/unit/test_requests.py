@@ -7,7 +7,7 @@ import async_solipsism
 import pytest
 
 from tests.unit.clusters import NOW, cluster, failing, primary, replica
-from tillerman_controller.cluster import Cluster
+from tillerman_controller.operations.cluster import Cluster
 from tillerman_core.observation import ServerError
 
 CHANGING = {"changing": frozenset({"db2"})}

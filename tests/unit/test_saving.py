@@ -5,7 +5,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from tests.unit.clusters import cluster
-from tillerman_controller.cluster import Cluster, Surroundings
+from tillerman_controller.operations.cluster import Cluster, Surroundings
 from tillerman_controller.store.interface import StoreError
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support import DATA
 from tests.unit.clusters import cluster
 from tillerman_agent.state import AgentState, KeptRoute, state_file
-from tillerman_controller.decide.actions import Inspect
+from tillerman_controller.model.changes import Inspect
 from tillerman_controller.observe.errant import ErrantReader
 from tillerman_controller.store.interface import StoreError
 from tillerman_controller.store.sqlite import SqliteStore

@@ -7,20 +7,11 @@ from pydantic import ValidationError
 
 from tests.unit.clusters import A, bereaved, cluster, failing, gtids, orphan, primary, replica, track
 from tillerman_agent.policy.readers import Choice, Evidence, choose
-from tillerman_controller.decide import (
-    chains,
-    consumers,
-    controls,
-    errant,
-    eviction,
-    feeds,
-    foreign,
-    membership,
-    promotion,
-    repair,
-)
-from tillerman_controller.decide.verdict import decide
-from tillerman_controller.state import AddedServer, Feed, PrimaryRecord
+from tillerman_controller.cluster import controls
+from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.model.state import AddedServer, Feed, PrimaryRecord
+from tillerman_controller.replication.decide import chains, errant, eviction, feeds, foreign, promotion, repair
+from tillerman_controller.rules import consumers, membership
 from tillerman_core.errors import Refused
 from tillerman_core.observation import Source
 from tillerman_core.proxy import LiveRouting

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from fastapi import WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 
-from tillerman_controller.cluster import Cluster
-from tillerman_controller.leadership import Leadership
+from tillerman_controller.cluster.leadership import Leadership
 from tillerman_controller.observe.agents import AgentRegistry
+from tillerman_controller.operations.cluster import Cluster
 from tillerman_core.errors import Refused
 from tillerman_core.route import Answer, Order, OrderKind, Question, Report, RoutePush
 from tillerman_core.settings.controller import TokenSettings

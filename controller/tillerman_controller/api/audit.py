@@ -16,7 +16,7 @@ from tillerman_controller.api import problems
 from tillerman_controller.api.context import Context, context_of, operator
 from tillerman_controller.api.peers import FORWARDED, path_of
 from tillerman_controller.api.problems import Problem
-from tillerman_controller.records import Call, KeptAnswer
+from tillerman_controller.model.records import Call, KeptAnswer
 from tillerman_controller.store.interface import StoreError
 
 log = structlog.get_logger()

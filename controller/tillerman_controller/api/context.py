@@ -14,8 +14,8 @@ from tillerman_controller.api.peers import FORWARDED, Elsewhere, Peers
 from tillerman_controller.api.problems import Problem
 from tillerman_controller.api.tokens import Gate
 from tillerman_controller.api.views import ClusterDocument
-from tillerman_controller.cluster import Cluster
-from tillerman_controller.leadership import Leadership
+from tillerman_controller.cluster.leadership import Leadership
+from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.store.interface import Page, Store
 from tillerman_core.settings.controller import TokenSettings
 from tillerman_service.tasks import first_of, now

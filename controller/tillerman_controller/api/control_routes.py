@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tillerman_controller import requests
 from tillerman_controller.api import bodies
 from tillerman_controller.api.audit import changing_router
 from tillerman_controller.api.context import By, TheCluster, TheServer
 from tillerman_controller.api.views import ChangeDocument, describe_cluster
-from tillerman_controller.cluster import Cluster
-from tillerman_controller.decide import controls, limits, membership, plans
-from tillerman_controller.decide.situation import Situation
-from tillerman_controller.state import Request
+from tillerman_controller.cluster import controls, plans, requests
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.state import Request
+from tillerman_controller.operations.cluster import Cluster
+from tillerman_controller.routing import limits
+from tillerman_controller.rules import membership
 from tillerman_core.gtid import GtidSet
 from tillerman_core.route import DEFAULT_GROUP
 

@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field
 from tillerman_controller.api.context import LARGEST_ID, Context, TheContext, ThePage, TheToken, reader
 from tillerman_controller.api.problems import Problem
 from tillerman_controller.api.routes import READING
-from tillerman_controller.records import Call
-from tillerman_controller.state import Operation, StoredEvent
+from tillerman_controller.model.records import Call
+from tillerman_controller.model.state import Operation, StoredEvent
 from tillerman_controller.store.interface import Page, StoreError
 from tillerman_core import advice
 from tillerman_core.settings.controller import TokenSettings

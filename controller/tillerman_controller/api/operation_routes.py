@@ -6,14 +6,14 @@ from typing import Annotated
 import fastapi
 from fastapi import Depends, Response
 
-from tillerman_controller import requests
 from tillerman_controller.api import bodies
 from tillerman_controller.api.audit import TheOperationId, changing_router
 from tillerman_controller.api.context import By, TheCluster, TheContext, TheServer, TheToken, unscoped
 from tillerman_controller.api.history_routes import get_operation
 from tillerman_controller.api.views import AdditionDocument
-from tillerman_controller.decide.clients import Clients
-from tillerman_controller.state import AddedServer, Operation, OperationKind, Request
+from tillerman_controller.cluster import requests
+from tillerman_controller.model.state import AddedServer, Operation, OperationKind, Request
+from tillerman_controller.routing.clients import Clients
 
 router = changing_router("Operations")
 

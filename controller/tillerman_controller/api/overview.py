@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from fastapi import Request
 
+from tillerman_controller.alerts.store_alarm import KIND
 from tillerman_controller.api import views
 from tillerman_controller.api.context import Context
 from tillerman_controller.api.peers import FORWARDED
 from tillerman_controller.api.views import ClusterDocument, ClusterList, Readiness
-from tillerman_controller.cluster import Cluster
-from tillerman_controller.state import Event
-from tillerman_controller.store_alarm import KIND
+from tillerman_controller.model.state import Event
+from tillerman_controller.operations.cluster import Cluster
 from tillerman_service.tasks import now
 
 _PEER_PATIENCE = 2.0

@@ -5,12 +5,12 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from tillerman_controller import requests
 from tillerman_controller.api import metrics, overview, problems, views
 from tillerman_controller.api.context import TheCluster, TheContext, TheName, TheServer, TheToken, operator, reader
 from tillerman_controller.api.problems import Problem
 from tillerman_controller.api.views import ClusterDocument, ClusterList, ErrantDocument, ForecastDocument
-from tillerman_controller.trend import Reading
+from tillerman_controller.cluster import requests
+from tillerman_controller.cluster.trend import Reading
 from tillerman_core.gtid import GtidSet
 from tillerman_core.settings.controller import Role
 from tillerman_service import runbook

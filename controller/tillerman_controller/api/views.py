@@ -5,21 +5,13 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from tillerman_controller.decide import (
-    consumers,
-    controls,
-    death,
-    feeds,
-    forecast,
-    foreign,
-    healing,
-    messages,
-    promotion,
-    readiness,
-)
-from tillerman_controller.decide.galera import view
-from tillerman_controller.decide.situation import Situation
-from tillerman_controller.state import Event, Hold, Maintenance, Operation, Silence
+from tillerman_controller.alerts import messages
+from tillerman_controller.cluster import controls
+from tillerman_controller.galera.decide import view
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.state import Event, Hold, Maintenance, Operation, Silence
+from tillerman_controller.replication.decide import death, feeds, forecast, foreign, healing, promotion, readiness
+from tillerman_controller.rules import consumers
 from tillerman_core import advice
 from tillerman_core.route import DEFAULT_GROUP, Mode, ReaderGroup
 from tillerman_core.settings.controller import LimitSettings

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from tillerman_controller.decide.snapshot import AgentSighting
+from tillerman_controller.model.snapshot import AgentSighting
 from tillerman_core.route import Report
 from tillerman_service.tasks import now
 

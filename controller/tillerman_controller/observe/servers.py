@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from tillerman_controller.decide.snapshot import Sample, Track
+from tillerman_controller.model.snapshot import Sample, Track
 from tillerman_controller.store.interface import Deposed
 from tillerman_core.database import Database
 from tillerman_core.gtid import GtidSet

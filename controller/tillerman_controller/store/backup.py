@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from tillerman_controller.state import ClusterState
+from tillerman_controller.model.state import ClusterState
 from tillerman_controller.store.interface import FORMAT_VERSION, Contents, Page, Store
 from tillerman_controller.store.migration import upgraded
 from tillerman_core.errors import Refused, UsageError

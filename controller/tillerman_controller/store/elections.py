@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-from tillerman_controller.decide.leaders import Member, Standing
+from tillerman_controller.model.leaders import Member, Standing
 from tillerman_controller.store import etcd_client as etcd
 from tillerman_controller.store.etcd import EtcdStore
 from tillerman_controller.store.interface import Deposed, StoreError

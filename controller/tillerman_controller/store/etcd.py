@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import TypeVar
 
-from tillerman_controller.records import Call, DeskState, Incident, KeptAnswer
-from tillerman_controller.state import ClusterState, Event, Operation, Record, StoredEvent
+from tillerman_controller.model.records import Call, DeskState, Incident, KeptAnswer
+from tillerman_controller.model.state import ClusterState, Event, Operation, Record, StoredEvent
 from tillerman_controller.store import etcd_client as etcd
 from tillerman_controller.store.etcd_client import Entry, Etcd, Message
 from tillerman_controller.store.etcd_logs import Log

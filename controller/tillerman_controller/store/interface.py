@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol
 
-from tillerman_controller.records import Call, DeskState, Incident, KeptAnswer
-from tillerman_controller.state import ClusterState, Event, Operation, StoredEvent
+from tillerman_controller.model.records import Call, DeskState, Incident, KeptAnswer
+from tillerman_controller.model.state import ClusterState, Event, Operation, StoredEvent
 from tillerman_core.errors import TillermanError
 
 FORMAT_VERSION = 2

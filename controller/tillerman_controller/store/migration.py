@@ -1,6 +1,6 @@
 """What an older format's records become in today's. Fields that it lacks have their defaults."""
 
-from tillerman_controller.state import Acker, ClusterState
+from tillerman_controller.model.state import Acker, ClusterState
 
 
 def upgraded(state: ClusterState, stored_format: int) -> ClusterState:

@@ -1,6 +1,6 @@
 """The primary's GTID set may have a megabyte, and seldom changes. So the stores keep it apart from the state."""
 
-from tillerman_controller.state import ClusterState
+from tillerman_controller.model.state import ClusterState
 
 
 def gtids_of(state: ClusterState) -> str:

@@ -9,8 +9,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tillerman_controller.records import Call, DeskState, Incident, KeptAnswer
-from tillerman_controller.state import ClusterState, Event, Operation, Record, StoredEvent
+from tillerman_controller.model.records import Call, DeskState, Incident, KeptAnswer
+from tillerman_controller.model.state import ClusterState, Event, Operation, Record, StoredEvent
 from tillerman_controller.store.interface import (
     FORMAT_VERSION,
     KEPT_CALLS,

@@ -10,7 +10,7 @@ import tomlkit
 from cryptography import x509
 
 from tillerman_agent.state import state_file
-from tillerman_controller.decide import membership
+from tillerman_controller.rules import membership
 from tillerman_controller.store.opening import hand_to_the_service, opened
 from tillerman_core.errors import UsageError
 from tillerman_core.settings.agent import AgentClusterSettings, AgentSettings

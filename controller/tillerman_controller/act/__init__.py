@@ -1,1 +1,0 @@
-"""Carries verdicts out: repairs, and operations as recorded steps."""

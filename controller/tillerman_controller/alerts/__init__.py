@@ -1,0 +1,1 @@
+"""Events in; incidents and messages out."""

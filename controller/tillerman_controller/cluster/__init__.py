@@ -1,0 +1,1 @@
+"""A cluster's loop, people's requests, and which controller leads it."""

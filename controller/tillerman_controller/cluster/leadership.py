@@ -1,0 +1,190 @@
+"""The clusters that this controller leads: taking them up, giving them up, and saying when the store is in the way."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import structlog
+
+from tillerman_controller.alerts.alerter import Desk, Newsroom
+from tillerman_controller.alerts.store_alarm import StoreAlarm
+from tillerman_controller.cluster.runner import Runner
+from tillerman_controller.cluster.trend import Trend
+from tillerman_controller.model import leaders
+from tillerman_controller.observe import certificates
+from tillerman_controller.observe.servers import RightOfWay
+from tillerman_controller.operations.cluster import Cluster, Surroundings
+from tillerman_controller.store.elections import Elections
+from tillerman_controller.store.interface import Deposed, Store, StoreError
+from tillerman_core.database import Mandate
+from tillerman_core.settings.controller import ClusterSettings, ControllerSettings
+from tillerman_core.settings.tls import context_for_servers
+from tillerman_core.settings.values import Address
+from tillerman_mysql.connection import Login
+from tillerman_mysql.server import Server
+from tillerman_service.chat import Chat
+from tillerman_service.tasks import Bell, Lanes, first_of, now
+
+log = structlog.get_logger()
+
+_LOOK_EVERY, _RETRY_AFTER, _TIDY_EVERY = 0.25, 1.0, 60.0
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A cluster that is led from here."""
+
+    cluster: Cluster
+    runner: Runner
+    trend: Trend
+    since: float
+    hand_over: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Leadership:
+    def __init__(self, settings: ControllerSettings, store: Store, elections: Elections, chat: Chat) -> None:
+        self.settings, self.store, self.elections, self.chat = settings, store, elections, chat
+        self.seats: dict[str, Seat] = {}
+        self.news = Newsroom()
+        self.alarm = StoreAlarm(settings, chat)
+        self._right_of_way = RightOfWay()
+        self.on_seats_changed: Callable[[str], None] = lambda _: None
+        self._bell = Bell()
+        self._terms = Lanes(self._bell.ring)
+        self._turned_at = 0.0
+
+    def turned_at(self) -> float | None:
+        """A cluster that has just been taken up counts from then."""
+        return min([self._turned_at, *(one.runner.turned_at() or one.since for one in self.seats.values())]) or None
+
+    async def run(self) -> None:
+        await first_of(self._take_part(), self._mind_the_store())
+
+    async def _take_part(self) -> None:
+        while True:
+            try:
+                await first_of(self.elections.session(self._bell.ring, self.news.wake), self._share_out())
+            except Deposed as error:
+                log.warning(f"nothing is led from here until it has a new lease: {error}")
+            except StoreError as error:
+                self.alarm.fails(None, str(error))
+            finally:
+                await self._terms.stop()
+                await self.elections.leave()
+            await asyncio.sleep(_LOOK_EVERY)
+
+    async def _share_out(self) -> None:
+        vacant_since: dict[str, float] = {}
+        # By another. One that meets the same fault gives the cluster up again at once.
+        led_since: dict[str, float] = {}
+        while True:
+            await self._bell.wait(_LOOK_EVERY)
+            standing, busy = self.elections.standing, self._terms.busy()
+            if standing.me is None:
+                continue
+            self.alarm.works(None)
+            for name in self.settings.clusters:
+                if seat := self.seats.get(name):
+                    self._review(seat)
+                elif standing.leaders.get(name, standing.me) != standing.me:
+                    vacant_since.pop(name, None)
+                    if now() - led_since.setdefault(name, now()) > self.settings.lease:
+                        self.alarm.works(name)
+                    continue
+                elif name not in busy and leaders.should_stand(
+                    standing, name, now() - vacant_since.setdefault(name, now())
+                ):
+                    del vacant_since[name]
+                    self._terms.start(name, self._serve_a_term(name))
+                led_since.pop(name, None)
+
+    def _review(self, seat: Seat) -> None:
+        cluster = seat.cluster
+        if now() - seat.since > self.settings.lease:
+            self.alarm.works(cluster.name)
+        since = max(seat.since, cluster.asked_at)
+        if leaders.should_hand_over(self.elections.standing, cluster.name, now(), since) and cluster.is_calm():
+            seat.hand_over.set()
+
+    async def _serve_a_term(self, name: str) -> None:
+        """A store that fails for one cluster ends that one's term, and no other's."""
+        pause = 0.0
+        try:
+            await self._lead(name, await self.elections.stand(name))
+        except Deposed as error:
+            log.info(str(error))
+        except StoreError as error:
+            self.alarm.fails(name, str(error))
+            pause = _RETRY_AFTER
+        with contextlib.suppress(StoreError):
+            await self.elections.resign(name)
+        await asyncio.sleep(pause or _LOOK_EVERY)
+
+    async def _lead(self, name: str, mandate: Mandate | None) -> None:
+        runner = Runner(cluster := self._cluster(name, mandate))
+        await runner.recover()
+        desk = Desk(cluster, self.store, self.chat, await self.store.load_desk(name))
+        seat = self.seats[name] = Seat(cluster, runner, Trend(cluster), now())
+        self.on_seats_changed(name)
+        if mandate:
+            log.info("this controller leads", cluster=name)
+        try:
+            with self.news.waking(desk.bell, name):
+                expiries = certificates.watch(cluster.databases, cluster.expiries, self.settings.expiries(name))
+                await first_of(runner.run(), desk.run(), seat.trend.run(), expiries, seat.hand_over.wait())
+        finally:
+            desk.close()
+            del self.seats[name]
+            self.on_seats_changed(name)
+
+    def _cluster(self, name: str, mandate: Mandate | None) -> Cluster:
+        settings, folder = self.settings.clusters[name], self.settings.store.path.parent
+        servers = partial(connect, name, settings, mandate)
+        about = Surroundings(
+            self.store,
+            servers,
+            self.news.tell,
+            folder,
+            leader=self.settings.api.url,
+            mandate=mandate,
+            right_of_way=self._right_of_way,
+        )
+        return Cluster(name, settings, about)
+
+    @contextlib.asynccontextmanager
+    async def glance(self, name: str) -> AsyncIterator[Cluster]:
+        """One look at a cluster that nobody leads, with whatever the store can still say. It changes nothing."""
+        cluster = self._cluster(name, None)
+        try:
+            with contextlib.suppress(StoreError, TimeoutError):
+                async with asyncio.timeout(self.settings.lease / 2):
+                    cluster.state = (await self.store.load(name, may_be_old=True))[0]
+            cluster.take_in_members()
+            await first_of(cluster.observer.run(), cluster.until_first_look())
+            yield cluster
+        finally:
+            cluster.close_connections()
+
+    async def _mind_the_store(self) -> None:
+        tidied_at = now()
+        while True:
+            await asyncio.sleep(_LOOK_EVERY)
+            self.alarm.review()
+            self._turned_at = now()
+            if now() - tidied_at >= _TIDY_EVERY:
+                tidied_at = now()
+                self._terms.start("", self._tidy())
+
+    async def _tidy(self) -> None:
+        try:
+            await self.store.tidy()
+        except StoreError as error:
+            log.warning(f"the history could not be trimmed: {error}")
+
+
+def connect(name: str, cluster: ClusterSettings, mandate: Mandate | None, address: Address) -> Server:
+    login = Login(address, cluster.user, cluster.password.get_secret_value(), context_for_servers(cluster.tls))
+    # A silent primary has to count as unreachable by the time that the replicas' silence is evidence.
+    return Server(name, login, cluster.failure_timeout * 0.8, mandate, cluster.channel_at(address))

@@ -1,0 +1,48 @@
+"""What a person's control would do, in the words that they confirm."""
+
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.state import Silence
+from tillerman_controller.replication.decide import protection, readiness
+
+PAUSE = "Nothing fails over unasked, and no server is repaired, until the pause ends. Routing and alerts go on"
+RESUME = "Failover and repair go on. If the primary is dead, it is replaced at once"
+CLEAR_COOLDOWN = "The next automatic failover may start at once"
+ACKNOWLEDGE = "That errant set raises no more alerts. A server that has it is still not promoted"
+END_SILENCE = "Alerts are sent again, first those for what is still wrong"
+
+
+def of_silence(after: Situation) -> str:
+    silence: Silence | None = after.state.silence
+    assert silence is not None
+    held = "No alert is sent, not even a page," if silence.pages else "Only pages are sent"
+    return f"{held} {silence.describe()}. Whatever is still wrong then is told"
+
+
+def of_leaving(after: Situation, name: str) -> str:
+    entry = after.state.maintenance[name]
+    if entry.phase == "returning":
+        return f"{name} is repaired again, and returns to service once it has caught up"
+    how_long = (
+        "for good. Its receiver is stopped, and its data stays" if entry.phase == "removing" else entry.describe()
+    )
+    return f"{name} serves no reads, and is no acker and no candidate, {how_long}"
+
+
+def of_limits(after: Situation, group: str) -> str:
+    one = after.settings.groups()[group]
+    return (
+        f"Reader group {group} of {after.name}: max_lag {one.max_lag:g} s, hard_max_lag {one.hard_max_lag:g} s, "
+        f"min_readers {one.min_readers}, read_from_primary {one.read_from_primary}"
+    )
+
+
+def consequences(before: Situation, after: Situation) -> list[str]:
+    found = []
+    if before.lossless and len(protection.staying(after)) < after.settings.acks <= len(protection.staying(before)):
+        found.append("Too few ackers stay, so the cluster is unprotected meanwhile")
+    was, will = readiness.assess(before), readiness.assess(after)
+    if will.reasons and not was.reasons:
+        found.append(f"A dead primary would then not be replaced unasked: {'; '.join(will.reasons)}")
+    elif not will.reasons and (was.reasons or was.candidate != will.candidate):
+        found.append(f"A dead primary would then be replaced with {will.candidate}")
+    return found

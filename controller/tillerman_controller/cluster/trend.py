@@ -1,0 +1,32 @@
+"""The last few minutes of a cluster's lag and readiness, for its page. They are not stored."""
+
+import asyncio
+from collections import deque
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from tillerman_controller.operations.cluster import Cluster
+from tillerman_controller.replication.decide import readiness
+
+KEPT_READINGS = 300
+
+
+class Reading(BaseModel):
+    time: datetime
+    ready: bool
+    lag_seconds: dict[str, float | None]
+
+
+class Trend:
+    def __init__(self, cluster: Cluster) -> None:
+        self.readings: deque[Reading] = deque(maxlen=KEPT_READINGS)
+        self._cluster = cluster
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            s = self._cluster.situation()
+            lags = {name: s.lag_seconds(name) if s.status(name) else None for name in s.settings.servers}
+            ready = s.primary is not None and not readiness.assess(s).reasons
+            self.readings.append(Reading(time=s.snapshot.wall, ready=ready, lag_seconds=lags))

@@ -1,0 +1,1 @@
+"""A Galera cluster. Galera keeps the data safe, and tillerman chooses where the clients go."""

@@ -1,0 +1,1 @@
+"""Galera's decisions. No I/O."""

@@ -1,0 +1,252 @@
+"""Settings, stored state and a snapshot together, with the questions that every rule asks of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from tillerman_controller.model.snapshot import AgentSighting, Snapshot
+from tillerman_controller.model.state import ClusterState
+from tillerman_core.gtid import EMPTY, GtidSet
+from tillerman_core.observation import ServerStatus, Source
+from tillerman_core.recognition import member_at
+from tillerman_core.settings.controller import ClusterSettings
+from tillerman_core.topology import Channel
+
+_LONGEST_STALL = 1.5
+
+
+@dataclass(frozen=True)
+class Situation:
+    name: str
+    settings: ClusterSettings
+    state: ClusterState
+    snapshot: Snapshot
+    # The file's mode would manage the cluster, and `settings` has follow in its place.
+    mode_overruled: bool = False
+    # Members that are no longer in the settings file, and stay until they have left in the proper way.
+    struck: frozenset[str] = frozenset()
+
+    def storing(self, **changes: Any) -> "Situation":
+        if all(getattr(self.state, key) == value for key, value in changes.items()):
+            return self
+        return replace(self, state=self.state.but(**changes))
+
+    def passing_over(self, obstacles: dict[str, str]) -> "Situation":
+        return replace(self, snapshot=replace(self.snapshot, obstacles_to_leading=obstacles))
+
+    @property
+    def lossless(self) -> bool:
+        """By semi-sync."""
+        return self.settings.durability == "lossless" and not self.is_galera
+
+    @property
+    def is_galera(self) -> bool:
+        return self.settings.topology == "galera"
+
+    @property
+    def compares_gtids(self) -> bool:
+        """The servers' GTID sets tell what each has of one primary's history."""
+        return not self.is_galera and (self.state.foreign is None or self.state.foreign.kind == "replica_set")
+
+    @property
+    def has_looked(self) -> bool:
+        return all(track.asked_at is not None for track in self.snapshot.servers.values())
+
+    @property
+    def may_repair(self) -> bool:
+        return self.settings.managed and (self.state.pause is None or self.state.finishing)
+
+    @property
+    def may_operate(self) -> bool:
+        """To move Galera's writer is to change only the proxies, which `follow` allows."""
+        return self.settings.managed or (self.is_galera and self.settings.mode == "follow")
+
+    def is_quarantined(self, server: str) -> bool:
+        return server in self.state.quarantined or self.cannot_be_compared(server)
+
+    def cannot_be_compared(self, server: str) -> bool:
+        """Its GTIDs say nothing about what it has of the primary's data."""
+        return server in self.state.half_rebuilt or server in self.state.other_history
+
+    def is_away(self, server: str) -> bool:
+        """Out of service on purpose: no reader, no acker, no candidate."""
+        return server in self.state.maintenance or server in self.state.rebuilds
+
+    def may_heal(self, server: str) -> bool:
+        maintenance = self.state.maintenance.get(server)
+        return server not in self.state.rebuilds and (maintenance is None or maintenance.phase == "returning")
+
+    def is_left_alone(self, server: str) -> bool:
+        """Someone else is at work on it."""
+        maintenance, rebuild = self.state.maintenance.get(server), self.state.rebuilds.get(server)
+        if rebuild:
+            return rebuild.steps[-1].name not in ("check", "leave")
+        return maintenance is not None and maintenance.phase == "away"
+
+    def lacks_binlogs(self, server: str) -> GtidSet:
+        """What the server needs of the primary, and the primary has purged."""
+        primary = self.primary
+        if (
+            primary is None
+            or not self.compares_gtids
+            or not primary.purged
+            or (status := self.status(server)) is None
+            or self.can_follow(server, status, primary)
+            or (self.follows_its_own_source(server, status) and self.status(self.source_of(status)))
+        ):
+            return EMPTY
+        return primary.purged - status.received
+
+    def can_follow(self, server: str, status: ServerStatus, source: ServerStatus) -> bool:
+        """Whether the binlogs of `source` go back far enough."""
+        is_former_primary = status.source is None and status.flavor == "mariadb"
+        return status.has_received(source.purged) or (
+            is_former_primary and self.clean_received(server, status).reaches(source.purged)
+        )
+
+    def read_before_primary(self, server: str) -> ServerStatus | None:
+        """The server's newest answer from before the primary's latest was asked for."""
+        primary, track = self.snapshot.servers[self.state.primary or ""].last, self.snapshot.servers[server]
+        if primary is None or track.status is None:
+            return None
+        for sample in (track.last, track.previous):
+            if sample and sample.answered_at <= primary.asked_at and sample.status.boot == track.status.boot:
+                return sample.status
+        return None
+
+    def seconds_since(self, moment: datetime) -> float:
+        return (self.snapshot.wall - moment).total_seconds()
+
+    def status(self, server: str | None) -> ServerStatus | None:
+        """The server's latest answer, if its latest attempt succeeded."""
+        track = self.snapshot.servers.get(server or "")
+        return track.status if track else None
+
+    def settled(self, server: str | None) -> ServerStatus | None:
+        """As `status`, but only if no change of ours could have made it untrue."""
+        return None if server in self.snapshot.changing else self.status(server)
+
+    def is_stalled_by_a_change(self, server: str) -> bool:
+        """It has only just gone silent, under a change of ours. MySQL does so while semi-sync is turned off."""
+        track = self.snapshot.servers[server]
+        is_silent = track.failure is not None and track.failure.kind == "silent"
+        is_recent = self.snapshot.now - track.failing_since < _LONGEST_STALL
+        return server in self.snapshot.changing and is_silent and is_recent
+
+    @cached_property
+    def primary(self) -> ServerStatus | None:
+        return self.status(self.state.primary)
+
+    @property
+    def primary_history(self) -> GtidSet:
+        """All that the primary is known to have had, whether or not it answers now."""
+        last, record = self.snapshot.servers[self.state.primary or ""].last, self.state.primary_record
+        return GtidSet.parse(record.gtids if record else "") | (last.status.executed if last else EMPTY)
+
+    @property
+    def primary_is_open(self) -> bool:
+        """The primary answers, and this very process has been seen to take writes."""
+        return self.primary is not None and self.primary.boot == self.state.opened_boot
+
+    @property
+    def primary_can_be_copied(self) -> bool:
+        """Under `block`, a new primary cannot open before a replica has been rebuilt from it."""
+        if self.primary is None or self.source_of(self.primary):
+            return False
+        awaits_ackers = self.settings.without_ackers == "block" and self.state.journal_epoch < self.state.epoch
+        return (self.primary_is_open and not self.primary.read_only) or awaits_ackers
+
+    @cached_property
+    def others(self) -> list[str]:
+        return [name for name in self.settings.servers if name != self.state.primary]
+
+    def replicas(self) -> Iterator[tuple[str, ServerStatus]]:
+        """The reachable servers that are set up to replicate from the primary."""
+        for name in self.others:
+            if (status := self.status(name)) and self.follows_primary(status):
+                yield name, status
+
+    def in_replica_role(self, name: str, status: ServerStatus) -> bool:
+        """It follows the primary, or tillerman has taken it off that to move it."""
+        return self.follows_primary(status) or name in self.state.interrupted
+
+    def source_of(self, status: ServerStatus) -> str | None:
+        """The member of the cluster that this server replicates from."""
+        return self.member_at(status.source) if status.source else None
+
+    def member_at(self, source: Source | Channel) -> str | None:
+        last_seen = ((name, track.last.status) for name, track in self.snapshot.servers.items() if track.last)
+        return member_at(source, self.settings.servers, last_seen)
+
+    def follows_primary(self, status: ServerStatus) -> bool:
+        return self.state.primary is not None and self.source_of(status) == self.state.primary
+
+    def follows_its_own_source(self, name: str, status: ServerStatus) -> bool:
+        """It is chained as its settings say, to a replica that is not quarantined."""
+        source = self.settings.servers[name].source
+        return source in self.others and self.source_of(status) == source and not self.is_quarantined(source or "")
+
+    def errant(self, server: str) -> GtidSet:
+        return GtidSet.parse(self.state.errant.get(server, ""))
+
+    def clean_received(self, server: str, status: ServerStatus) -> GtidSet:
+        """What the server holds of the primary's history, applied or not."""
+        apart = self.errant(server) | self.fed_directly(server, status)
+        applied = (status.executed - apart) | status.restored_at
+        return applied | (status.source.fetched - apart) if status.source else applied
+
+    def has_got(self, server: str, status: ServerStatus, gtids: GtidSet) -> bool:
+        """Of the primary's history. MariaDB's numbers alone would take a write of the server's own for that."""
+        return status.has_received(gtids) and self.clean_received(server, status).reaches(gtids)
+
+    def origins_of(self, channel: Channel) -> set[str]:
+        return channel.origins - self.member_origins
+
+    @cached_property
+    def member_origins(self) -> set[str]:
+        seen = {track.last.status.origin for track in self.snapshot.servers.values() if track.last}
+        return seen | set(map(str, self.state.server_ids.values()))
+
+    def stranded_origins(self, server: str) -> set[str]:
+        return {origin for feed in self.state.stranded.get(server, ()) for origin in feed.origins}
+
+    def fed_directly(self, server: str, status: ServerStatus) -> GtidSet:
+        """What an outside channel has brought to this server, and not to the primary. It grows between two verdicts."""
+        if not status.other_channels and server not in self.state.stranded:
+            return EMPTY
+        origins = self.stranded_origins(server).union(
+            *(self.origins_of(one) for one in status.other_channels if one.running)
+        )
+        last, record = self.snapshot.servers[self.state.primary or ""].last, self.state.primary_record
+        through_primary = last.status.executed if last else GtidSet.parse(record.gtids if record else "")
+        return status.received.of_origins(origins) - through_primary
+
+    def is_down(self, server: str) -> bool:
+        """Unreachable for long enough to act on; one late answer is not."""
+        track = self.snapshot.servers[server]
+        if track.failure is None or track.failure.answered:
+            return False
+        waited = self.snapshot.now - track.failing_since
+        return track.failure.kind == "refused" or waited >= self.settings.failure_timeout / 2
+
+    def is_stuck(self, server: str) -> bool:
+        track = self.snapshot.servers[server]
+        if track.last is None or track.stuck_since is None:
+            return False
+        return track.last.answered_at - track.stuck_since >= self.settings.failure_timeout
+
+    def lag_seconds(self, server: str) -> float | None:
+        """The agents' pt-heartbeat figure, or failing that the replica's own."""
+        if server == self.state.primary:
+            return 0.0 if self.primary else None
+        views = (one.report.clusters[self.name].servers.get(server) for one in self.live_agents().values())
+        measured = [view.lag_seconds for view in views if view and view.reachable and view.lag_seconds is not None]
+        if measured:
+            return min(measured)
+        status = self.status(server)
+        return status.source.lag_seconds if status and status.source else None
+
+    def live_agents(self) -> dict[str, AgentSighting]:
+        return {name: one for name, one in self.snapshot.agents.items() if one.is_live(self.snapshot.now)}

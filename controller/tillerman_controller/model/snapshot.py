@@ -1,0 +1,163 @@
+"""One moment's knowledge of a cluster. Times are the controller's monotonic clock unless named `wall`."""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from tillerman_controller.model.state import Finding
+from tillerman_core.database import LoginResult
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ServerError, ServerStatus
+from tillerman_core.route import Report
+
+# An agent reports at least once a second.
+_AGENT_SILENT_AFTER = 3.0
+
+
+@dataclass(frozen=True)
+class Sample:
+    asked_at: float
+    answered_at: float
+    status: ServerStatus
+
+
+@dataclass(frozen=True)
+class Track:
+    """A server's latest answers, and what has stayed the same across them."""
+
+    # The latest answer and the one before, kept when the server stops answering.
+    last: Sample | None = None
+    previous: Sample | None = None
+    # Set when the latest attempt failed.
+    failure: ServerError | None = None
+    failing_since: float = 0.0
+    asked_at: float | None = None
+    # When the present run of answers began, which has no gap.
+    watched_since: float = 0.0
+    # Since when, in an unbroken run of answers, the receiver has heard nothing.
+    quiet_since: float = 0.0
+    # Since when commits have waited and none has been acknowledged.
+    waiting_since: float | None = None
+    # Since when there has been a backlog and nothing has been applied.
+    stuck_since: float | None = None
+    # Since when something has held commits up, and nothing has been committed.
+    stalled_since: float | None = None
+    # Since when a writable server has shown no commit that was logged and acknowledged, and none that waits.
+    unproven_since: float | None = None
+    # When the receiver was last seen to have moved on in its source's binlog.
+    received_at: float | None = None
+    # When the server was last found to hold less than it had before, or may.
+    lost_ground_at: float | None = None
+    # Of the relay log as it was last seen: by this controller, or by the one that stored them.
+    relay_log_marks: frozenset[str] = frozenset()
+
+    @property
+    def status(self) -> ServerStatus | None:
+        return self.last.status if self.last and not self.failure else None
+
+    @property
+    def is_being_timed(self) -> bool:
+        """Whether a silence, a wait or a stall has outlasted a look. A gap in the answers would start it afresh."""
+        starts = (self.quiet_since, self.waiting_since, self.stuck_since, self.stalled_since)
+        return self.last is not None and any(at is not None and at < self.last.answered_at for at in starts)
+
+    def failed(self, asked_at: float, failure: ServerError, now: float) -> "Track":
+        since = self.failing_since if self.failure else now
+        return replace(self, failure=failure, failing_since=since, asked_at=asked_at)
+
+    def answered(self, sample: Sample, longest_gap: float) -> "Track":
+        now, status = sample.answered_at, sample.status
+        before = self.status if self.last and now - self.last.answered_at <= longest_gap else None
+        quiet = bool(before and before.source and status.source and before.source.progress == status.source.progress)
+        acknowledged = status.semi_sync.acknowledged_commits
+        still_waiting = before is not None and before.semi_sync.acknowledged_commits == acknowledged
+        still_stuck = before is not None and before.position == status.position
+        same_kind = self.last is not None and self.last.status.flavor == status.flavor
+        lost_ground = self.last and same_kind and not status.has_received(self.last.status.received)
+        marks = status.source.relay_log_marks if status.source else frozenset()
+        if self.relay_log_marks and self.relay_log_marks.isdisjoint(marks):
+            lost_ground = lost_ground or _may_have_received_unseen(before, status)
+        has_received = bool(
+            before and before.source and status.source and before.source.read_to != status.source.read_to
+        )
+        takes_commits = not (status.read_only or status.semi_sync.waiting_commits or status.commits_wait_for)
+        is_unproven = still_stuck or (still_waiting and status.semi_sync.source_on)
+        return Track(
+            last=sample,
+            previous=self.last if same_kind else None,
+            asked_at=sample.asked_at,
+            watched_since=self.watched_since if before else now,
+            quiet_since=self.quiet_since if quiet else now,
+            waiting_since=_since(self.waiting_since, now, status.semi_sync.waiting_commits > 0, still_waiting),
+            stuck_since=_since(self.stuck_since, now, status.has_backlog, still_stuck),
+            stalled_since=_since(self.stalled_since, now, bool(status.commits_wait_for), still_stuck),
+            unproven_since=_since(self.unproven_since, now, takes_commits, is_unproven),
+            received_at=now if has_received else self.received_at,
+            lost_ground_at=now if lost_ground else self.lost_ground_at,
+            relay_log_marks=marks,
+        )
+
+
+def _may_have_received_unseen(before: ServerStatus | None, status: ServerStatus) -> bool:
+    """The marks have changed. What it had at the last look is checked, but it may have acknowledged more since."""
+    if before is None or before.source is None:
+        return True
+    # MariaDB's marks also change when both threads are only stopped.
+    is_only_stopped = status.flavor == "mariadb" and status.source and status.source.receiver == "stopped"
+    return before.source.receiver == "running" and not is_only_stopped
+
+
+def _since(since: float | None, now: float, holds: bool, unchanged: bool) -> float | None:
+    if not holds:
+        return None
+    return since if since is not None and unchanged else now
+
+
+@dataclass(frozen=True)
+class AgentSighting:
+    report: Report
+    heard_at: float
+    connected: bool = True
+    # Since when it has said the same about the address.
+    holding_since: float = 0.0
+
+    def is_live(self, now: float) -> bool:
+        return self.connected and now - self.heard_at <= _AGENT_SILENT_AFTER
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """A row that was committed on the primary."""
+
+    round: int
+    epoch: int
+    committed_at: float
+    position: GtidSet
+    is_journal: bool = False
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    now: float
+    wall: datetime
+    servers: dict[str, Track]
+    agents: dict[str, AgentSighting] = field(default_factory=dict)
+    # Since when the controller has run without a gap.
+    listening_since: float = 0.0
+    # Servers that a change may be reaching, or whose latest answer is older than the last change.
+    changing: frozenset[str] = frozenset()
+    barrier: Barrier | None = None
+    # Whether an account is locked, as this controller has made sure: by epoch, server and replica.
+    locked: dict[tuple[int, str, str], bool] = field(default_factory=dict)
+    findings: dict[str, Finding] = field(default_factory=dict)
+    # Why the last repair of a server failed.
+    repair_errors: dict[str, str] = field(default_factory=dict)
+    # What a promotion has just tried on each candidate, and found to fail.
+    obstacles_to_leading: dict[str, str] = field(default_factory=dict)
+    # The stored scheduled events have been enabled on the primary; and by server, when and why a try failed.
+    events_started: bool = False
+    event_failures: dict[str, tuple[float, str]] = field(default_factory=dict)
+    # By replica: the fingerprint of the password that this controller gave it; and when its login was tried.
+    passwords_given: dict[str, str] = field(default_factory=dict)
+    logins: dict[str, tuple[float, LoginResult]] = field(default_factory=dict)
+    # When each certificate runs out, by a description of it.
+    expiries: dict[str, datetime] = field(default_factory=dict)

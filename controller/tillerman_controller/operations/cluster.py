@@ -1,0 +1,227 @@
+"""One cluster's live parts, and the one place where its state is stored."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+import structlog
+
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.snapshot import Snapshot
+from tillerman_controller.model.state import ClusterState, Event, Operation
+from tillerman_controller.observe.agents import AgentRegistry
+from tillerman_controller.observe.errant import ErrantReader
+from tillerman_controller.observe.servers import Observer, RightOfWay
+from tillerman_controller.operations.repairs import Repairs
+from tillerman_controller.rules import membership
+from tillerman_controller.store.interface import Store
+from tillerman_core.database import Database, Mandate
+from tillerman_core.gtid import GtidSet
+from tillerman_core.settings.controller import ClusterSettings
+from tillerman_core.settings.values import Address
+from tillerman_service.commands import run_command
+from tillerman_service.tasks import Bell, now
+
+log = structlog.get_logger()
+
+_CALM_TRIES, _STALLED_TRIES, _CALM_PAUSE = 20, 80, 0.025
+
+RunCommand = Callable[[Sequence[str], Mapping[str, str], float, Path, Callable[[str], None]], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """All that a cluster needs from outside."""
+
+    store: Store
+    connect: Callable[[Address], Database]
+    on_event: Callable[[str, Event], None]
+    # For saved transactions, and the locks of commands.
+    folder: Path
+    run_command: RunCommand = run_command
+    wall_clock: Callable[[], datetime] = lambda: datetime.now(UTC)
+    # This controller's URL; and its mandate, where there are several.
+    leader: str | None = None
+    mandate: Mandate | None = None
+    right_of_way: RightOfWay = field(default_factory=RightOfWay)
+
+
+class Cluster:
+    def __init__(self, name: str, settings: ClusterSettings, surroundings: Surroundings) -> None:
+        self.name = name
+        self.surroundings = surroundings
+        self.wall_clock = surroundings.wall_clock
+        self.from_file = self.settings = settings
+        self.databases: dict[str, Database] = {}
+        self._version = 0
+        self.state = ClusterState()
+        # What the last pass found wrong.
+        self.wrong: list[Event] = []
+        self.bell = Bell()
+        # Held by whoever decides and stores: a pass, a request's checks, or an operation.
+        self.turn = asyncio.Lock()
+        self.requests_turn = asyncio.Lock()
+        # When a change was last asked for. Such a request may wait for long before it holds either lock.
+        self.asked_at = 0.0
+        # Who has asked to cancel an operation, by its id.
+        self.cancellations: dict[str, str] = {}
+        # The servers that have answered the running operation's last call to them.
+        self.settled_by_operation: set[str] = set()
+        # Since this process started.
+        self.ended: Counter[tuple[str, str]] = Counter()
+        self.last_ended: dict[str, Operation] = {}
+        self.expiries: dict[str, datetime] = {}
+        self.route_listeners: set[Bell] = set()
+        self.observer = Observer(settings, self.databases, self.bell.ring, name, surroundings.right_of_way)
+        self.agents = AgentRegistry(self.bell.ring)
+        self.repairs = Repairs(name, lambda: self.settings, self.databases, self.observer, self.bell.ring)
+        self.errant_reader = ErrantReader(name, settings, self.databases, surroundings.folder, self.bell.ring)
+
+    async def load(self) -> None:
+        self.state, self._version = await self.surroundings.store.load(self.name)
+        self.take_in_members()
+        for name, acker in self.state.ackers.items():
+            self.observer.expect_relay_log(name, acker.relay_log_marks)
+
+    def take_in_members(self) -> None:
+        primary, record = self.state.primary, self.state.primary_record
+        self.observer.inherited = {primary: GtidSet.parse(record.inherited)} if primary and record else {}
+        self.settings = membership.in_force(self.from_file, self.state)
+        if self.settings.servers.keys() == self.databases.keys():
+            return
+        for name in self.databases.keys() - self.settings.servers.keys():
+            self.repairs.forget(name)
+            self.databases.pop(name).close()
+        for name, server in self.settings.servers.items():
+            if name not in self.databases:
+                self.databases[name] = self.surroundings.connect(server.address)
+        self.observer.take_in_members()
+
+    def close_connections(self) -> None:
+        for database in self.databases.values():
+            database.close()
+
+    def is_calm(self) -> bool:
+        """Nothing would be lost or delayed if another controller took over now."""
+        s = self.situation()
+        at_work = self.state.operation or self.state.rebuilds or self.state.hooks_due or self.requests_turn.locked()
+        return not (at_work or s.snapshot.changing) and (s.primary is not None or self.state.primary is None)
+
+    def situation(self) -> Situation:
+        snapshot = Snapshot(
+            now=now(),
+            wall=self.wall_clock(),
+            servers=dict(self.observer.tracks),
+            agents=dict(self.agents.sightings),
+            listening_since=self.agents.listening_since,
+            changing=self.repairs.changing(),
+            barrier=self.repairs.barrier,
+            locked=dict(self.repairs.locked),
+            findings=dict(self.errant_reader.findings),
+            repair_errors=self.repairs.errors,
+            events_started=self.repairs.events_started,
+            event_failures=dict(self.repairs.event_failures),
+            passwords_given=dict(self.repairs.passwords_given),
+            logins=dict(self.repairs.logins),
+            expiries=dict(self.expiries),
+        )
+        return Situation(
+            self.name, self.settings, self.state, snapshot, self.settings.mode != self.from_file.mode, self._struck()
+        )
+
+    def _struck(self) -> frozenset[str]:
+        return frozenset(self.settings.servers.keys() - self.from_file.servers.keys() - self.state.added.keys())
+
+    async def save(self, state: ClusterState, events: Sequence[Event] = (), ended: Operation | None = None) -> None:
+        """Store first. Only then is a route pushed, or an event told."""
+        if not events and ended is None and (state is self.state or state == self.state):
+            return
+        # A caller that is cancelled must not leave the store ahead of what is known here.
+        saving = asyncio.ensure_future(self._save(state, events, ended))
+        try:
+            await asyncio.shield(saving)
+        except asyncio.CancelledError:
+            saving.add_done_callback(self._log_failure)
+            await asyncio.wait([saving])
+            raise
+
+    def _log_failure(self, saving: "asyncio.Future[None]") -> None:
+        """Nobody is left to raise it to."""
+        if not saving.cancelled() and (error := saving.exception()):
+            log.warning(f"the last change was not stored: {error}", cluster=self.name)
+
+    async def _save(self, state: ClusterState, events: Sequence[Event], ended: Operation | None) -> None:
+        operations = [operation for operation in (state.operation, *state.rebuilds.values(), ended) if operation]
+        store = self.surroundings.store
+        if self.surroundings.mandate:
+            self.surroundings.mandate.check()
+        self._version = await store.save(self.name, state, self._version, self.wall_clock(), events, operations)
+        before, self.state = self.state, state
+        keys = ("added", "removed", "primary", "limits", "foreign")
+        has_new_history = before.primary_record is not None and state.primary_record is None
+        if self._struck() or has_new_history or any(getattr(state, key) != getattr(before, key) for key in keys):
+            self.take_in_members()
+        if state.route != before.route:
+            for listener in self.route_listeners:
+                listener.ring()
+        for event in events:
+            self.surroundings.on_event(self.name, event)
+        if ended and not ended.dry_run:
+            self.ended[ended.kind, ended.state] += 1
+            self.last_ended[ended.kind] = ended
+        if ended:
+            self.cancellations.pop(ended.id, None)
+        self.bell.ring()
+
+    async def run_command(
+        self, arguments: Sequence[str], server: str, seconds: float, on_line: Callable[[str], None] = lambda _: None
+    ) -> None:
+        """Run one of the settings' commands about `server`."""
+        await self.run_with(arguments, {"SERVER": server, "PRIMARY": self.state.primary}, {}, server, seconds, on_line)
+
+    async def run_with(
+        self,
+        arguments: Sequence[str],
+        servers: Mapping[str, str | None],
+        facts: Mapping[str, str],
+        lock: str,
+        seconds: float,
+        on_line: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """Names and reasons reach it as variables, never as code."""
+        values = {"CLUSTER": self.name, **facts}
+        for role, name in servers.items():
+            values[role] = name or ""
+            if server := self.settings.servers.get(name or ""):
+                values |= {f"{role}_HOST": server.host, f"{role}_PORT": str(server.port)}
+        variables = {f"TILLERMAN_{key}": value for key, value in values.items()}
+        path = self.surroundings.folder / "locks" / self.name / lock
+        if self.surroundings.mandate:
+            await self.surroundings.mandate.confirm()
+        await self.surroundings.run_command(arguments, variables, seconds, path, on_line)
+
+    async def until_first_look(self) -> None:
+        """Just after a start, a server that has not been asked yet must not be shown as unreachable."""
+        deadline = now() + self.settings.failure_timeout
+        while not self.situation().has_looked and now() < deadline:
+            await asyncio.sleep(_CALM_PAUSE)
+
+    async def look_afresh(self) -> None:
+        """Read the replicas first and the primary second, as the errant check requires."""
+        await self.observer.refresh(name for name in self.settings.servers if name != self.state.primary)
+        await self.observer.refresh([self.state.primary])
+
+    async def look_when_calm(self) -> None:
+        """A request is not refused for a server or a receiver that one of our own repairs holds up."""
+        for tries in range(1, _STALLED_TRIES):
+            await self.look_afresh()
+            s = self.situation()
+            unsettled = any(s.status(name) for name in s.snapshot.changing)
+            connecting = any(one.source and one.source.receiver == "connecting" for _, one in s.replicas())
+            stalled = any(map(s.is_stalled_by_a_change, s.snapshot.servers))
+            if s.primary is None or not (stalled or ((unsettled or connecting) and tries < _CALM_TRIES)):
+                return
+            await asyncio.sleep(_CALM_PAUSE)

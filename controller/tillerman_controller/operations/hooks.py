@@ -1,0 +1,69 @@
+"""The commands that a person has set to run before and after a promotion."""
+
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.state import Event, Operation
+from tillerman_controller.operations import steps
+from tillerman_controller.operations.cluster import Cluster
+from tillerman_controller.rules import announce
+from tillerman_core.errors import Refused
+from tillerman_service.commands import CommandError
+
+
+async def before_promotion(cluster: Cluster) -> None:
+    """It can stop a planned promotion. It cannot keep a cluster that has no writer from getting one."""
+    if (command := cluster.settings.before_promotion) is None:
+        return
+    await steps.begin(cluster, "before_promotion")
+    if error := await _run(cluster, "before_promotion", command, operation := steps.running(cluster)):
+        if operation.kind == "switchover":
+            raise Refused("hook_failed", f"before_promotion failed: {error}")
+        failed = cluster.state.but(operation=operation.with_detail(f"failed: {error}"))
+        await cluster.save(failed, [announce.hook_failure(operation, "before_promotion", error)])
+
+
+def is_after_promotion_due(s: Situation) -> bool:
+    """Once the proxies have been given the new writer, however late that opened, or once it has been replaced."""
+    state = s.state
+    if not state.hooks_due or state.operation:
+        return False
+    # The channel's reset would erase a feed that the command has set up.
+    if s.may_repair and state.finishing and state.primary and _awaits_its_reset(s, state.primary):
+        return False
+    promoted = state.hooks_due[0].target
+    return promoted != state.primary or (state.route is not None and state.route.writer == promoted)
+
+
+def _awaits_its_reset(s: Situation, name: str) -> bool:
+    last = s.snapshot.servers[name].last
+    return last is not None and last.status.has_disarmed_channel
+
+
+async def after_promotion(cluster: Cluster) -> None:
+    """It stays due until it has ended, so a restarted controller runs it again."""
+    operation, events = cluster.state.hooks_due[0], []
+    if command := cluster.settings.after_promotion:
+        message = f"after_promotion has run for the {operation.kind} to {operation.target}"
+        events = [Event(kind="hook", severity="info", message=message, operation=operation.id)]
+        if error := await _run(cluster, "after_promotion", command, operation):
+            events = [announce.hook_failure(operation, "after_promotion", error)]
+    async with cluster.turn:
+        due = [one for one in cluster.state.hooks_due if one.id != operation.id]
+        await cluster.save(cluster.state.but(hooks_due=due), events)
+
+
+async def _run(cluster: Cluster, hook: str, command: list[str], operation: Operation) -> str | None:
+    """Returns why it failed."""
+    facts = {
+        "HOOK": hook,
+        "OPERATION": operation.id,
+        "KIND": operation.kind,
+        "BY": operation.request.by,
+        "REASON": operation.request.reason,
+    }
+    servers = {"OLD_PRIMARY": operation.old_primary, "NEW_PRIMARY": operation.target}
+    try:
+        # No server's name begins with a dot, so this lock is no server's.
+        await cluster.run_with(command, servers, facts, f".{hook}", cluster.settings.hook_timeout)
+    except CommandError as error:
+        return str(error)
+    return None

@@ -1,0 +1,1 @@
+"""One primary, and replicas that follow it by GTID."""

@@ -1,0 +1,1 @@
+"""Replication's operations."""

@@ -1,0 +1,211 @@
+"""Replaces a server's data with the primary's. It runs beside the loop, so a failover never waits for it."""
+
+import asyncio
+from collections.abc import Callable
+
+from tillerman_controller.cluster import controls
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.state import ClusterState, Operation
+from tillerman_controller.operations.cluster import Cluster
+from tillerman_controller.operations.steps import stop_if_cancelled
+from tillerman_controller.replication.decide import errant, eviction, healing, history
+from tillerman_controller.rules import announce
+from tillerman_core.database import Upstream
+from tillerman_core.errors import Refused, TillermanError
+from tillerman_core.gtid import EMPTY
+from tillerman_core.observation import ServerError
+from tillerman_service.tasks import first_of, now
+
+_PROGRESS_EVERY = 0.5
+
+
+class Rebuild:
+    """Each step can be run again, so a restarted controller goes on from the one that is stored."""
+
+    def __init__(self, cluster: Cluster, name: str) -> None:
+        self._cluster = cluster
+        self._name = name
+        self._database = cluster.databases[name]
+        self._deadline = now() + cluster.settings.rebuild_timeout
+        self._progress = ""
+        self._saved = EMPTY
+
+    @property
+    def _operation(self) -> Operation:
+        return self._cluster.state.rebuilds[self._name]
+
+    async def run(self) -> None:
+        steps = {"leave": self._leave, "save": self._save, "copy": self._copy, "restart": self._restart}
+        done = [step.name for step in self._operation.steps[:-1]]
+        try:
+            for name, step in steps.items():
+                if name not in done:
+                    await self._begin(name)
+                    await step()
+        except TillermanError as error:
+            await self._end(error)
+        else:
+            await self._end(None)
+
+    async def _leave(self) -> None:
+        def has_left(s: Situation) -> bool:
+            status = s.settled(self._name)
+            at_rest = status and status.read_only and not (status.source and status.source.receiver != "stopped")
+            return bool(at_rest) and controls.is_drained(s, self._name)
+
+        await self._until(has_left, "waiting for it to leave the readers and the ackers")
+
+    async def _save(self) -> None:
+        cluster, name = self._cluster, self._name
+        await cluster.look_afresh()
+        s = errant.review(cluster.situation())
+        if s.errant(name) <= self._saved or s.cannot_be_compared(name):
+            return
+        self._saved = s.errant(name)
+        found = healing.finding(s, name)
+        try:
+            if not (found and found.saved_to and not found.incomplete):
+                _, found = await cluster.errant_reader.read(healing.what_to_read(s, name, save=True))
+            fault = found.summary if found.incomplete else None
+        except ServerError as error:
+            fault = str(error)
+        if fault and not self._operation.request.accept_data_loss:
+            raise Refused(
+                "not_saved", f"{s.errant(name)} could not be saved: {fault}. To go on, add --accept-data-loss"
+            )
+        await self._note(f"not saved: {fault}" if fault or not found else f"{found.gtids} in {found.saved_to}")
+
+    async def _copy(self) -> None:
+        def may_begin(s: Situation) -> bool:
+            status = s.status(self._name)
+            # One that is writable may have been promoted by hand.
+            return bool(status and status.read_only and s.primary_can_be_copied and not s.state.pause)
+
+        while True:
+            await self._until(may_begin, "waiting for a writable primary, this server read-only, and no pause")
+            # It may have been written to during the wait.
+            await self._save()
+            if may_begin(self._cluster.situation()):
+                break
+        s = self._cluster.situation()
+        if (status := s.status(self._name)) and s.primary:
+            healing.check_can_copy(s, self._name, status, s.primary)
+        await self._change(self._about_to_be_erased)
+        await first_of(self._copy_data(), self._show_progress())
+
+    def _about_to_be_erased(self, state: ClusterState) -> ClusterState:
+        """The copy ends in a state that only a whole run puts right."""
+        # The primary may have begun a new history since the last pass.
+        s = history.review(self._cluster.situation())
+        history.check_may_erase(s, self._name, self._operation.request)
+        return history.joining(s, self._name).state.but(
+            half_rebuilt=sorted({*state.half_rebuilt, self._name}),
+            locks=eviction.inherited(state.locks, state.primary, [self._name]),
+        )
+
+    async def _copy_data(self) -> None:
+        cluster, settings = self._cluster, self._cluster.settings
+        seconds = self._deadline - now()
+        if settings.rebuild_command:
+            await cluster.run_command(settings.rebuild_command, self._name, seconds, self._hear)
+            return
+        address = settings.servers[cluster.state.primary or ""].replication_address
+        donor = Upstream(
+            address.host, address.port, settings.user, settings.password.get_secret_value(), 0, settings.replication_ca
+        )
+        before = cluster.situation().snapshot.servers[self._name].last
+        await self._database.clone_from(donor, seconds)
+        boot = before.status.boot if before else None
+        await self._until(lambda s: (status := s.status(self._name)) is None or status.boot != boot, "")
+
+    def _hear(self, line: str) -> None:
+        self._progress = line
+
+    async def _show_progress(self) -> None:
+        while True:
+            await asyncio.sleep(_PROGRESS_EVERY)
+            stop_if_cancelled(self._cluster, self._operation)
+            if not self._cluster.settings.rebuild_command:
+                try:
+                    self._hear(await self._database.clone_progress())
+                except ServerError:
+                    continue  # The server restarts at the end of a clone.
+            await self._note(self._progress)
+
+    async def _restart(self) -> None:
+        cluster, name = self._cluster, self._name
+        while True:
+            await self._until(lambda s: s.status(name) is not None, f"waiting for {name} to be started")
+            try:
+                await self._database.start_afresh()
+                break
+            except ServerError as error:
+                if error.answered:
+                    raise
+                await asyncio.sleep(cluster.settings.poll_interval)
+        # Twice, so that no answer from before the copy is left to be judged.
+        for _ in range(2):
+            await self._until(lambda s: s.primary_can_be_copied, "waiting for a primary to compare the copy with")
+            await cluster.look_afresh()
+        s = cluster.situation()
+        status = s.status(name)
+        if status and s.primary and (extra := errant.against_live_primary(status.received, s.primary)):
+            raise Refused(
+                "copy_diverged", f"the copy has {extra}, which {s.state.primary} lacks; was it replaced meanwhile?"
+            )
+
+    async def _until(self, holds: Callable[[Situation], bool], waiting: str) -> None:
+        while not holds(self._cluster.situation()):
+            stop_if_cancelled(self._cluster, self._operation)
+            if now() > self._deadline:
+                raise Refused("rebuild_timeout", f"rebuild_timeout ran out while {waiting}")
+            await self._note("waiting for `tillerman resume`" if self._cluster.state.pause else waiting)
+            await asyncio.sleep(self._cluster.settings.poll_interval)
+
+    async def _begin(self, step: str) -> None:
+        stop_if_cancelled(self._cluster, self._operation)
+        if self._operation.steps[-1].name != step:
+            await self._record(self._operation.in_step(step, self._cluster.wall_clock()))
+
+    async def _note(self, detail: str) -> None:
+        if detail and detail != self._operation.steps[-1].detail:
+            await self._record(self._operation.with_detail(detail))
+
+    async def _record(self, operation: Operation) -> None:
+        await self._change(lambda state: state.but(rebuilds=state.rebuilds | {self._name: operation}))
+
+    async def _change(self, change: Callable[[ClusterState], ClusterState]) -> None:
+        async with self._cluster.turn:
+            await self._cluster.save(change(self._cluster.state))
+
+    async def _end(self, error: TillermanError | None) -> None:
+        cluster, name = self._cluster, self._name
+        async with cluster.turn:
+            s, at = cluster.situation(), cluster.wall_clock()
+            failures = {
+                other: when for other, when in s.state.rebuild_failed_at.items() if other in s.others and other != name
+            }
+            if error:
+                ended = self._operation.ended(
+                    "failed", at, str(error), error.code if isinstance(error, Refused) else "copy_failed"
+                )
+                s = s.storing(rebuild_failed_at=failures | {name: at})
+            else:
+                ended = self._operation.ended("succeeded", at)
+                s = controls.after_rebuild(errant.with_verdicts(s, {name: EMPTY}), name).storing(
+                    rebuild_failed_at=failures
+                )
+            state = s.state.but(rebuilds={other: one for other, one in s.state.rebuilds.items() if other != name})
+            await cluster.save(state, [announce.outcome(ended, state)], ended)
+
+
+async def end_those_that_cannot_go_on(cluster: Cluster) -> None:
+    """The settings may have changed while the controller was stopped."""
+    for name, operation in cluster.state.rebuilds.items():
+        if name not in cluster.settings.servers or not cluster.settings.managed:
+            error = f"the settings no longer let tillerman change {name}"
+            ended = operation.ended("failed", cluster.wall_clock(), error, "mode_forbids")
+            state = cluster.state.but(
+                rebuilds={other: one for other, one in cluster.state.rebuilds.items() if other != name}
+            )
+            await cluster.save(state, [announce.outcome(ended, state)], ended)

@@ -1,0 +1,1 @@
+"""Replication's decisions. No I/O."""

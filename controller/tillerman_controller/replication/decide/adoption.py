@@ -1,0 +1,80 @@
+"""Whether a promotion that someone made by hand can be accepted."""
+
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.state import Request
+from tillerman_controller.replication.decide import candidates, errant, feeds
+from tillerman_controller.replication.decide.death import grounds_for_failover
+from tillerman_controller.replication.decide.errant import ErrantVerdict
+from tillerman_controller.replication.decide.promotion import Plan, check_is_not_being_rebuilt, check_may_operate
+from tillerman_core.errors import Refused
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ServerStatus
+
+
+def plan_adoption(s: Situation, request: Request) -> Plan:
+    name = request.to or ""
+    candidates.check_target(s, request)
+    check_may_operate(s)
+    status = s.status(name)
+    if name == s.state.primary or status is None or status.read_only:
+        fault = "is the primary already" if name == s.state.primary else "is read-only" if status else "does not answer"
+        raise Refused("target_not_eligible", f"{name} {fault}; `adopt` is for a server that someone has made writable")
+    if not (s.primary.read_only if s.primary else grounds_for_failover(s)):
+        raise Refused(
+            "primary_alive", f"the primary, {s.state.primary}, may still take writes; make it read-only first"
+        )
+    check_is_not_being_rebuilt(s, name)
+    verdict = check_adopted(s, name, status)
+    if not candidates.accepts(request, name, verdict.errant):
+        raise candidates.errant_refusal(errant.with_verdicts(s, {name: verdict.errant}), name)
+    reasons = [f"{request.by} says that {name} was promoted by hand", check_nothing_known_is_lost(s, request, status)]
+    # It has been promoted already, so there is nothing left to allow.
+    return Plan(name, [*reasons, *filter(None, [feeds.stranding(s)])])
+
+
+def check_adopted(s: Situation, name: str, status: ServerStatus) -> ErrantVerdict:
+    """What it has written itself is its history as primary, unless it was errant before."""
+    if s.primary:
+        found = errant.against_live_primary(status.executed, s.primary)
+    else:
+        found = errant.check_without_primary(s, name, status).errant
+    return ErrantVerdict(name, status.executed, found.without_origins([status.origin]) | s.errant(name))
+
+
+def check_nothing_known_is_lost(s: Situation, request: Request, status: ServerStatus) -> str:
+    """Nobody revoked the old primary in time, so there is no proof to be had: only what can still be seen."""
+    missing = []
+    if status.has_backlog and (source := status.source):
+        # A primary forgets its source, and its relay log with it.
+        stopped = f"its applier is stopped: {source.applier_error or candidates.how_to_start_applier(status)}"
+        way_on = "wait until it is applied" if source.applier_running else stopped
+        missing.append(f"{status.received - status.executed}, which waits in its own relay log ({way_on})")
+    for other, track in s.snapshot.servers.items():
+        if other == request.to or track.last is None or s.is_quarantined(other):
+            continue
+        held = s.clean_received(other, track.last.status).without_origins([status.origin])
+        if not status.has_applied(held):
+            missing.append(f"{held - status.executed}, which {other} {'has' if track.status else 'had when last seen'}")
+    if not missing:
+        return f"no server is known to hold a write that {request.to} lacks"
+    lacks = f"{request.to} lacks {'; and '.join(missing)}"
+    if not request.accept_data_loss:
+        raise Refused("writes_out_of_reach", f"{lacks}. To go on regardless, add --accept-data-loss")
+    return f"{request.by} accepted a loss of data: {lacks}"
+
+
+def history_before(s: Situation, name: str) -> GtidSet:
+    """What the server's own GTIDs must go beyond to be those of its time as primary."""
+    known = s.primary_history
+    if not known:
+        for _, replica in s.replicas():
+            known |= replica.executed
+    return known | s.errant(name)
+
+
+def skipped_write_refusal(name: str, gtid: str) -> Refused:
+    return Refused(
+        "writes_out_of_reach",
+        f"{name} wrote {gtid} before it had applied all that it received, and MariaDB's replicas may skip such a "
+        "write for good. To go on, add --accept-data-loss, and then rebuild every other server",
+    )

@@ -1,0 +1,153 @@
+"""Errant transactions: those that a server has and that did not come through the primary."""
+
+from dataclasses import dataclass
+from itertools import chain
+
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.state import PrimaryRecord
+from tillerman_controller.replication.decide import feeds, history
+from tillerman_controller.rules.membership import promoted_by_hand
+from tillerman_core.gtid import EMPTY, GtidSet
+from tillerman_core.observation import ServerStatus
+
+# A primary whose GTIDs were reset has to get this close to its old count to pass unnoticed.
+_MARK_AGAIN_AT = 1.1
+
+
+@dataclass(frozen=True)
+class ErrantVerdict:
+    """The check's answer for one server's exact set. No promotion happens without one."""
+
+    server: str
+    checked: GtidSet
+    errant: GtidSet
+
+
+def against_live_primary(replica: GtidSet, primary: ServerStatus) -> GtidSet:
+    """`replica` must have been read before `primary`."""
+    return replica - (primary.executed | primary.in_flight)
+
+
+def against_dead_primary(replica: GtidSet, record: PrimaryRecord) -> GtidSet:
+    return (replica - GtidSet.parse(record.gtids)).without_origins(record.origins)
+
+
+def check_without_primary(s: Situation, server: str, status: ServerStatus) -> ErrantVerdict:
+    """The verdict when the primary cannot be asked. A stored verdict stands."""
+    record = s.state.primary_record
+    found = against_dead_primary(status.executed, record or _record_from_replicas(s, server, status))
+    return ErrantVerdict(server, status.executed, found | s.errant(server))
+
+
+def _record_from_replicas(s: Situation, server: str, status: ServerStatus) -> PrimaryRecord:
+    """For a primary that was never seen: what another replica has too, or the source wrote, came through it."""
+    shared = EMPTY
+    for name, other in s.replicas():
+        shared |= other.executed if name != server else EMPTY
+    return PrimaryRecord(origins=[status.source.origin] if status.source else [], gtids=str(shared))
+
+
+def record_of(s: Situation, primary: ServerStatus) -> PrimaryRecord:
+    return _sources_of(s, primary).but(gtids=str(primary.executed))
+
+
+def _sources_of(s: Situation, primary: ServerStatus) -> PrimaryRecord:
+    """Without the set, which takes long to print if it is large."""
+    found = feeds.found_on(s, primary)
+    inherited = s.state.primary_record.inherited if s.state.primary_record else ""
+    return PrimaryRecord(origins=[primary.origin, *feeds.origins(found)], gtids="", feeds=found, inherited=inherited)
+
+
+def with_verdicts(s: Situation, verdicts: dict[str, GtidSet]) -> Situation:
+    errant = s.state.errant | {name: str(gtids) for name, gtids in verdicts.items()}
+    errant = {name: gtids for name, gtids in errant.items() if gtids and name in s.others}
+    return s.storing(errant=errant, quarantined=[name for name in s.state.quarantined if name in errant])
+
+
+def review(s: Situation) -> Situation:
+    """Bring the stored verdicts up to date. Only a live primary can clear one."""
+    if not s.compares_gtids:
+        return s.storing(errant={}, quarantined=[], primary_record=None)
+    if promoted_by_hand(s):
+        return s  # What the stored primary lacks may be the new history.
+    if s.state.history_break or history.gone_from_primary(s):
+        return s  # It is the primary that differs. The record is kept for a failover back to the replicas.
+    primary = s.primary if s.primary_is_open else None
+    s = _keep_record_current(s, primary) if primary else _record_last_seen(s)
+    verdicts = {}
+    quarantined, missed = list(s.state.quarantined), dict(s.state.missed)
+    for name in s.others:
+        status = s.read_before_primary(name) if primary else s.status(name)
+        if status is None or s.cannot_be_compared(name):
+            continue
+        follows = (s.follows_primary(status) or s.follows_its_own_source(name, status)) and name not in quarantined
+        # The relay log of a server that follows another holds what that one sent.
+        held = status.executed if follows else status.received
+        if primary:
+            found = against_live_primary(held, primary)
+        elif record := s.state.primary_record:
+            # A stranded feed may have been started on the primary since it last answered.
+            moved = map(s.stranded_origins, s.state.stranded) if follows and not status.other_channels else ()
+            found = against_dead_primary(held, record).without_origins(chain(*moved)) | s.errant(name)
+        else:
+            continue  # What the replicas' sets show of one another is too weak to keep.
+        if name in quarantined:
+            # A rebuilt server numbers its transactions again from where its copy ends. So the primary may
+            # come to have these GTIDs, for other transactions.
+            found |= (s.errant(name) & held).without_origins([status.origin])
+        left_behind = _left_behind(status, missed.pop(name)) if name in missed else EMPTY
+        # What a stranded feed has brought is no slip: it reaches the primary when the feed is moved.
+        found, left_behind = (one.without_origins(s.stranded_origins(name)) for one in (found, left_behind))
+        verdicts[name] = found | left_behind
+        diverged = left_behind or (_primary_lost(s, name, found) if follows else _has_diverged(s, name, status, found))
+        if diverged and s.settings.managed and name not in quarantined:
+            quarantined.append(name)
+    missed = {name: record for name, record in missed.items() if name in s.others}
+    return with_verdicts(s.storing(quarantined=quarantined, missed=missed), verdicts)
+
+
+def _left_behind(status: ServerStatus, kept: PrimaryRecord) -> GtidSet:
+    """What a server got from a primary that was replaced in its absence, and the next one did not."""
+    extra = status.received - GtidSet.parse(kept.gtids)
+    return extra - extra.without_origins(kept.origins)
+
+
+def _has_diverged(s: Situation, name: str, status: ServerStatus, errant: GtidSet) -> bool:
+    """A replica's own slips are no bar to replicating. A history that the cluster has left behind is."""
+    errant -= s.fed_directly(name, status)
+    if s.source_of(status) is None:
+        return not errant <= GtidSet.parse(s.state.silenced_errant)
+    return bool((errant - s.errant(name)).without_origins([status.origin]))
+
+
+def _primary_lost(s: Situation, name: str, errant: GtidSet) -> bool:
+    """For the second look running, the replica has transactions that the primary wrote and has no more."""
+    lasting = errant & s.errant(name)
+    return s.primary is not None and lasting != lasting.without_origins([s.primary.origin])
+
+
+def _record_last_seen(s: Situation) -> Situation:
+    """What the primary had when it went, for whatever comes back to be measured against."""
+    track, record = s.snapshot.servers[s.state.primary or ""], s.state.primary_record
+    for sample in (track.last, track.previous):
+        if record and sample and sample.status.boot == s.state.opened_boot:
+            # If its GTIDs went back just before, the higher mark is what shows that.
+            seen = sample.status.executed | GtidSet.parse(record.gtids).of_origins([sample.status.origin])
+            return s.storing(primary_record=record.but(gtids=str(seen)))
+    return s
+
+
+def _keep_record_current(s: Situation, primary: ServerStatus) -> Situation:
+    """Store the primary's set when the part that the check relies on has changed, and now and then as a mark."""
+    old, new = s.state.primary_record, _sources_of(s, primary)
+    if old and (old.origins, old.feeds) == (new.origins, new.feeds) and not against_dead_primary(primary.executed, old):
+        marked, reached = (
+            one.of_origins([primary.origin]).size() for one in (GtidSet.parse(old.gtids), primary.executed)
+        )
+        if reached <= marked * _MARK_AGAIN_AT:
+            return s
+    return s.storing(primary_record=record_of(s, primary))
+
+
+def repair_command(s: Situation, server: str) -> str:
+    return f"tillerman errant repair {s.name} {server} --gtids '{s.errant(server)}'"

@@ -1,0 +1,54 @@
+"""Whether the primary's clients let a switchover through. This is judged before any write is held."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tillerman_controller.model.state import Request
+from tillerman_core.errors import Refused
+from tillerman_core.route import Answer
+from tillerman_core.schema_changes import PT, OnlineSchemaChange
+
+_WAIT = "wait for that with --wait-until-quiet"
+
+
+@dataclass(frozen=True)
+class Clients:
+    # By proxy host. None if its agent did not answer.
+    answers: Mapping[str, Answer | None] = field(default_factory=dict)
+    # Or why the primary could not be asked about them.
+    schema_changes: Sequence[OnlineSchemaChange] | str = ()
+
+
+def check(clients: Clients, request: Request) -> list[str]:
+    """Returns the lines for the plan."""
+    return [*_check_schema_changes(clients.schema_changes, request), *_check_sessions(clients.answers, request)]
+
+
+def _check_schema_changes(changes: Sequence[OnlineSchemaChange] | str, request: Request) -> list[str]:
+    if isinstance(changes, str):
+        return [f"the primary could not be asked about online schema changes: {changes}"]
+    for change in (one for one in changes if one.seen_at_work):
+        message = f"{change.tool} is copying rows into {change.copy}, and a switchover would break it"
+        raise Refused("schema_change_running", f"{message}. Let it end, or {_WAIT}")
+    for change in changes if not request.cut_clients else ():
+        left = "drop its triggers and then that table" if change.tool == PT else "drop that table"
+        raise Refused(
+            "schema_change_running",
+            f"{change.copy} shows that {change.tool} is at work, and a switchover would break it. Let it end, or "
+            f"{_WAIT}. If that run is over, {left}, or add --cut-clients",
+        )
+    return [f"{one.copy} is taken to be left over from {one.tool}; a paused run will break" for one in changes]
+
+
+def _check_sessions(answers: Mapping[str, Answer | None], request: Request) -> list[str]:
+    in_the_way = [f"through {host}, {one}" for host, answer in answers.items() if answer for one in answer.sessions]
+    if in_the_way and not request.cut_clients:
+        raise Refused(
+            "sessions_in_the_way",
+            f"these sessions cannot be moved to another primary: {'; '.join(in_the_way)}. "
+            f"End them, {_WAIT}, or add --cut-clients",
+        )
+    unknown = {host: answer.error if answer else "its agent does not answer" for host, answer in answers.items()}
+    return [f"to be disconnected: {one}" for one in in_the_way] + [
+        f"the sessions on {host} could not be listed: {cause}" for host, cause in unknown.items() if cause
+    ]

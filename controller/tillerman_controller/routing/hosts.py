@@ -1,0 +1,204 @@
+"""The proxy hosts: who holds the address, what is wrong with them, and whether the address can be moved."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.state import ClusterState, Event
+from tillerman_core.advice import PAGES_OF_AN_AGENT
+from tillerman_core.errors import Refused
+from tillerman_core.route import Report
+from tillerman_core.settings.values import Severity
+
+# Longer than an agent's restart, and than an election.
+_AGENT_GONE_AFTER = 5.0
+_ADDRESS_SETTLES_IN = 3.0
+_KEPT_ADDRESSES = 64
+
+
+@dataclass(frozen=True)
+class Move:
+    address: str | None
+    holder: str | None
+    # None if the address stays where it is.
+    target: str | None
+
+
+@dataclass(frozen=True)
+class HoldProgress:
+    confirmed: bool
+    # Those that still use the writer.
+    clients: list[str]
+    hides_transactions: bool
+
+
+def _holders(s: Situation) -> dict[str, list[str]]:
+    holders: dict[str, list[str]] = {}
+    for name, sighting in sorted(s.live_agents().items()):
+        if sighting.report.vip:
+            holders.setdefault(sighting.report.vip, []).extend([name] * sighting.report.holds_vip)
+    return holders
+
+
+def note_holders(s: Situation) -> Situation:
+    sole = {vip: names[0] for vip, names in _holders(s).items() if len(names) == 1}
+    return s.storing(vip_holders=dict(list((s.state.vip_holders | sole).items())[-_KEPT_ADDRESSES:]))
+
+
+def address_moves(old: ClusterState, s: Situation) -> Iterator[Event]:
+    for vip, holder in s.state.vip_holders.items():
+        if (before := old.vip_holders.get(vip, holder)) != holder:
+            live = {name: sighting.report for name, sighting in s.live_agents().items()}
+            cause, severity = _why_it_moved(before, live.get(before), holder, live[holder])
+            message = f"the address {vip} has moved from {before} to {holder}{cause}"
+            yield Event(kind="address_moved", severity=severity, message=message)
+
+
+def _why_it_moved(before: str, left: Report | None, holder: str, came_to: Report) -> tuple[str, Severity]:
+    if came_to.called_by:
+        return f", as {came_to.called_by} asked", "notice"
+    if left is None:
+        return f", as {before} has gone silent", "warning"
+    if not left.proxy_healthy:
+        return f", as the proxy on {before} does not answer", "warning"
+    if left.unfit:
+        return f"; on {before}, {left.unfit}", "notice" if left.drained else "warning"
+    if came_to.preferred:
+        return f", as {holder} is the preferred holder", "notice"
+    return f", though {before} reports no fault; its keepalived's adverts may have stopped or come late", "warning"
+
+
+def conditions(s: Situation) -> Iterator[tuple[str, Event]]:
+    now = s.snapshot.now
+    for name, sighting in s.snapshot.agents.items():
+        report = sighting.report
+        problems = report.problems | report.clusters[s.name].problems
+        # What an agent found while it was cut off is out of date by the time that it is heard.
+        problems = {kind: f"{name}: {problem}" for kind, problem in problems.items() if kind not in PAGES_OF_AN_AGENT}
+        if not report.proxy_healthy:
+            problems["proxy_down"] = f"the proxy on {name} does not answer"
+        # A controller that was itself frozen has heard nobody.
+        if now - max(sighting.heard_at, s.snapshot.listening_since) > _AGENT_GONE_AFTER:
+            problems = {
+                "agent_silent": f"the agent of {name} is silent. If its proxy runs, it keeps its last route, and "
+                "follows neither lag nor a failover; restart the agent, or mend the way to it"
+            }
+        for kind, message in problems.items():
+            yield f"{kind}:{name}", Event(kind=kind.partition(":")[0], severity="warning", message=message)
+    if has_no_proxy(s):
+        message = f"no proxy answers ({', '.join(sorted(s.snapshot.agents))}), so no client gets through"
+        yield "no_proxy", Event(kind="no_proxy", severity="page", message=message)
+    for vip, holders in _holders(s).items():
+        yield from _of_address(s, vip, holders)
+
+
+def shows_drain(report: Report, drained: bool) -> bool:
+    """Whether the host's claim to the address has followed a drain, or its end.
+
+    A drained host has often just been restarted, so its old claim may be any.
+    """
+    is_fit = report.unfit is None
+    return report.drained == drained and is_fit != drained
+
+
+def has_no_proxy(s: Situation) -> bool:
+    """Of those that are heard, if one of them holds the address. A host with a silent agent may serve."""
+    reports = [one.report for one in s.live_agents().values()]
+    are_all = len(reports) == len(s.snapshot.agents) or any(one.holds_vip for one in reports)
+    return bool(reports) and are_all and not any(one.proxy_healthy for one in reports)
+
+
+def _of_address(s: Situation, vip: str, holders: list[str]) -> Iterator[tuple[str, Event]]:
+    hosts = {name: one for name, one in s.snapshot.agents.items() if one.report.vip == vip}
+    if len(holders) == 1 or any(s.snapshot.now - one.holding_since < _ADDRESS_SETTLES_IN for one in hosts.values()):
+        return
+    if holders:
+        message = (
+            f"{' and '.join(holders)} each hold the address {vip}, so they do not hear one another. "
+            "Let VRRP (IP protocol 112) pass between them"
+        )
+        yield f"address_held_twice:{vip}", Event(kind="address_held_twice", severity="page", message=message)
+    # A host with a silent agent may hold it.
+    elif s.state.vip_holders.get(vip) in hosts and hosts.keys() <= s.live_agents().keys():
+        message = f"no host holds the address {vip}, so no client gets through. Start keepalived on one"
+        yield f"address_unheld:{vip}", Event(kind="address_unheld", severity="page", message=message)
+
+
+def would_not_follow(s: Situation) -> dict[str, str]:
+    """The hosts whose proxies a person has taken out of the controller's hands, and how."""
+    # Also through an agent's restart, which they outlast.
+    reports = {
+        name: one.report.clusters[s.name]
+        for name, one in s.snapshot.agents.items()
+        if s.snapshot.now - one.heard_at <= _AGENT_GONE_AFTER
+    }
+    return {
+        name: f"the agent of {name} " + ("is paused" if report.paused else f"has its writer pinned to {report.pinned}")
+        for name, report in sorted(reports.items())
+        if report.paused or report.pinned
+    }
+
+
+def hold_of(s: Situation) -> HoldProgress:
+    reports = {name: one.report.clusters[s.name] for name, one in s.live_agents().items() if one.report.proxy_healthy}
+    version = s.state.route.version if s.state.route else None
+    holding = {name: one for name, one in reports.items() if (one.epoch, one.revision) == version}
+    clients = []
+    for name, report in holding.items():
+        unnamed = report.writer_busy - len(report.writer_clients)
+        named = report.writer_clients + [f"{unnamed} connection(s)"] * (unnamed > 0)
+        clients += [f"through {name}, {', '.join(named)}"] if report.writer_busy else []
+    return HoldProgress(len(holding) == len(reports), clients, any(one.hides_transactions for one in holding.values()))
+
+
+def plan_move(hosts: Mapping[str, Report], address: str | None, to: str | None) -> Move:
+    """`hosts` are those whose agents are heard."""
+    addresses = sorted({hosts[to].vip or ""} if to else {one.vip or "" for one in hosts.values()})
+    addresses = [one for one in addresses if one and address in (None, one)]
+    if len(addresses) != 1:
+        found = f"name one of {', '.join(addresses)} with --address" if addresses else "no agent that is heard has it"
+        raise Refused("unknown_address", f"there is no one floating IP to move: {found}")
+    peers = {name: one for name, one in sorted(hosts.items()) if one.vip == addresses[0]}
+    holders = [name for name, one in peers.items() if one.holds_vip]
+    if len(holders) != 1:
+        raise Refused(
+            "no_one_holder",
+            f"{' and '.join(holders) or 'no host that is heard'} holds {addresses[0]}; see `tillerman status`",
+        )
+    [holder] = holders
+    if to == holder:
+        return Move(addresses[0], holder, None)
+    target = _fit_host({to: peers[to]} if to else peers, holder)
+    for name, report in peers.items():
+        if report.preferred and name != target and report.unfit is None:
+            raise Refused(
+                "preferred_holder",
+                f"the address would return to {name}, its preferred holder; run `tillerman vip drain {name}`",
+            )
+    return Move(addresses[0], holder, target)
+
+
+def plan_drain(hosts: Mapping[str, Report], name: str) -> Move:
+    report = hosts[name]
+    if not report.holds_vip:
+        return Move(report.vip, None, None)
+    return Move(
+        report.vip, name, _fit_host({other: one for other, one in hosts.items() if one.vip == report.vip}, name)
+    )
+
+
+def plan_return(hosts: Mapping[str, Report], name: str) -> Move:
+    """The end of a drain moves the address only to its preferred holder."""
+    report = hosts[name]
+    holders = [other for other, one in hosts.items() if one.holds_vip and one.vip == report.vip and other != name]
+    return Move(report.vip, holders[0], name) if report.preferred and holders else Move(report.vip, None, None)
+
+
+def _fit_host(peers: Mapping[str, Report], holder: str) -> str:
+    obstacles = {
+        name: one.unfit or one.problems.get("keepalived_down") for name, one in peers.items() if name != holder
+    }
+    if fit := [name for name, obstacle in obstacles.items() if obstacle is None]:
+        return max(sorted(fit), key=lambda name: peers[name].preferred)
+    reasons = "; ".join(f"on {name}, {obstacle}" for name, obstacle in obstacles.items()) or "no other is heard"
+    raise Refused("no_fit_host", f"no host is fit to take the address from {holder}: {reasons}")

@@ -1,0 +1,60 @@
+"""Lag limits that a person has changed at run time. They stay until they are reset, whatever the file says."""
+
+from collections.abc import Mapping
+
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.state import Event
+from tillerman_core.errors import Refused
+from tillerman_core.route import DEFAULT_GROUP
+from tillerman_core.settings.controller import ClusterSettings, LimitSettings, ReaderGroupSettings
+
+
+def in_force(from_file: ClusterSettings, overrides: Mapping[str, LimitSettings]) -> ClusterSettings:
+    if not overrides:
+        return from_file
+    groups = {}
+    for name, group in from_file.groups().items():
+        group = overrides.get(name, LimitSettings()).laid_over(group)
+        # The file may have changed under an override.
+        groups[name] = ReaderGroupSettings.model_validate(
+            dict(group) | {"hard_max_lag": max(group.hard_max_lag, group.max_lag)}
+        )
+    usual = groups[DEFAULT_GROUP].model_dump(exclude={"members"})
+    return from_file.model_copy(update=usual | {"reader_groups": groups})
+
+
+def change(
+    s: Situation, from_file: ClusterSettings, by: str, group: str, given: LimitSettings
+) -> tuple[Situation, Event]:
+    _check_group(s, group)
+    changes = given.model_dump(exclude_none=True)
+    override = s.state.limits.get(group, LimitSettings()).model_copy(update=changes)
+    result = override.laid_over(from_file.groups()[group])
+    if result.hard_max_lag < result.max_lag:
+        message = (
+            f"hard_max_lag would be {result.hard_max_lag:g} s, below a max_lag of {result.max_lag:g} s; change both"
+        )
+        raise Refused("limits_inconsistent", message)
+    message = f"{by} has set {describe(given)} for reader group {group}"
+    return s.storing(limits=s.state.limits | {group: override}), Event(
+        kind="limits_changed", severity="notice", message=message
+    )
+
+
+def reset(s: Situation, by: str, group: str) -> tuple[Situation, Event]:
+    _check_group(s, group)
+    message = f"{by} has put the limits of reader group {group} back to those of the settings file"
+    limits = {name: override for name, override in s.state.limits.items() if name != group}
+    return s.storing(limits=limits), Event(kind="limits_changed", severity="notice", message=message)
+
+
+def describe(limits: LimitSettings) -> str:
+    stated = limits.model_dump(exclude_none=True)
+    return ", ".join(
+        f"{key} = {value:g} s" if key.endswith("lag") else f"{key} = {value}" for key, value in stated.items()
+    )
+
+
+def _check_group(s: Situation, group: str) -> None:
+    if group not in (groups := s.settings.groups()):
+        raise Refused("unknown_group", f"{s.name} has no reader group {group!r}; it has {', '.join(groups)}")

@@ -1,0 +1,1 @@
+"""The decisions that hold for every topology. No I/O."""
