@@ -102,7 +102,7 @@ class Link:
     async def _hear_routes(self, url: str, socket: ClientConnection) -> None:
         while True:
             push = RoutePush.model_validate_json(await socket.recv())
-            self._note_leads(url, self._clusters if push.leads is None else push.leads)
+            self._note_leads(url, push.leads)
             self._on_push(push)
 
     def _note_leads(self, url: str, leads: Collection[str]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from tillerman_agent.state import Controls, KeptRoute, Pin, Ruling, controls_file, state_file
+from tillerman_agent.state import REASONS, Command, Controls, KeptRoute, Pin, Ruling, controls_file, state_file
 from tillerman_core.errors import UsageError
 from tillerman_core.settings.agent import LocalSettings
 
@@ -30,15 +30,15 @@ class Host:
             raise UsageError(f"this agent has no cluster {name!r}; it has {', '.join(known)}")
         return [name] if name else known
 
-    def pause(self, clusters: list[str], reason: str) -> None:
+    def pause(self, clusters: list[str], reason: str, command: Command | None = None) -> None:
         with self._editing() as controls:
-            controls.paused |= dict.fromkeys(clusters, _ruling(reason))
+            controls.paused |= dict.fromkeys(clusters, _ruling(reason, command))
 
     def modes(self) -> dict[str, str]:
         return {name: kept.route.mode for name, kept in self._state.load().routes.items()}
 
-    def reasons_for_pauses(self) -> dict[str, str]:
-        return {name: pause.reason for name, pause in self._controls.load().paused.items()}
+    def paused_by_a_person(self) -> set[str]:
+        return {name for name, pause in self._controls.load().paused.items() if pause.command is None}
 
     def resume(self, clusters: list[str]) -> None:
         with self._editing() as controls:
@@ -72,10 +72,10 @@ class Host:
             raise UsageError(f"the writer is pinned to {pin.server}, and would stay there; {fix}")
 
     @contextlib.contextmanager
-    def paused_for(self, clusters: list[str], reason: str) -> Iterator[None]:
+    def paused_for(self, clusters: list[str], command: Command) -> Iterator[None]:
         """If the work fails, the pauses are as they were."""
         before = self._controls.load().paused
-        self.pause(clusters, reason)
+        self.pause(clusters, REASONS[command], command)
         try:
             self.has_been_applied()
             yield
@@ -135,11 +135,11 @@ def _check_is_not_paused(controls: Controls, cluster: str) -> None:
         raise UsageError(f"the agent is paused, and would not apply it; first run `tillerman agent resume {cluster}`")
 
 
-def _ruling(reason: str) -> Ruling:
+def _ruling(reason: str, command: Command | None = None) -> Ruling:
     if len(reason) > _LONGEST_REASON or not reason.isprintable():
         raise UsageError(f"--reason must be one line of at most {_LONGEST_REASON} characters")
     try:
         person = os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):
         person = f"user {os.getuid()}"
-    return Ruling(by=person, since=datetime.now(UTC), reason=reason)
+    return Ruling(by=person, since=datetime.now(UTC), reason=reason, command=command)

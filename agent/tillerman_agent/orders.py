@@ -53,6 +53,6 @@ class Orders:
 
     def _store_drain(self, order: Order) -> None:
         with self._controls.editing() as controls:
-            ruling = Ruling(by=order.by, since=datetime.now(UTC), reason=order.reason)
+            ruling = Ruling(by=order.by, since=datetime.now(UTC), reason=order.reason, command=None)
             controls.drained = ruling if order.kind == "drain" else None
             controls.serial += 1

@@ -1,4 +1,4 @@
-"""What the agent keeps on disk: the newest routes, and what people have ruled on this host."""
+"""What the agent keeps on disk: the newest routes, and people's instructions for this host."""
 
 import contextlib
 import fcntl
@@ -6,20 +6,14 @@ import os
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from tillerman_core.errors import TillermanError
 from tillerman_core.observation import JournalRow
 from tillerman_core.route import Route
-from tillerman_service.files import replace_durably
-
-FORMAT_VERSION = 1
-
-
-class Versioned(BaseModel):
-    format_version: int = FORMAT_VERSION
+from tillerman_service.files import Versioned, format_of, replace_durably
 
 
 class KeptRoute(BaseModel):
@@ -37,20 +31,29 @@ class AgentState(Versioned):
     controls_applied: int = 0
 
 
-FOR_A_TAKE_OVER = "for a take-over"
+# The commands that pause the agent themselves, and the reason that each shows.
+Command = Literal["take-over", "hand-back"]
+REASONS: dict[Command, str] = {"take-over": "for a take-over", "hand-back": "handed back to ProxySQL"}
 
 
 class Ruling(BaseModel):
     by: str
     since: datetime
     reason: str = ""
+    command: Command | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_before_commands_were_stored(cls, stored: object) -> object:
+        commands = {reason: command for command, reason in REASONS.items()}
+        return {"command": commands.get(str(stored.get("reason")))} | stored if isinstance(stored, dict) else stored
 
     def describe(self) -> str:
         return f"by {self.by} at {self.since:%Y-%m-%d %H:%M:%S} UTC" + (f" ({self.reason})" if self.reason else "")
 
     @property
     def ends_by_itself(self) -> bool:
-        return self.reason == FOR_A_TAKE_OVER and datetime.now(UTC) - self.since < timedelta(seconds=30)
+        return self.command == "take-over" and datetime.now(UTC) - self.since < timedelta(seconds=30)
 
 
 class Pin(Ruling):
@@ -85,9 +88,7 @@ class StateFile(Generic[Stored]):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             if not self.path.exists():
                 return self._model()
-            text = self.path.read_bytes()
-            if (version := Versioned.model_validate_json(text).format_version) > self._format:
-                raise TillermanError(f"{self.path} has format {version}, from a newer tillerman; upgrade")
+            format_of(text := self.path.read_bytes(), self.path, self._format)
             return self._model.model_validate_json(text)
         except OSError as error:
             raise TillermanError(f"cannot read {self.path}: {error.strerror}; check state_dir") from None

@@ -272,7 +272,7 @@ def _release_host(path: Path, settings: "AgentSettings", cluster: str | None, dr
     plan += [f"The hostgroups of {name} get their old rows back, with today's writer." for name in routed]
     print(*plan, *(f"{name} goes back to {value!r}." for name, value in fixed.items()), sep="\n")
     if talk.go_on(dry_run, yes):
-        with host.paused_for(clusters, agent_commands.HANDED_BACK):
+        with host.paused_for(clusters, "hand-back"):
             if handover:
                 for lines in [*map(handover.hand_back, routed), *([handover.undo_fixes()] if fixed else [])]:
                     agent_commands.print_all(lines)

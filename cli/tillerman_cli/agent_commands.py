@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 agent = typer.Typer(invoke_without_command=True)
 keepalived = typer.Typer(help="The floating IP's set-up.", no_args_is_help=True)
 
-HANDED_BACK = "handed back to ProxySQL"
 DEFAULT_CONFIG = Path("/etc/tillerman/agent.toml")
 Config = Annotated[
     Path, typer.Option(metavar="FILE", envvar="TILLERMAN_AGENT_CONFIG", help="The agent's settings file.")
@@ -158,7 +157,6 @@ def take_over(
 ) -> Document:
     """Take the hostgroups over from ProxySQL's monitor and ProxySQL Cluster's sync, and add the rules for pools."""
     from tillerman_agent.handover import Handover
-    from tillerman_agent.state import FOR_A_TAKE_OVER
 
     host, handover = local_host(config), Handover(_settings(config))
     clusters = host.clusters(cluster)
@@ -167,9 +165,8 @@ def take_over(
     if not _agreed("ProxySQL then neither moves nor syncs these servers, and gets our query rules.", dry_run, yes):
         return host.document()
     # A person's own pause stays, and this one ends whatever happens.
-    pauses = host.reasons_for_pauses()
-    ours = [name for name in clusters if pauses.get(name, HANDED_BACK) == HANDED_BACK]
-    with host.paused_for(ours, FOR_A_TAKE_OVER):
+    ours = [name for name in clusters if name not in host.paused_by_a_person()]
+    with host.paused_for(ours, "take-over"):
         for name in clusters:
             print_all(handover.take_over(name))
     host.resume(ours)
@@ -192,7 +189,7 @@ def hand_back(
         handover.check_was_taken_over(name)
         host.check_is_not_pinned(name)
     if _agreed("ProxySQL then routes these servers as it did before, and the agent is paused.", dry_run, yes):
-        with host.paused_for(clusters, HANDED_BACK):
+        with host.paused_for(clusters, "hand-back"):
             for name in clusters:
                 print_all(handover.hand_back(name))
         print(f"The agent stays paused for {', '.join(clusters)}.")

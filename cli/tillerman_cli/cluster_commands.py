@@ -180,8 +180,8 @@ def _promote(cluster: str, kind: str, body: Document, dry_run: bool, yes: bool, 
         say(_consequence(plan, before["topology"]))
         if not talk.go_on(dry_run, yes):
             return plan
-        # What was confirmed is this server, not whichever is best by now.
-        operation = api.post(route, body | {"to": plan["target"]})
+        # What was confirmed is this change of primary, not whichever is best by now.
+        operation = api.post(route, body | {"to": plan["target"], "expected_epoch": plan["epoch"]})
     else:
         operation = api.post(route, body)
         _show_plan(operation)

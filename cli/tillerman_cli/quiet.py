@@ -16,12 +16,10 @@ _PAUSE, _SAY_AGAIN_AFTER = 1.0, 60.0
 
 def start_when_quiet(api: "Api", route: str, body: Document, seconds: float) -> Document:
     """Returns the operation. When the time is up, the clients are cut if that was asked for, or it is refused."""
-    deadline, primary = time.monotonic() + seconds, None
+    deadline = time.monotonic() + seconds
+    body = body | {"expected_epoch": api.get(route.rpartition("/")[0])["epoch"]}
     said: tuple[str | None, float] = (None, 0.0)
     while True:
-        now_primary = api.get(route.rpartition("/")[0])["primary"]
-        if (primary := primary or now_primary) != now_primary:
-            raise Refused("primary_changed", f"{now_primary} has replaced {primary} meanwhile, so nothing was changed")
         try:
             api.post(route, body | {"dry_run": True, "cut_clients": False})
             return api.post(route, body)

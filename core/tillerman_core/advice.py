@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+# The alert's own text says what was done, so it gets no line about that.
+_SAID_ALREADY = ""
 _STATUS = "tillerman status {cluster}"
 _WATCH = "tillerman status {cluster} --watch"
 _EXPLAIN = "tillerman explain {operation}"
@@ -69,7 +71,7 @@ ADVICE = {
     "failover_waiting": Advice(
         _NO_WRITES, "wait, or remove what holds the applier up. Follow it with", (_WATCH,), "the failover goes on"
     ),
-    "failover_failed": Advice(_NO_WRITES, "see where it stopped with", (_EXPLAIN, _STATUS), "see above"),
+    "failover_failed": Advice(_NO_WRITES, "see where it stopped with", (_EXPLAIN, _STATUS), _SAID_ALREADY),
     "promotion_refused": Advice(
         _NO_WRITES, "bring {server} back, or mend a replica; the failover then goes on. Look with", done=_NOT_PROMOTED
     ),
@@ -96,7 +98,7 @@ ADVICE = {
         "if the primary dies now, acknowledged writes may be lost, and it is not replaced unasked",
         "bring a replica back; protection then returns by itself. Watch with",
         (_WATCH,),
-        "see above",
+        _SAID_ALREADY,
     ),
     "not_ready": Advice(_NOTHING_YET + ", but a dead primary would not be replaced", "see why with", (_FORECAST,)),
     "no_quorum": _mend("writes and reads fail", "nothing: only a person bootstraps"),
@@ -140,13 +142,13 @@ ADVICE = {
         "writes may have paused for a moment; the cluster is as it says below",
         "see where it stopped with",
         (_EXPLAIN,),
-        "see above",
+        _SAID_ALREADY,
     ),
     "hook_failed": Advice(
         "its work is not done", "do that by hand. The operation was", (_EXPLAIN,), "it is not run again"
     ),
     "address_moved": Advice(
-        "the address's clients had to reconnect", "look at the host that lost it with", done="see above"
+        "the address's clients had to reconnect", "look at the host that lost it with", done=_SAID_ALREADY
     ),
     "address_held_twice": _mend("clients may be cut off at any moment"),
     "address_unheld": _mend("no client gets through"),
@@ -161,17 +163,17 @@ ADVICE = {
     "keepalived_down": _mend("one host fewer can hold the floating IP"),
     "agent_paused": _mend("that host may send clients to the wrong server"),
     "writer_pinned": _mend("that host follows no failover"),
-    "edit_reverted": _mend("the edit is gone", "see above"),
+    "edit_reverted": _mend("the edit is gone", _SAID_ALREADY),
     "proxy_error": _mend("that host may send clients to the wrong server"),
     "proxy_setup": _mend(_NOTHING_YET),
     "reader_group_unmatched": _mend("that group's readers do not follow lag"),
     "controls_unreadable": _mend("a new pause, pin or drain is not taken up"),
     "agent_login_refused": _mend("that host cannot measure lag"),
     "journal_unreadable": _mend(_NOTHING_YET),
-    "heartbeat_stale": _mend("lag is less exact, and ProxySQL's own lag check is off", "see above"),
+    "heartbeat_stale": _mend("lag is less exact, and ProxySQL's own lag check is off", _SAID_ALREADY),
     "heartbeat_too_slow": _mend("fit replicas may be drained"),
     "backstop_off": _mend("if the agent dies, a lagging replica goes on serving"),
-    "no_fit_reader": Advice("reads load the primary, or fail", "see why the replicas lag with", done="see above"),
+    "no_fit_reader": Advice("reads load the primary, or fail", "see why the replicas lag with", done=_SAID_ALREADY),
     "store_unavailable": Advice(
         "this controller promotes and repairs nothing. Traffic flows",
         "mend the store; all then goes on by itself. To see the servers meanwhile, run",

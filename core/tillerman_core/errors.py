@@ -12,9 +12,10 @@ class UsageError(TillermanError):
 class Refused(TillermanError):
     """A safety check said no. `code` is stable; `facts` go into the problem document."""
 
-    def __init__(self, code: str, message: str, **facts: str) -> None:
-        super().__init__(message)
+    def __init__(self, code: str, cause: str, way_on: str = "", /, **facts: str) -> None:
+        super().__init__(f"{cause}. {way_on}" if way_on else cause)
         self.code = code
+        self.cause = cause
         self.facts = facts
 
 

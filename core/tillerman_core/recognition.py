@@ -31,6 +31,18 @@ def mixture(servers: Mapping[str, ServerStatus]) -> str | None:
     return f"{flavors['mysql']} is MySQL and {flavors['mariadb']} is MariaDB" if len(flavors) > 1 else None
 
 
+def twins_among(statuses: dict[str, ServerStatus]) -> str | None:
+    """The members of Galera may share a server id."""
+    seen: dict[object, str] = {}
+    for name, status in statuses.items():
+        if status.galera:
+            continue
+        for label, value in (("server id", status.server_id), ("UUID", status.origin)):
+            if (twin := seen.setdefault((label, value), name)) != name:
+                return f"{twin} and {name} have the same {label}, {value}; list each server once, with its own"
+    return None
+
+
 def recognise(
     servers: Mapping[str, ServerStatus], primary: str | None, replicas: Collection[str]
 ) -> tuple[ForeignKind, str] | None:

@@ -105,8 +105,8 @@ class RoutePush(Message):
     routes: list[Route]
     orders: list[Order] = []
     questions: list[Question] = []
-    # The agent's clusters that this controller leads. None stands for all.
-    leads: list[str] | None = None
+    # The agent's clusters that this controller leads.
+    leads: list[str]
 
 
 class ServerView(Message):

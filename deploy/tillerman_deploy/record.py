@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from tillerman_core.errors import TillermanError, UsageError
 from tillerman_deploy.boot import boots_read_only
 from tillerman_mysql.inspection import Channel, Inspection, Variable
-from tillerman_service.files import replace_durably
+from tillerman_service.files import Versioned, format_of, replace_durably
 
 FORMAT_VERSION = 1
 
@@ -30,11 +30,7 @@ class FoundServer(BaseModel):
         )
 
 
-class _Versioned(BaseModel):
-    format_version: int = FORMAT_VERSION
-
-
-class Record(_Versioned):
+class Record(Versioned):
     adopted_at: datetime
     primary: str
     durability: Literal["lossless", "async"]
@@ -70,9 +66,7 @@ def path_of(config: Path, cluster: str) -> Path:
 
 def load(path: Path) -> Record | None:
     try:
-        text = path.read_bytes()
-        if (version := _Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
-            raise UsageError(f"{path} has format {version}, from a newer tillerman; upgrade")
+        format_of(text := path.read_bytes(), path, FORMAT_VERSION)
         return Record.model_validate_json(text)
     except FileNotFoundError:
         return None

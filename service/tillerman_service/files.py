@@ -3,6 +3,21 @@
 import os
 from pathlib import Path
 
+from pydantic import BaseModel
+
+from tillerman_core.errors import UsageError
+
+
+class Versioned(BaseModel):
+    format_version: int = 1
+
+
+def format_of(text: bytes, name: object, newest: int) -> int:
+    """Of a JSON file of ours. Raises `ValueError` if it is damaged."""
+    if (version := Versioned.model_validate_json(text).format_version) > newest:
+        raise UsageError(f"{name} has format {version}, from a newer tillerman; upgrade")
+    return version
+
 
 def replace_durably(path: Path, text: str, mode: int = 0o644) -> None:
     """A reader, or a loss of power, finds either the old text or the new."""

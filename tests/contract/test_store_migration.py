@@ -4,17 +4,20 @@ import gzip
 import json
 import sqlite3
 from contextlib import closing
+from functools import reduce
+from operator import getitem
 
 import pytest
 
 from tests.contract.test_stores import etcd_url, open_etcd  # noqa: F401
 from tests.support import DATA
-from tests.unit.clusters import WALL
-from tillerman_controller.model.state import Acker, ClusterState
+from tests.unit.clusters import PLACES, WALL, cluster
+from tillerman_controller.model.protection import Acker
 from tillerman_controller.store import backup, sqlite
 from tillerman_controller.store.etcd_client import delete, end_of, put
 from tillerman_controller.store.interface import StoreError
-from tillerman_controller.store.migration import upgraded
+from tillerman_controller.store.migration import read_state
+from tillerman_controller.store.serialising import to_json
 from tillerman_controller.store.sqlite import SqliteStore
 
 EXPORT = (DATA / "store-1.export.json").read_bytes()
@@ -23,24 +26,47 @@ KEYS = {
 }
 
 
+def assert_has_every_field(state, old):
+    """Nothing that format 1 stored is dropped, but for the proofs of the ackers."""
+    new = json.loads(to_json(state))
+    modes = {(False, False): "strict", (True, False): "off", (True, True): "as_found"}
+    assert state.protection.semi_sync == modes[old["degraded"], old["taking_charge"]]
+    assert (state.unfinished, state.protection.ackers.keys()) == (old["finishing"], old["ackers"].keys())
+    for key in old.keys() - {"degraded", "taking_charge", "finishing", "ackers", "barrier_round"}:
+        assert holds(reduce(getitem, PLACES.get(key, [key]), new), old[key]), key
+
+
+def holds(new, old):
+    """Records may have gained fields. The primary's GTID set was stored apart, and is empty in `old`."""
+    if isinstance(old, dict):
+        return all(holds(new[key], value) or (key, value) == ("gtids", "") for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
 def assert_migrated(contents, old):
     """`old` is the state as format 1 has it."""
     state = contents.states["lab"]
-    assert (old["ackers"]["db1"]["standing"], state.ackers) == ("proven", {"db1": Acker(standing="joining", boot=None)})
-    assert state.barrier_round == old["barrier_round"] + 1
-    apart = {"ackers": {}, "barrier_round": 0, "primary_record": None}
-    assert state.but(**apart) == ClusterState.model_validate(old | apart)
-    assert (state.primary, list(state.errant), list(state.maintenance)) == ("db2", ["db3"], ["db4"])
-    assert state.primary_record.gtids.startswith("0-")
+    assert (old["ackers"]["db1"]["standing"], state.protection.ackers) == (
+        "proven",
+        {"db1": Acker(standing="joining", boot=None)},
+    )
+    assert state.protection.barrier_round == old["barrier_round"] + 1
+    assert_has_every_field(state, old)
+    assert (state.primary, list(state.errant.sets), list(state.members.maintenance)) == ("db2", ["db3"], ["db4"])
+    assert state.tenure.record.gtids.startswith("0-")
     assert [(one.kind, one.state) for one in contents.operations] == [("failover", "succeeded")]
+    assert contents.operations[0].request.automatic
     assert [one.status for one in contents.calls] == [200, 409]
     assert (len(contents.events), len(contents.incidents)) == (12, 2)
 
 
 def test_no_acker_keeps_its_proof_and_one_that_leaves_goes_on_leaving():
-    old = ClusterState(ackers={one: Acker(standing=one, boot=7) for one in ("joining", "proven", "leaving")})
-    assert upgraded(old, 1).ackers == {"joining": Acker(), "proven": Acker(), "leaving": Acker(standing="leaving")}
-    assert upgraded(old, 2) == old
+    old = {"ackers": {standing: {"standing": standing, "boot": 7} for standing in ("joining", "proven", "leaving")}}
+    ackers = read_state(json.dumps(old), 1).protection.ackers
+    assert ackers == {"joining": Acker(), "proven": Acker(), "leaving": Acker(standing="leaving")}
+    assert read_state(to_json(cluster().state), 2) == cluster().state
 
 
 def test_export_is_migrated_once():
@@ -79,17 +105,17 @@ async def test_migration_of_a_file_is_all_or_nothing_and_leaves_a_damaged_record
         db.execute("INSERT INTO clusters VALUES ('broken', 1, '{'), ('second', 1, '{}')")
     before = stored(path)
 
-    def fail_at_the_second(state, stored_format):
-        if state.primary is None:
+    def fail_at_the_second(text, stored_format):
+        if text == "{}":
             raise sqlite3.OperationalError("database or disk is full")
-        return upgraded(state, stored_format)
+        return read_state(text, stored_format)
 
     with monkeypatch.context() as patch, pytest.raises(StoreError, match="disk is full"):
-        patch.setattr(sqlite, "upgraded", fail_at_the_second)
+        patch.setattr(sqlite, "read_state", fail_at_the_second)
         SqliteStore(path)
     assert stored(path) == before
     with closing(SqliteStore(path)) as store:
-        assert (await store.load("second"))[0].barrier_round == 1
+        assert (await store.load("second"))[0].protection.barrier_round == 1
         with pytest.raises(StoreError, match="cannot be read"):
             await store.load("broken")
 
@@ -126,7 +152,7 @@ async def test_etcd_is_migrated_once_and_only_when_no_older_controller_has_a_lea
 async def test_state_that_an_older_controller_writes_after_the_migration_proves_no_acker(old_etcd):
     await old_etcd.prepare()
     await old_etcd.client.transact([put(old_etcd.key("state", "lab"), KEYS["/state/lab"])])
-    assert (await old_etcd.load("lab"))[0].ackers == {"db1": Acker()}
+    assert (await old_etcd.load("lab"))[0].protection.ackers == {"db1": Acker()}
 
 
 async def test_newer_etcd_is_neither_read_nor_filled(old_etcd):

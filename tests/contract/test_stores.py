@@ -10,9 +10,12 @@ from dataclasses import replace
 import pytest
 
 from tests.support import free_port
-from tests.unit.clusters import WALL, cluster
+from tests.unit.clusters import WALL, changed, cluster
+from tillerman_controller.model.events import Event
+from tillerman_controller.model.operation import Operation, Request
+from tillerman_controller.model.primary import PrimaryRecord
 from tillerman_controller.model.records import Call, DeskState, Incident, KeptAnswer
-from tillerman_controller.model.state import ClusterState, Event, Operation, PrimaryRecord, Request
+from tillerman_controller.model.state import ClusterState
 from tillerman_controller.store import backup, etcd, etcd_client, sqlite
 from tillerman_controller.store.elections import EtcdElections
 from tillerman_controller.store.etcd import EtcdStore
@@ -88,7 +91,7 @@ def open_store(request):
 
 
 def with_gtids(gtids):
-    return STATE.but(primary_record=PrimaryRecord(origins=["1"], gtids=gtids))
+    return changed(STATE, primary_record=PrimaryRecord(origins=["1"], gtids=gtids))
 
 
 async def test_set_that_is_larger_than_a_request_to_etcd_is_kept_through_saves_that_leave_it_alone(open_store):
@@ -97,13 +100,13 @@ async def test_set_that_is_larger_than_a_request_to_etcd_is_kept_through_saves_t
     text = ",".join(f"{one}:" + ":".join(map(str, sorted(chance.sample(range(10**9), 190)))) for one in sources)
     store, state = open_store(), with_gtids(text)
     for version in range(3):
-        await store.save("main", state.but(epoch=version), version, WALL, [], [])
-    assert len(text) > 1_900_000 and await store.load("main") == (state.but(epoch=2), 3)
+        await store.save("main", changed(state, epoch=version), version, WALL, [], [])
+    assert len(text) > 1_900_000 and await store.load("main") == (changed(state, epoch=2), 3)
 
 
 async def test_large_set_may_be_quoted_in_any_record(open_store):
     store, text = open_store(), ageing.mysql_set()
-    state, operation = STATE.but(errant={"db2": text, "db3": text}), OPERATION.but(reasons=[text])
+    state, operation = changed(STATE, errant={"db2": text, "db3": text}), replace(OPERATION, reasons=[text])
     await store.save("main", state, 0, WALL, [note(text)], [operation])
     assert (await store.load("main"), await store.operation(operation.id)) == ((state, 1), operation)
 
@@ -115,19 +118,16 @@ async def test_compressed_value_that_is_cut_short_is_damaged(open_etcd):
         await store.load("main")
 
 
-async def test_state_in_etcd_may_hold_its_own_set_and_one_whose_set_is_gone_is_damaged(open_etcd):
+async def test_state_in_etcd_whose_set_is_gone_is_damaged(open_etcd):
     store, state = open_etcd(), with_gtids("0-1-5")
     await store.save("main", state, 0, WALL, [], [])
     await store.client.transact([etcd_client.delete(store.key("gtids", "main"))])
     with pytest.raises(StoreError, match="damaged"):
         await store.load("main")
-    whole = f'{{"format":2,"state":{state.model_dump_json()}}}'
-    await store.client.transact([etcd_client.put(store.key("state", "main"), whole)])
-    assert await store.load("main") == (state, 2)
 
 
 async def test_primarys_set_is_that_of_the_last_save_or_import(open_store):
-    store, states = open_store(), [with_gtids("0-1-5"), with_gtids("0-1-6"), STATE.but(primary_record=None)]
+    store, states = open_store(), [with_gtids("0-1-5"), with_gtids("0-1-6"), changed(STATE, primary_record=None)]
     for version, state in enumerate([*states, with_gtids("0-1-10")]):
         await store.save("main", state, version, WALL, [], [])
         assert await store.load("main") == (state, version + 1)
@@ -143,7 +143,7 @@ async def test_sqlite_writes_only_the_part_of_a_large_set_that_has_changed(open_
     await store.save("main", with_gtids(f"{old}:200000"), 0, WALL, [], [])
     first = log.stat().st_size
     for version in (1, 2):
-        await store.save("main", with_gtids(f"{old}:200001").but(epoch=10**version), version, WALL, [], [])
+        await store.save("main", changed(with_gtids(f"{old}:200001"), epoch=10**version), version, WALL, [], [])
     assert first > len(old)
     assert log.stat().st_size - first < len(old) / 20
 
@@ -153,7 +153,12 @@ async def test_everything_is_kept_across_a_restart(open_store):
     assert (await store.load("main"), await store.load_desk("main")) == ((ClusterState(), 0), DeskState())
     await store.save("main", STATE, 0, WALL, [note("ünïcode")], [OPERATION])
     await store.save(
-        "main", STATE, 1, WALL, [], [ended := OPERATION.ended("succeeded", WALL), OPERATION.but(id="d", dry_run=True)]
+        "main",
+        STATE,
+        1,
+        WALL,
+        [],
+        [ended := OPERATION.ended("succeeded", WALL), replace(OPERATION, id="d", dry_run=True)],
     )
     await store.save_desk("main", DeskState(cursor=1), [incident(1)])
     await store.save_call(CALL, "key", ANSWER)
@@ -166,7 +171,7 @@ async def test_everything_is_kept_across_a_restart(open_store):
         DeskState(cursor=1),
         [await store.incident(1)],
     )
-    assert (await store.calls(Page("main")), await store.kept_answer("key")) == ([CALL.but(id=1)], ANSWER)
+    assert (await store.calls(Page("main")), await store.kept_answer("key")) == ([replace(CALL, id=1)], ANSWER)
     assert (await store.operation("d")).dry_run and await store.operation("y") is await store.incident(2) is None
 
 
@@ -206,7 +211,7 @@ async def test_history_is_bounded(open_store, monkeypatch):
         for name in ("KEPT_EVENTS", "KEPT_OPERATIONS", "KEPT_CALLS"):
             monkeypatch.setattr(module, name, 2)
     store = open_store()
-    await store.save("main", STATE, 0, WALL, [*map(note, "abc")], [OPERATION.but(id=name) for name in "abc"])
+    await store.save("main", STATE, 0, WALL, [*map(note, "abc")], [replace(OPERATION, id=name) for name in "abc"])
     await store.save_desk("main", DeskState(), [incident(1), incident(3)])
     for key in "abc":
         await store.save_call(CALL, key, ANSWER)
@@ -243,7 +248,7 @@ async def test_backup_moves_everything_to_etcd_and_back_and_trusts_no_old_proof(
             with pytest.raises(Refused, match="has main already"):
                 await backup.restore(store, contents)
     state = moved.states["main"]
-    assert (state.route, state.epoch, state.primary, state.protected) == (STATE.route, 1, None, False)
+    assert (state.route, state.epoch, state.primary, state.protection.protected) == (STATE.route, 1, None, False)
     for text, message in (
         (b'{"format_version": 3}', "newer"),
         (backup.as_text(contents).encode()[:-9], "not a whole file"),

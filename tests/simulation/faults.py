@@ -7,8 +7,8 @@ from pydantic import SecretStr
 
 from tests.simulation.servers import PERSON
 from tests.simulation.world import FAILURE_TIMEOUT
-from tillerman_controller.cluster import controls, requests
-from tillerman_controller.model.state import Request
+from tillerman_controller.cluster import members, requests
+from tillerman_controller.model.operation import Request
 from tillerman_controller.store.interface import Deposed
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY
@@ -141,7 +141,7 @@ class Faults:
         self.world.later(FAILURE_TIMEOUT * self.dice.choice((1, 4)), partial(setattr, server, "disk_full", False))
 
     def turn_semi_sync_off(self, server):
-        if server.running and server.source_on and self.world.stored.protected:
+        if server.running and server.source_on and self.world.stored.protection.protected:
             server.tampered_with = True
             server.stop_waiting_for_acks()
 
@@ -157,7 +157,7 @@ class Faults:
 
     def close_binlog(self, server):
         if self.world.flavor == "mariadb" and server.running and not (server.read_only or server.waiting):
-            proven = {name for name, acker in self.world.stored.ackers.items() if acker.standing == "proven"}
+            proven = {name for name, acker in self.world.stored.protection.ackers.items() if acker.standing == "proven"}
             self.world.was_told_of_a_next_binlog = any(replica.name in proven for replica in server.close_binlog())
 
     def reset_binlogs(self, server):
@@ -166,7 +166,7 @@ class Faults:
         is_at_work = server.running and not (server.read_only or server.waiting or server.binlog_closed)
         if is_at_work and server.logged.of_origins([server.origin]).size() < 30 and not self.over:
             self.world.later(FAILURE_TIMEOUT, partial(self.reset_binlogs, server))
-        elif is_at_work and server.source_on and stored.protected and not (stored.operation or self.over):
+        elif is_at_work and server.source_on and stored.protection.protected and not (stored.operation or self.over):
             server.restart_binlog(EMPTY)
             server.position_at_reset = server.position
 
@@ -202,7 +202,9 @@ class Faults:
             if stored.operation or (server.frozen and server.up):
                 self.world.later(FAILURE_TIMEOUT, reopen)
             elif (
-                server is self.world.primary and server.boot == boot == stored.opened_boot and not stored.history_break
+                server is self.world.primary
+                and server.boot == boot == stored.tenure.opened_boot
+                and not stored.history.broken
             ):
                 server.read_only = False
 
@@ -221,7 +223,7 @@ class Faults:
     def seed_by_hand(self, server):
         """As after a restore from a dump: MariaDB's position says how far it is, and its binlog state nothing."""
         stored, channel = self.world.stored, server.channel
-        is_clean = server.logged <= self.world.primary.logged and not (stored.operation or stored.other_history)
+        is_clean = server.logged <= self.world.primary.logged and not (stored.operation or stored.history.strangers)
         is_in_step = channel and channel.source is self.world.primary and channel.link and not channel.relay
         if self.world.flavor == "mariadb" and server.running and is_clean and is_in_step:
             server.restart_binlog(EMPTY)
@@ -263,7 +265,9 @@ class Faults:
             world.start_controller()
             world.later(FAILURE_TIMEOUT, self.adopt)
 
-        if not (world.deposing or world.stored.operation or world.stored.other_history or world.stored.rebuilds):
+        if not (
+            world.deposing or world.stored.operation or world.stored.history.strangers or world.stored.rebuilds.running
+        ):
             world.kill_controller()
             primary.crash()
             world.later(FAILURE_TIMEOUT / 2, promote)
@@ -285,26 +289,26 @@ class Faults:
         """Only what tillerman leaves to a person by design."""
         world, stored, primary = self.world, self.world.stored, self.world.primary
         for server in world.servers.values():
-            is_known = server.name in stored.other_history or (stored.history_break and server is primary)
+            is_known = server.name in stored.history.strangers or (stored.history.broken and server is primary)
             if server.running and server.binlog_closed and is_known:
                 server.crash()
                 server.start()
-        self.visits = self.visits + 1 if primary.name in stored.other_history else 0
-        is_barred = stored.history_break and (stored.history_break.cause, stored.history_break.writes) == (
+        self.visits = self.visits + 1 if primary.name in stored.history.strangers else 0
+        is_barred = stored.history.broken and (stored.history.broken.cause, stored.history.broken.writes) == (
             "lost",
             "barred",
         )
         if (self.visits > 40 or is_barred) and primary.running and primary.read_only and not stored.operation:
             world.tell("go on with the primary's data")
             primary.read_only, primary.tampered_with = False, True
-        to_mend = [("rebuild", name) for name in stored.other_history if name != primary.name]
-        for name, note in stored.errant_notes.items():
-            if name not in stored.quarantined and note.finding:
+        to_mend = [("rebuild", name) for name in stored.history.strangers if name != primary.name]
+        for name, note in stored.errant.notes.items():
+            if name not in stored.errant.quarantined and note.finding:
                 to_mend.append(("errant_repair" if note.finding.effect == "no_data" else "rebuild", name))
             elif note.finding and note.finding.incomplete:
                 # What cannot be saved is not erased unasked.
                 to_mend.append(("rebuild", name))
-        for kind, name in [(kind, name) for kind, name in to_mend if name not in stored.rebuilds][:1]:
+        for kind, name in [(kind, name) for kind, name in to_mend if name not in stored.rebuilds.running][:1]:
             request = Request(by="dba", to=name, accept_data_loss=True)
             self.request(partial(requests.operate, kind=kind, request=request, dry_run=False))
 
@@ -340,7 +344,7 @@ class Faults:
         self.request(lambda cluster: requests.control(cluster, change))
 
     def maintain(self, name):
-        self.control(lambda s: controls.begin_maintenance(s, Request(by="dba", to=name), "patch", 3 * FAILURE_TIMEOUT))
+        self.control(lambda s: members.begin_maintenance(s, Request(by="dba", to=name), "patch", 3 * FAILURE_TIMEOUT))
 
     def cancel(self):
         if operation := self.world.stored.operation:

@@ -1,14 +1,16 @@
 """One seed: overlapping faults, then a person who mends things, then a cluster that must be whole."""
 
 import asyncio
+import contextlib
 
 import async_solipsism
 import structlog
 
 from tests.simulation.faults import Faults
-from tests.simulation.world import FAILURE_TIMEOUT, World
-from tillerman_controller.replication.decide import readiness
-from tillerman_service.tasks import now
+from tests.simulation.world import FAILURE_TIMEOUT, TICK, World
+from tillerman_controller.rules import readiness
+from tillerman_controller.store.interface import Deposed
+from tillerman_service.tasks import first_of, now
 
 RECOVERY_SECONDS = 100 * FAILURE_TIMEOUT
 
@@ -17,15 +19,15 @@ def what_is_not_whole(world):
     if world.cluster is None:
         return "there is no controller"
     s = world.cluster.situation()
-    if reasons := readiness.assess(s).reasons:
+    if reasons := readiness.forecast(s).obstacles:
         return "; ".join(reasons)
     if (
-        s.state.errant
-        or s.state.maintenance
-        or s.state.rebuilds
-        or s.state.locks
-        or s.state.other_history
-        or set(s.state.ackers) != set(s.others)
+        s.state.errant.sets
+        or s.state.members.maintenance
+        or s.state.rebuilds.running
+        or s.state.protection.locks
+        or s.state.history.strangers
+        or set(s.state.protection.ackers) != set(s.others)
     ):
         return f"not every server is in service: {s.state}"
     writable = [server.name for server in world.servers.values() if not server.read_only]
@@ -77,6 +79,52 @@ async def play(world):
         ),
         faults.mend,
     )
+    if world.dice.random() < 0.3:
+        await check_that_ready_is_true(world, faults)
+
+
+async def check_that_ready_is_true(world, faults):
+    """Amid new faults, status says "ready" on a fresh look, and then the primary dies for good."""
+    faults.over, world.on_step, world.on_new_proof = False, lambda: None, lambda: None
+    for _ in range(world.dice.randint(1, 3)):
+        faults.strike()
+        await asyncio.sleep(FAILURE_TIMEOUT * world.dice.choice((0, 0.3, 1, 3)) * world.dice.random())
+    faults.over = True
+    before, cluster, old, epoch = harm(world), world.cluster, world.primary, world.stored.epoch
+    if cluster is None or not await first_of(look_afresh(cluster), timeout=2 * FAILURE_TIMEOUT):
+        return
+    if (forecast := readiness.forecast(cluster.situation())).obstacles or old is not world.primary:
+        return
+    world.tell(f"status says that {forecast.candidate} would follow; crash the primary")
+    old.crash()
+    old.start, deadline = lambda: None, now() + RECOVERY_SECONDS / 4
+    while world.stored.epoch == epoch or world.primary.read_only:
+        # A further fault, which status could not know of, ends the promise.
+        if not harm(world) - {(old, "down"), (old, old.boot)} <= before or world.cluster is not cluster:
+            return
+        world.check(now() < deadline, "ready", f"status was ready, and there is no new primary: {world.stored}")
+        await asyncio.sleep(TICK)
+    named, promoted = (world.settings.servers[name].priority for name in (forecast.candidate, world.primary.name))
+    world.check(promoted == named, "ready", f"{world.primary} is promoted, and is not equal to {forecast.candidate}")
+
+
+async def look_afresh(cluster):
+    with contextlib.suppress(Deposed):
+        await cluster.look_afresh()
+    # Status shows what the loop has made of it.
+    await asyncio.sleep(TICK)
+
+
+def harm(world):
+    servers = world.servers.values()
+    return {
+        *world.cuts,
+        *((server, server.boot) for server in servers),
+        *((server, "down") for server in servers if not server.running),
+        *((server, "tampered with") for server in servers if server.tampered_with or server.binlog_closed),
+        *world.stored.members.maintenance,
+        *(world.cluster.cancellations if world.cluster else ()),
+    }
 
 
 async def _simulate(seed, play):

@@ -10,13 +10,17 @@ from tests.simulation.run import until
 from tests.simulation.servers import PERSON
 from tests.simulation.test_scripts import cut, moment, played, start, until_whole
 from tests.simulation.world import FAILURE_TIMEOUT
-from tillerman_controller.cluster import controls, requests
-from tillerman_controller.model.state import ClusterState, Request
+from tests.unit.clusters import changed, storing
+from tillerman_controller.cluster import members, requests
+from tillerman_controller.model.operation import Request
+from tillerman_controller.model.state import ClusterState
 from tillerman_controller.observe.servers import Observer
-from tillerman_controller.operations import steps
-from tillerman_controller.replication.act import failover, switchover
+from tillerman_controller.replication.act import steps
+from tillerman_controller.replication.act.failover import Failover
+from tillerman_controller.replication.act.switchover import Switchover
 from tillerman_controller.replication.decide import (
     adoption,
+    commit,
     history,
     passwords,
     promotion,
@@ -56,7 +60,7 @@ async def switch_over(world, to):
 
 
 async def mended(world):
-    await until(world, lambda: world.stored.other_history or world.stored.history_break, Faults(world).mend)
+    await until(world, lambda: world.stored.history.strangers or world.stored.history.broken, Faults(world).mend)
     await until_whole(world)
 
 
@@ -74,7 +78,7 @@ async def primary_that_stops_logging_is_barred(world):
     await mended(world)
 
 
-@story("mariadb", switchover, "_check_has_logged_everything", lambda *_: None)
+@story("mariadb", Switchover, "_check_has_logged_everything", lambda *_: None)
 async def switchover_begins_just_as_the_primary_stops_logging(world):
     await start(world)
     await requests.operate(world.cluster, "switchover", Request(by="dba", to="db2"), False)
@@ -88,7 +92,7 @@ async def switchover_begins_just_as_the_primary_stops_logging(world):
     await mended(world)
 
 
-@story("mariadb", failover, "_check_has_logged_everything", nothing)
+@story("mariadb", Failover, "_check_has_logged_everything", nothing)
 async def disk_closes_the_binlog_and_then_stalls_the_primary(world):
     await start(world)
     await moment(lambda: not world.primary.waiting)
@@ -125,7 +129,7 @@ async def binlogs_are_reset_while_a_replica_is_down(world):
     absent = world.servers["db3"]
     await moment(lambda: world.primary.logged.size() > 30)
     absent.crash()
-    await moment(lambda: set(world.stored.ackers) == {"db2"} and not world.primary.waiting)
+    await moment(lambda: set(world.stored.protection.ackers) == {"db2"} and not world.primary.waiting)
     reached = world.primary.logged.size()
     Faults(world).reset_binlogs(world.primary)
     await moment(lambda: world.primary.logged.size() > reached + 5)
@@ -150,7 +154,7 @@ async def binlogs_are_reset_just_before_a_crash(world):
     await mended(world)
 
 
-@story("mariadb", history, "_forget_resets_that_are_over", lambda s: s.storing(reset_as_primary=[]))
+@story("mariadb", history, "_forget_resets_that_are_over", lambda s: storing(s, reset_as_primary=[]))
 async def primary_that_was_reset_becomes_a_replica_again(world):
     await start(world)
     await moment(lambda: world.primary.logged.size() > 700)
@@ -159,7 +163,7 @@ async def primary_that_was_reset_becomes_a_replica_again(world):
     await lasting(2)
     await moment(lambda: not world.primary.waiting)
     Faults(world).reset_binlogs(world.primary)
-    await moment(lambda: world.stored.history_break)
+    await moment(lambda: world.stored.history.broken)
     await mended(world)
     await switch_over(world, "db1")
     assert world.stored.primary == "db1"
@@ -235,7 +239,12 @@ async def only_acker_restarts_under_block(world):
     await moment(lambda: not world.primary.waiting)
 
 
-@story(None, protection, "review", lambda s, review=protection.review: review(s).storing(taking_charge=False))
+def take_charge_at_once(s, review=protection.review):
+    s = review(s)
+    return storing(s, semi_sync="off") if s.state.protection.degraded else s
+
+
+@story(None, protection, "review", take_charge_at_once)
 async def controller_takes_charge_of_a_laxer_semi_sync(world):
     await start(world)
     world.kill_controller()
@@ -268,7 +277,7 @@ def without_priorities(world):
     return {name: one.model_copy(update={"priority": 100}) for name, one in world.settings.servers.items()}
 
 
-@story("mariadb", switchover, "_end_sessions_with_temporary_tables", nothing)
+@story("mariadb", Switchover, "_end_sessions_with_temporary_tables", nothing)
 async def session_has_a_temporary_table(world):
     await start(world)
     old = world.primary
@@ -278,7 +287,7 @@ async def session_has_a_temporary_table(world):
     assert old.logged <= world.primary.logged and world.primary is not old
 
 
-@story("mariadb", promotion, "_inherited_by", lambda *_: EMPTY)
+@story("mariadb", commit, "_inherited_by", lambda *_: EMPTY)
 async def replica_that_was_restored_by_hand_is_promoted(world):
     await start(world, servers=without_priorities(world))
     await switch_over(world, "db2")
@@ -290,7 +299,7 @@ async def replica_that_was_restored_by_hand_is_promoted(world):
     await lasting(2)
     await switch_over(world, "db3")
     await lasting(3)
-    assert (world.primary, world.stored.errant) == (seeded, {})
+    assert (world.primary, world.stored.errant.sets) == (seeded, {})
     assert not any("rebuild" in line for line in world.story)
 
 
@@ -308,15 +317,13 @@ async def scheduled_event_follows_a_crash(world):
 async def replaced_primary_returns_in_maintenance(world):
     await replace_a_primary_whose_clients_wait(world)
     await moment(lambda: not world.stored.operation)
-    await requests.control(
-        world.cluster, lambda s: controls.begin_maintenance(s, Request(by="dba", to="db1"), "", 3600)
-    )
+    await requests.control(world.cluster, lambda s: members.begin_maintenance(s, Request(by="dba", to="db1"), "", 3600))
     world.cuts.clear()
     await moment(lambda: world.servers["db1"].read_only)
 
 
 def only_the_file(from_file, state, in_force=membership.in_force):
-    return in_force(from_file, state.but(route=None))
+    return in_force(from_file, changed(state, route=None))
 
 
 @story(None, membership, "in_force", only_the_file)
@@ -362,9 +369,7 @@ async def promote_by_hand(world, name):
     await lasting(3)
 
 
-@story(
-    None, adoption, "check_nothing_known_is_lost", lambda *_: "", promotion, "_check_all_is_applied", lambda *_: None
-)
+@story(None, adoption, "check_nothing_known_is_lost", lambda *_: "", commit, "_check_all_is_applied", lambda *_: None)
 async def replica_that_lacks_writes_is_promoted_by_hand(world):
     await start(world)
     cut(world, "db2", "db1")

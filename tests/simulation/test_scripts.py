@@ -8,7 +8,7 @@ from tests.simulation.faults import Faults
 from tests.simulation.run import simulate, until, what_is_not_whole
 from tests.simulation.world import FAILURE_TIMEOUT
 from tillerman_controller.cluster import controls, requests
-from tillerman_controller.model.state import Request
+from tillerman_controller.model.operation import Request
 
 
 def played(script, flavor=None, size=3):
@@ -86,11 +86,11 @@ def test_lock_that_a_copy_took_along_is_lifted_though_the_primary_has_lifted_its
         world.copy = copy
         await start(world)
         Faults(world).ask("rebuild", "db2")
-        await moment(lambda: "db2" in world.stored.half_rebuilt)
+        await moment(lambda: "db2" in world.stored.rebuilds.half_done)
         cut(world, "db3")
         await moment(lambda: world.servers["db2"].locked)
         world.cuts.clear()
-        await moment(lambda: "db1" not in world.stored.locks)
+        await moment(lambda: "db1" not in world.stored.protection.locks)
         may_end.set()
         await until_whole(world)
         assert not world.servers["db2"].locked
@@ -151,7 +151,9 @@ def test_replica_is_put_right_though_its_source_has_never_answered():
         chained = servers | {"db3": servers["db3"].model_copy(update={"source": "db2"})}
         world.settings = world.settings.model_copy(update={"servers": chained})
         world.start_controller()
-        await moment(lambda: last.channel and last.channel.source.name == "db2" and not world.stored.interrupted)
+        await moment(
+            lambda: last.channel and last.channel.source.name == "db2" and not world.stored.channels.interrupted
+        )
         world.kill_controller()
         cut(world, "db2", "ctl")
         last.channel.heartbeat_period = 30

@@ -1,11 +1,14 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.simulation.__main__ import failures
 from tests.simulation.run import simulate, until, what_is_not_whole
 from tillerman_agent import cluster as agent
 from tillerman_controller.model.snapshot import Barrier
-from tillerman_controller.operations import steps
+from tillerman_controller.replication.act import steps
 from tillerman_controller.replication.decide import errant, protection
+from tillerman_controller.replication.topology import Replication
 from tillerman_controller.store import elections
 from tillerman_core.gtid import EMPTY
 from tillerman_mysql.server import Server
@@ -44,17 +47,17 @@ def test_write_of_a_hook_that_takes_no_time_is_found_errant(seed):
         world.start_controller()
         await until(world, lambda: what_is_not_whole(world))
         world.primary.crash()
-        await until(world, lambda: not (world.planted and world.planted[0][0].name in world.stored.errant))
+        await until(world, lambda: not (world.planted and world.planted[0][0].name in world.stored.errant.sets))
 
     assert simulate(seed, play)[0] is None
 
 
-async def leave_receivers_running(cluster, names):
-    return {name: await cluster.databases[name].status() for name in names}
+async def leave_receivers_running(run, names):
+    return {name: await run.cluster.databases[name].status() for name in names}
 
 
 def barrier_that_everyone_has(s):
-    return Barrier(s.state.barrier_round, s.state.epoch, 0, EMPTY)
+    return Barrier(s.state.protection.barrier_round, s.state.epoch, 0, EMPTY)
 
 
 TAKEN_OUT = {
@@ -64,6 +67,7 @@ TAKEN_OUT = {
         "errant",
         [(errant, f"against_{state}_primary", lambda *_: EMPTY) for state in ("live", "dead")],
     ),
+    "a true forecast": ("ready", [(Replication, "forecast", lambda _, s, so_far: replace(so_far, candidate="db2"))]),
     "the epoch check": ("route", [(agent, "is_older", lambda *_: False)]),
 }
 

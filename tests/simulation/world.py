@@ -15,6 +15,7 @@ from tests.simulation.servers import Server
 from tests.simulation.wire import STEP, Wire, open_session
 from tillerman_agent import servers as agent_servers
 from tillerman_agent.cluster import ClusterAgent
+from tillerman_controller.cluster import topologies
 from tillerman_controller.cluster.runner import Runner
 from tillerman_controller.model.state import ClusterState
 from tillerman_controller.operations.cluster import Cluster, Surroundings
@@ -165,7 +166,7 @@ class World:
             wall_clock=lambda: MIDNIGHT + timedelta(seconds=now()),
             mandate=term.mandate,
         )
-        runner = Runner(Cluster("main", self.settings, surroundings))
+        runner = Runner(Cluster("main", self.settings, topologies.of(self.settings), surroundings))
         await runner.recover()
         if term is self.term:
             self.cluster = runner.cluster
@@ -193,7 +194,9 @@ class World:
             self._check_promotion(self.servers[before.primary], self.servers[state.primary])
         if state.route != before.route:
             self._push(state.route)
-        if state.protected and (state.ackers != before.ackers or not before.protected):
+        if state.protection.protected and (
+            state.protection.ackers != before.protection.ackers or not before.protection.protected
+        ):
             self.on_new_proof()
         operation = state.operation
         if operation and not (before.operation and len(before.operation.steps) == len(operation.steps)):
@@ -211,16 +214,16 @@ class World:
 
     def forget_what_nobody_could_know(self, server):
         """A server that stops logging and restarts before a controller has seen either leaves no trace."""
-        standing = self.stored.history_break
-        if not (server.name in self.stored.other_history or (standing and standing.server == server.name)):
+        standing = self.stored.history.broken
+        if not (server.name in self.stored.history.strangers or (standing and standing.server == server.name)):
             self.acknowledged -= server.unlogged_rows
             server.rows -= server.unlogged_rows
         server.unlogged_rows = set()
 
     def _hear_ok(self, server, row):
-        if server.binlog_closed and not (self.was_told_of_a_next_binlog or self.stored.history_break):
+        if server.binlog_closed and not (self.was_told_of_a_next_binlog or self.stored.history.broken):
             return  # Until the controller sees it, nothing anywhere shows it.
-        if server.tampered_with and (self.stored.protected or server is not self.primary):
+        if server.tampered_with and (self.stored.protection.protected or server is not self.primary):
             return  # Someone has turned semi-sync off, and the controller has not seen it.
         self.acknowledged.add(row)
         self.check(row in self.primary.rows, "lost", f"{server} acknowledges write {row}, which {self.primary} lacks")

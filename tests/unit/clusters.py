@@ -1,11 +1,15 @@
 """Builds situations for the rules to judge. The default is a healthy, protected MySQL cluster."""
 
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from datetime import UTC, datetime
 
+from tillerman_controller.cluster import topologies
+from tillerman_controller.model.members import GivenPassword
+from tillerman_controller.model.primary import PrimaryRecord
+from tillerman_controller.model.protection import Acker
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.snapshot import Sample, Snapshot, Track
-from tillerman_controller.model.state import Acker, ClusterState, GivenPassword, PrimaryRecord
+from tillerman_controller.model.state import ClusterState
 from tillerman_controller.routing import routes
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import SemiSync, ServerError, ServerStatus, Source
@@ -51,6 +55,44 @@ def failing(before, kind="refused"):
     return before.failed(NOW - 2, ServerError(kind, kind), NOW - 2)
 
 
+# Tests name a field of the state by itself. These would be unclear or ambiguous without their part.
+PLACES = {
+    field.name: (part, field.name)
+    for part, value in vars(ClusterState()).items()
+    if is_dataclass(value)
+    for field in fields(value)
+} | {
+    "primary_record": ("tenure", "record"),
+    "errant": ("errant", "sets"),
+    "errant_notes": ("errant", "notes"),
+    "silenced_errant": ("errant", "silenced"),
+    "history_break": ("history", "broken"),
+    "other_history": ("history", "strangers"),
+    "scheduled_events": ("schedule", "events"),
+    "events_to_start": ("schedule", "to_start"),
+    "removed_unsound": ("members", "faults_at_removal"),
+    "rebuilds": ("rebuilds", "running"),
+    "half_rebuilt": ("rebuilds", "half_done"),
+    "rebuild_failed_at": ("rebuilds", "failed_at"),
+    "channel_tls": ("channels", "tls"),
+    "announced": ("announced", "conditions"),
+}
+
+
+def changed(state, **values):
+    for key, value in values.items():
+        if key in PLACES:
+            part, name = PLACES[key]
+            state = state.with_parts(replace(getattr(state, part), **{name: value}))
+        else:
+            state = replace(state, **{key: value})
+    return state
+
+
+def storing(s, **values):
+    return s.with_state(changed(s.state, **values))
+
+
 def cluster(db1=None, db2=None, db3=None, settings=None, snapshot=None, priorities=None, **state):
     tracks = {"db1": db1 or primary(), "db2": db2 or replica("db2"), "db3": db3 or replica("db3")}
     servers = {
@@ -58,7 +100,8 @@ def cluster(db1=None, db2=None, db3=None, settings=None, snapshot=None, prioriti
         for name in tracks
     }
     accounts = {"user": "u", "password": "p", "replication_user": "r", "replication_password": "p"}
-    stored = ClusterState(
+    stored = changed(
+        ClusterState(),
         epoch=1,
         journal_epoch=1,
         primary="db1",
@@ -68,17 +111,14 @@ def cluster(db1=None, db2=None, db3=None, settings=None, snapshot=None, prioriti
         ackers={name: Acker(standing="proven", boot=BOOT) for name in ("db2", "db3")},
         server_ids={"db1": 1, "db2": 2, "db3": 3},
     )
-    s = Situation(
-        "main",
-        ClusterSettings(**{"mode": "auto", "timing": "fast", "servers": servers} | accounts | (settings or {})),
-        stored.but(**state),
-        Snapshot(NOW, WALL, tracks, **snapshot or {}),
-    )
+    chosen = ClusterSettings(**{"mode": "auto", "timing": "fast", "servers": servers} | accounts | (settings or {}))
+    seen = Snapshot(NOW, WALL, tracks, **snapshot or {})
+    s = Situation("main", chosen, changed(stored, **state), seen, topologies.of(chosen))
     given = {
         name: GivenPassword(account=f"repl_{name}", fingerprint=s.settings.password_fingerprint(name))
         for name in s.others
     }
-    s = s if "passwords" in state else s.storing(passwords=given)
+    s = s if "passwords" in state else storing(s, passwords=given)
     return routes.publish(s, s.state.primary) if s.state.primary else s
 
 

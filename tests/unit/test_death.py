@@ -1,8 +1,8 @@
 import pytest
 
 from tests.unit.clusters import NOW, WALL, A, bereaved, cluster, failing, orphan, primary, replica
+from tillerman_controller.model.operation import Operation, Request
 from tillerman_controller.model.snapshot import AgentSighting, Sample
-from tillerman_controller.model.state import Operation, Request
 from tillerman_controller.replication.decide.death import evidence_of_death, source_may_be_silent
 from tillerman_core.observation import ServerError
 from tillerman_core.route import ClusterReport, Report

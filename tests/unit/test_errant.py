@@ -4,13 +4,14 @@ import pytest
 
 from tests.unit.clusters import NOW, WALL, A, B, C, bereaved, cluster, gtids, primary, replica, status, track
 from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.model.errant import ErrantNote, Finding
+from tillerman_controller.model.primary import PrimaryRecord
 from tillerman_controller.model.snapshot import Sample
-from tillerman_controller.model.state import ErrantNote, Finding, PrimaryRecord
 from tillerman_controller.replication.decide import errant
 
 
 def verdicts(s):
-    return errant.review(s).state.errant
+    return errant.review(s).state.errant.sets
 
 
 def test_commits_that_await_their_acknowledgement_are_not_errant():
@@ -41,16 +42,16 @@ def test_dead_primary_accounts_for_its_own_and_its_feeds_transactions():
 
 
 def test_record_of_the_primary_is_stored_only_when_it_matters():
-    assert errant.review(cluster(primary(f"{A}:1-11"))).state.primary_record.gtids == f"{A}:1-10"
-    assert errant.review(cluster(primary(f"{A}:1-12"))).state.primary_record.gtids == f"{A}:1-12"
-    assert B in errant.review(cluster(primary(f"{A}:1-10,{B}:1"))).state.primary_record.gtids
+    assert errant.review(cluster(primary(f"{A}:1-11"))).state.tenure.record.gtids == f"{A}:1-10"
+    assert errant.review(cluster(primary(f"{A}:1-12"))).state.tenure.record.gtids == f"{A}:1-12"
+    assert B in errant.review(cluster(primary(f"{A}:1-10,{B}:1"))).state.tenure.record.gtids
 
 
 def test_former_primary_with_transactions_of_its_own_is_quarantined():
     verdict = decide(cluster(db3=track(status("db3", f"{A}:1-10,{C}:1-2"), at=NOW - 1), ackers={}, protected=False))
-    assert (verdict.state.quarantined, verdict.state.errant) == (["db3"], {"db3": f"{C}:1-2"})
+    assert (verdict.state.errant.quarantined, verdict.state.errant.sets) == (["db3"], {"db3": f"{C}:1-2"})
     assert "db3" not in verdict.state.route.readers
-    assert "db3" not in verdict.state.ackers
+    assert "db3" not in verdict.state.protection.ackers
     assert [change for change in verdict.changes if change.server == "db3"] == []
 
 

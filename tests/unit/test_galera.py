@@ -5,12 +5,12 @@ from datetime import timedelta
 
 import pytest
 
-from tests.unit.clusters import NOW, WALL, cluster, failing, status, track
+from tests.unit.clusters import NOW, WALL, cluster, failing, status, storing, track
 from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.galera.decide import writer
+from tillerman_controller.model.operation import Request
 from tillerman_controller.model.snapshot import Track
-from tillerman_controller.model.state import Request
-from tillerman_controller.replication.decide import readiness
+from tillerman_controller.rules import readiness
 from tillerman_core.topology import GaleraMember
 from tillerman_mysql.galera import member_of, view_timeout
 
@@ -90,7 +90,7 @@ def test_last_member_stays_the_writer_whatever_its_state():
 def test_two_members_are_not_ready_and_an_arbitrator_mends_that():
     for among, ready in ((("db1", "db2"), False), (("db1", "", "db2"), True)):
         s = galera(member("db1", among=among), member("db2", among=among), failing(member("db3", view=4)))
-        assert (readiness.assess(s).reasons == []) == ready
+        assert (readiness.forecast(s).obstacles == []) == ready
 
 
 def test_commits_that_stand_still_name_the_slow_member():
@@ -112,7 +112,7 @@ def test_addresses_left_over_from_an_earlier_view_do_not_show_the_writer_to_be_g
     shown = {"wsrep_incoming_addresses": "db1,db2", "wsrep_cluster_size": "3", "wsrep_local_index": "1"}
     stale = member("db2", among=member_of(shown, 15).addresses)
     assert decide(galera(DEAD, stale)).failover is None
-    assert decide(galera(None, stale)).state.split_since is None
+    assert decide(galera(None, stale)).state.component.split_since is None
 
 
 def test_view_timeout_is_galeras_own():
@@ -121,30 +121,30 @@ def test_view_timeout_is_galeras_own():
 
 def test_member_that_is_still_applying_in_the_old_view_raises_no_doubt():
     cut_off = member("db1", "non-primary", view=-1, among=("db1",), at=NOW - 1)
-    assert decide(galera(cut_off, member("db2", committed=99))).state.history_doubt is None
+    assert decide(galera(cut_off, member("db2", committed=99))).state.component.history_doubt is None
 
 
 def test_second_component_is_seen_with_a_member_out_of_reach_and_only_a_person_changes_sides():
     s = galera(member("db1", among=("db1", "db3")), member("db2", view=7, among=("db2",)), failing(member("db3")))
     at_first = decide(s)
-    assert (kinds(at_first), at_first.failover, at_first.state.split_since) == ([], None, WALL)
-    verdict = decide(s.storing(split_since=WALL - timedelta(seconds=1)))
+    assert (kinds(at_first), at_first.failover, at_first.state.component.split_since) == ([], None, WALL)
+    verdict = decide(storing(s, split_since=WALL - timedelta(seconds=1)))
     assert (kinds(verdict), verdict.failover, verdict.state.route.writer) == (["split_brain"], None, "db1")
     assert writer.plan(s, "failover", Request(by="dba", to="db2", accept_data_loss=True)).candidate == "db2"
 
 
 def test_writer_that_answers_with_an_error_is_no_joiner():
     verdict = decide(galera(failing(member("db1", view=4), "error"), member("db2", "donor")))
-    assert (verdict.state.transfers, verdict.failover) == ({}, None)
+    assert (verdict.state.component.transfers, verdict.failover) == ({}, None)
 
 
 def test_status_says_that_writes_wait_for_the_view():
-    assert "writes wait until Galera has a view without it" in readiness.assess(galera(DEAD)).reasons[0]
+    assert "writes wait until Galera has a view without it" in readiness.forecast(galera(DEAD)).obstacles[0]
 
 
 @pytest.mark.parametrize(("restarted", "successor"), [(["db3"], "db2"), (["db2", "db3"], None)])
 def test_new_controller_doubts_a_component_whose_every_member_has_restarted(restarted, successor):
-    boots = decide(galera()).state.member_boots | dict.fromkeys(restarted, 1)
+    boots = decide(galera()).state.component.member_boots | dict.fromkeys(restarted, 1)
     verdict = decide(galera(failing(Track()), *survivors(), member_boots=boots))
     assert (verdict.failover and verdict.failover.candidate) == successor
     assert kinds(verdict) == ([] if successor else ["refused:history_differs"])

@@ -11,6 +11,7 @@ from tests.unit.clusters import (
     B,
     C,
     bereaved,
+    changed,
     cluster,
     failing,
     gtids,
@@ -18,24 +19,29 @@ from tests.unit.clusters import (
     primary,
     replica,
     status,
+    storing,
     track,
 )
-from tillerman_controller.cluster import controls
+from tillerman_controller.cluster import controls, members
 from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.model.changes import DropRelayLog, Fence, Heal, Lead
-from tillerman_controller.model.state import (
-    Acker,
-    AddedServer,
-    ErrantNote,
-    Finding,
-    Hold,
-    Maintenance,
-    Operation,
-    PrimaryRecord,
-    Request,
-)
+from tillerman_controller.model.controls import Hold
+from tillerman_controller.model.errant import ErrantNote, Finding
+from tillerman_controller.model.members import AddedServer, Maintenance
+from tillerman_controller.model.operation import Operation, Request
+from tillerman_controller.model.primary import PrimaryRecord
+from tillerman_controller.model.protection import Acker
 from tillerman_controller.operations import hooks
-from tillerman_controller.replication.decide import adoption, conditions, errant, healing, promotion, repair
+from tillerman_controller.replication.decide import (
+    adoption,
+    commit,
+    conditions,
+    errant,
+    healing,
+    promotion,
+    rebuilds,
+    repair,
+)
 from tillerman_controller.rules import membership
 from tillerman_core.errors import Refused
 from tillerman_core.observation import SemiSync, Source
@@ -82,13 +88,13 @@ def test_quarantine_outlasts_a_rebuilt_primary_that_uses_the_same_numbers_again(
     s = cluster(
         ALONE, db3=replica("db3", f"{A}:1-9", acks=False), errant={"db3": lost}, quarantined=["db3"], ackers=ONLY_DB2
     )
-    assert (errant.review(s).state.errant, errant.review(s).state.quarantined) == ({"db3": lost}, ["db3"])
+    assert (errant.review(s).state.errant.sets, errant.review(s).state.errant.quarantined) == ({"db3": lost}, ["db3"])
 
 
 def test_server_that_missed_a_failover_is_judged_by_what_was_kept_then():
     s = cluster(db3=replica("db3", f"{A}:1-9"), missed={"db3": PrimaryRecord(origins=[A], gtids=f"{A}:1-8")})
     state = errant.review(s).state
-    assert (state.errant, state.quarantined, state.missed) == ({"db3": f"{A}:9"}, ["db3"], {})
+    assert (state.errant.sets, state.errant.quarantined, state.errant.missed) == ({"db3": f"{A}:9"}, ["db3"], {})
 
 
 def test_new_primary_forgets_its_source_before_it_writes_the_journal_row():
@@ -127,8 +133,8 @@ def test_disarmed_channel_is_reset_once_the_promotion_is_over():
 
 def test_after_promotion_waits_for_the_reset_while_the_promotion_is_being_finished():
     def is_due(disarmed, finishing):
-        s = cluster(primary(has_disarmed_channel=disarmed), hooks_due=[PROMOTION.but(target="db1")])
-        return hooks.is_after_promotion_due(s.storing(finishing=finishing))
+        s = cluster(primary(has_disarmed_channel=disarmed), hooks_due=[replace(PROMOTION, target="db1")])
+        return hooks.is_after_promotion_due(storing(s, unfinished=finishing))
 
     assert [is_due(True, True), is_due(True, False), is_due(False, True)] == [False, True, True]
 
@@ -158,13 +164,15 @@ def test_state_holds_a_large_set_once_however_many_servers_miss_the_failover():
     record = PrimaryRecord(origins=[A], gtids=AGED)
     s = bereaved(orphan("db2", AGED), failing(replica("db3", AGED)), primary_record=record)
     leader, request = s.status("db2"), Request(by="dba", accept_data_loss=True)
-    state = promotion.promote(s, request, leader, errant.check_without_primary(s, "db2", leader)).state
-    assert {name: kept.gtids for name, kept in state.missed.items()} == dict.fromkeys(["db1", "db3"], f"{A}:1-10")
+    state = commit.promote(s, request, leader, errant.check_without_primary(s, "db2", leader)).state
+    assert {name: kept.gtids for name, kept in state.errant.missed.items()} == dict.fromkeys(
+        ["db1", "db3"], f"{A}:1-10"
+    )
 
 
 def test_primary_that_was_never_seen_is_replaced_only_on_request_and_by_comparing_the_replicas():
     s = bereaved(orphan("db2", f"{A}:1-10,{B}:1", origin=A), orphan("db3", f"{A}:1-11", origin=A), primary_record=None)
-    assert "refused:primary_never_seen" in decide(s).state.announced
+    assert "refused:primary_never_seen" in decide(s).state.announced.conditions
     with pytest.raises(Refused) as caught:
         promotion.plan_failover(errant.review(s), Request(by="dba", to="db2"))
     assert caught.value.facts["errant"] == f"{B}:1"
@@ -191,14 +199,14 @@ def operation(kind, **fields):
     made = Operation(
         id="x", cluster="main", kind=kind, request=Request(by="dba"), old_primary="db1", started_at=EARLIER
     )
-    return made.but(**fields).in_step("open", EARLIER)
+    return replace(made, **fields).in_step("open", EARLIER)
 
 
 def test_name_that_the_file_gives_another_host_cannot_be_added():
     s, listed = cluster(), ServerSettings(host="old")
-    assert refusal(controls.check_new_server, s, "db4", AddedServer(host="new"), listed) == "server_exists"
-    assert refusal(controls.check_new_server, s, "db4", AddedServer(host="old", weight=0), listed) == "server_exists"
-    controls.check_new_server(s, "db4", AddedServer(host="old"), listed)
+    assert refusal(members.check_new_server, s, "db4", AddedServer(host="new"), listed) == "server_exists"
+    assert refusal(members.check_new_server, s, "db4", AddedServer(host="old", weight=0), listed) == "server_exists"
+    members.check_new_server(s, "db4", AddedServer(host="old"), listed)
 
 
 def test_server_that_is_being_rebuilt_is_not_adopted():
@@ -208,7 +216,7 @@ def test_server_that_is_being_rebuilt_is_not_adopted():
 
 def test_mariadb_is_not_rebuilt_without_a_command():
     s = cluster(db3=track(status("db3", "", flavor="mariadb")), ackers=ONLY_DB2)
-    assert refusal(healing.check_rebuild, s, "db3", Request(by="dba")) == "no_rebuild_command"
+    assert refusal(rebuilds.check_rebuild, s, "db3", Request(by="dba")) == "no_rebuild_command"
 
 
 def test_primary_that_returns_with_less_than_it_had_stays_closed_though_no_replica_can_say_so():
@@ -221,8 +229,8 @@ def test_primary_that_returns_with_less_than_it_had_stays_closed_though_no_repli
 
 def test_replica_that_never_passed_a_barrier_and_is_ahead_of_the_primary_is_quarantined():
     s = cluster(db3=replica("db3", f"{A}:1-12"), ackers={})
-    assert errant.review(s).state.quarantined == []
-    assert errant.review(errant.review(s)).state.quarantined == ["db3"]
+    assert errant.review(s).state.errant.quarantined == []
+    assert errant.review(errant.review(s)).state.errant.quarantined == ["db3"]
 
 
 def test_new_primary_that_cannot_be_opened_is_paged_and_can_be_replaced():
@@ -253,52 +261,52 @@ def test_time_without_a_controller_does_not_count_against_a_new_primary(announce
         announced=announced,
     )
     verdict = decide(s)
-    assert ("no_writer:db1" in verdict.state.announced, verdict.finished is not None) == (paged, paged)
+    assert ("no_writer:db1" in verdict.state.announced.conditions, verdict.finished is not None) == (paged, paged)
 
 
 def test_primary_that_is_struck_from_the_file_stays_until_it_is_replaced():
     s = cluster()
     struck = s.settings.model_copy(update={"servers": {name: s.settings.servers[name] for name in s.others}})
     assert "db1" in membership.in_force(struck, s.state).servers
-    assert "db1" not in membership.in_force(struck, s.state.but(primary="db2")).servers
+    assert "db1" not in membership.in_force(struck, changed(s.state, primary="db2")).servers
 
 
 def test_raising_acks_proves_nothing_about_earlier_writes():
     s = bereaved(failing(replica("db2")), settings={"acks": 2})
-    assert "refused:ackers_missing" in decide(s).state.announced
+    assert "refused:ackers_missing" in decide(s).state.announced.conditions
 
 
 @pytest.mark.parametrize("protected", [True, False])
 def test_delayed_replicas_relay_log_is_dropped_only_after_a_failover_with_proof(protected):
     s = bereaved(db3=orphan("db3", fetched=f"{A}:1-12", delay=60, acks=False), ackers=ONLY_DB2, protected=protected)
     request, leader = Request(by="dba", accept_data_loss=True), s.status("db2")
-    s = promotion.promote(s, request, leader, errant.check_without_primary(s, "db2", leader)).storing(opened_boot=BOOT)
+    s = storing(commit.promote(s, request, leader, errant.check_without_primary(s, "db2", leader)), opened_boot=BOOT)
     assert healing.next_change(s, "db3", s.status("db3")) == (DropRelayLog("db3") if protected else None)
 
 
 def test_diverged_server_that_was_first_seen_in_observe_mode_is_quarantined_in_auto():
     verdict = decide(returned(state={"quarantined": []}))
-    assert (verdict.state.quarantined, verdict.changes) == (["db3"], [])
+    assert (verdict.state.errant.quarantined, verdict.changes) == (["db3"], [])
 
 
 def test_note_about_a_server_that_has_left_the_settings_is_ignored():
     s = returned(saved_to="file")
-    gone = s.storing(errant_notes={"db9": s.state.errant_notes["db3"]}, errant={"db9": f"{C}:1"}, quarantined=["db9"])
-    assert conditions.of(gone) == {}
+    gone = storing(s, errant_notes={"db9": s.state.errant.notes["db3"]}, errant={"db9": f"{C}:1"}, quarantined=["db9"])
+    assert list(conditions.of(gone)) == []
 
 
 def test_repair_that_keeps_failing_does_not_outlast_a_pause():
-    s = cluster(db3=replica("db3", receiver="stopped"), finishing=True, opened_at=EARLIER)
-    assert not decide(s).state.finishing
+    s = cluster(db3=replica("db3", receiver="stopped"), unfinished=True, opened_at=EARLIER)
+    assert not decide(s).state.unfinished
 
 
 def test_server_that_misses_one_look_does_not_end_the_finishing_of_an_operation():
-    assert decide(cluster(db3=failing(replica("db3")), finishing=True, opened_at=WALL)).state.finishing
+    assert decide(cluster(db3=failing(replica("db3")), unfinished=True, opened_at=WALL)).state.unfinished
 
 
 def test_dead_acker_does_not_stand_in_for_one_that_goes_into_maintenance():
     s = cluster(db2=failing(replica("db2")))
-    assert refusal(controls.begin_maintenance, s, Request(by="dba", to="db3"), "patch", 60) == "last_acker"
+    assert refusal(members.begin_maintenance, s, Request(by="dba", to="db3"), "patch", 60) == "last_acker"
 
 
 def test_replaced_primary_of_unknown_start_time_is_fenced_and_not_taken_for_a_promotion():
@@ -311,9 +319,9 @@ def removed(**state):
     leaving = Maintenance(by="dba", reason="", until=WALL, phase="removing")
     db3 = replica("db3", receiver="stopped", acks=False)
     s = cluster(db3=db3, ackers={"db2": Acker()}, maintenance={"db3": leaving}, **state)
-    s, _ = controls.review(s)
-    assert s.state.removed == ["db3"]
-    return cluster(removed_unsound=s.state.removed_unsound)
+    s, _ = members.review(s)
+    assert s.state.members.removed == ["db3"]
+    return cluster(removed_unsound=s.state.members.faults_at_removal)
 
 
 @pytest.mark.parametrize(
@@ -326,23 +334,23 @@ def removed(**state):
 )
 def test_unsound_server_is_not_made_sound_by_being_removed_and_added(state, code, mark):
     s, returning = removed(**state), status("db3", f"{A}:1-9")
-    assert refusal(controls.plan_addition, s, "db3", returning, False) == code
-    assert controls.plan_addition(s, "db3", returning, True)
+    assert refusal(members.plan_addition, s, "db3", returning, False) == code
+    assert members.plan_addition(s, "db3", returning, True)
     assert (
-        refusal(controls.plan_addition, s.storing(pause=Hold(by="dba", reason="", until=WALL)), "db3", returning, True)
+        refusal(members.plan_addition, storing(s, pause=Hold(by="dba", reason="", until=WALL)), "db3", returning, True)
         == "paused"
     )
-    added, _ = controls.add_server(s, "dba", "db9", AddedServer(host="db3"), returning, to_rebuild=True)
+    added, _ = members.add_server(s, "dba", "db9", AddedServer(host="db3"), returning, to_rebuild=True)
     assert getattr(added.state, mark) == ["db9"]
-    assert controls.plan_addition(removed(), "db3", returning, False) is None
+    assert members.plan_addition(removed(), "db3", returning, False) is None
 
 
 def test_no_removal_during_a_pause_or_of_a_server_that_was_promoted_by_hand():
     request = Request(by="dba", to="db3", accept_data_loss=True)
     paused = cluster(ackers={"db2": Acker()}, pause=Hold(by="dba", reason="", until=WALL))
-    assert refusal(controls.remove_server, paused, request) == "paused"
+    assert refusal(members.remove_server, paused, request) == "paused"
     promoted = cluster(primary(read_only=True), db3=track(status("db3", f"{A}:1-10", read_only=False)))
-    assert refusal(controls.remove_server, promoted, request) == "promoted_by_hand"
+    assert refusal(members.remove_server, promoted, request) == "promoted_by_hand"
 
 
 def test_an_earlier_mariadb_gtid_acknowledges_nothing():

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.unit.clusters import NOW, cluster
+from tests.unit.clusters import NOW, WALL, cluster, storing
+from tillerman_controller.model.members import Maintenance
 from tillerman_controller.model.snapshot import AgentSighting
 from tillerman_controller.routing import hosts, limits, routes
 from tillerman_controller.rules import membership
@@ -63,7 +64,7 @@ def test_move_of_the_address_is_explained(left, why):
 def alerts(a, b, changed_ago=9, b_heard_ago=0, listening_for=99):
     agents = {"a": AgentSighting(a, NOW, holding_since=NOW - changed_ago), "b": AgentSighting(b, NOW - b_heard_ago)}
     s = cluster(snapshot={"agents": agents, "listening_since": NOW - listening_for}, vip_holders={VIP: "a"})
-    return [event.kind for _, event in hosts.conditions(s)]
+    return [event.kind for event in hosts.conditions(s)]
 
 
 @pytest.mark.parametrize(
@@ -95,6 +96,24 @@ def test_limit_that_is_set_at_run_time_outranks_the_file_for_its_group_alone():
 
 
 def test_new_primary_keeps_its_readers_until_it_opens():
-    promoted = cluster().storing(primary="db2", epoch=2)
+    promoted = storing(cluster(), primary="db2", epoch=2)
     assert routes.publish(promoted, "db1", hold=True).state.route.readers["db2"] == 1
     assert "db2" not in routes.publish(promoted, "db2").state.route.readers
+
+
+@pytest.mark.parametrize(
+    ("readers", "is_connected", "heard_ago", "is_drained"),
+    [
+        ({"default": ["db2"]}, True, 0, True),
+        ({"default": ["db2", "db3"]}, True, 0, False),
+        ({"default": ["db2", "db3"]}, False, 2, False),
+        ({}, True, 0, False),
+        ({"default": ["db2", "db3"]}, False, 60, True),
+    ],
+    ids=["gone", "still read", "its agent restarts", "its agent has not read the proxy yet", "the host is long gone"],
+)
+def test_reader_is_drained_only_once_each_host_has_said_so(readers, is_connected, heard_ago, is_drained):
+    report = Report(proxy_healthy=True, holds_vip=True, clusters={"main": ClusterReport(readers=readers)})
+    away = {"db3": Maintenance(by="dba", reason="", until=WALL)}
+    agents = {"a": AgentSighting(report, NOW - heard_ago, connected=is_connected)}
+    assert routes.is_drained(cluster(snapshot={"agents": agents}, ackers={}, maintenance=away), "db3") == is_drained

@@ -14,9 +14,13 @@ from tillerman_agent.policy.lag import Sighting
 from tillerman_controller.alerts.alerter import Desk
 from tillerman_controller.api.views import describe_forecast
 from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.model.controls import Hold, Silence
+from tillerman_controller.model.events import Event, StoredEvent
+from tillerman_controller.model.members import Maintenance
+from tillerman_controller.model.operation import AUTOMATIC, Operation
 from tillerman_controller.model.records import DeskState
-from tillerman_controller.model.state import Event, Hold, Maintenance, Operation, Request, Silence, StoredEvent
 from tillerman_controller.rules import announce
+from tillerman_controller.store.serialising import from_json, to_json
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.values import AlertSettings
 from tillerman_service.chat import Chat
@@ -26,7 +30,7 @@ FAILOVER = Operation(
     cluster="main",
     kind="failover",
     state="succeeded",
-    request=Request(by="tillerman"),
+    request=AUTOMATIC,
     old_primary="db1",
     target="db2",
     reasons=["db1 refuses connections", "every acknowledged write has reached db2"],
@@ -58,7 +62,7 @@ class Night:
         self.kept, self.wrong, self.state, self.second, self.ids = DeskState(), [], {}, 0, itertools.count(1)
 
     async def save_desk(self, _cluster, desk, _incidents):
-        self.kept = DeskState.model_validate_json(desk.model_dump_json())
+        self.kept = from_json(DeskState, to_json(desk))
 
     async def at(self, second, *events, ends=()):
         """Returns the titles of what was sent until then."""
@@ -74,9 +78,12 @@ class Night:
     async def _turn(self, second, events):
         self.second, wall = second, WALL + timedelta(seconds=second)
         s = cluster(announced=[one.condition for one in self.wrong], **self.state)
-        stored = [StoredEvent(id=next(self.ids), cluster="main", time=wall, **dict(one)) for one in events]
-        operation = FAILOVER.but(
-            started_at=wall - timedelta(seconds=0.2), outage_began_at=wall - timedelta(seconds=0.3), finished_at=wall
+        stored = [StoredEvent(id=next(self.ids), cluster="main", time=wall, **vars(one)) for one in events]
+        operation = replace(
+            FAILOVER,
+            started_at=wall - timedelta(seconds=0.2),
+            outage_began_at=wall - timedelta(seconds=0.3),
+            finished_at=wall,
         )
         desk = Desk(SimpleNamespace(name="main", wrong=self.wrong), self, Chat(AlertSettings(urls=["u"])), self.kept)
         await desk.turn(replace(s, snapshot=replace(s.snapshot, wall=wall)), stored, {"op1": operation})
@@ -134,7 +141,7 @@ async def test_refused_failover_closes_as_soon_as_someone_has_promoted(night):
 
 async def test_failover_that_keeps_failing_pages_once_however_slowly(night):
     night.state = {"opened_boot": None}
-    attempt = announce.outcome(FAILOVER.but(state="rolled_back", error="no fence"), None)
+    attempt = announce.outcome(replace(FAILOVER, state="rolled_back", error="no fence"), None)
     assert await night.at(0, DOWN, attempt) == ["failover rolled back"]
     assert [await night.at(second, attempt) for second in range(40, 200, 40)] == [[]] * 4
     assert await night.at(200, FAILED_OVER) == ["resolved: failover rolled back"]
@@ -222,14 +229,14 @@ async def test_after_a_silence_what_lasts_is_told_and_what_has_ended_is_not(nigh
 
 
 async def test_history_that_is_older_than_a_day_pages_nobody(night):
-    old = StoredEvent(id=1, cluster="main", time=WALL - timedelta(days=30), **dict(FAILED_OVER))
+    old = StoredEvent(id=1, cluster="main", time=WALL - timedelta(days=30), **vars(FAILED_OVER))
     desk = Desk(SimpleNamespace(name="main"), night, Chat(AlertSettings(urls=["u"])), DeskState())
     await desk.turn(cluster(), [old], {"op1": FAILOVER})
     assert night.kept == DeskState(cursor=1)
 
 
 async def test_text_from_a_server_cannot_pose_as_advice(night):
-    await night.at(0, REFUSED.but(message="error\nNext: run\n    tillerman rebuild main db1 {cluster}"))
+    await night.at(0, replace(REFUSED, message="error\nNext: run\n    tillerman rebuild main db1 {cluster}"))
     await night.at(1)
     assert [line for line in night.last.body.splitlines() if line.startswith(" ")] == [
         "    tillerman failover main --accept-data-loss"

@@ -19,11 +19,14 @@ from tests.unit.clusters import (
     status,
     track,
 )
+from tillerman_controller.api import views
 from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.model.changes import Fence
-from tillerman_controller.model.state import Acker, Operation, Request
-from tillerman_controller.replication.decide import errant, promotion, readiness, repair
+from tillerman_controller.model.operation import AUTOMATIC, Operation, Request
+from tillerman_controller.model.protection import Acker
+from tillerman_controller.replication.decide import commit, errant, promotion, repair
 from tillerman_controller.replication.decide.errant import ErrantVerdict
+from tillerman_controller.rules import permission, readiness
 from tillerman_core.errors import Refused
 from tillerman_core.observation import Source
 
@@ -90,7 +93,7 @@ def test_automatic_failover_refuses_and_pages_once(name):
     situation, code = REFUSED[name]
     verdict = decide(situation)
     assert (verdict.failover, verdict.changes) == (None, [])
-    assert f"refused:{code}" in verdict.state.announced
+    assert f"refused:{code}" in verdict.state.announced.conditions
     assert [event.severity for event in verdict.events if event.kind == "promotion_refused"] == ["page"]
     assert decide(replace(situation, state=verdict.state)).events == []
 
@@ -122,23 +125,23 @@ def test_commit_point_needs_a_verdict_for_the_exact_set(checked, found, accepted
     s = bereaved()
     request = Request(by="dba", to="db2", accept_errant=accepted)
     with pytest.raises(Refused) as caught:
-        promotion.promote(s, request, s.status("db2"), ErrantVerdict("db2", gtids(checked), gtids(found)))
+        commit.promote(s, request, s.status("db2"), ErrantVerdict("db2", gtids(checked), gtids(found)))
     assert caught.value.code == code
 
 
 def test_commit_point_starts_an_epoch_that_is_unprotected_until_its_barrier():
     s = bereaved()
     status = s.status("db2")
-    state = promotion.promote(s, Request(by="dba"), status, errant.check_without_primary(s, "db2", status)).state
-    assert (state.primary, state.epoch, state.ackers) == ("db2", 2, {"db3": Acker()})
-    assert (state.protected, state.degraded) == (False, False)
+    state = commit.promote(s, Request(by="dba"), status, errant.check_without_primary(s, "db2", status)).state
+    assert (state.primary, state.epoch, state.protection.ackers) == ("db2", 2, {"db3": Acker()})
+    assert (state.protection.protected, state.protection.degraded) == (False, False)
 
 
 def test_primary_that_is_promoted_before_the_controller_took_charge_still_opens_with_semi_sync():
-    s = bereaved(protected=False, ackers={}, degraded=True, taking_charge=True)
+    s = bereaved(protected=False, ackers={}, semi_sync="as_found")
     status, request = s.status("db2"), Request(by="dba", accept_data_loss=True)
-    state = promotion.promote(s, request, status, errant.check_without_primary(s, "db2", status)).state
-    assert (state.degraded, state.taking_charge) == (False, False)
+    state = commit.promote(s, request, status, errant.check_without_primary(s, "db2", status)).state
+    assert (state.protection.degraded, (state.protection.semi_sync == "as_found")) == (False, False)
 
 
 @pytest.mark.parametrize(
@@ -158,8 +161,8 @@ def test_switchover_refuses(s, code):
 
 
 def test_readiness_says_what_is_missing():
-    assert readiness.assess(cluster()) == readiness.Readiness("db2", [], [])
-    [reason] = readiness.assess(cluster(db3=failing(replica("db3")))).reasons
+    assert (readiness.forecast(cluster()).candidate, readiness.forecast(cluster()).obstacles) == ("db2", [])
+    [reason] = readiness.forecast(cluster(db3=failing(replica("db3")))).obstacles
     assert "db3 is unreachable" in reason
 
 
@@ -198,7 +201,7 @@ def test_commit_point_refuses_a_candidate_that_lacks_what_an_acker_received():
     s = bereaved(db3=AHEAD)
     status = s.status("db2")
     with pytest.raises(Refused, match=f"{A}:11-12, which db3 received"):
-        promotion.promote(s, Request(by="dba"), status, errant.check_without_primary(s, "db2", status))
+        commit.promote(s, Request(by="dba"), status, errant.check_without_primary(s, "db2", status))
 
 
 def test_high_errant_number_on_mariadb_hides_no_backlog():
@@ -215,13 +218,43 @@ def test_high_errant_number_on_mariadb_hides_no_backlog():
 def test_old_primary_of_a_switchover_waits_for_the_opening_unless_that_needs_it(waited, third_answers, is_fenced):
     began = WALL - timedelta(seconds=waited)
     moving = Operation(
-        id="1", cluster="main", kind="switchover", request=promotion.AUTOMATIC, old_primary="db1", started_at=began
+        id="1", cluster="main", kind="switchover", request=AUTOMATIC, old_primary="db1", started_at=began
     )
     s = cluster(
         primary(read_only=True),
         db3=replica("db3") if third_answers else failing(replica("db3")),
         primary="db2",
         opened_boot=None,
-        operation=moving.in_step("open", began).but(committed=True),
+        operation=replace(moving.in_step("open", began), committed=True),
     )
     assert (Fence("db1") in repair.plan(s)[1]) == is_fenced
+
+
+def test_token_that_is_named_tillerman_is_still_a_person():
+    s = bereaved(last_failover_at=WALL)
+    with pytest.raises(Refused, match="cooldown"):
+        promotion.plan_failover(s, AUTOMATIC)
+    assert promotion.plan_failover(s, Request(by="tillerman")).candidate == "db2"
+
+
+def test_plan_from_another_epoch_is_refused():
+    permission.check_epoch(cluster(), Request(by="dba", expected_epoch=1))
+    with pytest.raises(Refused) as refusal:
+        permission.check_epoch(cluster(epoch=2), Request(by="dba", expected_epoch=1))
+    assert refusal.value.code == "plan_outdated"
+
+
+@pytest.mark.parametrize(
+    "s",
+    [
+        cluster(db3=track(replace(replica("db3").status, origin=B))),
+        cluster(db3=track(replace(replica("db3").status, read_only=False))),
+        cluster(db3=replica("db3", fetched=f"{A}:1-10", executed=f"{A}:1-9", applier_running=False)),
+        cluster(primary_record=None),
+    ],
+    ids=["a cloned UUID", "a writable replica", "an acker that could not pass its writes on", "no record"],
+)
+def test_status_and_explain_agree_that_nothing_would_be_promoted(s):
+    status, explained = views.describe_cluster(s, [], None).failover_ready, views.describe_forecast(s)
+    assert (status.ready, explained.candidate) == (False, None)
+    assert status.reasons and explained.reasons

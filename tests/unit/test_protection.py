@@ -2,7 +2,21 @@ from dataclasses import replace
 
 import pytest
 
-from tests.unit.clusters import BOOT, NOW, A, C, cluster, failing, gtids, orphan, primary, replica, status, track
+from tests.unit.clusters import (
+    BOOT,
+    NOW,
+    A,
+    C,
+    cluster,
+    failing,
+    gtids,
+    orphan,
+    primary,
+    replica,
+    status,
+    storing,
+    track,
+)
 from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.model.changes import (
     Attach,
@@ -13,9 +27,11 @@ from tillerman_controller.model.changes import (
     RestartReceiver,
     StopAcknowledging,
 )
+from tillerman_controller.model.protection import Acker
 from tillerman_controller.model.snapshot import AgentSighting, Barrier
-from tillerman_controller.model.state import Acker, ClusterState
+from tillerman_controller.model.state import ClusterState
 from tillerman_controller.store.backup import distrusted
+from tillerman_controller.store.serialising import to_json
 from tillerman_core.observation import SemiSync
 from tillerman_core.route import ClusterReport, Report
 
@@ -34,33 +50,39 @@ def test_healthy_cluster_is_left_alone():
 
 def test_replica_is_stored_in_the_set_by_the_verdict_that_lets_it_acknowledge():
     verdict = decide(cluster(primary(semi_sync={"clients": 1}), db3=replica("db3", acks=False), ackers={"db2": PROVEN}))
-    assert verdict.state.ackers["db3"] == Acker()
+    assert verdict.state.protection.ackers["db3"] == Acker()
     assert verdict.changes == [RestartReceiver("db3", acknowledge=True)]
-    assert verdict.state.protected
+    assert verdict.state.protection.protected
 
 
 def test_errant_acker_leaves_only_after_it_is_off_and_a_barrier_has_followed():
     dirty = f"{A}:1-10,{C}:1"
     first = decide(cluster(db3=replica("db3", dirty)))
-    assert (first.state.ackers["db3"], first.changes) == (PROVEN, [RestartReceiver("db3", acknowledge=False)])
+    assert (first.state.protection.ackers["db3"], first.changes) == (
+        PROVEN,
+        [RestartReceiver("db3", acknowledge=False)],
+    )
 
     off = cluster(primary(semi_sync={"clients": 1}), db3=replica("db3", dirty, acks=False), snapshot=barrier(round=0))
     second = decide(replace(off, state=first.state))
-    assert second.state.ackers["db3"].standing == "leaving"
+    assert second.state.protection.ackers["db3"].standing == "leaving"
     assert second.row.round == 1
 
     passed = replace(off, state=second.state, snapshot=replace(off.snapshot, **barrier(round=1)))
-    assert decide(passed).state.ackers == {"db2": PROVEN}
+    assert decide(passed).state.protection.ackers == {"db2": PROVEN}
 
 
 def test_unreachable_acker_stays_in_the_set():
-    assert decide(cluster(db3=failing(replica("db3")), snapshot=barrier())).state.ackers.keys() == {"db2", "db3"}
+    assert decide(cluster(db3=failing(replica("db3")), snapshot=barrier())).state.protection.ackers.keys() == {
+        "db2",
+        "db3",
+    }
 
 
 def test_nothing_is_concluded_about_a_server_that_a_change_may_still_reach():
     dirty = replica("db3", f"{A}:1-10,{C}:1", acks=False)
     verdict = decide(cluster(db3=dirty, snapshot={"changing": frozenset({"db3"})}))
-    assert (verdict.state.ackers["db3"], verdict.changes) == (PROVEN, [])
+    assert (verdict.state.protection.ackers["db3"], verdict.changes) == (PROVEN, [])
 
 
 @pytest.mark.parametrize(
@@ -83,25 +105,25 @@ def test_nothing_is_concluded_about_a_server_that_a_change_may_still_reach():
     ],
 )
 def test_protection_is_observed_and_no_earlier_barrier_restores_it(s):
-    assert not decide(replace(s, snapshot=replace(s.snapshot, **barrier()))).state.protected
+    assert not decide(replace(s, snapshot=replace(s.snapshot, **barrier()))).state.protection.protected
 
 
 @pytest.mark.parametrize(("position", "protected"), [(f"{A}:1-10", True), (f"{A}:1-11", False)])
 def test_barrier_protects_once_it_is_received(position, protected):
     s = cluster(protected=False, ackers={"db2": Acker(), "db3": Acker()}, snapshot=barrier(position=position))
-    assert decide(s).state.protected == protected
+    assert decide(s).state.protection.protected == protected
 
 
 def test_degrade_is_stored_and_paged_by_the_verdict_that_turns_semi_sync_off():
     assert decide(cluster(primary(waited=4.9))).changes == []
     verdict = decide(cluster(primary(waited=5.1)))
-    assert (verdict.state.protected, verdict.changes) == (False, [Degrade("db1")])
+    assert (verdict.state.protection.protected, verdict.changes) == (False, [Degrade("db1")])
     assert [(event.kind, event.severity) for event in verdict.events] == [("unprotected", "page")]
 
 
 def test_block_keeps_commits_waiting():
     verdict = decide(cluster(primary(waited=60), settings={"without_ackers": "block"}))
-    assert (verdict.state.protected, verdict.changes) == (True, [])
+    assert (verdict.state.protection.protected, verdict.changes) == (True, [])
     assert [event.kind for event in verdict.events] == ["writes_blocked"]
 
 
@@ -121,7 +143,7 @@ def test_second_writable_server_is_fenced_unless_the_primary_is_down():
     assert Fence("db3") in decide(cluster(db3=rival)).changes
     verdict = decide(cluster(failing(primary()), replica("db2", receiver="connecting"), rival))
     assert (verdict.changes, verdict.failover) == ([], None)
-    assert "promoted_by_hand:db3" in verdict.state.announced
+    assert "promoted_by_hand:db3" in verdict.state.announced.conditions
 
 
 @pytest.mark.parametrize("mode", ["observe", "follow"])
@@ -139,7 +161,7 @@ def test_copies_that_share_an_identity_stop_all_changes():
 
 def test_new_store_takes_an_epoch_above_the_journals():
     state = decide(replace(cluster(primary(journal_epoch=41)), state=ClusterState())).state
-    assert (state.primary, state.epoch, state.protected) == ("db1", 42, False)
+    assert (state.primary, state.epoch, state.protection.protected) == ("db1", 42, False)
 
 
 def with_a_new_store(s):
@@ -172,7 +194,11 @@ TAKING_CHARGE = [with_a_new_store, with_an_imported_store, after(mode="follow"),
 )
 def test_semi_sync_that_is_found_lossless_stays_on(taking_charge, s):
     verdict = decide(taking_charge(s))
-    assert (verdict.changes, verdict.state.degraded, verdict.state.protected) == ([], False, False)
+    assert (verdict.changes, verdict.state.protection.degraded, verdict.state.protection.protected) == (
+        [],
+        False,
+        False,
+    )
 
 
 @pytest.mark.parametrize("taking_charge", TAKING_CHARGE)
@@ -247,19 +273,19 @@ def test_no_report_can_make_what_is_stored_too_large():
     report = Report(proxy_healthy=True, holds_vip=True, vip="a" * 99_000, clusters={"main": own})
     holders = {f"192.0.2.{number}": "proxy1" for number in range(250)}
     verdict = decide(cluster(snapshot={"agents": {"proxy1": AgentSighting(report, NOW)}}, vip_holders=holders))
-    assert len(verdict.state.vip_holders) == 64
-    assert sum(len(one.model_dump_json()) for one in (verdict.state, *verdict.events)) < 10_000
+    assert len(verdict.state.announced.vip_holders) == 64
+    assert sum(len(to_json(one)) for one in (verdict.state, *verdict.events)) < 10_000
 
 
 def test_acker_loses_its_proof_in_the_verdict_that_re_points_it():
     verdict = decide(cluster(db3=replica("db3", heartbeat_period=30)))
-    assert (verdict.changes, verdict.state.ackers["db3"]) == ([Attach("db3", "db1", True, True)], Acker())
+    assert (verdict.changes, verdict.state.protection.ackers["db3"]) == ([Attach("db3", "db1", True, True)], Acker())
 
 
 def test_replica_that_missed_a_forced_failover_and_is_ahead_is_quarantined():
     gone = "dddddddd-0000-0000-0000-000000000000"
     verdict = decide(cluster(db3=replica("db3", f"{A}:1-10", f"{gone}:5", host="db2", acks=False)))
-    assert (verdict.state.quarantined, verdict.changes) == (["db3"], [StopAcknowledging("db3")])
+    assert (verdict.state.errant.quarantined, verdict.changes) == (["db3"], [StopAcknowledging("db3")])
 
 
 def test_asynchronous_cluster_writes_its_journal_row_under_someone_elses_semi_sync():
@@ -274,5 +300,5 @@ def test_asynchronous_clusters_former_primary_stops_waiting_for_acks_before_it_f
 def test_writer_of_an_old_backup_is_not_published_under_the_new_epoch():
     s = cluster(primary(journal_epoch=4), snapshot={"changing": frozenset({"db1"})})
     old = s.state.route.model_copy(update={"writer": "db2"})
-    state = decide(s.storing(primary=None, route=old)).state
+    state = decide(storing(s, primary=None, route=old)).state
     assert (state.primary, state.epoch, state.route) == ("db1", 5, None)

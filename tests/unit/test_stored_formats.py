@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import DATA
 from tests.unit.clusters import cluster
-from tillerman_agent.state import AgentState, KeptRoute, state_file
+from tillerman_agent.state import AgentState, KeptRoute, controls_file, state_file
 from tillerman_controller.model.changes import Inspect
 from tillerman_controller.observe.errant import ErrantReader
 from tillerman_controller.store.interface import StoreError
@@ -71,3 +71,11 @@ async def test_two_saves_of_one_errant_set_at_once_get_a_file_each(tmp_path):
     inspection = Inspect("db1", GtidSet.parse("0-1-5"), EMPTY, EMPTY, save=True)
     saved = await asyncio.gather(reader.read(inspection), reader.read(inspection))
     assert len({finding.saved_to for _, finding in saved}) == 2
+
+
+def test_pause_of_a_hand_back_is_known_in_format_1_and_a_persons_words_do_not_pass_for_one(tmp_path):
+    pause = {"by": "root", "since": "2026-01-01T00:00:00Z", "reason": "handed back to ProxySQL"}
+    stored = {"format_version": 1, "paused": {"old": pause, "new": pause | {"command": None}}}
+    (tmp_path / "controls.json").write_text(json.dumps(stored))
+    paused = controls_file(tmp_path).load().paused
+    assert (paused["old"].command, paused["new"].command) == ("hand-back", None)

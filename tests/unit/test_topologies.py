@@ -5,11 +5,13 @@ from dataclasses import replace
 import pytest
 from pydantic import ValidationError
 
-from tests.unit.clusters import A, bereaved, cluster, failing, gtids, orphan, primary, replica, track
+from tests.unit.clusters import A, bereaved, cluster, failing, gtids, orphan, primary, replica, storing, track
 from tillerman_agent.policy.readers import Choice, Evidence, choose
-from tillerman_controller.cluster import controls
+from tillerman_controller.cluster import members
 from tillerman_controller.cluster.verdict import decide
-from tillerman_controller.model.state import AddedServer, Feed, PrimaryRecord
+from tillerman_controller.model.members import AddedServer
+from tillerman_controller.model.operation import AUTOMATIC
+from tillerman_controller.model.primary import Feed, PrimaryRecord
 from tillerman_controller.replication.decide import chains, errant, eviction, feeds, foreign, promotion, repair
 from tillerman_controller.rules import consumers, membership
 from tillerman_core.errors import Refused
@@ -35,12 +37,12 @@ CHAIN = servers(db3={"source": "db2"})
 
 
 def test_failover_stays_in_its_site_and_catches_up_from_the_other():
-    plan = promotion.plan_failover(bereaved(orphan("db2", f"{A}:1-12"), settings=SITES), promotion.AUTOMATIC)
+    plan = promotion.plan_failover(bereaved(orphan("db2", f"{A}:1-12"), settings=SITES), AUTOMATIC)
     assert (plan.candidate, plan.donor) == ("db3", "db2")
 
 
 def test_site_breaks_a_tie_where_a_failover_may_leave_it():
-    plan = promotion.plan_failover(bereaved(settings=SITES | {"failover_sites": ["west"]}), promotion.AUTOMATIC)
+    plan = promotion.plan_failover(bereaved(settings=SITES | {"failover_sites": ["west"]}), AUTOMATIC)
     assert "db2 was passed over: it is in another site" in plan.reasons
 
 
@@ -96,12 +98,12 @@ def test_mistakes_in_the_settings_are_named(changes, words):
 
 def test_what_the_feeds_own_source_wrote_is_not_errant_after_the_primarys_death():
     fed = primary(f"{A}:1-10,{Y}:1-3", other_channels=(Channel("ext", "far", 3306, X, True, gtids(f"{Y}:1-3")),))
-    record = errant.review(cluster(fed)).state.primary_record
+    record = errant.review(cluster(fed)).state.tenure.record
     s = bereaved(orphan("db2", f"{A}:1-10,{X}:1,{Y}:1-9"), primary_record=record)
-    assert errant.review(s).state.errant == {}
+    assert errant.review(s).state.errant.sets == {}
     with pytest.raises(Refused, match="strands the channel 'ext' from far:3306"):
-        promotion.plan_failover(s, promotion.AUTOMATIC)
-    assert promotion.plan_failover(s, promotion.AUTOMATIC.but(strand_feeds=True)).candidate == "db2"
+        promotion.plan_failover(s, AUTOMATIC)
+    assert promotion.plan_failover(s, replace(AUTOMATIC, strand_feeds=True)).candidate == "db2"
 
 
 def test_account_that_a_consumer_shares_is_never_locked():
@@ -117,16 +119,16 @@ def test_origin_that_a_channel_does_not_list_is_learnt_with_its_domain():
     relay = Channel("ext", "far", 3306, "8", True)
     fed = primary("0-9-50,0-1-1000", flavor="mariadb", origin="1", domain="0", other_channels=(relay,))
     s = cluster(fed, primary_record=PrimaryRecord(origins=["1"], gtids="0-9-49,0-1-900"))
-    s = s.storing(primary_record=errant.record_of(s, s.primary))
-    assert "own GTID domain" in promotion.doubt_about_data(s)[1]
-    assert errant.record_of(s, s.primary) == s.state.primary_record
-    assert s.state.primary_record.origins == ["1", "8", "9"]
+    s = storing(s, primary_record=errant.record_of(s, s.primary))
+    assert "own GTID domain" in str(promotion.doubt_about_data(s))
+    assert errant.record_of(s, s.primary) == s.state.tenure.record
+    assert s.state.tenure.record.origins == ["1", "8", "9"]
     assert not errant.record_of(s, replace(s.primary, domain="5")).feeds[0].shares_domain
 
 
 def test_feed_on_the_unnamed_channel_counts_when_stopped_and_is_never_reset():
     s = errant.review(cluster(primary(source=Source("far", 3306, receiver="stopped", applier_running=False))))
-    assert [one.source for one in s.state.primary_record.feeds] == ["far:3306"]
+    assert [one.source for one in s.state.tenure.record.feeds] == ["far:3306"]
     assert repair.plan(s)[1] == []
 
 
@@ -145,20 +147,20 @@ def test_chained_replica_needs_only_its_own_sources_binlogs():
 def test_errant_chained_replica_is_not_quarantined_when_its_source_dies():
     leaf = orphan("db3", f"{A}:1-10,{X}:1-6", host="db2")
     s = errant.review(cluster(db2=failing(replica("db2")), db3=leaf, settings=CHAIN, errant={"db3": f"{X}:1-5"}))
-    assert (s.state.errant, s.state.quarantined) == ({"db3": f"{X}:1-6"}, [])
+    assert (s.state.errant.sets, s.state.errant.quarantined) == ({"db3": f"{X}:1-6"}, [])
 
 
 def test_servers_outside_the_file_have_a_site():
     s = cluster(settings=SITES)
     with pytest.raises(Refused, match="with --site"):
-        controls.check_new_server(s, "db4", AddedServer(host="new"), None)
+        members.check_new_server(s, "db4", AddedServer(host="new"), None)
     struck = s.settings.model_copy(update={"servers": {name: s.settings.servers[name] for name in s.others}})
     assert membership.in_force(struck, s.state).servers["db1"].site == "east"
 
 
 def test_primary_of_a_group_gets_no_writes_in_a_minority():
     verdict = decide(cluster(primary(group=GroupMember("online", has_majority=False))))
-    assert verdict.state.route.writer is None and "no_quorum" in verdict.state.announced
+    assert verdict.state.route.writer is None and "no_quorum" in verdict.state.announced.conditions
 
 
 def test_advice_about_one_channel_names_it_where_there_are_others():
@@ -175,7 +177,7 @@ def test_feed_that_was_moved_while_the_primary_did_not_answer_is_no_verdict_yet_
     stranded = {"db2": [Feed(channel="", source="far:3306", origins=[X])]}
     fed = replica("db3", f"{A}:1-10,{X}:1-6")
     s = cluster(failing(primary(), "silent"), db3=fed, stranded=stranded)
-    assert errant.review(s).state.errant == {}
+    assert errant.review(s).state.errant.sets == {}
     assert errant.check_without_primary(s, "db3", fed.status).errant == gtids(f"{X}:1-6")
     # The primary's answer decides.
-    assert errant.review(cluster(db3=fed, stranded=stranded)).state.errant == {"db3": f"{X}:1-6"}
+    assert errant.review(cluster(db3=fed, stranded=stranded)).state.errant.sets == {"db3": f"{X}:1-6"}

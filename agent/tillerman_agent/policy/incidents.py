@@ -58,7 +58,7 @@ def _opening(key: Key, others: list[Key], look: Look) -> Alert:
     body = [
         *line("What happened", f"on {look.host}: {look.problems[key]}"),
         *lines("Also", (look.problems[other] for other in others)),
-        *(line("What was done", guide.done) if guide.done != "see above" else []),
+        *line("What was done", guide.done),
         *line("What it cost", guide.cost),
         # `tillerman status` needs a controller.
         *way_on(guide.step, ["tillerman agent status"]),

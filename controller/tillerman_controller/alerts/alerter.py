@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import structlog
 
 from tillerman_controller.alerts import incidents, messages
+from tillerman_controller.model.events import Event, StoredEvent
+from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.records import DeskState, Incident
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import Event, Operation, StoredEvent
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.store.interface import Page, Store, StoreError
 from tillerman_core.alerts import OLDEST_SENT, Alert
@@ -106,14 +108,14 @@ class Desk:
         if incidents.is_due(incident, s):
             body = messages.opening(incident, s, operations, page_url)
             self._post(_alert(incident, body, s, closes=False))
-            return incident.but(opening=body, opened_at=s.snapshot.wall)
+            return replace(incident, opening=body, opened_at=s.snapshot.wall)
         if (ended_at := incidents.over_since(incident, s)) is None:
             return incident
         if incident.opened_at and incidents.needs_closing(incident):
             body = messages.closing(incident, ended_at, s, operations, self._cluster.wrong, page_url)
             self._post(_alert(incident, body, s, closes=True))
-            incident = incident.but(closing=body)
-        return incident.but(ended_at=ended_at, last_event=self._cursor)
+            incident = replace(incident, closing=body)
+        return replace(incident, ended_at=ended_at, last_event=self._cursor)
 
     def _post(self, alert: Alert) -> None:
         self._chat.post(self._outbox, alert, [self._cluster.name])

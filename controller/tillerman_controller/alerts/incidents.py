@@ -1,12 +1,13 @@
 """Which events make one incident, when people are told of it, and when it is over."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 
+from tillerman_controller.model.events import DEGRADED, OUTAGE, StoredEvent
+from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.records import Incident, Trouble
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import Operation, StoredEvent
-from tillerman_controller.rules import announce
 from tillerman_core.advice import ECHOES
 from tillerman_core.settings.values import Severity
 
@@ -113,7 +114,7 @@ def _is_ended_by(incident: Incident, promotion: Operation, s: Situation) -> bool
 
 
 def _remedied(incident: Incident, event: StoredEvent) -> Incident:
-    return incident.but(remedies=[*incident.remedies, event][-_MOST_REMEDIES:])
+    return replace(incident, remedies=[*incident.remedies, event][-_MOST_REMEDIES:])
 
 
 def _joined(incident: Incident, trouble: Trouble) -> Incident:
@@ -125,9 +126,9 @@ def _led(incident: Incident, troubles: Iterable[Trouble]) -> Incident:
     """Until it is told, the weightiest trouble leads it."""
     kept = sorted(troubles, key=lambda one: _weight(one.event), reverse=True)[:_MOST_TROUBLES]
     if incident.opened_at:
-        return incident.but(troubles=kept)
+        return replace(incident, troubles=kept)
     first = kept[0].event
-    return incident.but(troubles=kept, kind=first.kind, severity=first.severity, summary=first.message)
+    return replace(incident, troubles=kept, kind=first.kind, severity=first.severity, summary=first.message)
 
 
 def _weight(event: StoredEvent) -> tuple[bool, ...]:
@@ -144,17 +145,19 @@ def _lasting_while_down(incident: Incident, failover: StoredEvent, old_primary: 
     key = f"server_unreachable:{old_primary}"
     if any(one.event.condition == key for one in incident.troubles):
         return incident
-    down = failover.but(kind="server_unreachable", severity="warning", message="", server=old_primary, condition=key)
+    down = replace(
+        failover, kind="server_unreachable", severity="warning", message="", server=old_primary, condition=key
+    )
     return _joined(incident, Trouble(event=down, ended_at=None))
 
 
 def with_endings(incident: Incident, s: Situation) -> Incident:
     def ended_at(trouble: Trouble) -> datetime | None:
-        if trouble.event.condition not in announce.lasting(s):
+        if trouble.event.condition not in _lasting(s):
             return trouble.ended_at or s.snapshot.wall
         return trouble.ended_at if trouble.ended_at and _has_passed(s, trouble.ended_at, _SETTLE_FOR) else None
 
-    incident = incident.but(troubles=[one.but(ended_at=ended_at(one)) for one in incident.troubles])
+    incident = replace(incident, troubles=[replace(one, ended_at=ended_at(one)) for one in incident.troubles])
     # After a silence, only what is still wrong is told.
     lasting = [one for one in incident.troubles if one.ended_at is None and one.event.message]
     return _led(incident, lasting) if lasting and not incident.opened_at and _is_held_back(incident, s) else incident
@@ -165,14 +168,14 @@ def _has_passed(s: Situation, moment: datetime, timeouts: int) -> bool:
 
 
 def is_silenced(s: Situation, severity: Severity) -> bool:
-    silence = s.state.silence
+    silence = s.state.controls.silence
     return silence is not None and s.snapshot.wall < silence.until and (severity != "page" or silence.pages)
 
 
 def _is_held_back(incident: Incident, s: Situation) -> bool:
     """What only follows from taking a server out of service is known to whoever did that."""
     events = [one.event for one in incident.troubles]
-    planned = all(one.kind in ("not_ready", "no_fit_reader") or one.condition == announce.DEGRADED for one in events)
+    planned = all(one.kind in ("not_ready", "no_fit_reader") or one.condition == DEGRADED for one in events)
     in_maintenance = any(map(s.is_away, s.others)) and planned and incident.severity != "page"
     return in_maintenance or is_silenced(s, incident.severity)
 
@@ -203,8 +206,8 @@ def over_since(incident: Incident, s: Situation) -> datetime | None:
     if promotion := new_writer(incident):
         return promotion.time
     endings = [one.ended_at for one in _deciding(incident)]
-    returning = {name for name, one in s.state.maintenance.items() if one.phase == "returning"}
-    if None in endings or s.state.operation or _servers(incident) & {*s.state.rebuilds, *returning}:
+    returning = {name for name, one in s.state.members.maintenance.items() if one.phase == "returning"}
+    if None in endings or s.state.operation or _servers(incident) & {*s.state.rebuilds.running, *returning}:
         return None
     last = max(filter(None, endings))
     # Nobody needs to hear of what came and went during a silence.
@@ -217,3 +220,12 @@ def over_since(incident: Incident, s: Situation) -> datetime | None:
 def needs_closing(incident: Incident) -> bool:
     """A warning that left nothing wrong, such as a refused request, is one message."""
     return incident.severity == "page" or any(one.event.condition for one in incident.troubles)
+
+
+def _lasting(s: Situation) -> set[str]:
+    """The keys of the conditions that hold."""
+    holds = {
+        DEGRADED: s.state.protection.degraded and s.lossless,
+        OUTAGE: not s.primary_is_open or (s.state.operation is not None and s.state.operation.kind == "failover"),
+    }
+    return {*s.state.announced.conditions, *(key for key in holds if holds[key] and s.may_operate)}

@@ -5,11 +5,13 @@ from dataclasses import replace
 from datetime import datetime
 
 from tillerman_controller.alerts import incidents
+from tillerman_controller.model.events import Event, StoredEvent
+from tillerman_controller.model.operation import AUTOMATIC, Operation
 from tillerman_controller.model.records import Incident
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import Event, Operation, StoredEvent
-from tillerman_controller.replication.decide import candidates, promotion, readiness
+from tillerman_controller.replication.decide import candidates
 from tillerman_controller.routing import hosts
+from tillerman_controller.rules import readiness
 from tillerman_core import advice
 from tillerman_core.advice import Advice
 from tillerman_core.alerts import line, lines, runbook_line, show_duration, show_time, way_on
@@ -35,7 +37,7 @@ def opening(incident: Incident, s: Situation, operations: Operations, page_url: 
     return _text(
         line("What happened", happened),
         lines("Also", (one.message for one in others if one != lead and one.message != done)),
-        line("What was done", done) if done != "see above" else [],
+        line("What was done", done),
         line("What it cost", cost),
         line("Now", _state_of(s) if lasts else f"that has ended already. {_state_of(s)}"),
         _next(guide if lasts else advice.ENDED, names),
@@ -66,7 +68,7 @@ def closing(
     ]
     remedies = [one for one in incident.remedies if one.kind not in left_out]
     servers = {one.event.server for one in incident.troubles}
-    away = {name: one for name, one in s.state.maintenance.items() if name in servers and one.phase == "away"}
+    away = {name: one for name, one in s.state.members.maintenance.items() if name in servers and one.phase == "away"}
     is_failover = promoted and operation and operation.kind == "failover" and not s.status(operation.old_primary)
     done = [_what_a_promotion_did(operation) if operation and one == promoted else one.message for one in remedies]
     return _text(
@@ -92,7 +94,7 @@ def advice_for(event: Event, s: Situation, operation: Operation | None) -> Advic
         return advice.REQUEST_REFUSED
     if event.kind in ("promotion_refused", "primary_unreachable") and not any(map(s.status, s.others)):
         return advice.NO_SERVER
-    if event.condition == "refused:no_candidate" and (command := candidates.far_failover(s, promotion.AUTOMATIC)):
+    if event.condition == "refused:no_candidate" and (command := candidates.far_failover(s, AUTOMATIC)):
         return replace(advice.of(event.kind), step="bring {server} back, or leave its site with", commands=(command,))
     if event.condition == "refused:no_candidate" and (command := candidates.errant_failover(s)):
         step = "bring {server} back. If you cannot, keep a replica's errant transactions, and promote it with"
@@ -120,7 +122,7 @@ def cost_of(operation: Operation) -> str:
 
 
 def _what_a_promotion_did(operation: Operation) -> str:
-    asked = f", as {operation.request.by} asked" if operation.request.by != "tillerman" else ""
+    asked = f", as {operation.request.by} asked" if not operation.request.automatic else ""
     asked += f" ({operation.request.reason})" if operation.request.reason else ""
     why = "; ".join(operation.reasons[operation.kind == "failover" :])
     return f"{operation.kind} from {operation.old_primary} to {operation.target}{asked}: {why}"
@@ -131,14 +133,15 @@ def _state_of(s: Situation) -> str:
         return "there is no primary"
     if s.primary is None or s.primary.read_only:
         return f"the primary, {s.state.primary}, is {'read-only' if s.primary else 'unreachable'}"
-    if s.primary.galera and not s.primary.galera.can_commit:
-        return f"the writer, {s.state.primary}, is {s.primary.galera.state}"
+    if obstacle := s.topology.assess(s, s.state.primary).obstacle_to_commits():
+        return f"the writer, {s.state.primary}, {obstacle}"
     if hosts.has_no_proxy(s):
         return f"{s.state.primary} is the primary, but no proxy answers"
-    assessed = readiness.assess(s)
-    ready = f"could not fail over by itself: {'; '.join(assessed.reasons)}"
-    ready = ready if assessed.reasons else f"could fail over to {assessed.candidate}"
-    return f"{s.state.primary} is the primary. The cluster is {'un' * (not s.state.protected)}protected, and {ready}"
+    assessed = readiness.forecast(s)
+    ready = f"could not fail over by itself: {'; '.join(assessed.obstacles)}"
+    ready = ready if assessed.obstacles else f"could fail over to {assessed.candidate}"
+    protected = "protected" if s.state.protection.protected else "unprotected"
+    return f"{s.state.primary} is the primary. The cluster is {protected}, and {ready}"
 
 
 def _footer(incident: Incident, page_url: str | None) -> str:

@@ -16,6 +16,7 @@ from tillerman_controller.api import problems
 from tillerman_controller.api.context import Context, context_of, operator
 from tillerman_controller.api.peers import FORWARDED, path_of
 from tillerman_controller.api.problems import Problem
+from tillerman_controller.model.members import without
 from tillerman_controller.model.records import Call, KeptAnswer
 from tillerman_controller.store.interface import StoreError
 
@@ -139,7 +140,8 @@ async def _carry_out(handle: Handler, request: Request, context: Context, by: st
         code=None if succeeded else answer.get("code"),
         operation=operation.get("id"),
     )
-    log.info("audit", **call.model_dump(exclude={"id", "time", "body"}, exclude_none=True))
+    shown = without(vars(call), "id", "time", "body")
+    log.info("audit", **{key: value for key, value in shown.items() if value is not None})
     kept = None
     # A refusal has changed nothing, so its repeat is judged afresh.
     if key and succeeded:

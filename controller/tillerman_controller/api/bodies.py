@@ -4,6 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from tillerman_controller.model.operation import Request
 from tillerman_core.gtid import GtidSet
 from tillerman_core.route import DEFAULT_GROUP
 from tillerman_core.settings.controller import LimitSettings, Priority
@@ -32,7 +33,13 @@ class PromotionBody(Body):
     accept_errant: GtidText | None = Field(None, description="Promote `to` in spite of exactly this errant set")
     accept_data_loss: bool = Field(False, description="Go on although acknowledged writes may be lost")
     strand_feeds: bool = Field(False, description="Go on although an outside channel stays on the old primary")
+    expected_epoch: Annotated[int, Field(ge=0, le=2**53)] | None = Field(
+        None, description="The `epoch` of the plan that was shown. At any other, it is refused with `plan_outdated`"
+    )
     reason: Line = ""
+
+    def request(self, by: str) -> Request:
+        return Request(by=by, **self.model_dump(exclude={"dry_run"}))
 
 
 class SwitchoverBody(PromotionBody):

@@ -7,9 +7,9 @@ from tillerman_controller.api import bodies
 from tillerman_controller.api.audit import changing_router
 from tillerman_controller.api.context import By, TheCluster, TheServer
 from tillerman_controller.api.views import ChangeDocument, describe_cluster
-from tillerman_controller.cluster import controls, plans, requests
+from tillerman_controller.cluster import controls, members, plans, requests
+from tillerman_controller.model.operation import Request
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import Request
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.routing import limits
 from tillerman_controller.rules import membership
@@ -107,7 +107,7 @@ async def begin_maintenance(
     return await _control(
         cluster,
         body.dry_run,
-        lambda s: controls.begin_maintenance(s, request, body.reason, body.duration),
+        lambda s: members.begin_maintenance(s, request, body.reason, body.duration),
         lambda after: plans.of_leaving(after, server),
     )
 
@@ -116,7 +116,7 @@ async def begin_maintenance(
 async def end_maintenance(cluster: TheCluster, server: TheServer, by: By, dry_run: bool = False) -> ChangeDocument:
     """Let a replica return, once it has caught up."""
     return await _control(
-        cluster, dry_run, lambda s: controls.end_maintenance(s, by, server), lambda s: plans.of_leaving(s, server)
+        cluster, dry_run, lambda s: members.end_maintenance(s, by, server), lambda s: plans.of_leaving(s, server)
     )
 
 
@@ -127,5 +127,5 @@ async def remove_server(
     """Drain a replica, stop its receiver, and forget it. It is gone from the cluster's document once it has left."""
     request = Request(by=by, to=server, accept_data_loss=accept_data_loss)
     return await _control(
-        cluster, dry_run, lambda s: controls.remove_server(s, request), lambda s: plans.of_leaving(s, server)
+        cluster, dry_run, lambda s: members.remove_server(s, request), lambda s: plans.of_leaving(s, server)
     )

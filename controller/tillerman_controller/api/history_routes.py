@@ -13,9 +13,11 @@ from pydantic import BaseModel, Field
 from tillerman_controller.api.context import LARGEST_ID, Context, TheContext, ThePage, TheToken, reader
 from tillerman_controller.api.problems import Problem
 from tillerman_controller.api.routes import READING
+from tillerman_controller.model.events import StoredEvent
+from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.records import Call
-from tillerman_controller.model.state import Operation, StoredEvent
 from tillerman_controller.store.interface import Page, StoreError
+from tillerman_controller.store.serialising import to_json
 from tillerman_core import advice
 from tillerman_core.settings.controller import TokenSettings
 from tillerman_core.settings.values import Severity
@@ -129,7 +131,7 @@ async def _follow(context: Context, token: TokenSettings, page: Page, until: flo
     with context.leadership.news.waking(bell := Bell()), suppress(StoreError):
         while True:
             events = await context.store.events(page)
-            shown = (f"id: {one.id}\ndata: {one.model_dump_json()}\n\n" for one in events if token.covers(one.cluster))
+            shown = (f"id: {one.id}\ndata: {to_json(one)}\n\n" for one in events if token.covers(one.cluster))
             yield "".join(shown) or ": nothing new\n\n"
             page = replace(page, after=events[-1].id) if events else page
             if len(events) < page.limit:
@@ -158,7 +160,7 @@ async def get_operation(context: TheContext, token: TheToken, operation_id: str)
 async def list_incidents(context: TheContext, token: TheToken, page: ThePage) -> IncidentPage:
     """Newest first."""
     incidents, cursor = await _paged(context.store.incidents, lambda one: one.id, page, token)
-    return IncidentPage(incidents=[IncidentSummary(**dict(one)) for one in incidents], next=cursor)
+    return IncidentPage(incidents=[IncidentSummary(**vars(one)) for one in incidents], next=cursor)
 
 
 @router.get("/incidents/{incident_id}")
@@ -174,7 +176,7 @@ async def get_incident(
     named = list(dict.fromkeys(event.operation for event in events if event.operation))[:_MOST_OPERATIONS]
     operations = [operation for one in named if (operation := await context.store.operation(one))]
     return IncidentDocument(
-        **dict(incident), runbook=advice.entry_of(incident.kind), events=events, operations=operations
+        **vars(incident), runbook=advice.entry_of(incident.kind), events=events, operations=operations
     )
 
 

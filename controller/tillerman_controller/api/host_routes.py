@@ -10,7 +10,7 @@ from tillerman_controller.api import bodies, problems
 from tillerman_controller.api.audit import changing_router
 from tillerman_controller.api.context import By, Context, TheContext, unscoped
 from tillerman_controller.api.problems import Problem
-from tillerman_controller.model.state import Event
+from tillerman_controller.model.events import Event
 from tillerman_controller.routing import hosts
 from tillerman_controller.routing.hosts import Move
 from tillerman_core.errors import Refused

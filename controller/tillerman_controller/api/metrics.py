@@ -5,7 +5,7 @@ from typing import get_args
 
 from tillerman_controller.api import views
 from tillerman_controller.cluster.leadership import Leadership
-from tillerman_controller.model.state import OperationKind
+from tillerman_controller.model.operation import OperationKind
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_core.settings.values import SEVERITIES
 from tillerman_service.metrics import Scrape

@@ -12,7 +12,8 @@ from tillerman_controller.api.context import By, TheCluster, TheContext, TheServ
 from tillerman_controller.api.history_routes import get_operation
 from tillerman_controller.api.views import AdditionDocument
 from tillerman_controller.cluster import requests
-from tillerman_controller.model.state import AddedServer, Operation, OperationKind, Request
+from tillerman_controller.model.members import AddedServer
+from tillerman_controller.model.operation import Operation, OperationKind, Request
 from tillerman_controller.routing.clients import Clients
 
 router = changing_router("Operations")
@@ -26,10 +27,9 @@ class _Starter:
     operation_id: TheOperationId
     response: Response
 
-    async def start(self, kind: OperationKind, dry_run: bool, **asked: object) -> Operation:
+    async def start(self, kind: OperationKind, dry_run: bool, request: Request) -> Operation:
         chosen_id = None if dry_run else self.operation_id
         operation = await self.context.store.operation(chosen_id) if chosen_id else None
-        request = Request.model_validate({"by": self.by, **asked})
         if operation is None:
             seen = await self._look_at_clients() if kind == "switchover" else None
             operation = await requests.operate(self.cluster, kind, request, dry_run, chosen_id, seen)
@@ -48,38 +48,46 @@ Starter = Annotated[_Starter, Depends()]
 @router.post("/clusters/{name}/switchover", status_code=202)
 async def switchover(starter: Starter, body: bodies.SwitchoverBody | None = None) -> Operation:
     """Move the primary role from a working primary to a replica."""
-    return await starter.start("switchover", **dict(body or bodies.SwitchoverBody()))
+    body = body or bodies.SwitchoverBody()
+    return await starter.start("switchover", body.dry_run, body.request(starter.by))
 
 
 @router.post("/clusters/{name}/failover", status_code=202)
 async def failover(starter: Starter, body: bodies.PromotionBody | None = None) -> Operation:
     """Promote a replica in place of a dead or stalled primary."""
-    return await starter.start("failover", **dict(body or bodies.PromotionBody()))
+    body = body or bodies.PromotionBody()
+    return await starter.start("failover", body.dry_run, body.request(starter.by))
 
 
 @router.post("/clusters/{name}/adopt", status_code=202)
 async def adopt(starter: Starter, body: bodies.AdoptionBody) -> Operation:
     """Take a server that was promoted by hand as the primary, after the errant check."""
-    return await starter.start("adopt", **dict(body))
+    return await starter.start("adopt", body.dry_run, body.request(starter.by))
 
 
 @router.post("/clusters/{name}/servers/{server}/errant/repair", status_code=202)
 async def repair_errant(starter: Starter, server: TheServer, body: bodies.ErrantRepairBody | None = None) -> Operation:
     """Clear errant transactions that changed no data, or exactly `gtids`. No row is changed."""
     body = body or bodies.ErrantRepairBody()
-    return await starter.start("errant_repair", body.dry_run, to=server, accept_errant=body.gtids)
+    return await starter.start(
+        "errant_repair", body.dry_run, Request(by=starter.by, to=server, accept_errant=body.gtids)
+    )
 
 
 @router.post("/clusters/{name}/servers/{server}/rebuild", status_code=202)
 async def rebuild(starter: Starter, server: TheServer, body: bodies.RebuildBody | None = None) -> Operation:
     """Replace all of a server's data with a copy of the primary's."""
-    return await starter.start("rebuild", to=server, **dict(body or bodies.RebuildBody()))
+    body = body or bodies.RebuildBody()
+    request = Request(by=starter.by, to=server, accept_data_loss=body.accept_data_loss)
+    return await starter.start("rebuild", body.dry_run, request)
 
 
 @router.post("/clusters/{name}/servers", dependencies=[fastapi.Depends(unscoped)])
 async def add_server(cluster: TheCluster, by: By, body: bodies.NewServerBody) -> AdditionDocument:
     """Add a read-only server. It catches up from the binlogs if it can, and is rebuilt if not."""
-    entry = AddedServer(**body.model_dump(include=set(AddedServer.model_fields)), weight=0 if body.spare else 1)
+    entry = AddedServer(
+        **body.model_dump(exclude={"name", "spare", "rebuild", "dry_run"}), weight=0 if body.spare else 1
+    )
     reason, operation = await requests.add_server(
         cluster, Request(by=by, to=body.name), entry, body.rebuild, body.dry_run
     )

@@ -10,7 +10,7 @@ from tillerman_controller.api import views
 from tillerman_controller.api.context import Context
 from tillerman_controller.api.peers import FORWARDED
 from tillerman_controller.api.views import ClusterDocument, ClusterList, Readiness
-from tillerman_controller.model.state import Event
+from tillerman_controller.model.events import Event
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_service.tasks import now
 

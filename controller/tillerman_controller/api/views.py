@@ -6,12 +6,19 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from tillerman_controller.alerts import messages
-from tillerman_controller.cluster import controls
-from tillerman_controller.galera.decide import view
+from tillerman_controller.model.controls import Hold, Silence
+from tillerman_controller.model.events import Event
+from tillerman_controller.model.members import Maintenance
+from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import Event, Hold, Maintenance, Operation, Silence
-from tillerman_controller.replication.decide import death, feeds, forecast, foreign, healing, promotion, readiness
-from tillerman_controller.rules import consumers
+from tillerman_controller.replication.decide import (
+    death,
+    errant_notes,
+    feeds,
+    rebuilds,
+)
+from tillerman_controller.routing import hosts, routes
+from tillerman_controller.rules import consumers, permission, readiness
 from tillerman_core import advice
 from tillerman_core.route import DEFAULT_GROUP, Mode, ReaderGroup
 from tillerman_core.settings.controller import LimitSettings
@@ -30,6 +37,14 @@ class ChannelDocument(BaseModel):
     name: str
     source: str
     running: bool
+
+
+class Obstacles(BaseModel):
+    """Why the controller keeps a server from each job. Null if it does not. Lag is judged by the agents."""
+
+    to_reads: str | None
+    to_acknowledging: str | None
+    to_promotion: str | None
 
 
 class ServerDocument(BaseModel):
@@ -55,7 +70,8 @@ class ServerDocument(BaseModel):
     needs_rebuild: str | None
     rebuild: Operation | None
     site: str | None
-    member_state: str | None = Field(description="In Galera, or in Group Replication")
+    member_state: str | None = Field(description="Where the servers have a view of one another, its state in that")
+    obstacles: Obstacles
     transfer_since: datetime | None = Field(description="Since when it has been receiving a state transfer")
     outside_channels: list[ChannelDocument] = Field(description="They are never changed")
     consumers: list[str] = Field(description="Who reads its binlog and is no member, as USER@HOST")
@@ -163,7 +179,7 @@ class ClusterList(BaseModel):
 
 
 def describe_cluster(s: Situation, wrong: list[Event], leader: str | None) -> ClusterDocument:
-    assessed = readiness.assess(s)
+    assessed = readiness.forecast(s)
     worst_first = sorted(wrong, key=lambda event: -SEVERITIES.index(event.severity))
     asked = [track.asked_at for track in s.snapshot.servers.values() if track.asked_at is not None]
     has_no_writer = s.has_looked and (s.primary is None or s.primary.read_only) and s.state.operation is None
@@ -177,23 +193,26 @@ def describe_cluster(s: Situation, wrong: list[Event], leader: str | None) -> Cl
         epoch=s.state.epoch,
         mode=s.settings.mode,
         topology=_topology(s),
-        not_managed=foreign.describe(s),
-        protected=s.state.protected,
-        failover_ready=Readiness(ready=not assessed.reasons, reasons=assessed.reasons, candidate=assessed.candidate),
+        not_managed=permission.why_unmanaged(s),
+        protected=s.state.protection.protected,
+        failover_ready=Readiness(
+            ready=not assessed.obstacles, reasons=assessed.obstacles, candidate=assessed.candidate
+        ),
         servers=[_describe_server(s, name) for name in s.settings.servers],
         agents=[_describe_agent(s, name) for name in sorted(s.snapshot.agents)],
         reader_groups={
             name: GroupDocument(
-                **dict(group), overridden=list(s.state.limits.get(name, LimitSettings()).model_dump(exclude_none=True))
+                **dict(group),
+                overridden=list(s.state.controls.limits.get(name, LimitSettings()).model_dump(exclude_none=True)),
             )
             for name, group in s.settings.groups().items()
         },
         operation=s.state.operation,
-        pause=s.state.pause,
-        silence=s.state.silence,
-        removed=s.state.removed,
+        pause=s.state.controls.pause,
+        silence=s.state.controls.silence,
+        removed=s.state.members.removed,
         problems=[event.message for event in wrong if event.kind != "not_ready"],
-        conditions=[ConditionDocument(**dict(event), runbook=advice.entry_of(event.kind)) for event in worst_first],
+        conditions=[ConditionDocument(**vars(event), runbook=advice.entry_of(event.kind)) for event in worst_first],
     )
 
 
@@ -202,24 +221,28 @@ def _topology(s: Situation) -> Topology | ForeignKind:
 
 
 def describe_forecast(s: Situation) -> ForecastDocument:
-    found, commands = forecast.of(s), []
-    if found.refusal:
-        names, guide = messages.names_in(found.refusal, s, None), messages.advice_for(found.refusal, found.then, None)
-        commands = [one.format_map(names) for one in guide.commands]
+    found, commands = readiness.forecast(s), []
+    reasons = found.obstacles or found.plan + [
+        f"{why}, so it would not follow" for why in hosts.would_not_follow(s).values()
+    ]
+    if found.obstacles and s.state.primary in s.settings.servers and (rehearsal := s.topology.rehearse_loss(s)):
+        dead, outcome = rehearsal
+        names, guide = messages.names_in(outcome.page, s, None), messages.advice_for(outcome.page, dead, None)
+        reasons, commands = [outcome.cause], [command.format_map(names) for command in guide.commands]
     return ForecastDocument(
         cluster=s.name,
         topology=_topology(s),
         primary=s.state.primary,
-        candidate=found.candidate,
-        reasons=found.reasons,
-        lossless=s.state.protected if s.is_galera else s.lossless and promotion.doubt_about_data(s) is None,
+        candidate=None if found.obstacles else found.candidate,
+        reasons=reasons,
+        lossless=s.state.primary in s.settings.servers and s.topology.is_lossless(s),
         failure_timeout=s.settings.failure_timeout,
         commands=commands,
     )
 
 
 def describe_errant(s: Situation, name: str, gtids: str, extract: Extract) -> ErrantDocument:
-    found = healing.finding(s, name)
+    found = errant_notes.finding(s, name)
     return ErrantDocument(
         server=name,
         errant=gtids,
@@ -227,20 +250,20 @@ def describe_errant(s: Situation, name: str, gtids: str, extract: Extract) -> Er
         count=extract.count,
         transactions=[TransactionDocument(**vars(one)) for one in extract.transactions],
         gone=str(extract.gone),
-        growing=healing.is_growing(s, name),
-        acknowledged=bool(gtids) and healing.is_silenced(s, name),
+        growing=errant_notes.is_growing(s, name),
+        acknowledged=bool(gtids) and errant_notes.is_silenced(s, name),
         saved_to=found.saved_to if found else None,
     )
 
 
 def _describe_server(s: Situation, name: str) -> ServerDocument:
-    status, failure = s.status(name), s.snapshot.servers[name].failure
+    status, failure, assessment = s.status(name), s.snapshot.servers[name].failure, s.topology.assess(s, name)
     role: Literal["primary", "replica", "quarantined", "unknown"] = "unknown"
     if name == s.state.primary:
         role = "primary"
     elif s.is_quarantined(name):
         role = "quarantined"
-    elif status and (s.source_of(status) or status.galera or status.group):
+    elif assessment.is_replica():
         role = "replica"
     return ServerDocument(
         name=name,
@@ -248,38 +271,36 @@ def _describe_server(s: Situation, name: str) -> ServerDocument:
         role=role,
         reachable=status is not None,
         lag_seconds=s.lag_seconds(name) if status and role in ("primary", "replica") else None,
-        errant=s.state.errant.get(name, ""),
-        acker=name in s.state.ackers,
+        errant=s.state.errant.sets.get(name, ""),
+        acker=name in s.state.protection.ackers,
         read_only=status.read_only if status else None,
         source=s.source_of(status) if status else None,
         version=f"{status.flavor} {'.'.join(map(str, status.version))}" if status else None,
         gtids=str(status.executed) if status else None,
         error=str(failure) if failure else None,
         applier_error=status.source.applier_error or None if status and status.source else None,
-        stalled=role == "primary" and not s.is_galera and death.stall(s) is not None,
-        evicted=name in s.state.locks.get(s.state.primary or "", {}) and name not in s.state.ackers,
+        stalled=role == "primary" and s.topology.replicates_binlogs and death.stall(s) is not None,
+        evicted=name in s.state.protection.locks.get(s.primary_name, {}) and name not in s.state.protection.ackers,
         spare=s.settings.servers[name].weight == 0,
-        added=name in s.state.added,
-        maintenance=s.state.maintenance.get(name),
-        drained=role != "primary" and controls.is_drained(s, name),
-        needs_rebuild=healing.why_it_needs_a_rebuild(s, name) if role != "primary" else None,
-        rebuild=s.state.rebuilds.get(name),
+        added=name in s.state.members.added,
+        maintenance=s.state.members.maintenance.get(name),
+        drained=role != "primary" and routes.is_drained(s, name),
+        needs_rebuild=rebuilds.why_it_needs_a_rebuild(s, name) if role != "primary" else None,
+        rebuild=s.state.rebuilds.running.get(name),
         site=s.settings.servers[name].site,
-        member_state=_member_state(s, name),
-        transfer_since=s.state.transfers.get(name),
+        member_state=assessment.member_state(),
+        obstacles=Obstacles(
+            to_reads=assessment.reads(s.state.route.writer if s.state.route else None).obstacle,
+            to_acknowledging=assessment.obstacle_to_acknowledging(),
+            to_promotion=assessment.obstacle_to_promotion(),
+        ),
+        transfer_since=s.state.component.transfers.get(name),
         outside_channels=[
             ChannelDocument(name=one.name, source=str(Address(one.host, one.port)), running=one.running)
             for one in (feeds.outside_channels(s, name, status) if status else ())
         ],
         consumers=[f"{one.user}@{one.host}" for one in consumers.of(s, name)],
     )
-
-
-def _member_state(s: Situation, name: str) -> str | None:
-    if s.is_galera:
-        return view.state_of(s, name)
-    group = status.group if (status := s.status(name)) else None
-    return group.state + " in a minority" * (group.state == "online" and not group.has_majority) if group else None
 
 
 def _describe_agent(s: Situation, name: str) -> AgentDocument:

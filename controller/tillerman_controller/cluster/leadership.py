@@ -10,6 +10,7 @@ import structlog
 
 from tillerman_controller.alerts.alerter import Desk, Newsroom
 from tillerman_controller.alerts.store_alarm import StoreAlarm
+from tillerman_controller.cluster import topologies
 from tillerman_controller.cluster.runner import Runner
 from tillerman_controller.cluster.trend import Trend
 from tillerman_controller.model import leaders
@@ -151,7 +152,7 @@ class Leadership:
             mandate=mandate,
             right_of_way=self._right_of_way,
         )
-        return Cluster(name, settings, about)
+        return Cluster(name, settings, topologies.of(settings), about)
 
     @contextlib.asynccontextmanager
     async def glance(self, name: str) -> AsyncIterator[Cluster]:

@@ -1,8 +1,9 @@
 """What a person's control would do, in the words that they confirm."""
 
+from tillerman_controller.model.controls import Silence
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import Silence
-from tillerman_controller.replication.decide import protection, readiness
+from tillerman_controller.replication.decide import protection
+from tillerman_controller.rules import readiness
 
 PAUSE = "Nothing fails over unasked, and no server is repaired, until the pause ends. Routing and alerts go on"
 RESUME = "Failover and repair go on. If the primary is dead, it is replaced at once"
@@ -12,14 +13,14 @@ END_SILENCE = "Alerts are sent again, first those for what is still wrong"
 
 
 def of_silence(after: Situation) -> str:
-    silence: Silence | None = after.state.silence
+    silence: Silence | None = after.state.controls.silence
     assert silence is not None
     held = "No alert is sent, not even a page," if silence.pages else "Only pages are sent"
     return f"{held} {silence.describe()}. Whatever is still wrong then is told"
 
 
 def of_leaving(after: Situation, name: str) -> str:
-    entry = after.state.maintenance[name]
+    entry = after.state.members.maintenance[name]
     if entry.phase == "returning":
         return f"{name} is repaired again, and returns to service once it has caught up"
     how_long = (
@@ -40,9 +41,9 @@ def consequences(before: Situation, after: Situation) -> list[str]:
     found = []
     if before.lossless and len(protection.staying(after)) < after.settings.acks <= len(protection.staying(before)):
         found.append("Too few ackers stay, so the cluster is unprotected meanwhile")
-    was, will = readiness.assess(before), readiness.assess(after)
-    if will.reasons and not was.reasons:
-        found.append(f"A dead primary would then not be replaced unasked: {'; '.join(will.reasons)}")
-    elif not will.reasons and (was.reasons or was.candidate != will.candidate):
+    was, will = readiness.forecast(before), readiness.forecast(after)
+    if will.obstacles and not was.obstacles:
+        found.append(f"A dead primary would then not be replaced unasked: {'; '.join(will.obstacles)}")
+    elif not will.obstacles and (was.obstacles or was.candidate != will.candidate):
         found.append(f"A dead primary would then be replaced with {will.candidate}")
     return found

@@ -3,23 +3,16 @@
 import contextlib
 from dataclasses import replace
 
+from tillerman_controller.cluster import topologies
 from tillerman_controller.cluster.verdict import decide
-from tillerman_controller.galera import act
-from tillerman_controller.model.state import Operation
-from tillerman_controller.operations import hooks, steps
+from tillerman_controller.operations import hooks
 from tillerman_controller.operations.cluster import Cluster
-from tillerman_controller.replication.act import adopt, errant_repair, failover, rebuild, switchover
-from tillerman_controller.replication.decide import promotion
+from tillerman_controller.operations.run import new_operation, undo
+from tillerman_controller.replication.act import rebuild
 from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerError
 from tillerman_service.tasks import Lanes, first_of, now
 
-_PROCEDURES = {
-    "failover": failover.run,
-    "switchover": switchover.run,
-    "errant_repair": errant_repair.run,
-    "adopt": adopt.run,
-}
 # As long as a promotion usually takes up to its commit point, and from there to its end.
 _STAND_BACK_FOR = 0.15
 
@@ -41,9 +34,8 @@ class Runner:
         """Load the state. An operation that had not reached its commit point is undone."""
         await self.cluster.load()
         await rebuild.end_those_that_cannot_go_on(self.cluster)
-        operation = self.cluster.state.operation
-        if operation and not operation.committed:
-            await steps.undo(self.cluster, "the controller stopped before the commit point", "interrupted")
+        if self.cluster.state.phase == "before_commit":
+            await undo(self.cluster, "the controller stopped before the commit point", "interrupted")
 
     async def run(self) -> None:
         cluster = self.cluster
@@ -61,13 +53,11 @@ class Runner:
         while True:
             await cluster.bell.wait(cluster.settings.calm_interval)
             async with cluster.turn:
-                operation = cluster.state.operation
-                if operation is None or operation.committed:
+                if cluster.state.phase != "before_commit":
                     await self._pass()
-                operation = cluster.state.operation
-                if operation and not operation.committed:
+                if cluster.state.phase == "before_commit":
                     self._operating = True
-                    await self._operate(operation)
+                    await self._operate()
             self._turned_at, self._operating = now(), False
 
     async def _pass(self) -> None:
@@ -81,39 +71,35 @@ class Runner:
             cluster.observer.stand_back(0)
             cluster.observer.hurry(cluster.settings.poll_interval)
         for name, track in s.snapshot.servers.items():
-            acker = verdict.state.ackers.get(name)
+            acker = verdict.state.protection.ackers.get(name)
             noted = acker is None or acker.boot is None
             if track.lost_ground_at is not None and noted and track is cluster.observer.tracks.get(name):
                 cluster.observer.forget_lost_ground(name)
-        cluster.repairs.forget_lifted_locks(verdict.state.locks)
+        cluster.repairs.forget_lifted_locks(verdict.state.protection.locks)
         cluster.repairs.start(verdict.changes, verdict.row)
         cluster.errant_reader.start(verdict.inspections)
-        if verdict.failover and now() >= self._no_failover_before:
-            await steps.record(cluster, steps.new_operation(cluster, "failover", promotion.AUTOMATIC, verdict.failover))
-        elif verdict.switchover and now() >= self._no_failover_before:
-            request = promotion.AUTOMATIC.but(cut_clients=True)
-            await steps.record(cluster, steps.new_operation(cluster, "switchover", request, verdict.switchover))
-        elif verdict.rebuild:
-            await steps.record(cluster, steps.new_operation(cluster, "rebuild", promotion.AUTOMATIC, verdict.rebuild))
-        for name in cluster.state.rebuilds.keys() - self._rebuilds.busy():
+        if due := verdict.operation_to_start(may_promote=now() >= self._no_failover_before):
+            await cluster.save(cluster.state.recording(new_operation(cluster.situation(), *due)))
+        for name in cluster.state.rebuilds.running.keys() - self._rebuilds.busy():
             self._rebuilds.start(name, rebuild.Rebuild(cluster, name).run())
         if not self._hooks.busy() and hooks.is_after_promotion_due(replace(s, state=cluster.state)):
             self._hooks.start("after_promotion", hooks.after_promotion(cluster))
 
-    async def _operate(self, operation: Operation) -> None:
-        cluster = self.cluster
+    async def _operate(self) -> None:
+        cluster, topology = self.cluster, topologies.of(self.cluster.settings)
         await cluster.repairs.stop()
-        cluster.settled_by_operation.clear()
-        is_galera = cluster.settings.topology == "galera"
-        writes_wait = operation.kind in ("failover", "switchover") and not is_galera
+        operation = cluster.state.operation
+        assert operation is not None
+        run = topology.begin(cluster, operation.kind)
+        writes_wait = operation.kind in ("failover", "switchover") and topology.replicates_binlogs
         cluster.observer.stand_back(_STAND_BACK_FOR * writes_wait)
         try:
-            await (act.run if is_galera else _PROCEDURES[operation.kind])(cluster)
+            await run.carry_out()
         except (Refused, ServerError) as error:
             writes_wait = False
-            await steps.undo(cluster, str(error), error.code if isinstance(error, Refused) else "server_error")
-            if operation.kind == "failover" or operation.request.is_automatic:
+            await undo(cluster, str(error), error.code if isinstance(error, Refused) else "server_error")
+            if operation.kind == "failover" or operation.request.automatic:
                 self._no_failover_before = now() + 2 * cluster.settings.failure_timeout
-        cluster.repairs.claim_all(but_for=cluster.settled_by_operation if writes_wait else ())
+        cluster.repairs.claim_all(but_for=run.settled if writes_wait else ())
         cluster.observer.stand_back(_STAND_BACK_FOR * writes_wait)
         cluster.observer.hurry(cluster.settings.poll_interval * 3)

@@ -7,7 +7,7 @@ from datetime import datetime
 from pydantic import BaseModel
 
 from tillerman_controller.operations.cluster import Cluster
-from tillerman_controller.replication.decide import readiness
+from tillerman_controller.rules import readiness
 
 KEPT_READINGS = 300
 
@@ -28,5 +28,5 @@ class Trend:
             await asyncio.sleep(1)
             s = self._cluster.situation()
             lags = {name: s.lag_seconds(name) if s.status(name) else None for name in s.settings.servers}
-            ready = s.primary is not None and not readiness.assess(s).reasons
+            ready = s.primary is not None and not readiness.forecast(s).obstacles
             self.readings.append(Reading(time=s.snapshot.wall, ready=ready, lag_seconds=lags))

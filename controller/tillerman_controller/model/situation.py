@@ -1,15 +1,15 @@
 """Settings, stored state and a snapshot together, with the questions that every rule asks of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Any
 
-from tillerman_controller.model.snapshot import AgentSighting, Snapshot
-from tillerman_controller.model.state import ClusterState
+from tillerman_controller.model.snapshot import AgentSighting, Snapshot, Track
+from tillerman_controller.model.state import ClusterState, Part
+from tillerman_controller.model.topology import Rules
 from tillerman_core.gtid import EMPTY, GtidSet
-from tillerman_core.observation import ServerStatus, Source
+from tillerman_core.observation import ServerError, ServerStatus, Source
 from tillerman_core.recognition import member_at
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_core.topology import Channel
@@ -23,32 +23,42 @@ class Situation:
     settings: ClusterSettings
     state: ClusterState
     snapshot: Snapshot
+    topology: Rules
     # The file's mode would manage the cluster, and `settings` has follow in its place.
     mode_overruled: bool = False
     # Members that are no longer in the settings file, and stay until they have left in the proper way.
     struck: frozenset[str] = frozenset()
 
-    def storing(self, **changes: Any) -> "Situation":
-        if all(getattr(self.state, key) == value for key, value in changes.items()):
-            return self
-        return replace(self, state=self.state.but(**changes))
+    def storing(self, *parts: Part) -> "Situation":
+        return self.with_state(self.state.with_parts(*parts))
+
+    def with_state(self, state: ClusterState) -> "Situation":
+        return self if state is self.state else replace(self, state=state)
 
     def passing_over(self, obstacles: dict[str, str]) -> "Situation":
         return replace(self, snapshot=replace(self.snapshot, obstacles_to_leading=obstacles))
 
+    def among(self, stopped: Mapping[str, ServerStatus]) -> "Situation":
+        """A replica counts only as it was when its receiver was seen stopped. Any other is taken as unreachable."""
+        tracks, at = dict(self.snapshot.servers), self.snapshot.now
+        for name in self.others:
+            track = tracks[name]
+            if name in stopped and track.last:
+                tracks[name] = replace(track, last=replace(track.last, status=stopped[name]), failure=None)
+            elif track.status and track.status.source and self.in_replica_role(name, track.status):
+                tracks[name] = track.failed(at, ServerError("silent", "its receiver could not be stopped"), at)
+        return replace(self, snapshot=replace(self.snapshot, servers=tracks))
+
     @property
     def lossless(self) -> bool:
         """By semi-sync."""
-        return self.settings.durability == "lossless" and not self.is_galera
-
-    @property
-    def is_galera(self) -> bool:
-        return self.settings.topology == "galera"
+        return self.settings.durability == "lossless" and self.topology.replicates_binlogs
 
     @property
     def compares_gtids(self) -> bool:
         """The servers' GTID sets tell what each has of one primary's history."""
-        return not self.is_galera and (self.state.foreign is None or self.state.foreign.kind == "replica_set")
+        foreign = self.state.foreign
+        return self.topology.replicates_binlogs and (foreign is None or foreign.kind == "replica_set")
 
     @property
     def has_looked(self) -> bool:
@@ -56,31 +66,31 @@ class Situation:
 
     @property
     def may_repair(self) -> bool:
-        return self.settings.managed and (self.state.pause is None or self.state.finishing)
+        return self.settings.managed and (self.state.controls.pause is None or self.state.unfinished)
 
     @property
     def may_operate(self) -> bool:
-        """To move Galera's writer is to change only the proxies, which `follow` allows."""
-        return self.settings.managed or (self.is_galera and self.settings.mode == "follow")
+        """Where the servers have no roles, to move the writer changes only the proxies, which `follow` allows."""
+        return self.settings.managed or (self.settings.mode == "follow" and not self.topology.replicates_binlogs)
 
     def is_quarantined(self, server: str) -> bool:
-        return server in self.state.quarantined or self.cannot_be_compared(server)
+        return server in self.state.errant.quarantined or self.cannot_be_compared(server)
 
     def cannot_be_compared(self, server: str) -> bool:
         """Its GTIDs say nothing about what it has of the primary's data."""
-        return server in self.state.half_rebuilt or server in self.state.other_history
+        return server in self.state.rebuilds.half_done or server in self.state.history.strangers
 
     def is_away(self, server: str) -> bool:
         """Out of service on purpose: no reader, no acker, no candidate."""
-        return server in self.state.maintenance or server in self.state.rebuilds
+        return server in self.state.members.maintenance or server in self.state.rebuilds.running
 
     def may_heal(self, server: str) -> bool:
-        maintenance = self.state.maintenance.get(server)
-        return server not in self.state.rebuilds and (maintenance is None or maintenance.phase == "returning")
+        maintenance = self.state.members.maintenance.get(server)
+        return server not in self.state.rebuilds.running and (maintenance is None or maintenance.phase == "returning")
 
     def is_left_alone(self, server: str) -> bool:
         """Someone else is at work on it."""
-        maintenance, rebuild = self.state.maintenance.get(server), self.state.rebuilds.get(server)
+        maintenance, rebuild = self.state.members.maintenance.get(server), self.state.rebuilds.running.get(server)
         if rebuild:
             return rebuild.steps[-1].name not in ("check", "leave")
         return maintenance is not None and maintenance.phase == "away"
@@ -108,7 +118,7 @@ class Situation:
 
     def read_before_primary(self, server: str) -> ServerStatus | None:
         """The server's newest answer from before the primary's latest was asked for."""
-        primary, track = self.snapshot.servers[self.state.primary or ""].last, self.snapshot.servers[server]
+        primary, track = self.primary_track.last, self.snapshot.servers[server]
         if primary is None or track.status is None:
             return None
         for sample in (track.last, track.previous):
@@ -135,6 +145,15 @@ class Situation:
         is_recent = self.snapshot.now - track.failing_since < _LONGEST_STALL
         return server in self.snapshot.changing and is_silent and is_recent
 
+    @property
+    def primary_name(self) -> str:
+        """Empty while there is none."""
+        return self.state.primary or ""
+
+    @property
+    def primary_track(self) -> Track:
+        return self.snapshot.servers[self.primary_name]
+
     @cached_property
     def primary(self) -> ServerStatus | None:
         return self.status(self.state.primary)
@@ -142,13 +161,13 @@ class Situation:
     @property
     def primary_history(self) -> GtidSet:
         """All that the primary is known to have had, whether or not it answers now."""
-        last, record = self.snapshot.servers[self.state.primary or ""].last, self.state.primary_record
+        last, record = self.primary_track.last, self.state.tenure.record
         return GtidSet.parse(record.gtids if record else "") | (last.status.executed if last else EMPTY)
 
     @property
     def primary_is_open(self) -> bool:
         """The primary answers, and this very process has been seen to take writes."""
-        return self.primary is not None and self.primary.boot == self.state.opened_boot
+        return self.primary is not None and self.primary.boot == self.state.tenure.opened_boot
 
     @property
     def primary_can_be_copied(self) -> bool:
@@ -157,6 +176,13 @@ class Situation:
             return False
         awaits_ackers = self.settings.without_ackers == "block" and self.state.journal_epoch < self.state.epoch
         return (self.primary_is_open and not self.primary.read_only) or awaits_ackers
+
+    def primary_last_seen_at_work(self) -> datetime | None:
+        track = self.snapshot.servers.get(self.primary_name)
+        if track is None or track.last is None or track.last.status.read_only:
+            return None
+        moments = filter(None, (track.stalled_since, track.waiting_since, track.last.answered_at))
+        return self.snapshot.wall - timedelta(seconds=self.snapshot.now - min(moments, default=0.0))
 
     @cached_property
     def others(self) -> list[str]:
@@ -170,7 +196,7 @@ class Situation:
 
     def in_replica_role(self, name: str, status: ServerStatus) -> bool:
         """It follows the primary, or tillerman has taken it off that to move it."""
-        return self.follows_primary(status) or name in self.state.interrupted
+        return self.follows_primary(status) or name in self.state.channels.interrupted
 
     def source_of(self, status: ServerStatus) -> str | None:
         """The member of the cluster that this server replicates from."""
@@ -189,7 +215,7 @@ class Situation:
         return source in self.others and self.source_of(status) == source and not self.is_quarantined(source or "")
 
     def errant(self, server: str) -> GtidSet:
-        return GtidSet.parse(self.state.errant.get(server, ""))
+        return GtidSet.parse(self.state.errant.sets.get(server, ""))
 
     def clean_received(self, server: str, status: ServerStatus) -> GtidSet:
         """What the server holds of the primary's history, applied or not."""
@@ -207,19 +233,19 @@ class Situation:
     @cached_property
     def member_origins(self) -> set[str]:
         seen = {track.last.status.origin for track in self.snapshot.servers.values() if track.last}
-        return seen | set(map(str, self.state.server_ids.values()))
+        return seen | set(map(str, self.state.members.server_ids.values()))
 
     def stranded_origins(self, server: str) -> set[str]:
-        return {origin for feed in self.state.stranded.get(server, ()) for origin in feed.origins}
+        return {origin for feed in self.state.channels.stranded.get(server, ()) for origin in feed.origins}
 
     def fed_directly(self, server: str, status: ServerStatus) -> GtidSet:
         """What an outside channel has brought to this server, and not to the primary. It grows between two verdicts."""
-        if not status.other_channels and server not in self.state.stranded:
+        if not status.other_channels and server not in self.state.channels.stranded:
             return EMPTY
         origins = self.stranded_origins(server).union(
             *(self.origins_of(one) for one in status.other_channels if one.running)
         )
-        last, record = self.snapshot.servers[self.state.primary or ""].last, self.state.primary_record
+        last, record = self.primary_track.last, self.state.tenure.record
         through_primary = last.status.executed if last else GtidSet.parse(record.gtids if record else "")
         return status.received.of_origins(origins) - through_primary
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from tillerman_controller.model.state import Finding
+from tillerman_controller.model.errant import Finding
 from tillerman_core.database import LoginResult
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError, ServerStatus

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from tillerman_controller.model.changes import Inspect
-from tillerman_controller.model.state import Finding
+from tillerman_controller.model.errant import Finding
 from tillerman_core.database import Database
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.controller import ClusterSettings

@@ -9,9 +9,12 @@ from pathlib import Path
 
 import structlog
 
+from tillerman_controller.model.events import Event
+from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.snapshot import Snapshot
-from tillerman_controller.model.state import ClusterState, Event, Operation
+from tillerman_controller.model.state import ClusterState
+from tillerman_controller.model.topology import Rules
 from tillerman_controller.observe.agents import AgentRegistry
 from tillerman_controller.observe.errant import ErrantReader
 from tillerman_controller.observe.servers import Observer, RightOfWay
@@ -19,6 +22,7 @@ from tillerman_controller.operations.repairs import Repairs
 from tillerman_controller.rules import membership
 from tillerman_controller.store.interface import Store
 from tillerman_core.database import Database, Mandate
+from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_core.settings.values import Address
@@ -50,8 +54,9 @@ class Surroundings:
 
 
 class Cluster:
-    def __init__(self, name: str, settings: ClusterSettings, surroundings: Surroundings) -> None:
+    def __init__(self, name: str, settings: ClusterSettings, topology: Rules, surroundings: Surroundings) -> None:
         self.name = name
+        self._topology = topology
         self.surroundings = surroundings
         self.wall_clock = surroundings.wall_clock
         self.from_file = self.settings = settings
@@ -68,8 +73,6 @@ class Cluster:
         self.asked_at = 0.0
         # Who has asked to cancel an operation, by its id.
         self.cancellations: dict[str, str] = {}
-        # The servers that have answered the running operation's last call to them.
-        self.settled_by_operation: set[str] = set()
         # Since this process started.
         self.ended: Counter[tuple[str, str]] = Counter()
         self.last_ended: dict[str, Operation] = {}
@@ -83,11 +86,11 @@ class Cluster:
     async def load(self) -> None:
         self.state, self._version = await self.surroundings.store.load(self.name)
         self.take_in_members()
-        for name, acker in self.state.ackers.items():
+        for name, acker in self.state.protection.ackers.items():
             self.observer.expect_relay_log(name, acker.relay_log_marks)
 
     def take_in_members(self) -> None:
-        primary, record = self.state.primary, self.state.primary_record
+        primary, record = self.state.primary, self.state.tenure.record
         self.observer.inherited = {primary: GtidSet.parse(record.inherited)} if primary and record else {}
         self.settings = membership.in_force(self.from_file, self.state)
         if self.settings.servers.keys() == self.databases.keys():
@@ -107,7 +110,9 @@ class Cluster:
     def is_calm(self) -> bool:
         """Nothing would be lost or delayed if another controller took over now."""
         s = self.situation()
-        at_work = self.state.operation or self.state.rebuilds or self.state.hooks_due or self.requests_turn.locked()
+        at_work = (
+            self.state.operation or self.state.rebuilds.running or self.state.hooks_due or self.requests_turn.locked()
+        )
         return not (at_work or s.snapshot.changing) and (s.primary is not None or self.state.primary is None)
 
     def situation(self) -> Situation:
@@ -129,11 +134,17 @@ class Cluster:
             expiries=dict(self.expiries),
         )
         return Situation(
-            self.name, self.settings, self.state, snapshot, self.settings.mode != self.from_file.mode, self._struck()
+            self.name,
+            self.settings,
+            self.state,
+            snapshot,
+            self._topology,
+            self.settings.mode != self.from_file.mode,
+            self._struck(),
         )
 
     def _struck(self) -> frozenset[str]:
-        return frozenset(self.settings.servers.keys() - self.from_file.servers.keys() - self.state.added.keys())
+        return frozenset(self.settings.servers.keys() - self.from_file.servers.keys() - self.state.members.added.keys())
 
     async def save(self, state: ClusterState, events: Sequence[Event] = (), ended: Operation | None = None) -> None:
         """Store first. Only then is a route pushed, or an event told."""
@@ -148,21 +159,26 @@ class Cluster:
             await asyncio.wait([saving])
             raise
 
+    def stop_if_cancelled(self, operation: Operation) -> None:
+        if by := self.cancellations.get(operation.id):
+            raise Refused("cancelled", f"{by} cancelled it")
+
     def _log_failure(self, saving: "asyncio.Future[None]") -> None:
         """Nobody is left to raise it to."""
         if not saving.cancelled() and (error := saving.exception()):
             log.warning(f"the last change was not stored: {error}", cluster=self.name)
 
     async def _save(self, state: ClusterState, events: Sequence[Event], ended: Operation | None) -> None:
-        operations = [operation for operation in (state.operation, *state.rebuilds.values(), ended) if operation]
+        operations = [
+            operation for operation in (state.operation, *state.rebuilds.running.values(), ended) if operation
+        ]
         store = self.surroundings.store
         if self.surroundings.mandate:
             self.surroundings.mandate.check()
         self._version = await store.save(self.name, state, self._version, self.wall_clock(), events, operations)
         before, self.state = self.state, state
-        keys = ("added", "removed", "primary", "limits", "foreign")
-        has_new_history = before.primary_record is not None and state.primary_record is None
-        if self._struck() or has_new_history or any(getattr(state, key) != getattr(before, key) for key in keys):
+        has_new_history = before.tenure.record is not None and state.tenure.record is None
+        if self._struck() or has_new_history or _membership_of(state) != _membership_of(before):
             self.take_in_members()
         if state.route != before.route:
             for listener in self.route_listeners:
@@ -225,3 +241,8 @@ class Cluster:
             if s.primary is None or not (stalled or ((unsettled or connecting) and tries < _CALM_TRIES)):
                 return
             await asyncio.sleep(_CALM_PAUSE)
+
+
+def _membership_of(state: ClusterState) -> object:
+    """All that `take_in_members` reads, as long as no member is struck from the settings file."""
+    return state.members.added, state.members.removed, state.primary, state.controls.limits, state.foreign

@@ -1,24 +1,26 @@
 """The commands that a person has set to run before and after a promotion."""
 
+from dataclasses import replace
+
+from tillerman_controller.model.events import Event
+from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import Event, Operation
-from tillerman_controller.operations import steps
 from tillerman_controller.operations.cluster import Cluster
+from tillerman_controller.operations.run import Run
 from tillerman_controller.rules import announce
 from tillerman_core.errors import Refused
 from tillerman_service.commands import CommandError
 
 
-async def before_promotion(cluster: Cluster) -> None:
+async def before_promotion(run: Run) -> None:
     """It can stop a planned promotion. It cannot keep a cluster that has no writer from getting one."""
-    if (command := cluster.settings.before_promotion) is None:
+    if (command := run.cluster.settings.before_promotion) is None:
         return
-    await steps.begin(cluster, "before_promotion")
-    if error := await _run(cluster, "before_promotion", command, operation := steps.running(cluster)):
-        if operation.kind == "switchover":
+    await run.begin("before_promotion")
+    if error := await _run(run.cluster, "before_promotion", command, run.operation):
+        if run.operation.kind == "switchover":
             raise Refused("hook_failed", f"before_promotion failed: {error}")
-        failed = cluster.state.but(operation=operation.with_detail(f"failed: {error}"))
-        await cluster.save(failed, [announce.hook_failure(operation, "before_promotion", error)])
+        await run.show_progress(f"failed: {error}", [announce.hook_failure(run.operation, "before_promotion", error)])
 
 
 def is_after_promotion_due(s: Situation) -> bool:
@@ -27,7 +29,7 @@ def is_after_promotion_due(s: Situation) -> bool:
     if not state.hooks_due or state.operation:
         return False
     # The channel's reset would erase a feed that the command has set up.
-    if s.may_repair and state.finishing and state.primary and _awaits_its_reset(s, state.primary):
+    if s.may_repair and state.unfinished and state.primary and _awaits_its_reset(s, state.primary):
         return False
     promoted = state.hooks_due[0].target
     return promoted != state.primary or (state.route is not None and state.route.writer == promoted)
@@ -48,7 +50,7 @@ async def after_promotion(cluster: Cluster) -> None:
             events = [announce.hook_failure(operation, "after_promotion", error)]
     async with cluster.turn:
         due = [one for one in cluster.state.hooks_due if one.id != operation.id]
-        await cluster.save(cluster.state.but(hooks_due=due), events)
+        await cluster.save(replace(cluster.state, hooks_due=due), events)
 
 
 async def _run(cluster: Cluster, hook: str, command: list[str], operation: Operation) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tillerman_controller.model.state import Request
+from tillerman_controller.model.operation import Request
 from tillerman_core.errors import Refused
 from tillerman_core.route import Answer
 from tillerman_core.schema_changes import PT, OnlineSchemaChange

@@ -1,10 +1,11 @@
 """The proxy hosts: who holds the address, what is wrong with them, and whether the address can be moved."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tillerman_controller.model.events import Event, condition
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import ClusterState, Event
+from tillerman_controller.model.state import ClusterState
 from tillerman_core.advice import PAGES_OF_AN_AGENT
 from tillerman_core.errors import Refused
 from tillerman_core.route import Report
@@ -42,12 +43,13 @@ def _holders(s: Situation) -> dict[str, list[str]]:
 
 def note_holders(s: Situation) -> Situation:
     sole = {vip: names[0] for vip, names in _holders(s).items() if len(names) == 1}
-    return s.storing(vip_holders=dict(list((s.state.vip_holders | sole).items())[-_KEPT_ADDRESSES:]))
+    newest = list((s.state.announced.vip_holders | sole).items())[-_KEPT_ADDRESSES:]
+    return s.storing(replace(s.state.announced, vip_holders=dict(newest)))
 
 
 def address_moves(old: ClusterState, s: Situation) -> Iterator[Event]:
-    for vip, holder in s.state.vip_holders.items():
-        if (before := old.vip_holders.get(vip, holder)) != holder:
+    for vip, holder in s.state.announced.vip_holders.items():
+        if (before := old.announced.vip_holders.get(vip, holder)) != holder:
             live = {name: sighting.report for name, sighting in s.live_agents().items()}
             cause, severity = _why_it_moved(before, live.get(before), holder, live[holder])
             message = f"the address {vip} has moved from {before} to {holder}{cause}"
@@ -68,7 +70,7 @@ def _why_it_moved(before: str, left: Report | None, holder: str, came_to: Report
     return f", though {before} reports no fault; its keepalived's adverts may have stopped or come late", "warning"
 
 
-def conditions(s: Situation) -> Iterator[tuple[str, Event]]:
+def conditions(s: Situation) -> Iterator[Event]:
     now = s.snapshot.now
     for name, sighting in s.snapshot.agents.items():
         report = sighting.report
@@ -84,10 +86,10 @@ def conditions(s: Situation) -> Iterator[tuple[str, Event]]:
                 "follows neither lag nor a failover; restart the agent, or mend the way to it"
             }
         for kind, message in problems.items():
-            yield f"{kind}:{name}", Event(kind=kind.partition(":")[0], severity="warning", message=message)
+            yield condition(kind.partition(":")[0], "warning", message, key=f"{kind}:{name}")
     if has_no_proxy(s):
         message = f"no proxy answers ({', '.join(sorted(s.snapshot.agents))}), so no client gets through"
-        yield "no_proxy", Event(kind="no_proxy", severity="page", message=message)
+        yield condition("no_proxy", "page", message)
     for vip, holders in _holders(s).items():
         yield from _of_address(s, vip, holders)
 
@@ -108,7 +110,7 @@ def has_no_proxy(s: Situation) -> bool:
     return bool(reports) and are_all and not any(one.proxy_healthy for one in reports)
 
 
-def _of_address(s: Situation, vip: str, holders: list[str]) -> Iterator[tuple[str, Event]]:
+def _of_address(s: Situation, vip: str, holders: list[str]) -> Iterator[Event]:
     hosts = {name: one for name, one in s.snapshot.agents.items() if one.report.vip == vip}
     if len(holders) == 1 or any(s.snapshot.now - one.holding_since < _ADDRESS_SETTLES_IN for one in hosts.values()):
         return
@@ -117,21 +119,22 @@ def _of_address(s: Situation, vip: str, holders: list[str]) -> Iterator[tuple[st
             f"{' and '.join(holders)} each hold the address {vip}, so they do not hear one another. "
             "Let VRRP (IP protocol 112) pass between them"
         )
-        yield f"address_held_twice:{vip}", Event(kind="address_held_twice", severity="page", message=message)
+        yield condition("address_held_twice", "page", message, key=f"address_held_twice:{vip}")
     # A host with a silent agent may hold it.
-    elif s.state.vip_holders.get(vip) in hosts and hosts.keys() <= s.live_agents().keys():
+    elif s.state.announced.vip_holders.get(vip) in hosts and hosts.keys() <= s.live_agents().keys():
         message = f"no host holds the address {vip}, so no client gets through. Start keepalived on one"
-        yield f"address_unheld:{vip}", Event(kind="address_unheld", severity="page", message=message)
+        yield condition("address_unheld", "page", message, key=f"address_unheld:{vip}")
+
+
+def heard_lately(s: Situation) -> dict[str, Report]:
+    """The last report of each agent that is at work, or may only be restarting."""
+    agents = s.snapshot.agents.items()
+    return {name: agent.report for name, agent in agents if s.snapshot.now - agent.heard_at <= _AGENT_GONE_AFTER}
 
 
 def would_not_follow(s: Situation) -> dict[str, str]:
     """The hosts whose proxies a person has taken out of the controller's hands, and how."""
-    # Also through an agent's restart, which they outlast.
-    reports = {
-        name: one.report.clusters[s.name]
-        for name, one in s.snapshot.agents.items()
-        if s.snapshot.now - one.heard_at <= _AGENT_GONE_AFTER
-    }
+    reports = {name: host.clusters[s.name] for name, host in heard_lately(s).items()}
     return {
         name: f"the agent of {name} " + ("is paused" if report.paused else f"has its writer pinned to {report.pinned}")
         for name, report in sorted(reports.items())

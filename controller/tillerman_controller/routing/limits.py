@@ -1,9 +1,10 @@
 """Lag limits that a person has changed at run time. They stay until they are reset, whatever the file says."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
+from tillerman_controller.model.events import Event, notice
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import Event
 from tillerman_core.errors import Refused
 from tillerman_core.route import DEFAULT_GROUP
 from tillerman_core.settings.controller import ClusterSettings, LimitSettings, ReaderGroupSettings
@@ -28,7 +29,7 @@ def change(
 ) -> tuple[Situation, Event]:
     _check_group(s, group)
     changes = given.model_dump(exclude_none=True)
-    override = s.state.limits.get(group, LimitSettings()).model_copy(update=changes)
+    override = s.state.controls.limits.get(group, LimitSettings()).model_copy(update=changes)
     result = override.laid_over(from_file.groups()[group])
     if result.hard_max_lag < result.max_lag:
         message = (
@@ -36,16 +37,15 @@ def change(
         )
         raise Refused("limits_inconsistent", message)
     message = f"{by} has set {describe(given)} for reader group {group}"
-    return s.storing(limits=s.state.limits | {group: override}), Event(
-        kind="limits_changed", severity="notice", message=message
-    )
+    limits = s.state.controls.limits | {group: override}
+    return s.storing(replace(s.state.controls, limits=limits)), notice("limits_changed", message)
 
 
 def reset(s: Situation, by: str, group: str) -> tuple[Situation, Event]:
     _check_group(s, group)
     message = f"{by} has put the limits of reader group {group} back to those of the settings file"
-    limits = {name: override for name, override in s.state.limits.items() if name != group}
-    return s.storing(limits=limits), Event(kind="limits_changed", severity="notice", message=message)
+    limits = {name: override for name, override in s.state.controls.limits.items() if name != group}
+    return s.storing(replace(s.state.controls, limits=limits)), notice("limits_changed", message)
 
 
 def describe(limits: LimitSettings) -> str:

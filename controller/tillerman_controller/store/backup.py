@@ -1,26 +1,25 @@
 """A store's contents as one JSON file: for a backup, and for moving between SQLite and etcd."""
 
+import json
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
-
 from tillerman_controller.model.state import ClusterState
 from tillerman_controller.store.interface import FORMAT_VERSION, Contents, Page, Store
-from tillerman_controller.store.migration import upgraded
+from tillerman_controller.store.migration import read_state
+from tillerman_controller.store.serialising import from_json, to_json
 from tillerman_core.errors import Refused, UsageError
+from tillerman_service.files import format_of
 
 Item = TypeVar("Item")
 _PAGE = 1000
 
 
-class _Versioned(BaseModel):
+@dataclass
+class _Backup:
     format_version: int
-
-
-class _Backup(_Versioned):
     made_at: datetime
     contents: Contents
 
@@ -46,22 +45,23 @@ async def read(store: Store) -> Contents:
 
 
 def as_text(contents: Contents) -> str:
-    return _Backup(format_version=FORMAT_VERSION, made_at=datetime.now(UTC), contents=contents).model_dump_json()
+    return to_json(_Backup(FORMAT_VERSION, datetime.now(UTC), contents))
 
 
 def parse(text: bytes, name: str) -> Contents:
     try:
-        if (version := _Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
-            raise UsageError(f"{name} has format {version}, from a newer tillerman; upgrade")
-        contents = _Backup.model_validate_json(text).contents
-    except ValidationError:
+        version, stored = format_of(text, name, FORMAT_VERSION), json.loads(text)
+        states, stored["contents"]["states"] = stored["contents"]["states"], {}
+        contents = from_json(_Backup, json.dumps(stored)).contents
+        return replace(contents, states={key: read_state(json.dumps(state), version) for key, state in states.items()})
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise UsageError(f"{name} is not a whole file of `tillerman store export`") from None
-    return replace(contents, states={cluster: upgraded(one, version) for cluster, one in contents.states.items()})
 
 
 def distrusted(state: ClusterState) -> ClusterState:
     """The primary and the ackers may have changed since, so both are found afresh. Nothing under way is resumed."""
-    return state.but(primary=None, protected=False, ackers={}, operation=None, hooks_due=[], rebuilds={})
+    state = replace(state, primary=None, operation=None, hooks_due=[])
+    return state.with_parts(replace(state.protection.unprotected(), ackers={}), replace(state.rebuilds, running={}))
 
 
 async def check_is_empty(store: Store) -> None:

@@ -7,11 +7,14 @@ import json
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from tillerman_controller.model.events import Event, StoredEvent
+from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.records import Call, DeskState, Incident, KeptAnswer
-from tillerman_controller.model.state import ClusterState, Event, Operation, Record, StoredEvent
+from tillerman_controller.model.state import ClusterState
 from tillerman_controller.store import etcd_client as etcd
 from tillerman_controller.store.etcd_client import Entry, Etcd, Message
 from tillerman_controller.store.etcd_logs import Log
@@ -25,10 +28,10 @@ from tillerman_controller.store.interface import (
     Page,
     StoreError,
 )
-from tillerman_controller.store.migration import upgraded
+from tillerman_controller.store.migration import read_state
 from tillerman_controller.store.primary_gtids import SavedGtids, gtids_of, with_gtids
+from tillerman_controller.store.serialising import Kept, from_json, to_json
 
-Kept = TypeVar("Kept", bound=Record)
 Item = TypeVar("Item")
 # A log, the cluster, and the record.
 Addition = tuple[Log, str | None, str]
@@ -38,8 +41,10 @@ _KEPT_DRY_RUNS = 1000
 _TIDYINGS_BEFORE_COMPACTION = 5
 
 
-class _State(Record):
-    state: ClusterState
+@dataclass
+class _State:
+    # In the shape of its format.
+    state: Any
     # By this a writer knows its own write, after an answer that was lost.
     write: str = ""
     # Each state names its own, and is upgraded as it is read. So one key migrates any number of clusters at once, and
@@ -47,7 +52,8 @@ class _State(Record):
     format: int = 1
 
 
-class _Call(Record):
+@dataclass
+class _Call:
     call: Call
     key: str | None
 
@@ -108,11 +114,13 @@ class EtcdStore:
         stored = _parse(_State, found[0].value)
         if stored.format > FORMAT_VERSION:
             raise self._too_new(str(stored.format))
-        state = upgraded(stored.state, stored.format)
-        is_whole = state.primary_record is None or gtids_of(state)
-        if not (is_whole or gtids):
+        try:
+            state = read_state(json.dumps(stored.state), stored.format)
+        except ValueError:
+            raise StoreError(etcd.DAMAGED) from None
+        if state.tenure.record and not gtids:
             raise StoreError(etcd.DAMAGED)
-        return state if is_whole else with_gtids(state, gtids[0].value), found[0].version
+        return with_gtids(state, gtids[0].value if gtids else None), found[0].version
 
     async def save(
         self,
@@ -127,7 +135,7 @@ class EtcdStore:
         puts = [
             etcd.put(key, text),
             *([] if self._saved_gtids.are_those_of(cluster, version, state) else [self._put_gtids(cluster, state)]),
-            *(etcd.put(self.key("operation", one.id), one.model_dump_json()) for one in operations),
+            *(etcd.put(self.key("operation", one.id), to_json(one)) for one in operations),
         ]
         new = [
             one
@@ -155,7 +163,7 @@ class EtcdStore:
         return etcd.put(self.key("gtids", cluster), gtids_of(state))
 
     def _event(self, cluster: str, at: datetime, event: Event) -> Addition:
-        return self._events, cluster, StoredEvent(id=0, cluster=cluster, time=at, **dict(event)).model_dump_json()
+        return self._events, cluster, to_json(StoredEvent(id=0, cluster=cluster, time=at, **vars(event)))
 
     async def _write(
         self,
@@ -215,14 +223,16 @@ class EtcdStore:
         return found
 
     async def events(self, page: Page) -> list[StoredEvent]:
-        return [_parse(StoredEvent, text).but(id=number) for number, text in await self._events.read(self.client, page)]
+        return [
+            replace(_parse(StoredEvent, text), id=number) for number, text in await self._events.read(self.client, page)
+        ]
 
     async def load_desk(self, cluster: str) -> DeskState:
         return await self._one(DeskState, self.key("desk", cluster)) or DeskState()
 
     async def save_desk(self, cluster: str, desk: DeskState, incidents: Sequence[Incident]) -> None:
-        puts = [put for one in incidents for put in self._incidents.puts(cluster, one.id, one.model_dump_json())]
-        for part in _in_transactions([*puts, etcd.put(self.key("desk", cluster), desk.model_dump_json())]):
+        puts = [put for one in incidents for put in self._incidents.puts(cluster, one.id, to_json(one))]
+        for part in _in_transactions([*puts, etcd.put(self.key("desk", cluster), to_json(desk))]):
             await self._write(cluster, part)
 
     async def incident(self, incident_id: int) -> Incident | None:
@@ -233,11 +243,13 @@ class EtcdStore:
         return [_parse(Incident, text) for _, text in await self._incidents.read(self.client, page)]
 
     async def save_call(self, call: Call, key: str | None, answer: KeptAnswer | None) -> None:
-        puts = [etcd.put(self.key("answer", key), answer.model_dump_json())] if key and answer else []
-        await self._write(None, puts, [(self._calls, call.cluster, _Call(call=call, key=key).model_dump_json())])
+        puts = [etcd.put(self.key("answer", key), to_json(answer))] if key and answer else []
+        await self._write(None, puts, [(self._calls, call.cluster, to_json(_Call(call=call, key=key)))])
 
     async def calls(self, page: Page) -> list[Call]:
-        return [_parse(_Call, text).call.but(id=number) for number, text in await self._calls.read(self.client, page)]
+        return [
+            replace(_parse(_Call, text).call, id=number) for number, text in await self._calls.read(self.client, page)
+        ]
 
     async def kept_answer(self, key: str) -> KeptAnswer | None:
         return await self._one(KeptAnswer, self.key("answer", key))
@@ -249,18 +261,18 @@ class EtcdStore:
     async def fill(self, contents: Contents) -> None:
         await self.prepare()
         logs: dict[Log, list[tuple[int, str | None, str]]] = {
-            self._events: [(one.id, one.cluster, one.model_dump_json()) for one in contents.events],
+            self._events: [(one.id, one.cluster, to_json(one)) for one in contents.events],
             self._operations: [
                 (number, one.cluster, one.id) for number, one in enumerate(contents.operations, start=1)
             ],
-            self._incidents: [(one.id, one.cluster, one.model_dump_json()) for one in contents.incidents],
-            self._calls: [(one.id, one.cluster, _Call(call=one, key=None).model_dump_json()) for one in contents.calls],
+            self._incidents: [(one.id, one.cluster, to_json(one)) for one in contents.incidents],
+            self._calls: [(one.id, one.cluster, to_json(_Call(call=one, key=None))) for one in contents.calls],
         }
-        puts = [etcd.put(self.key("operation", one.id), one.model_dump_json()) for one in contents.operations]
+        puts = [etcd.put(self.key("operation", one.id), to_json(one)) for one in contents.operations]
         for log, records in logs.items():
             puts += [put for number, cluster, text in records for put in log.puts(cluster, number, text)]
             puts += [etcd.put(log.counter, str(number)) for number, _, _ in records[-1:]]
-        puts += [etcd.put(self.key("desk", name), one.model_dump_json()) for name, one in contents.desks.items()]
+        puts += [etcd.put(self.key("desk", name), to_json(one)) for name, one in contents.desks.items()]
         puts += [self._put_gtids(name, one) for name, one in contents.states.items()]
         puts += [etcd.put(self.key("state", name), _state_text(one)) for name, one in contents.states.items()]
         self._saved_gtids = SavedGtids()
@@ -309,12 +321,12 @@ class EtcdStore:
 
 
 def _state_text(state: ClusterState, write: str = "") -> str:
-    return _State(state=with_gtids(state, ""), write=write, format=FORMAT_VERSION).model_dump_json()
+    return to_json(_State(with_gtids(state, ""), write, FORMAT_VERSION))
 
 
 def _parse(kind: type[Kept], text: str) -> Kept:
     try:
-        return kind.model_validate_json(text)
+        return from_json(kind, text)
     except ValueError:
         raise StoreError(etcd.DAMAGED) from None
 

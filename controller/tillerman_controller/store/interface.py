@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol
 
+from tillerman_controller.model.events import Event, StoredEvent
+from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.records import Call, DeskState, Incident, KeptAnswer
-from tillerman_controller.model.state import ClusterState, Event, Operation, StoredEvent
+from tillerman_controller.model.state import ClusterState
 from tillerman_core.errors import TillermanError
 
 FORMAT_VERSION = 2

@@ -1,16 +1,22 @@
 """The primary's GTID set may have a megabyte, and seldom changes. So the stores keep it apart from the state."""
 
+from dataclasses import replace
+
 from tillerman_controller.model.state import ClusterState
 
 
 def gtids_of(state: ClusterState) -> str:
-    return state.primary_record.gtids if state.primary_record else ""
+    return state.tenure.record.gtids if state.tenure.record else ""
 
 
 def with_gtids(state: ClusterState, gtids: str | None) -> ClusterState:
     """With None, the state has its own."""
-    record = state.primary_record
-    return state if record is None or gtids is None else state.but(primary_record=record.but(gtids=gtids))
+    record = state.tenure.record
+    return (
+        state
+        if record is None or gtids is None
+        else state.with_parts(state.tenure.with_record(replace(record, gtids=gtids)))
+    )
 
 
 class SavedGtids:

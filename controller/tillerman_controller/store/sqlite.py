@@ -5,12 +5,16 @@ import fcntl
 import sqlite3
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tillerman_controller.model.events import Event, StoredEvent
+from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.records import Call, DeskState, Incident, KeptAnswer
-from tillerman_controller.model.state import ClusterState, Event, Operation, Record, StoredEvent
+from tillerman_controller.model.state import ClusterState
 from tillerman_controller.store.interface import (
     FORMAT_VERSION,
     KEPT_CALLS,
@@ -20,8 +24,9 @@ from tillerman_controller.store.interface import (
     Page,
     StoreError,
 )
-from tillerman_controller.store.migration import upgraded
+from tillerman_controller.store.migration import read_state
 from tillerman_controller.store.primary_gtids import SavedGtids, gtids_of, with_gtids
+from tillerman_controller.store.serialising import Kept, from_json, to_json
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS clusters (name TEXT PRIMARY KEY, version INTEGER NOT NULL, state TEXT NOT NULL);
@@ -50,7 +55,6 @@ _REAL_OPERATIONS = """(
 )"""
 
 Result = TypeVar("Result")
-Kept = TypeVar("Kept", bound=Record)
 
 
 class _Reader:
@@ -97,11 +101,11 @@ class SqliteStore:
     def _migrate(self, stored_format: int) -> None:
         for name, text in self._db.execute("SELECT name, state FROM clusters").fetchall():
             try:
-                state = upgraded(ClusterState.model_validate_json(text), stored_format)
+                state = read_state(text, stored_format)
             except ValueError:
                 continue  # `load` says so, and the other clusters go on.
             self._db.execute(
-                "UPDATE clusters SET version = version + 1, state = ? WHERE name = ?", (state.model_dump_json(), name)
+                "UPDATE clusters SET version = version + 1, state = ? WHERE name = ?", (to_json(state), name)
             )
         self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
@@ -111,7 +115,7 @@ class SqliteStore:
             if row is None:
                 return ClusterState(), 0
             text, gtids, version, stored_format = row
-            return upgraded(with_gtids(ClusterState.model_validate_json(text), gtids), stored_format), version
+            return with_gtids(read_state(text, stored_format), gtids), version
 
         return await self._run(read)
 
@@ -129,7 +133,7 @@ class SqliteStore:
                 self._db.execute("INSERT OR IGNORE INTO clusters VALUES (?, 0, '')", (cluster,))
                 changed = self._db.execute(
                     "UPDATE clusters SET version = version + 1, state = ? WHERE name = ? AND version = ?",
-                    (with_gtids(state, "").model_dump_json(), cluster, version),
+                    (to_json(with_gtids(state, "")), cluster, version),
                 )
                 if changed.rowcount != 1:
                     raise StoreError(f"someone else has changed the stored state of {cluster}")
@@ -144,12 +148,12 @@ class SqliteStore:
     def _append(self, cluster: str, at: datetime, events: Sequence[Event], operations: Sequence[Operation]) -> None:
         self._db.executemany(
             "INSERT INTO events (cluster, time, event) VALUES (?, ?, ?)",
-            [(cluster, at.isoformat(), event.model_dump_json()) for event in events],
+            [(cluster, at.isoformat(), to_json(event)) for event in events],
         )
         self._db.executemany(
             "INSERT INTO operations (id, operation) VALUES (?, ?)"
             " ON CONFLICT (id) DO UPDATE SET operation = excluded.operation",
-            [(operation.id, operation.model_dump_json()) for operation in operations],
+            [(operation.id, to_json(operation)) for operation in operations],
         )
         self._db.execute("DELETE FROM events WHERE id <= (SELECT MAX(id) FROM events) - ?", (KEPT_EVENTS,))
         self._db.execute(
@@ -161,13 +165,15 @@ class SqliteStore:
 
     async def operations(self, page: Page) -> list[tuple[int, Operation]]:
         def parse(number: int, text: str) -> tuple[int, Operation]:
-            return number, Operation.model_validate_json(text)
+            return number, from_json(Operation, text)
 
         return await self._page(f"id, operation FROM {_REAL_OPERATIONS}", page, parse)
 
     async def events(self, page: Page) -> list[StoredEvent]:
-        def parse(number: int, cluster: str, time: datetime, text: str) -> StoredEvent:
-            return StoredEvent(id=number, cluster=cluster, time=time, **dict(Event.model_validate_json(text)))
+        def parse(number: int, cluster: str, time: str, text: str) -> StoredEvent:
+            return StoredEvent(
+                id=number, cluster=cluster, time=datetime.fromisoformat(time), **vars(from_json(Event, text))
+            )
 
         return await self._page("id, cluster, time, event FROM events", page, parse)
 
@@ -175,12 +181,12 @@ class SqliteStore:
         return await self._one(DeskState, "SELECT desk FROM desks WHERE cluster = ?", cluster) or DeskState()
 
     async def save_desk(self, cluster: str, desk: DeskState, incidents: Sequence[Incident]) -> None:
-        text = desk.model_dump_json()
+        text = to_json(desk)
 
         def write() -> None:
             with self._db:
                 self._db.execute("REPLACE INTO desks VALUES (?, ?)", (cluster, text))
-                rows = [(one.id, cluster, one.model_dump_json()) for one in incidents]
+                rows = [(one.id, cluster, to_json(one)) for one in incidents]
                 self._db.executemany("REPLACE INTO incidents VALUES (?, ?, ?)", rows)
                 # An incident is kept for as long as its first event.
                 self._db.execute("DELETE FROM incidents WHERE id < (SELECT MIN(id) FROM events)")
@@ -191,21 +197,21 @@ class SqliteStore:
         return await self._one(Incident, "SELECT incident FROM incidents WHERE id = ?", incident_id)
 
     async def incidents(self, page: Page) -> list[Incident]:
-        return await self._page("incident FROM incidents", page, Incident.model_validate_json)
+        return await self._page("incident FROM incidents", page, partial(from_json, Incident))
 
     async def save_call(self, call: Call, key: str | None, answer: KeptAnswer | None) -> None:
         def write() -> None:
             with self._db:
                 self._db.execute(
                     "INSERT INTO calls (cluster, call, key, answer) VALUES (?, ?, ?, ?)",
-                    (call.cluster, call.model_dump_json(), key, answer.model_dump_json() if answer else None),
+                    (call.cluster, to_json(call), key, to_json(answer) if answer else None),
                 )
                 self._db.execute("DELETE FROM calls WHERE id <= (SELECT MAX(id) FROM calls) - ?", (KEPT_CALLS,))
 
         await self._run(write)
 
     async def calls(self, page: Page) -> list[Call]:
-        return await self._page("id, call FROM calls", page, lambda id, text: Call.model_validate_json(text).but(id=id))
+        return await self._page("id, call FROM calls", page, lambda id, text: replace(from_json(Call, text), id=id))
 
     async def kept_answer(self, key: str) -> KeptAnswer | None:
         return await self._one(KeptAnswer, "SELECT answer FROM calls WHERE key = ?", key)
@@ -223,18 +229,15 @@ class SqliteStore:
     async def fill(self, contents: Contents) -> None:
         rows: dict[str, list[tuple[Any, ...]]] = {
             "events VALUES (?, ?, ?, ?)": [
-                (one.id, one.cluster, one.time.isoformat(), Event(**dict(one)).model_dump_json())
-                for one in contents.events
+                (one.id, one.cluster, one.time.isoformat(), to_json(one)) for one in contents.events
             ],
-            "operations (id, operation) VALUES (?, ?)": [
-                (one.id, one.model_dump_json()) for one in contents.operations
-            ],
-            "incidents VALUES (?, ?, ?)": [(one.id, one.cluster, one.model_dump_json()) for one in contents.incidents],
+            "operations (id, operation) VALUES (?, ?)": [(one.id, to_json(one)) for one in contents.operations],
+            "incidents VALUES (?, ?, ?)": [(one.id, one.cluster, to_json(one)) for one in contents.incidents],
             "calls (id, cluster, call) VALUES (?, ?, ?)": [
-                (one.id, one.cluster, one.model_dump_json()) for one in contents.calls
+                (one.id, one.cluster, to_json(one)) for one in contents.calls
             ],
-            "desks VALUES (?, ?)": [(name, one.model_dump_json()) for name, one in contents.desks.items()],
-            "clusters VALUES (?, 1, ?)": [(name, one.model_dump_json()) for name, one in contents.states.items()],
+            "desks VALUES (?, ?)": [(name, to_json(one)) for name, one in contents.desks.items()],
+            "clusters VALUES (?, 1, ?)": [(name, to_json(one)) for name, one in contents.states.items()],
         }
 
         def write() -> None:
@@ -260,7 +263,7 @@ class SqliteStore:
     async def _one(self, kind: type[Kept], query: str, key: str | int) -> Kept | None:
         def read() -> Kept | None:
             rows = self._quick.db.execute(query, (key,)).fetchall()
-            return kind.model_validate_json(rows[0][0]) if rows else None
+            return from_json(kind, rows[0][0]) if rows else None
 
         return await self._run(read, self._quick.thread)
 

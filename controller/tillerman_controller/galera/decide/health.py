@@ -1,15 +1,18 @@
 """What is wrong with a Galera cluster, and whether it would outlive its writer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tillerman_controller.galera.decide import view, writer
+from tillerman_controller.model.events import Event, condition
+from tillerman_controller.model.operation import AUTOMATIC
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import ClusterState, Event
-from tillerman_controller.replication.decide import promotion
+from tillerman_controller.model.state import ClusterState
+from tillerman_controller.model.topology import Forecast
+from tillerman_controller.rules import announce
+from tillerman_controller.rules.conditions import of_server
 from tillerman_core.errors import Refused
-from tillerman_core.settings.values import Severity
 
-Trouble = tuple[str, Severity, str, str | None]
 _FIXES = {
     "non-primary": "mend its network to the others; it rejoins by itself",
     "no member of Galera": "set its wsrep_provider, or take it out of the settings",
@@ -21,19 +24,20 @@ def is_protected(s: Situation) -> bool:
     return newest is not None and newest.members > 1 and not view.is_split(s)
 
 
-def outlook(s: Situation) -> tuple[str | None, list[str]]:
-    """The next writer, and why there would be none."""
+def forecast(s: Situation, so_far: Forecast) -> Forecast:
     if (newest := view.newest(s)) is None:
-        return None, ["there is no primary component"]
-    faults = ["there are two primary components"] * view.is_split(s)
+        return replace(so_far, faults=[*so_far.faults, "there is no primary component"])
+    faults = so_far.faults + ["there are two primary components"] * view.is_split(s)
     if (name := s.state.primary) and view.is_out_of_reach(s, name) and not writer.evidence_of_loss(s):
         faults.append(f"the writer, {name}, does not answer, and writes wait until Galera has a view without it")
-    if (seats := len(newest.addresses)) < 3:
-        faults.append(f"the component has {seats} member(s), and would lose its quorum with the writer")
+    if (members := len(newest.addresses)) < 3:
+        faults.append(f"the component has {members} member(s), and would lose its quorum with the writer")
     try:
-        return writer.choose(s, promotion.AUTOMATIC).candidate, faults
+        plan = writer.choose(s, AUTOMATIC)
     except Refused as refusal:
-        return None, [*faults, str(refusal)]
+        return replace(so_far, faults=[*faults, str(refusal)])
+    lines = ["it would be replaced once Galera has a view without it", *plan.choice]
+    return Forecast(plan.candidate, lines, faults, so_far.choices)
 
 
 def patience(s: Situation) -> float:
@@ -42,11 +46,18 @@ def patience(s: Situation) -> float:
     return s.settings.failure_timeout + max(timeouts, default=0.0)
 
 
-def troubles(s: Situation) -> Iterator[Trouble]:
+def conditions(s: Situation) -> Iterator[Event]:
+    yield from _of_component(s)
+    for name in s.settings.servers:
+        if not (s.is_left_alone(name) or name in s.state.component.transfers):
+            yield from of_server(s, name)
+
+
+def _of_component(s: Situation) -> Iterator[Event]:
     if not view.primaries(s):
         failures = [track.failure for track in s.snapshot.servers.values()]
         if all(s.is_down(name) or view.member(s, name) for name in s.settings.servers) or not any(failures):
-            yield "no_quorum", "page", view.way_back_to_quorum(s), None
+            yield condition("no_quorum", "page", view.way_back_to_quorum(s), None)
         return
     if view.split_may_pass(s):
         return
@@ -58,48 +69,53 @@ def troubles(s: Situation) -> Iterator[Trouble]:
             f"there are two primary components, and their data diverges: {places}. The clients stay with "
             f"{s.state.primary or 'nobody'}. Stop the other side, save what was written there, and let it join afresh"
         )
-        yield "split_brain", "page", message, None
+        yield condition("split_brain", "page", message, None)
     elif s.state.primary is None:
-        yield (
+        yield condition(
             "no_primary",
             "page",
-            f"there is no writer: {outlook(s)[1][-1]}. Make one member synced and writable",
+            f"there is no writer: {forecast(s, Forecast()).faults[-1]}. Make one member synced and writable",
             None,
         )
     for name in s.settings.servers:
         if (state := view.state_of(s, name) or "") in _FIXES and not s.is_left_alone(name):
-            yield "member_unfit", "warning", f"{name} is {state}, and gets no traffic; {_FIXES[state]}", name
+            yield condition("member_unfit", "warning", f"{name} is {state}, and gets no traffic; {_FIXES[state]}", name)
     yield from _of_writer(s)
 
 
-def _of_writer(s: Situation) -> Iterator[Trouble]:
+def _of_writer(s: Situation) -> Iterator[Event]:
     name = s.state.primary
     if name is None or s.state.operation or writer.evidence_of_loss(s):
         return
     track = s.snapshot.servers[name]
     if view.is_out_of_reach(s, name) and s.snapshot.now - track.failing_since > patience(s):
         advice = f". To use another, run `tillerman failover {s.name}`" * s.may_operate
-        yield "primary_unreachable", "page", f"{name} does not answer, yet Galera keeps it in its view{advice}", name
+        yield condition(
+            "primary_unreachable", "page", f"{name} does not answer, yet Galera keeps it in its view{advice}", name
+        )
     elif track.status and track.stalled_since and s.snapshot.now - track.stalled_since > patience(s):
         slowest, its = max(view.primaries(s).items(), key=lambda entry: entry[1].queued)
         cause = f"{slowest} has {its.queued} transactions to apply; free it, or SET GLOBAL wsrep_desync = ON there"
         cause = cause if its.queued else f"they wait for {track.status.commits_wait_for}"
-        yield "writes_blocked", "page", f"commits on {name} stand still: {cause}", name
+        yield condition("writes_blocked", "page", f"commits on {name} stand still: {cause}", name)
     elif s.settings.mode == "manual" and (plan := writer.relief(s)):
-        yield (
+        yield condition(
             "member_unfit",
             "warning",
-            f"{plan.reasons[0]}, and still the writer; run `tillerman switchover {s.name}`",
+            f"{plan.evidence}, and still the writer; run `tillerman switchover {s.name}`",
             name,
         )
 
 
-def transfer_notices(old: ClusterState, s: Situation) -> Iterator[Event]:
+def notices(old: ClusterState, s: Situation) -> Iterator[Event]:
+    yield from announce.primary_found(old, s, f"{s.state.primary} is the writer, in epoch {s.state.epoch}")
     donors = " or ".join(name for name, one in view.primaries(s).items() if one.state == "donor")
-    for name in s.state.transfers.keys() - old.transfers.keys():
+    for name in s.state.component.transfers.keys() - old.component.transfers.keys():
         message = f"{name} receives a state transfer from {donors}, and gets no traffic until it is synced"
         yield Event(kind="state_transfer", severity="notice", message=message, server=name)
-    for name in old.transfers.keys() - s.state.transfers.keys():
+    for name in old.component.transfers.keys() - s.state.component.transfers.keys():
         if view.state_of(s, name) == "synced":
-            message = f"{name} is synced, after a state transfer of {s.seconds_since(old.transfers[name]):.0f} s"
+            message = (
+                f"{name} is synced, after a state transfer of {s.seconds_since(old.component.transfers[name]):.0f} s"
+            )
             yield Event(kind="in_service", severity="notice", message=message, server=name)

@@ -1,6 +1,7 @@
 """What the members' answers say together: who is in the primary component, and who receives a state transfer."""
 
 import itertools
+from dataclasses import replace
 
 from tillerman_controller.model.situation import Situation
 from tillerman_core.topology import GaleraMember
@@ -41,12 +42,16 @@ def is_split(s: Situation) -> bool:
 
 
 def note_split(s: Situation) -> Situation:
-    return s.storing(split_since=(s.state.split_since or s.snapshot.wall) if is_split(s) else None)
+    since = (s.state.component.split_since or s.snapshot.wall) if is_split(s) else None
+    return s.storing(replace(s.state.component, split_since=since))
 
 
 def split_may_pass(s: Situation) -> bool:
     """While a view changes, a member can show the new addresses with its old status. Nothing is moved, or paged."""
-    return s.state.split_since is not None and s.seconds_since(s.state.split_since) < s.settings.failure_timeout
+    return (
+        s.state.component.split_since is not None
+        and s.seconds_since(s.state.component.split_since) < s.settings.failure_timeout
+    )
 
 
 def is_outside(s: Situation, name: str) -> bool:
@@ -66,7 +71,7 @@ def is_outside(s: Situation, name: str) -> bool:
 
 def state_of(s: Situation, name: str) -> str | None:
     """As a person reads it. None for one that does not answer, and is not known to be joining."""
-    if name in s.state.transfers:
+    if name in s.state.component.transfers:
         return "receiving a state transfer"
     if (failure := s.snapshot.servers[name].failure) and failure.rejects_queries:
         return "rejecting"
@@ -90,9 +95,9 @@ def note_transfers(s: Situation) -> Situation:
         is_new_in_view = view is not None and (before is None or before.view != view.view)
         begins = has_donor and is_new_in_view and is_out_of_reach(s, name)
         waits = own.state == "joining" if own else not s.status(name)
-        if view and waits and not is_outside(s, name) and (begins or name in s.state.transfers):
-            transfers[name] = s.state.transfers.get(name, s.snapshot.wall)
-    return s.storing(transfers=transfers)
+        if view and waits and not is_outside(s, name) and (begins or name in s.state.component.transfers):
+            transfers[name] = s.state.component.transfers.get(name, s.snapshot.wall)
+    return s.storing(replace(s.state.component, transfers=transfers))
 
 
 def commits_without(s: Situation, name: str) -> bool:
@@ -128,3 +133,8 @@ def way_back_to_quorum(s: Situation) -> str:
         f"{caution or 'Mend the network between them. '}Only if the quorum does not return, run on {best} alone: "
         "SET GLOBAL wsrep_provider_options = 'pc.bootstrap=YES'"
     )
+
+
+def can_commit(s: Situation, name: str | None) -> bool:
+    status, own = s.status(name), member(s, name)
+    return bool(name and status and own and own.can_commit and not status.read_only and not is_outside(s, name))

@@ -1,23 +1,20 @@
 """Which member of Galera takes the writes, and when another has to."""
 
+from dataclasses import replace
+
 from tillerman_controller.galera.decide import view
+from tillerman_controller.galera.decide.assessment import MemberAssessment
+from tillerman_controller.model.operation import AUTOMATIC, OperationKind, Plan, Request
+from tillerman_controller.model.primary import Tenure
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import OperationKind, Request
-from tillerman_controller.replication.decide import candidates, promotion
-from tillerman_controller.replication.decide.promotion import Plan
-from tillerman_controller.rules import membership
+from tillerman_controller.rules import membership, permission
 from tillerman_core.errors import Refused
-
-
-def can_commit(s: Situation, name: str | None) -> bool:
-    status, own = s.status(name), view.member(s, name)
-    return bool(name and status and own and own.can_commit and not status.read_only and not view.is_outside(s, name))
 
 
 def evidence_of_loss(s: Situation) -> str | None:
     """Why the writer is lost. Until Galera has a view without it nobody can commit, so nothing is gained before."""
     name = s.state.primary
-    if name is None or can_commit(s, name) or not view.primaries(s):
+    if name is None or view.can_commit(s, name) or not view.primaries(s):
         return None
     own, failure = view.member(s, name), s.snapshot.servers[name].failure
     if failure and failure.rejects_queries:
@@ -25,7 +22,7 @@ def evidence_of_loss(s: Situation) -> str | None:
     if s.status(name) and (own is None or (own.in_primary_component and not view.is_outside(s, name))):
         return f"{name} is {'read-only' if own and own.can_commit else view.state_of(s, name)}"
     fault = f"does not answer ({failure})" if failure else f"is {view.state_of(s, name)}"
-    if name in s.state.transfers:
+    if name in s.state.component.transfers:
         return f"{name} has restarted, and receives a state transfer"
     if view.is_outside(s, name):
         return f"{name} {fault}, and Galera has formed a view without it"
@@ -36,9 +33,9 @@ def evidence_of_loss(s: Situation) -> str | None:
 
 def doubt_about_history(s: Situation) -> str | None:
     """A component that was bootstrapped from a member which had fallen behind lacks acknowledged writes."""
-    name, newest = s.state.primary or "", view.newest(s)
+    name, newest = s.primary_name, view.newest(s)
     had, sample = view.last_seen(s, name), s.snapshot.servers[name].last
-    if sample is None and newest and s.state.member_boots and not _one_has_run_since(s):
+    if sample is None and newest and s.state.component.member_boots and not _one_has_run_since(s):
         return f"{name} does not answer, and each other member has restarted since it was last seen at work"
     if sample is None or had is None or had.committed < 0 or newest is None:
         return None
@@ -55,7 +52,8 @@ def doubt_about_history(s: Situation) -> str | None:
 def _one_has_run_since(s: Situation) -> bool:
     """For a controller that never saw the writer. A member that has stayed in the component has every write."""
     return any(
-        (status := s.status(name)) and status.boot == s.state.member_boots.get(name) for name in view.primaries(s)
+        (status := s.status(name)) and status.boot == s.state.component.member_boots.get(name)
+        for name in view.primaries(s)
     )
 
 
@@ -63,17 +61,8 @@ def member_boots(s: Situation) -> dict[str, int]:
     return {name: status.boot for name in view.primaries(s) if (status := s.status(name))}
 
 
-def obstacle(s: Situation, name: str, request: Request) -> str | None:
-    state, status = view.state_of(s, name), s.status(name)
-    if state is None:
-        return f"is unreachable ({s.snapshot.servers[name].failure or 'not yet asked'})"
-    if state not in ("synced", "donor") and not (view.is_split(s) and request.accept_data_loss and request.to == name):
-        return f"is {state}"
-    return "is read-only" if status and status.read_only else candidates.ruled_out(s, name, request)
-
-
 def choose(s: Situation, request: Request) -> Plan:
-    obstacles = {name: obstacle(s, name, request) for name in s.others}
+    obstacles = {name: MemberAssessment(s, name).obstacle_to_promotion(request) for name in s.others}
     eligible = sorted((name for name in s.others if not obstacles[name]), key=lambda name: _rank(s, name), reverse=True)
     if request.to is not None and request.to not in eligible:
         raise Refused("target_not_eligible", f"{request.to} {obstacles.get(request.to, 'is the writer already')}")
@@ -86,13 +75,13 @@ def choose(s: Situation, request: Request) -> Plan:
     for name, why in obstacles.items():
         if name != chosen and (why or not request.to):
             reasons.append(f"{name} was passed over: it {why or _why_second(s, name, chosen)}")
-    return Plan(chosen, reasons + candidates.site_change(s, chosen))
+    return Plan(chosen, reasons + permission.site_change(s, chosen))
 
 
 def _rank(s: Situation, name: str) -> tuple[bool, int, bool]:
     priority = s.settings.servers[name].priority
     synced = view.state_of(s, name) == "synced"
-    return synced, priority if isinstance(priority, int) else -1, candidates.is_at_primarys_site(s, name)
+    return synced, priority if isinstance(priority, int) else -1, permission.is_at_primarys_site(s, name)
 
 
 def _why_second(s: Situation, name: str, chosen: str) -> str:
@@ -102,8 +91,8 @@ def _why_second(s: Situation, name: str, chosen: str) -> str:
 
 
 def plan(s: Situation, kind: OperationKind, request: Request) -> Plan:
-    candidates.check_target(s, request)
-    promotion.check_may_operate(s)
+    permission.check_server_is_known(s, request)
+    permission.check_may_operate(s)
     if kind == "failover":
         return plan_failover(s, request)
     if kind == "switchover":
@@ -112,18 +101,18 @@ def plan(s: Situation, kind: OperationKind, request: Request) -> Plan:
 
 
 def plan_failover(s: Situation, request: Request) -> Plan:
-    name = s.state.primary or ""
+    name = s.primary_name
     if not view.primaries(s):
         raise Refused("no_quorum", view.way_back_to_quorum(s))
     evidence = evidence_of_loss(s)
     changes_sides = view.is_split(s) and request.to is not None and request.accept_data_loss
-    if evidence is None and not changes_sides and (can_commit(s, name) or request.is_automatic):
+    if evidence is None and not changes_sides and (view.can_commit(s, name) or request.automatic):
         raise Refused(
             "primary_alive", f"{name} can still commit. To move the writer, run `tillerman switchover {s.name}`"
         )
-    if request.is_automatic and (hindrance := promotion.hindrance_to_automatic(s)):
-        raise Refused(hindrance[0], f"{hindrance[1]}. To go on now, run `tillerman failover {s.name}`")
-    doubt = s.state.history_doubt or ("there are two primary components" if view.is_split(s) else None)
+    if request.automatic and (hindrance := permission.hindrance_to_automatic(s)):
+        raise hindrance
+    doubt = s.state.component.history_doubt or ("there are two primary components" if view.is_split(s) else None)
     if doubt and not request.accept_data_loss:
         way_on = f"To go on regardless, run `tillerman failover {s.name} --to SERVER --accept-data-loss`"
         raise Refused("history_differs", f"acknowledged writes could be lost: {doubt}. {way_on}")
@@ -133,14 +122,14 @@ def plan_failover(s: Situation, request: Request) -> Plan:
         if doubt
         else "each member of the primary component has every acknowledged write"
     )
-    return Plan(chosen.candidate, [evidence or f"{request.by} gives {name} up", proof, *chosen.reasons])
+    return replace(chosen, evidence=evidence or f"{request.by} gives {name} up", proof=proof)
 
 
 def _plan_switchover(s: Situation, request: Request) -> Plan:
-    if not can_commit(s, s.state.primary):
+    if not view.can_commit(s, s.state.primary):
         message = f"a switchover needs a working writer, and {s.state.primary} is not"
         raise Refused("primary_unavailable", f"{message}. See `tillerman failover {s.name} --dry-run`")
-    promotion.check_proxies_would_follow(s)
+    permission.check_proxies_would_follow(s)
     chosen = choose(s, request)
     if (state := view.state_of(s, chosen.candidate)) != "synced":
         raise Refused("target_not_eligible", f"{chosen.candidate} is a {state}; wait until it is synced")
@@ -149,27 +138,20 @@ def _plan_switchover(s: Situation, request: Request) -> Plan:
 
 def relief(s: Situation) -> Plan | None:
     """A writer that can commit, and is not synced, hands over to a member that is."""
-    state = view.state_of(s, s.state.primary or "")
-    if state == "synced" or not can_commit(s, s.state.primary):
+    state = view.state_of(s, s.primary_name)
+    if state == "synced" or not view.can_commit(s, s.state.primary):
         return None
     try:
-        chosen = _plan_switchover(s, promotion.AUTOMATIC)
+        chosen = _plan_switchover(s, AUTOMATIC)
     except Refused:
         return None
-    return Plan(chosen.candidate, [f"{s.state.primary} is {'a ' * (state == 'donor')}{state}", *chosen.reasons])
+    return replace(chosen, evidence=f"{s.state.primary} is {'a ' * (state == 'donor')}{state}")
 
 
 def promote(s: Situation, name: str) -> Situation:
     """Galera has no errant transactions to check: a member is in the primary component, or takes no writes."""
-    status = s.status(name)
-    return s.storing(
-        epoch=max(s.state.epoch, membership.newest_journal_epoch(s)) + 1,
-        primary=name,
-        opened_boot=status.boot if status else None,
-        cancelled_by=None,
-        history_doubt=None,
-        maintenance={other: entry for other, entry in s.state.maintenance.items() if other != name},
-    )
+    status, epoch = s.status(name), max(s.state.epoch, membership.newest_journal_epoch(s)) + 1
+    return s.with_state(s.state.with_primary(name, epoch, Tenure(opened_boot=status.boot if status else None)))
 
 
 def find(s: Situation) -> Situation:
@@ -177,7 +159,7 @@ def find(s: Situation) -> Situation:
     rows = [(one.journal_epoch, one.journal_primary) for name in s.settings.servers if (one := s.status(name))]
     epoch, named = max(rows, default=(0, ""))
     if s.state.primary not in s.settings.servers or epoch > s.state.epoch:
-        s = s.storing(primary=None, operation=None, route=None)
+        s = s.with_state(replace(s.state.without_primary(), operation=None))
     if view.is_split(s):
         return s
     if s.settings.mode == "observe":
@@ -186,9 +168,9 @@ def find(s: Situation) -> Situation:
         named = in_use.pop() or "" if len(in_use) == 1 else ""
     elif s.state.primary:
         return s
-    if named in s.others and view.state_of(s, named) == "synced" and can_commit(s, named):
+    if named in s.others and view.state_of(s, named) == "synced" and view.can_commit(s, named):
         return promote(s, named)
     try:
-        return s if s.state.primary else promote(s, choose(s, promotion.AUTOMATIC).candidate)
+        return s if s.state.primary else promote(s, choose(s, AUTOMATIC).candidate)
     except Refused:
         return s

@@ -1,38 +1,35 @@
 """Takes a server that someone has promoted by hand as the primary, after the errant check."""
 
-from tillerman_controller.operations import hooks, steps
-from tillerman_controller.operations.cluster import Cluster
+from tillerman_controller.operations.promotion import Promoted, Promotion
+from tillerman_controller.replication.act import steps
 from tillerman_controller.replication.decide import adoption, errant
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY
+from tillerman_core.observation import ServerStatus
 
 
-async def run(cluster: Cluster) -> None:
-    operation = steps.running(cluster)
-    name = operation.target
-    assert name is not None
-    await hooks.before_promotion(cluster)
-    # The old primary, if it lives, must find nobody to acknowledge its commits.
-    await steps.revoke(cluster, cluster.situation())
+class Adoption(Promotion):
+    async def close_working_primary(self) -> None:
+        """The old primary, if it lives, must find nobody to acknowledge its commits."""
+        await steps.revoke(self)
 
-    await cluster.observer.refresh(other for other in cluster.settings.servers if other != name)
-    s = cluster.situation()
-    status = await steps.ask(cluster, name, cluster.databases[name].stop_receiver())
-    if status.read_only:
-        raise Refused("target_not_eligible", f"{name} is read-only again")
-    adoption.check_nothing_known_is_lost(s, operation.request, status)
-    if status.flavor == "mariadb" and not operation.request.accept_data_loss:
-        known, table = adoption.history_before(s, name), cluster.settings.heartbeat_table
-        if gtid := await cluster.databases[name].first_overtaken_write(status, known, table):
-            raise adoption.skipped_write_refusal(name, gtid)
-    verdict = adoption.check_adopted(s, name, status)
-    # What its followers got from it is history now.
-    s = errant.with_verdicts(
-        s,
-        {
-            other: EMPTY
-            for other in s.state.errant
-            if other != name and s.errant(other) <= status.executed - verdict.errant
-        },
-    )
-    await steps.commit(cluster, s, status, verdict)
+    async def catch_up(self) -> ServerStatus:
+        """It takes writes already, so there is nothing to wait for. It is only read, after the others."""
+        await self.cluster.observer.refresh(name for name in self.cluster.settings.servers if name != self.target)
+        self._before = self.look()
+        return await self.ask(self.target, self.cluster.databases[self.target].stop_receiver())
+
+    async def last_checks(self, candidate: ServerStatus) -> Promoted:
+        s, name, request = self._before, self.target, self.operation.request
+        if candidate.read_only:
+            raise Refused("target_not_eligible", f"{name} is read-only again")
+        adoption.check_nothing_known_is_lost(s, request, candidate)
+        if candidate.flavor == "mariadb" and not request.accept_data_loss:
+            known, table = adoption.history_before(s, name), s.settings.heartbeat_table
+            if gtid := await self.cluster.databases[name].first_overtaken_write(candidate, known, table):
+                raise adoption.skipped_write_refusal(name, gtid)
+        verdict = adoption.check_adopted(s, name, candidate)
+        # What its followers got from it is history now.
+        kept = candidate.executed - verdict.errant
+        cleared = {other: EMPTY for other in s.state.errant.sets if other != name and s.errant(other) <= kept}
+        return steps.promoted(self, errant.with_verdicts(s, cleared), candidate, verdict)

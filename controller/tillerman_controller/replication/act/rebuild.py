@@ -3,12 +3,11 @@
 import asyncio
 from collections.abc import Callable
 
-from tillerman_controller.cluster import controls
+from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import ClusterState, Operation
 from tillerman_controller.operations.cluster import Cluster
-from tillerman_controller.operations.steps import stop_if_cancelled
-from tillerman_controller.replication.decide import errant, eviction, healing, history
+from tillerman_controller.replication.decide import errant, errant_notes, rebuilds
+from tillerman_controller.routing import routes
 from tillerman_controller.rules import announce
 from tillerman_core.database import Upstream
 from tillerman_core.errors import Refused, TillermanError
@@ -32,7 +31,7 @@ class Rebuild:
 
     @property
     def _operation(self) -> Operation:
-        return self._cluster.state.rebuilds[self._name]
+        return self._cluster.state.rebuilds.running[self._name]
 
     async def run(self) -> None:
         steps = {"leave": self._leave, "save": self._save, "copy": self._copy, "restart": self._restart}
@@ -51,7 +50,7 @@ class Rebuild:
         def has_left(s: Situation) -> bool:
             status = s.settled(self._name)
             at_rest = status and status.read_only and not (status.source and status.source.receiver != "stopped")
-            return bool(at_rest) and controls.is_drained(s, self._name)
+            return bool(at_rest) and routes.is_drained(s, self._name)
 
         await self._until(has_left, "waiting for it to leave the readers and the ackers")
 
@@ -62,10 +61,10 @@ class Rebuild:
         if s.errant(name) <= self._saved or s.cannot_be_compared(name):
             return
         self._saved = s.errant(name)
-        found = healing.finding(s, name)
+        found = errant_notes.finding(s, name)
         try:
             if not (found and found.saved_to and not found.incomplete):
-                _, found = await cluster.errant_reader.read(healing.what_to_read(s, name, save=True))
+                _, found = await cluster.errant_reader.read(errant_notes.what_to_read(s, name, save=True))
             fault = found.summary if found.incomplete else None
         except ServerError as error:
             fault = str(error)
@@ -79,7 +78,7 @@ class Rebuild:
         def may_begin(s: Situation) -> bool:
             status = s.status(self._name)
             # One that is writable may have been promoted by hand.
-            return bool(status and status.read_only and s.primary_can_be_copied and not s.state.pause)
+            return bool(status and status.read_only and s.primary_can_be_copied and not s.state.controls.pause)
 
         while True:
             await self._until(may_begin, "waiting for a writable primary, this server read-only, and no pause")
@@ -89,19 +88,11 @@ class Rebuild:
                 break
         s = self._cluster.situation()
         if (status := s.status(self._name)) and s.primary:
-            healing.check_can_copy(s, self._name, status, s.primary)
-        await self._change(self._about_to_be_erased)
+            rebuilds.check_can_copy(s, self._name, status, s.primary)
+        async with self._cluster.turn:
+            erased = rebuilds.about_to_be_erased(self._cluster.situation(), self._name, self._operation.request)
+            await self._cluster.save(erased.state)
         await first_of(self._copy_data(), self._show_progress())
-
-    def _about_to_be_erased(self, state: ClusterState) -> ClusterState:
-        """The copy ends in a state that only a whole run puts right."""
-        # The primary may have begun a new history since the last pass.
-        s = history.review(self._cluster.situation())
-        history.check_may_erase(s, self._name, self._operation.request)
-        return history.joining(s, self._name).state.but(
-            half_rebuilt=sorted({*state.half_rebuilt, self._name}),
-            locks=eviction.inherited(state.locks, state.primary, [self._name]),
-        )
 
     async def _copy_data(self) -> None:
         cluster, settings = self._cluster, self._cluster.settings
@@ -109,7 +100,7 @@ class Rebuild:
         if settings.rebuild_command:
             await cluster.run_command(settings.rebuild_command, self._name, seconds, self._hear)
             return
-        address = settings.servers[cluster.state.primary or ""].replication_address
+        address = settings.servers[cluster.situation().primary_name].replication_address
         donor = Upstream(
             address.host, address.port, settings.user, settings.password.get_secret_value(), 0, settings.replication_ca
         )
@@ -124,7 +115,7 @@ class Rebuild:
     async def _show_progress(self) -> None:
         while True:
             await asyncio.sleep(_PROGRESS_EVERY)
-            stop_if_cancelled(self._cluster, self._operation)
+            self._cluster.stop_if_cancelled(self._operation)
             if not self._cluster.settings.rebuild_command:
                 try:
                     self._hear(await self._database.clone_progress())
@@ -156,14 +147,14 @@ class Rebuild:
 
     async def _until(self, holds: Callable[[Situation], bool], waiting: str) -> None:
         while not holds(self._cluster.situation()):
-            stop_if_cancelled(self._cluster, self._operation)
+            self._cluster.stop_if_cancelled(self._operation)
             if now() > self._deadline:
                 raise Refused("rebuild_timeout", f"rebuild_timeout ran out while {waiting}")
-            await self._note("waiting for `tillerman resume`" if self._cluster.state.pause else waiting)
+            await self._note("waiting for `tillerman resume`" if self._cluster.state.controls.pause else waiting)
             await asyncio.sleep(self._cluster.settings.poll_interval)
 
     async def _begin(self, step: str) -> None:
-        stop_if_cancelled(self._cluster, self._operation)
+        self._cluster.stop_if_cancelled(self._operation)
         if self._operation.steps[-1].name != step:
             await self._record(self._operation.in_step(step, self._cluster.wall_clock()))
 
@@ -172,40 +163,25 @@ class Rebuild:
             await self._record(self._operation.with_detail(detail))
 
     async def _record(self, operation: Operation) -> None:
-        await self._change(lambda state: state.but(rebuilds=state.rebuilds | {self._name: operation}))
-
-    async def _change(self, change: Callable[[ClusterState], ClusterState]) -> None:
         async with self._cluster.turn:
-            await self._cluster.save(change(self._cluster.state))
+            await self._cluster.save(self._cluster.state.recording(operation))
 
     async def _end(self, error: TillermanError | None) -> None:
-        cluster, name = self._cluster, self._name
-        async with cluster.turn:
-            s, at = cluster.situation(), cluster.wall_clock()
-            failures = {
-                other: when for other, when in s.state.rebuild_failed_at.items() if other in s.others and other != name
-            }
+        async with self._cluster.turn:
+            s = self._cluster.situation()
+            ended = self._operation.ended("succeeded", s.snapshot.wall)
             if error:
-                ended = self._operation.ended(
-                    "failed", at, str(error), error.code if isinstance(error, Refused) else "copy_failed"
-                )
-                s = s.storing(rebuild_failed_at=failures | {name: at})
-            else:
-                ended = self._operation.ended("succeeded", at)
-                s = controls.after_rebuild(errant.with_verdicts(s, {name: EMPTY}), name).storing(
-                    rebuild_failed_at=failures
-                )
-            state = s.state.but(rebuilds={other: one for other, one in s.state.rebuilds.items() if other != name})
-            await cluster.save(state, [announce.outcome(ended, state)], ended)
+                code = error.code if isinstance(error, Refused) else "copy_failed"
+                ended = self._operation.ended("failed", s.snapshot.wall, str(error), code)
+            state = rebuilds.ended(s, ended).state
+            await self._cluster.save(state, [announce.outcome(ended, state)], ended)
 
 
 async def end_those_that_cannot_go_on(cluster: Cluster) -> None:
     """The settings may have changed while the controller was stopped."""
-    for name, operation in cluster.state.rebuilds.items():
+    for name, operation in cluster.state.rebuilds.running.items():
         if name not in cluster.settings.servers or not cluster.settings.managed:
             error = f"the settings no longer let tillerman change {name}"
             ended = operation.ended("failed", cluster.wall_clock(), error, "mode_forbids")
-            state = cluster.state.but(
-                rebuilds={other: one for other, one in cluster.state.rebuilds.items() if other != name}
-            )
+            state = cluster.state.recording(ended)
             await cluster.save(state, [announce.outcome(ended, state)], ended)

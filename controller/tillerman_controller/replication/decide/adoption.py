@@ -1,11 +1,11 @@
 """Whether a promotion that someone made by hand can be accepted."""
 
+from tillerman_controller.model.operation import Plan, Request
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import Request
-from tillerman_controller.replication.decide import candidates, errant, feeds
+from tillerman_controller.replication.decide import assessment, candidates, commit, errant, feeds
 from tillerman_controller.replication.decide.death import grounds_for_failover
 from tillerman_controller.replication.decide.errant import ErrantVerdict
-from tillerman_controller.replication.decide.promotion import Plan, check_is_not_being_rebuilt, check_may_operate
+from tillerman_controller.rules import permission
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus
@@ -14,7 +14,7 @@ from tillerman_core.observation import ServerStatus
 def plan_adoption(s: Situation, request: Request) -> Plan:
     name = request.to or ""
     candidates.check_target(s, request)
-    check_may_operate(s)
+    permission.check_may_operate(s)
     status = s.status(name)
     if name == s.state.primary or status is None or status.read_only:
         fault = "is the primary already" if name == s.state.primary else "is read-only" if status else "does not answer"
@@ -23,9 +23,9 @@ def plan_adoption(s: Situation, request: Request) -> Plan:
         raise Refused(
             "primary_alive", f"the primary, {s.state.primary}, may still take writes; make it read-only first"
         )
-    check_is_not_being_rebuilt(s, name)
+    commit.check_is_not_being_rebuilt(s, name)
     verdict = check_adopted(s, name, status)
-    if not candidates.accepts(request, name, verdict.errant):
+    if not assessment.accepts(request, name, verdict.errant):
         raise candidates.errant_refusal(errant.with_verdicts(s, {name: verdict.errant}), name)
     reasons = [f"{request.by} says that {name} was promoted by hand", check_nothing_known_is_lost(s, request, status)]
     # It has been promoted already, so there is nothing left to allow.
@@ -46,7 +46,7 @@ def check_nothing_known_is_lost(s: Situation, request: Request, status: ServerSt
     missing = []
     if status.has_backlog and (source := status.source):
         # A primary forgets its source, and its relay log with it.
-        stopped = f"its applier is stopped: {source.applier_error or candidates.how_to_start_applier(status)}"
+        stopped = f"its applier is stopped: {source.applier_error or assessment.how_to_start_applier(status)}"
         way_on = "wait until it is applied" if source.applier_running else stopped
         missing.append(f"{status.received - status.executed}, which waits in its own relay log ({way_on})")
     for other, track in s.snapshot.servers.items():

@@ -23,7 +23,7 @@ def is_in_place(s: Situation, name: str, status: ServerStatus) -> bool:
 
 def _has_failed(s: Situation, middle: str, name: str, status: ServerStatus) -> bool:
     assert status.source is not None
-    if status.source.receiver_gave_up or middle in s.state.stranded or s.lacks_binlogs(middle):
+    if status.source.receiver_gave_up or middle in s.state.channels.stranded or s.lacks_binlogs(middle):
         return True
     if above := s.status(middle):
         return above.source is None or bool(above.source.applier_error)

@@ -1,5 +1,7 @@
 """Keeps replication encrypted. A server forgets its channel's TLS when it is promoted or rebuilt, so that is stored."""
 
+from dataclasses import replace
+
 from tillerman_controller.model.situation import Situation
 from tillerman_core.observation import ChannelTls, Source
 
@@ -7,15 +9,15 @@ from tillerman_core.observation import ChannelTls, Source
 def review(s: Situation) -> Situation:
     """What a channel shows counts, also when a person has turned its TLS off."""
     shown = {name: status.source.tls for name in s.others if (status := s.status(name)) and status.source}
-    known = {name: shown.get(name, s.state.channel_tls.get(name)) for name in s.settings.servers}
-    return s.storing(channel_tls={name: tls for name, tls in known.items() if tls})
+    known = {name: shown.get(name, s.state.channels.tls.get(name)) for name in s.settings.servers}
+    return s.storing(replace(s.state.channels, tls={name: tls for name, tls in known.items() if tls}))
 
 
 def to_set(s: Situation, name: str, source: Source | None) -> ChannelTls | None:
     """For a channel that has none: what this server last had, since a certificate may be its own, or else another's."""
-    own, usual = s.state.channel_tls.get(name), ChannelTls() if _every_server_offers_tls(s) else None
+    own, usual = s.state.channels.tls.get(name), ChannelTls() if _every_server_offers_tls(s) else None
     if source is None:
-        return own or next(iter(s.state.channel_tls.values()), usual)
+        return own or next(iter(s.state.channels.tls.values()), usual)
     return (own or usual) if usual and source.tls is None else None
 
 

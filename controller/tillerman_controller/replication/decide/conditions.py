@@ -1,77 +1,48 @@
-"""What is wrong now. Each condition is announced when it begins, and shown for as long as it lasts."""
+"""What can be wrong with replication. Each condition is announced when it begins, and shown for as long as it lasts."""
 
 from collections.abc import Iterator
 
-from tillerman_controller.galera.decide import health
+from tillerman_controller.model.events import Event, condition
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import Event
 from tillerman_controller.replication.decide import (
     death,
+    errant_notes,
     feeds,
-    foreign,
     healing,
     history,
     passwords,
-    promotion,
+    primary,
     protection,
+    rebuilds,
     repair,
     scheduled_events,
 )
-from tillerman_controller.replication.decide.candidates import how_to_start_applier
-from tillerman_controller.routing import hosts
-from tillerman_controller.rules import membership
-from tillerman_core import expiry
+from tillerman_controller.replication.decide.assessment import how_to_start_applier
+from tillerman_controller.rules import membership, permission
+from tillerman_controller.rules.conditions import of_server
 from tillerman_core.observation import ServerStatus
-from tillerman_core.settings.values import Severity
-
-Condition = tuple[str, Event]
-_CHECK_CERTIFICATES = (
-    "check the certificates, and tls in [clusters.{}]. To trust a new one, run `tillerman tls init` on each host"
-)
 
 
-def of(s: Situation) -> dict[str, Event]:
-    """By a key that stays the same for as long as the condition lasts."""
-    if s.is_galera:
-        own = [condition(*trouble) for trouble in health.troubles(s)]
-    else:
-        own = [*_of_primary(s), *_of_writes(s), *_of_errant(s), *_of_channels(s), *_of_upkeep(s)]
-    return dict([*_of_logins(s), *own, *_of_servers(s), *_of_certificates(s), *hosts.conditions(s)])
+def of(s: Situation) -> Iterator[Event]:
+    for check in (_of_primary, _of_writes, _of_errant, _of_channels, _of_upkeep):
+        yield from check(s)
+    for name in (name for name in s.settings.servers if not s.is_left_alone(name)):
+        yield from of_server(s, name)
+        if name != s.state.primary and (status := s.status(name)):
+            yield from (condition(kind, "warning", text, name) for kind, text in _of_replica(s, name, status).items())
 
 
-def condition(kind: str, severity: Severity, message: str, server: str | None = None) -> Condition:
-    return f"{kind}:{server}" if server else kind, Event(kind=kind, severity=severity, message=message, server=server)
-
-
-def _of_logins(s: Situation) -> Iterator[Condition]:
-    failures = {name: track.failure for name, track in s.snapshot.servers.items() if track.failure}
-    denied = [name for name, failure in failures.items() if failure.kind == "denied" and not s.is_left_alone(name)]
-    if denied:
-        failure = failures[denied[0]]
-        fix = f"check user and password in [clusters.{s.name}]" if failure.number == 1045 else "check its grants"
-        fix = _CHECK_CERTIFICATES.format(s.name) if failure.number in (2026, 3159) else fix
-        yield condition(
-            "login_refused", "page", f"{', '.join(denied)} refused the account {s.settings.user!r}: {failure}; {fix}"
-        )
-
-
-def _of_certificates(s: Situation) -> Iterator[Condition]:
-    for what, message in expiry.warnings(s.snapshot.expiries, s.snapshot.wall).items():
-        severity: Severity = "page" if s.snapshot.expiries[what] - s.snapshot.wall < expiry.PAGE_PERIOD else "warning"
-        yield f"certificate_expires:{severity}:{what}", condition("certificate_expires", severity, message)[1]
-
-
-def _of_primary(s: Situation) -> Iterator[Condition]:
+def _of_primary(s: Situation) -> Iterator[Event]:
     name = s.state.primary
-    if s.mode_overruled and (unmanaged := foreign.describe(s)):
+    if s.mode_overruled and (unmanaged := permission.why_unmanaged(s)):
         message = f'{unmanaged}. It is followed, and nothing fails over. Mend that, or set mode = "follow"'
         yield condition("not_managed", "page", message)
     if clash := membership.identity_clash(s):
         yield condition("identity_clash", "page", f"{clash}. Nothing is changed until then")
     elif name is None and any(s.status(server) for server in s.settings.servers):
-        roots = membership.writable_roots(s)
+        roots = primary.writable_roots(s)
         found = f"{' and '.join(roots)} are all writable" if roots else "no reachable server is writable"
-        found = f"{roots[0]} is writable, but {membership.doubt_about(s, roots[0])}" if len(roots) == 1 else found
+        found = f"{roots[0]} is writable, but {primary.doubt_about(s, roots[0])}" if len(roots) == 1 else found
         yield condition(
             "no_primary",
             "page" if s.settings.managed else "warning",
@@ -82,14 +53,14 @@ def _of_primary(s: Situation) -> Iterator[Condition]:
         yield condition("no_quorum", "page", message)
     if name is None or name not in s.settings.servers or not s.settings.managed:
         return
-    if broken := s.state.history_break:
+    if broken := s.state.history.broken:
         effect = "Its writes are barred" if history.bars_writes(s) else "The cluster is unprotected"
         message = ". ".join(
             [history.describe(broken), f"{effect}, and no replica can follow it", *history.ways_on(s, broken)]
         )
         yield condition("history_broken", "page", message, name)
-    if (by_hand := membership.promoted_by_hand(s)) and (s.primary or s.is_down(name)):
-        yield condition("promoted_by_hand", "page", promotion.adoption_advice(s, by_hand), by_hand[0])
+    if (by_hand := primary.promoted_by_hand(s)) and (s.primary or s.is_down(name)):
+        yield condition("promoted_by_hand", "page", primary.adoption_advice(s, by_hand), by_hand[0])
     elif repair.closed_by_hand(s) and s.state.operation is None:
         message = f"someone has made the primary, {name}, read-only. To undo that, run SET GLOBAL read_only = 0 on it"
         yield condition("primary_read_only", "page", message, name)
@@ -113,7 +84,7 @@ def _of_primary(s: Situation) -> Iterator[Condition]:
         yield condition("semi_sync_missing", "warning", f"{name} {fault}", name)
 
 
-def _of_writes(s: Situation) -> Iterator[Condition]:
+def _of_writes(s: Situation) -> Iterator[Event]:
     name = s.state.primary
     if name not in s.settings.servers:
         return
@@ -139,59 +110,35 @@ def _why_commits_stay_waiting(s: Situation, primary: ServerStatus) -> str | None
     return "without_ackers is block. Bring a replica back" if s.settings.without_ackers == "block" else None
 
 
-def _of_servers(s: Situation) -> Iterator[Condition]:
-    for name, track in s.snapshot.servers.items():
-        if s.is_left_alone(name) or name in s.state.transfers:
-            continue
-        troubles = {}
-        if s.is_down(name):
-            troubles["server_unreachable"] = f"{name} is unreachable: {track.failure}"
-        elif track.failure and track.failure.kind == "error" and not track.failure.rejects_queries:
-            troubles["server_error"] = f"{name} is alive, but answers with an error: {track.failure}"
-        elif track.status and track.status.connections_full:
-            troubles["too_many_connections"] = f"{name} is alive, but has too many connections and refuses new clients"
-        if name != s.state.primary and track.status and not s.is_galera:
-            troubles |= _of_replica(s, name)
-        if error := s.snapshot.repair_errors.get(name):
-            troubles["repair_failed"] = f"{name} could not be put right: {error}"
-        yield from (condition(kind, "warning", message, name) for kind, message in troubles.items())
-        is_being_fenced = name in s.state.unfenced or (name == s.state.primary and s.state.fence_begun)
-        if (status := s.settled(name)) and status.offline and not is_being_fenced:
-            message = f"{name} turns applications away. To undo that, run SET GLOBAL offline_mode = 0 on it"
-            yield condition("offline_mode", "page" if name == s.state.primary else "warning", message, name)
-
-
-def _of_replica(s: Situation, name: str) -> dict[str, str]:
-    if reason := healing.why_it_needs_a_rebuild(s, name):
-        command = f"tillerman rebuild {s.name} {name}" + " --accept-data-loss" * (name in s.state.other_history)
+def _of_replica(s: Situation, name: str, status: ServerStatus) -> dict[str, str]:
+    """Each warning, by its kind."""
+    if reason := rebuilds.why_it_needs_a_rebuild(s, name):
+        command = f"tillerman rebuild {s.name} {name}" + " --accept-data-loss" * (name in s.state.history.strangers)
         return {"needs_rebuild": f"{name} needs a rebuild: {reason}. Run `{command}`"}
-    track = s.snapshot.servers[name]
-    source = track.status.source if track.status else None
-    troubles = {}
+    track, source, troubles = s.snapshot.servers[name], status.source, {}
     if source and source.applier_running and not source.delay and s.is_stuck(name):
         troubles["applier_blocked"] = f"{name} has a backlog, and applies nothing: {source.applier_state}"
-    if track.status and source and name not in s.state.interrupted:
+    if source and name not in s.state.channels.interrupted:
         if not source.applier_running and source.applier_error:
             troubles["applier_error"] = f"the applier of {name} has stopped: {source.applier_error}"
             if s.settings.managed and repair.misses_the_primarys_beat(s, name):
                 troubles["applier_error"] += ". Repair gives it the primary's heartbeat row, and starts it again"
         elif not source.applier_running and s.is_stuck(name):
             troubles["applier_stopped"] = (
-                f"someone has stopped the applier of {name}, and it has a backlog; "
-                + how_to_start_applier(track.status)
+                f"someone has stopped the applier of {name}, and it has a backlog; " + how_to_start_applier(status)
             )
         quiet = s.primary is not None and s.snapshot.now - track.quiet_since >= 3 * s.settings.failure_timeout
         if (
             source.receiver_error
             and source.receiver != "running"
             and quiet
-            and name not in s.state.locks.get(s.state.primary or "", {})
+            and name not in s.state.protection.locks.get(s.primary_name, {})
         ):
             troubles["receiver_error"] = f"{name} cannot receive: {source.receiver_error}"
     return troubles
 
 
-def _of_upkeep(s: Situation) -> Iterator[Condition]:
+def _of_upkeep(s: Situation) -> Iterator[Event]:
     for name, message in scheduled_events.troubles(s):
         yield condition("scheduled_events", "warning", message, name)
     for name in passwords.refused(s):
@@ -202,8 +149,8 @@ def _of_upkeep(s: Situation) -> Iterator[Condition]:
         yield condition("replication_password", "warning", message, name)
 
 
-def _of_channels(s: Situation) -> Iterator[Condition]:
-    for name, stranded in s.state.stranded.items():
+def _of_channels(s: Situation) -> Iterator[Event]:
+    for name, stranded in s.state.channels.stranded.items():
         listed = " and ".join(feed.describe() for feed in stranded)
         message = f"{listed} stayed on {name}, so it no longer feeds the cluster, and {name} does not rejoin"
         yield condition("feed_stranded", "warning", f"{message}; {feeds.left_to_do(s, name)}", name)
@@ -222,30 +169,30 @@ def _of_channels(s: Situation) -> Iterator[Condition]:
             )
 
 
-def _of_errant(s: Situation) -> Iterator[Condition]:
-    for name, note in s.state.errant_notes.items():
-        being_replaced = name in s.state.rebuilds or s.cannot_be_compared(name)
-        if name not in s.others or healing.is_silenced(s, name) or being_replaced:
+def _of_errant(s: Situation) -> Iterator[Event]:
+    for name, note in s.state.errant.notes.items():
+        being_replaced = name in s.state.rebuilds.running or s.cannot_be_compared(name)
+        if name not in s.others or errant_notes.is_silenced(s, name) or being_replaced:
             continue
-        if name in s.state.quarantined:
+        if name in s.state.errant.quarantined:
             message = (
                 f"{name} is quarantined: it has {note.gtids}, which {s.state.primary} lacks. {_who_may_know(s, name)}"
             )
-            key, event = condition("quarantined", "warning", message + healing.advice(s, name), name)
+            found = condition("quarantined", "warning", message + healing.advice(s, name), name)
         else:
             message = f"{name} has errant transactions, and will not be promoted: {note.gtids}. "
-            key, event = condition("errant_transactions", "warning", message + healing.advice(s, name), name)
+            found = condition("errant_transactions", "warning", message + healing.advice(s, name), name)
         # The alert waits a little for what they were, since that decides what to do.
         read = note.finding is not None and (
-            name not in s.state.quarantined or note.finding.saved_to or note.finding.error
+            name not in s.state.errant.quarantined or note.finding.saved_to or note.finding.error
         )
         overdue = s.seconds_since(note.since) >= 3 * s.settings.failure_timeout
-        if healing.is_growing(s, name):
+        if errant_notes.is_growing(s, name):
             due = overdue and s.seconds_since(note.changed_at) < s.settings.failure_timeout
         else:
             due = bool(overdue or (read and not healing.will_heal(s, name)))
-        if due or key in s.state.announced:
-            yield key, event
+        if due or found.condition in s.state.announced.conditions:
+            yield found
 
 
 def _who_may_know(s: Situation, name: str) -> str:

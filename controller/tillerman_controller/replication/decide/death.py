@@ -1,7 +1,6 @@
 """Whether the primary is dead."""
 
 import math
-from datetime import datetime, timedelta
 
 from tillerman_controller.model.situation import Situation
 from tillerman_core.gtid import GtidSet
@@ -18,7 +17,7 @@ def evidence_of_death(s: Situation) -> str | None:
         return _came_back_without_binlog(s) or lost_transactions(s)
     if failure.answered or (failure.kind == "closed" and not s.is_down(name)):
         return None
-    if s.state.revoked:
+    if s.state.tenure.revoked:
         return f"{name} is still unreachable ({failure}), and an earlier failover has stopped the receivers"
     if failure.kind == "refused" and (evidence := _receivers_lost_it(s)):
         return evidence
@@ -27,7 +26,7 @@ def evidence_of_death(s: Situation) -> str | None:
 
 def has_ended(s: Situation) -> bool:
     """The primary's process is gone, and not merely silent."""
-    failure = s.snapshot.servers[s.state.primary or ""].failure
+    failure = s.primary_track.failure
     return failure is not None and failure.kind == "refused"
 
 
@@ -38,7 +37,7 @@ def grounds_for_failover(s: Situation) -> str | None:
     name = s.state.primary
     if cause := stall(s) or will_not_open(s):
         return cause
-    if s.state.history_break:
+    if s.state.history.broken:
         return f"{name} has begun a history that no replica shares"
     return unconfirmed_silence(s)
 
@@ -48,15 +47,6 @@ def unconfirmed_silence(s: Situation) -> str | None:
     if name is None or not s.is_down(name) or _somebody_hears_it(s):
         return None
     return f"{name} is unreachable ({s.snapshot.servers[name].failure}), and no replica or agent hears it"
-
-
-def last_seen_at_work(s: Situation) -> datetime | None:
-    """When the primary was, as far as this controller has seen."""
-    track = s.snapshot.servers.get(s.state.primary or "")
-    if track is None or track.last is None or track.last.status.read_only:
-        return None
-    moments = filter(None, (track.stalled_since, track.waiting_since, track.last.answered_at))
-    return s.snapshot.wall - timedelta(seconds=s.snapshot.now - min(moments, default=0.0))
 
 
 def source_may_be_silent(s: Situation, replica: str) -> bool:
@@ -70,7 +60,7 @@ def source_may_be_silent(s: Situation, replica: str) -> bool:
 
 def stall(s: Situation) -> str | None:
     """Why the primary counts as stalled: it answers, and commits nothing."""
-    track = s.snapshot.servers.get(s.state.primary or "")
+    track = s.snapshot.servers.get(s.primary_name)
     if track is None or track.status is None or track.last is None or track.stalled_since is None:
         return None
     if track.last.answered_at - track.stalled_since < s.settings.failure_timeout:
@@ -82,11 +72,15 @@ def will_not_open(s: Situation) -> str | None:
     """The primary answers, and repair fails on it, or has tried for longer than it takes even without ackers."""
     has_failed = s.state.primary in s.snapshot.repair_errors
     patience = s.settings.failure_timeout if has_failed else s.settings.degrade_after + 3 * s.settings.failure_timeout
-    if s.state.closed_since is None or s.primary is None or s.seconds_since(s.state.closed_since) < patience:
+    if (
+        s.state.tenure.closed_since is None
+        or s.primary is None
+        or s.seconds_since(s.state.tenure.closed_since) < patience
+    ):
         return None
     # While no controller ran, or this one was frozen, nobody tried to open it.
     has_tried = s.snapshot.now - s.snapshot.listening_since >= patience
-    if not has_tried and f"no_writer:{s.state.primary}" not in s.state.announced:
+    if not has_tried and f"no_writer:{s.state.primary}" not in s.state.announced.conditions:
         return None
     waits = "no replica acknowledges its commits" if s.primary.semi_sync.source_on else "see the controller's log"
     return f"{s.state.primary} cannot be made writable: {s.snapshot.repair_errors.get(s.state.primary or '', waits)}"
@@ -104,12 +98,12 @@ def lost_transactions(s: Situation) -> str | None:
     primary, name = s.primary, s.state.primary
     if primary is None or name is None or not primary.read_only or s.primary_is_open or not s.compares_gtids:
         return None
-    if s.state.history_break:
+    if s.state.history.broken:
         return None
-    sample, record = s.snapshot.servers[name].last, s.state.primary_record
+    sample, record = s.snapshot.servers[name].last, s.state.tenure.record
     if (
         record
-        and s.state.opened_boot
+        and s.state.tenure.opened_boot
         and (lost := GtidSet.parse(record.gtids) - (primary.executed | primary.in_flight))
     ):
         return f"{name} has come back without {lost}, which it had before"
@@ -141,7 +135,7 @@ def _somebody_hears_it(s: Situation) -> bool:
         if track.last and track.last.asked_at - track.quiet_since < timeout:
             return True
     # A beat from before the primary began to refuse connections does not show that it still runs.
-    refused_since = s.snapshot.servers[s.state.primary or ""].failing_since if has_ended(s) else -math.inf
+    refused_since = s.primary_track.failing_since if has_ended(s) else -math.inf
     for sighting in s.live_agents().values():
         age = sighting.report.clusters[s.name].heartbeat_age
         if age is not None and sighting.heard_at - age > max(s.snapshot.now - timeout, refused_since):

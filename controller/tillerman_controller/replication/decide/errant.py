@@ -1,12 +1,12 @@
 """Errant transactions: those that a server has and that did not come through the primary."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
+from tillerman_controller.model.primary import PrimaryRecord
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import PrimaryRecord
 from tillerman_controller.replication.decide import feeds, history
-from tillerman_controller.rules.membership import promoted_by_hand
+from tillerman_controller.replication.decide.primary import promoted_by_hand
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
 
@@ -34,7 +34,7 @@ def against_dead_primary(replica: GtidSet, record: PrimaryRecord) -> GtidSet:
 
 def check_without_primary(s: Situation, server: str, status: ServerStatus) -> ErrantVerdict:
     """The verdict when the primary cannot be asked. A stored verdict stands."""
-    record = s.state.primary_record
+    record = s.state.tenure.record
     found = against_dead_primary(status.executed, record or _record_from_replicas(s, server, status))
     return ErrantVerdict(server, status.executed, found | s.errant(server))
 
@@ -48,34 +48,34 @@ def _record_from_replicas(s: Situation, server: str, status: ServerStatus) -> Pr
 
 
 def record_of(s: Situation, primary: ServerStatus) -> PrimaryRecord:
-    return _sources_of(s, primary).but(gtids=str(primary.executed))
+    return replace(_sources_of(s, primary), gtids=str(primary.executed))
 
 
 def _sources_of(s: Situation, primary: ServerStatus) -> PrimaryRecord:
     """Without the set, which takes long to print if it is large."""
     found = feeds.found_on(s, primary)
-    inherited = s.state.primary_record.inherited if s.state.primary_record else ""
+    inherited = s.state.tenure.record.inherited if s.state.tenure.record else ""
     return PrimaryRecord(origins=[primary.origin, *feeds.origins(found)], gtids="", feeds=found, inherited=inherited)
 
 
 def with_verdicts(s: Situation, verdicts: dict[str, GtidSet]) -> Situation:
-    errant = s.state.errant | {name: str(gtids) for name, gtids in verdicts.items()}
+    errant = s.state.errant.sets | {name: str(gtids) for name, gtids in verdicts.items()}
     errant = {name: gtids for name, gtids in errant.items() if gtids and name in s.others}
-    return s.storing(errant=errant, quarantined=[name for name in s.state.quarantined if name in errant])
+    return s.storing(s.state.errant.with_sets(errant))
 
 
 def review(s: Situation) -> Situation:
     """Bring the stored verdicts up to date. Only a live primary can clear one."""
     if not s.compares_gtids:
-        return s.storing(errant={}, quarantined=[], primary_record=None)
+        return s.storing(s.state.errant.with_sets({}), s.state.tenure.with_record(None))
     if promoted_by_hand(s):
         return s  # What the stored primary lacks may be the new history.
-    if s.state.history_break or history.gone_from_primary(s):
+    if s.state.history.broken or history.gone_from_primary(s):
         return s  # It is the primary that differs. The record is kept for a failover back to the replicas.
     primary = s.primary if s.primary_is_open else None
     s = _keep_record_current(s, primary) if primary else _record_last_seen(s)
     verdicts = {}
-    quarantined, missed = list(s.state.quarantined), dict(s.state.missed)
+    quarantined, missed = list(s.state.errant.quarantined), dict(s.state.errant.missed)
     for name in s.others:
         status = s.read_before_primary(name) if primary else s.status(name)
         if status is None or s.cannot_be_compared(name):
@@ -85,9 +85,9 @@ def review(s: Situation) -> Situation:
         held = status.executed if follows else status.received
         if primary:
             found = against_live_primary(held, primary)
-        elif record := s.state.primary_record:
+        elif record := s.state.tenure.record:
             # A stranded feed may have been started on the primary since it last answered.
-            moved = map(s.stranded_origins, s.state.stranded) if follows and not status.other_channels else ()
+            moved = map(s.stranded_origins, s.state.channels.stranded) if follows and not status.other_channels else ()
             found = against_dead_primary(held, record).without_origins(chain(*moved)) | s.errant(name)
         else:
             continue  # What the replicas' sets show of one another is too weak to keep.
@@ -103,7 +103,7 @@ def review(s: Situation) -> Situation:
         if diverged and s.settings.managed and name not in quarantined:
             quarantined.append(name)
     missed = {name: record for name, record in missed.items() if name in s.others}
-    return with_verdicts(s.storing(quarantined=quarantined, missed=missed), verdicts)
+    return with_verdicts(s.storing(replace(s.state.errant, quarantined=quarantined, missed=missed)), verdicts)
 
 
 def _left_behind(status: ServerStatus, kept: PrimaryRecord) -> GtidSet:
@@ -116,7 +116,7 @@ def _has_diverged(s: Situation, name: str, status: ServerStatus, errant: GtidSet
     """A replica's own slips are no bar to replicating. A history that the cluster has left behind is."""
     errant -= s.fed_directly(name, status)
     if s.source_of(status) is None:
-        return not errant <= GtidSet.parse(s.state.silenced_errant)
+        return not errant <= GtidSet.parse(s.state.errant.silenced)
     return bool((errant - s.errant(name)).without_origins([status.origin]))
 
 
@@ -128,25 +128,25 @@ def _primary_lost(s: Situation, name: str, errant: GtidSet) -> bool:
 
 def _record_last_seen(s: Situation) -> Situation:
     """What the primary had when it went, for whatever comes back to be measured against."""
-    track, record = s.snapshot.servers[s.state.primary or ""], s.state.primary_record
+    track, record = s.primary_track, s.state.tenure.record
     for sample in (track.last, track.previous):
-        if record and sample and sample.status.boot == s.state.opened_boot:
+        if record and sample and sample.status.boot == s.state.tenure.opened_boot:
             # If its GTIDs went back just before, the higher mark is what shows that.
             seen = sample.status.executed | GtidSet.parse(record.gtids).of_origins([sample.status.origin])
-            return s.storing(primary_record=record.but(gtids=str(seen)))
+            return s.storing(s.state.tenure.with_record(replace(record, gtids=str(seen))))
     return s
 
 
 def _keep_record_current(s: Situation, primary: ServerStatus) -> Situation:
     """Store the primary's set when the part that the check relies on has changed, and now and then as a mark."""
-    old, new = s.state.primary_record, _sources_of(s, primary)
+    old, new = s.state.tenure.record, _sources_of(s, primary)
     if old and (old.origins, old.feeds) == (new.origins, new.feeds) and not against_dead_primary(primary.executed, old):
         marked, reached = (
             one.of_origins([primary.origin]).size() for one in (GtidSet.parse(old.gtids), primary.executed)
         )
         if reached <= marked * _MARK_AGAIN_AT:
             return s
-    return s.storing(primary_record=record_of(s, primary))
+    return s.storing(s.state.tenure.with_record(record_of(s, primary)))
 
 
 def repair_command(s: Situation, server: str) -> str:

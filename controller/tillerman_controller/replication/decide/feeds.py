@@ -1,7 +1,10 @@
 """Channels from servers outside the cluster. They are never changed, so a promotion leaves them where they are."""
 
+from dataclasses import replace
+
+from tillerman_controller.model.operation import Request
+from tillerman_controller.model.primary import Feed
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import Feed, Request
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
@@ -11,29 +14,32 @@ from tillerman_core.topology import Channel
 
 def of_primary(s: Situation) -> list[Feed]:
     """As stored, so that they are known when it is dead."""
-    return s.state.primary_record.feeds if s.state.primary_record else []
+    return s.state.tenure.record.feeds if s.state.tenure.record else []
 
 
 def outside_channels(s: Situation, name: str, status: ServerStatus) -> list[Channel]:
     """The one that would be tillerman's counts too where it feeds a primary, or has."""
     if (own := status.own_channel) is None or s.source_of(status):
         return list(status.other_channels)
-    is_feed = name == s.state.primary or any(feed.channel == status.channel for feed in s.state.stranded.get(name, ()))
+    is_feed = name == s.state.primary or any(
+        feed.channel == status.channel for feed in s.state.channels.stranded.get(name, ())
+    )
     return [*status.other_channels, *[own] * is_feed]
 
 
 def found_on(s: Situation, primary: ServerStatus) -> list[Feed]:
-    channels = [one for one in outside_channels(s, s.state.primary or "", primary) if s.member_at(one) is None]
+    channels = [one for one in outside_channels(s, s.primary_name, primary) if s.member_at(one) is None]
     return [_learn(s, channel, primary) for channel in channels]
 
 
 def _learn(s: Situation, channel: Channel, primary: ServerStatus) -> Feed:
     """A channel may not list its origins, and forgets them in a restart. So what arrives counts too, and is kept."""
     blank = Feed(channel=channel.name, source="", origins=[])
-    known, record = next((one for one in of_primary(s) if one.channel == channel.name), blank), s.state.primary_record
+    known, record = next((one for one in of_primary(s) if one.channel == channel.name), blank), s.state.tenure.record
     arrived = (primary.executed - GtidSet.parse(record.gtids)).without_origins(s.member_origins) if record else EMPTY
     domains = (arrived | primary.executed.of_origins([channel.origin])).domains().union(known.domains)
-    return blank.but(
+    return Feed(
+        channel=channel.name,
         source=str(Address(channel.host, channel.port)),
         origins=sorted(s.origins_of(channel).union(arrived.origins(), known.origins)),
         domains=sorted(domains),
@@ -51,7 +57,7 @@ def stray_channel(s: Situation, status: ServerStatus) -> str | None:
 
 
 def stays_detached(s: Situation, name: str, status: ServerStatus) -> bool:
-    return name in s.state.stranded or (status.source is None and stray_channel(s, status) is not None)
+    return name in s.state.channels.stranded or (status.source is None and stray_channel(s, status) is not None)
 
 
 def stranding(s: Situation) -> str | None:
@@ -83,14 +89,16 @@ def doubt_about_order(s: Situation) -> str | None:
 
 
 def review(s: Situation) -> Situation:
-    stranded = {name: feeds for name, feeds in s.state.stranded.items() if name in s.others and left_to_do(s, name)}
-    return s.storing(stranded=stranded)
+    stranded = {
+        name: feeds for name, feeds in s.state.channels.stranded.items() if name in s.others and left_to_do(s, name)
+    }
+    return s.storing(replace(s.state.channels, stranded=stranded))
 
 
 def left_to_do(s: Situation, name: str) -> str | None:
     """What a person has to do before this former primary can rejoin."""
     status, primary = s.status(name), s.primary
-    if name in s.state.half_rebuilt:
+    if name in s.state.rebuilds.half_done:
         return None
     if status is None or primary is None:
         return f"set the feed up on {s.state.primary}, and stop it on {name}"

@@ -1,57 +1,59 @@
-"""What would happen if the primary died now. It asks the rules that would decide."""
+"""What would happen if the primary died now. It imagines that death, and asks for the plan of a failover."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
-from tillerman_controller.cluster import verdict
-from tillerman_controller.galera.decide import writer
+from tillerman_controller.model.operation import AUTOMATIC
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.snapshot import Track
-from tillerman_controller.model.state import Event
-from tillerman_controller.replication.decide import candidates, feeds, foreign, promotion, readiness
-from tillerman_controller.routing import hosts
+from tillerman_controller.model.topology import Forecast, NoPromotion
+from tillerman_controller.replication.decide import candidates, eviction, feeds, promotion, review
+from tillerman_controller.replication.decide.assessment import ReplicaAssessment
 from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerError
 
 
-@dataclass(frozen=True)
-class Forecast:
-    # The situation with the primary dead.
-    then: Situation
-    # The replica that would be promoted. Without one, `refusal` is the page that would be sent.
-    candidate: str | None
-    reasons: list[str]
-    refusal: Event | None = None
-
-
-def of(s: Situation) -> Forecast:
-    if s.state.primary not in s.settings.servers:
-        return Forecast(s, None, ["there is no primary"])
-    if unmanaged := foreign.describe(s):
-        return Forecast(s, None, [unmanaged])
-    if s.is_galera:
-        if reasons := readiness.assess(s).reasons:
-            return Forecast(s, None, reasons)
-        plan = writer.choose(s, promotion.AUTOMATIC)
-        return Forecast(s, plan.candidate, ["it would be replaced once Galera has a view without it", *plan.reasons])
-    dead = _without_primary(s)
-    decided = verdict.Verdict(s.state)
-    _, pages = verdict.respond(dead, decided)
-    if decided.failover is None:
-        refusal = pages[0][1].but(condition=pages[0][0]) if pages else None
-        said = refusal.message.partition(". Evidence: ")[0].removeprefix(verdict.NOT_PROMOTED) if refusal else ""
-        return Forecast(dead, None, [said or "another server is writable, so nothing is promoted"], refusal)
-    # The replicas were read at different moments, so which has received most says nothing yet.
+def of(s: Situation, so_far: Forecast) -> Forecast:
+    # A plan stops at its first obstacle, and people want to hear of them all.
+    faults, choices = [*so_far.faults, *_every_fault(s)], list(so_far.choices)
+    if not s.lossless and (doubt := promotion.doubt_about_data(s)):
+        choices.append(doubt.cause)
+    # The replicas were read at different moments, so which of them has received most says nothing yet.
     try:
-        candidate, reasons = candidates.choose(s, promotion.AUTOMATIC, by_received=False)
-        reasons += feeds.check_may_strand(s, promotion.AUTOMATIC, "failover")
-    except Refused:
-        candidate, reasons = decided.failover.candidate, decided.failover.reasons[2:]
-    stuck = [f"{why}, so it would not follow" for why in hosts.would_not_follow(s).values()]
-    return Forecast(dead, candidate, [decided.failover.reasons[1], *reasons, *stuck])
+        if faults or choices:
+            return Forecast(candidates.choose(s, AUTOMATIC, by_received=False).candidate, [], faults, choices)
+        plan = promotion.plan_failover(_without_primary(s), AUTOMATIC, by_received=False)
+    except Refused as refusal:
+        return Forecast(None, [], [*faults, str(refusal)], choices)
+    return Forecast(plan.candidate, [plan.proof, *plan.choice])
+
+
+def _every_fault(s: Situation) -> Iterator[str]:
+    if (effect := feeds.stranding(s)) and not s.settings.strand_feeds:
+        yield f"{effect}; to allow that, set strand_feeds"
+    if (doubt := promotion.doubt_about_data(s) if s.lossless else None) is not None:
+        yield doubt.cause
+    for name in sorted(s.state.protection.ackers.keys() & set(s.others)):
+        if s.status(name) is None:
+            if doubt and eviction.shares_account(s, name):
+                yield f"{name} cannot be evicted, since it has no replication account of its own"
+        elif obstacle := ReplicaAssessment(s, name).obstacle_to_passing_on():
+            # It may not be so at this instant, and is at the next commit that it alone receives.
+            yield f"{name} could be the only holder of an acknowledged write, and it {obstacle}"
+
+
+def is_lossless(s: Situation) -> bool:
+    return s.lossless and promotion.doubt_about_data(s) is None
+
+
+def rehearse_loss(s: Situation) -> tuple[Situation, NoPromotion] | None:
+    dead = _without_primary(s)
+    answer = None if s.state.foreign else review.answer_to_loss(dead)
+    return (dead, answer) if isinstance(answer, NoPromotion) else None
 
 
 def _without_primary(s: Situation) -> Situation:
-    name, now = s.state.primary or "", s.snapshot.now
+    name, now = s.primary_name, s.snapshot.now
     tracks = dict(s.snapshot.servers) | {other: _orphaned(s.snapshot.servers[other]) for other, _ in s.replicas()}
     tracks[name] = tracks[name].failed(now, ServerError("refused", "it refuses connections"), now)
     return replace(s, snapshot=replace(s.snapshot, servers=tracks, agents={}))

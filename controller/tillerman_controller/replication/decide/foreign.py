@@ -4,12 +4,10 @@ from dataclasses import replace
 
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.state import Foreign
-from tillerman_core.recognition import NAMES, recognise
+from tillerman_core.recognition import recognise
 
 
 def review(s: Situation) -> Situation:
-    if s.is_galera:
-        return s.storing(foreign=None)
     known = {name: track.last.status for name, track in s.snapshot.servers.items() if track.last}
     replicas = {name: one.source for name, one in known.items() if one.source and s.source_of(one)}
     # A person leaves GTIDs for a moment to apply a relay log by hand, and keeps the receiver stopped.
@@ -17,13 +15,8 @@ def review(s: Situation) -> Situation:
     found = recognise(known, s.state.primary, () if is_handiwork else replicas)
     if found is None:
         # What showed it may be a server that has not answered since this controller started.
-        return s.storing(foreign=None) if known.keys() == s.settings.servers.keys() else s
+        is_over = s.state.foreign is not None and known.keys() == s.settings.servers.keys()
+        return s.with_state(replace(s.state, foreign=None)) if is_over else s
     if s.settings.managed:
         s = replace(s, settings=s.settings.model_copy(update={"mode": "follow"}), mode_overruled=True)
-    return s.storing(foreign=Foreign(kind=found[0], evidence=found[1]))
-
-
-def describe(s: Situation) -> str | None:
-    if (foreign := s.state.foreign) is None:
-        return None
-    return f"{s.name} is {NAMES[foreign.kind]} ({foreign.evidence}), which tillerman only observes or follows"
+    return s.with_state(replace(s.state, foreign=Foreign(kind=found[0], evidence=found[1])))

@@ -5,10 +5,11 @@ remembers a fingerprint of what each was given.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tillerman_controller.model.changes import TryLogin
+from tillerman_controller.model.members import GivenPassword
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import GivenPassword
 from tillerman_core.observation import ServerStatus
 
 # In units of failure_timeout.
@@ -24,10 +25,10 @@ def review(s: Situation) -> Situation:
         if s.snapshot.passwords_given.get(name) == wanted:
             given[name] = GivenPassword(account=account, fingerprint=wanted)
         else:
-            given[name] = s.state.passwords.get(name) or GivenPassword(
+            given[name] = s.state.channels.passwords.get(name) or GivenPassword(
                 account=account, fingerprint=wanted, assumed=True
             )
-    return s.storing(passwords=given)
+    return s.storing(replace(s.state.channels, passwords=given))
 
 
 def is_due(s: Situation, name: str, status: ServerStatus) -> bool:
@@ -36,15 +37,15 @@ def is_due(s: Situation, name: str, status: ServerStatus) -> bool:
         return False
     login = _login(s, name)
     is_cut_off = status.source is not None and status.source.receiver != "running"
-    others = [other for other in _connected(s) if other != name and other in s.state.ackers]
-    can_be_spared = name not in s.state.ackers or len(others) >= s.settings.acks
+    others = [other for other in _connected(s) if other != name and other in s.state.protection.ackers]
+    can_be_spared = name not in s.state.protection.ackers or len(others) >= s.settings.acks
     return login == "accepted" or (login == "unknown" and (is_cut_off or can_be_spared))
 
 
 def next_change(s: Situation, name: str, status: ServerStatus) -> TryLogin | None:
     """A replica that works is not given a password which the primary is known to refuse."""
     is_untried = _is_next(s, name, status) and _login(s, name) is None
-    return TryLogin(name, s.state.primary or "") if is_untried else None
+    return TryLogin(name, s.primary_name) if is_untried else None
 
 
 def refused(s: Situation) -> Iterator[str]:
@@ -60,7 +61,7 @@ def _login(s: Situation, name: str) -> str | None:
 
 
 def _is_outdated(s: Situation, name: str, status: ServerStatus) -> bool:
-    given = s.state.passwords.get(name)
+    given = s.state.channels.passwords.get(name)
     if given is None or status.source is None or name in s.struck:
         return False
     return given.fingerprint != s.settings.password_fingerprint(name) or (
@@ -83,7 +84,8 @@ def _is_next(s: Situation, name: str, status: ServerStatus) -> bool:
     waiting = [other for other, one in in_service if _is_outdated(s, other, one) and other in _connected(s)]
     one_failed = any(one.source and one.source.password_refused for _, one in in_service)
     is_settling = any(
-        other in s.state.interrupted or ((acker := s.state.ackers.get(other)) and acker.standing != "proven")
+        other in s.state.channels.interrupted
+        or ((acker := s.state.protection.ackers.get(other)) and acker.standing != "proven")
         for other, _ in in_service
     )
     return not (one_failed or is_settling) and waiting[:1] in ([name], [])

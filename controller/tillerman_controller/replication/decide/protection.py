@@ -10,10 +10,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tillerman_controller.model.changes import CommitRow, ReleaseReceived
+from tillerman_controller.model.operation import Request
+from tillerman_controller.model.protection import Acker
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.snapshot import Barrier
-from tillerman_controller.model.state import Acker
-from tillerman_controller.replication.decide import chains, feeds
+from tillerman_controller.replication.decide.assessment import ReplicaAssessment
+from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerStatus
 
 # A commit that has waited this long with ackers connected may have missed its acknowledgement.
@@ -26,40 +28,16 @@ def wanted_ackers(s: Situation) -> set[str]:
     """The reachable replicas that should acknowledge."""
     if not s.lossless:
         return set()
-    able = {name for name in s.others if (status := s.status(name)) and _could_acknowledge(s, name, status)}
+    able = {name for name in s.others if not ReplicaAssessment(s, name).obstacle_to_acknowledging()}
     clean = {name for name in able if not s.errant(name)}
     return clean if len(clean) >= s.settings.acks else able
-
-
-def _could_acknowledge(s: Situation, name: str, status: ServerStatus) -> bool:
-    if s.is_quarantined(name) or s.is_away(name) or s.lacks_binlogs(name):
-        return False
-    if chains.is_chained(s, name) or feeds.stays_detached(s, name, status) or status.has_running_channel:
-        return False
-    if not (status.semi_sync.installed and status.logs_updates):
-        return False
-    source = status.source
-    if source is None:
-        return status.read_only
-    stopped_by_hand = source.receiver == "stopped" and not source.applier_running
-    if stopped_by_hand and name not in s.state.interrupted:
-        return False
-    if s.follows_primary(status):
-        return not (source.delay or source.filtered or source.receiver_gave_up)
-    return not (source.delay or source.filtered or cannot_be_moved(s, name, status))
-
-
-def cannot_be_moved(s: Situation, name: str, status: ServerStatus) -> bool:
-    """To re-point MariaDB is to stop its applier, and one that a lock blocks is left to finish."""
-    applying = status.source is not None and status.source.applier_running
-    return status.flavor == "mariadb" and applying and s.is_stuck(name)
 
 
 def connected_ackers(s: Situation) -> list[str]:
     return [
         name
         for name, status in s.replicas()
-        if name in s.state.ackers
+        if name in s.state.protection.ackers
         and status.source
         and status.source.receiver == "running"
         and status.semi_sync.replica_on
@@ -68,11 +46,11 @@ def connected_ackers(s: Situation) -> list[str]:
 
 def is_proven(s: Situation, name: str) -> bool:
     """Whether this acker still holds everything that it has acknowledged."""
-    acker, status = s.state.ackers.get(name), s.status(name)
+    acker, status = s.state.protection.ackers.get(name), s.status(name)
     if acker is None or status is None or acker.standing == "joining":
         return False
     lost_ground = s.snapshot.servers[name].lost_ground_at is not None
-    if s.state.revoked and name in s.state.interrupted:
+    if s.state.tenure.revoked and name in s.state.channels.interrupted:
         # The failover itself may have pointed it at a donor, with semi-sync off.
         return acker.boot == status.boot and not lost_ground
     # Servers boot with semi-sync off, which shows even a restart within one second.
@@ -83,15 +61,16 @@ def is_proven(s: Situation, name: str) -> bool:
 
 def review(s: Situation) -> Situation:
     if not (s.settings.managed and s.lossless):
-        return s.storing(protected=False, ackers={}, degraded=True, taking_charge=True)
+        return s.storing(s.state.protection.left_alone())
     s = note_relay_logs(_review_members(s))
     primary = s.settled(s.state.primary)
     if primary is None:
         return s
-    if s.state.taking_charge and primary.semi_sync.source_on:
-        # Nothing more in this pass, so that a degrade that follows is a change, and is paged.
-        return new_round(s, degraded=False, taking_charge=False) if _may_make_strict(s, primary) else s
-    s = s.storing(taking_charge=False)
+    if s.state.protection.semi_sync == "as_found":
+        if primary.semi_sync.source_on:
+            # Nothing more in this pass, so that a degrade that follows is a change, and is paged.
+            return s.storing(s.state.protection.with_semi_sync("strict")) if _may_make_strict(s, primary) else s
+        s = s.storing(replace(s.state.protection, semi_sync="off"))
     s = _review_semi_sync(s, primary)
     s = _review_degrade(s, primary)
     barrier = current_barrier(s)
@@ -112,7 +91,7 @@ def _may_make_strict(s: Situation, primary: ServerStatus) -> bool:
 
 def _unproven_for(s: Situation) -> float:
     """In units of failure_timeout."""
-    track = s.snapshot.servers[s.state.primary or ""]
+    track = s.primary_track
     if track.status is None or track.last is None or track.unproven_since is None:
         return 0.0
     return (track.last.answered_at - track.unproven_since) / s.settings.failure_timeout
@@ -128,31 +107,27 @@ def probe_to_commit(s: Situation) -> CommitRow | None:
     is_due = s.primary is not None and s.primary_is_open and _unproven_for(s) >= _PROBE_AFTER
     if not (is_due and s.settings.manages_replication and s.state.journal_epoch == s.state.epoch):
         return None
-    return CommitRow(s.state.primary or "", s.state.epoch, s.state.barrier_round, is_journal=False, is_probe=True)
+    return CommitRow(s.primary_name, s.state.epoch, s.state.protection.barrier_round, is_journal=False, is_probe=True)
 
 
 def is_lossless(s: Situation, primary: ServerStatus) -> bool:
     semi_sync = primary.semi_sync
-    return not s.state.degraded and semi_sync.source_lossless and semi_sync.wait_count == s.settings.acks
-
-
-def new_round(s: Situation, **changes: object) -> Situation:
-    return s.storing(barrier_round=s.state.barrier_round + 1, **changes)
+    return not s.state.protection.degraded and semi_sync.source_lossless and semi_sync.wait_count == s.settings.acks
 
 
 def without_proof(s: Situation, names: Iterable[str]) -> Situation:
     """These replicas are about to lose their relay logs, so they prove nothing until a barrier."""
-    ackers = dict(s.state.ackers)
+    ackers = dict(s.state.protection.ackers)
     for name in ackers.keys() & set(names):
-        ackers[name] = ackers[name].but(boot=None) if ackers[name].standing == "leaving" else Acker()
-    return s if ackers == s.state.ackers else new_round(s, ackers=ackers)
+        ackers[name] = replace(ackers[name], boot=None) if ackers[name].standing == "leaving" else Acker()
+    return s if ackers == s.state.protection.ackers else s.storing(s.state.protection.with_ackers(ackers))
 
 
 def _review_members(s: Situation) -> Situation:
     wanted = wanted_ackers(s)
-    ackers = dict(s.state.ackers)
-    protected = s.state.protected
-    locked_out = s.state.locks.get(s.state.primary or "", {})
+    ackers = dict(s.state.protection.ackers)
+    protected = s.state.protection.protected
+    locked_out = s.state.protection.locks.get(s.primary_name, {})
     for name in ackers.keys() - set(s.others):
         # Taken out of the settings. Whether it still acknowledges shows in the primary's client count.
         ackers[name] = Acker(standing="leaving")
@@ -167,61 +142,64 @@ def _review_members(s: Situation) -> Situation:
             if intrudes or (name in wanted and s.primary and (not protected or _keeps_up(s, name))):
                 ackers[name] = Acker()
         elif name not in wanted and not status.can_acknowledge:
-            ackers[name] = acker.but(standing="leaving") if is_proven(s, name) else Acker(standing="leaving")
+            ackers[name] = replace(acker, standing="leaving") if is_proven(s, name) else Acker(standing="leaving")
         elif not is_proven(s, name) or (acker.standing == "leaving" and s.primary):
             ackers[name] = Acker()
     if not protected:
         # The barrier that protects the cluster again will be passed without them.
         ackers = {name: acker for name, acker in ackers.items() if acker.standing != "leaving"}
-    if ackers == s.state.ackers:
+    if ackers == s.state.protection.ackers:
         return s
-    return new_round(s, ackers=ackers, protected=protected)
+    return s.storing(replace(s.state.protection.with_ackers(ackers), protected=protected))
 
 
 def note_relay_logs(s: Situation) -> Situation:
     """Store the marks of each relay log that has been watched without a break, for the next controller to check."""
-    marked = {
-        name: acker.but(relay_log_marks=marks)
-        for name, acker in s.state.ackers.items()
+    changed = {
+        name: marks
+        for name, acker in s.state.protection.ackers.items()
         if name in s.others
-        and is_proven(s, name)
         and (marks := sorted(s.snapshot.servers[name].relay_log_marks)) != acker.relay_log_marks
+        and is_proven(s, name)
     }
-    return s.storing(ackers=s.state.ackers | marked) if marked else s
+    return s.storing(s.state.protection.with_marks(changed)) if changed else s
 
 
 def _review_semi_sync(s: Situation, primary: ServerStatus) -> Situation:
     """Protection is observed, not believed."""
     semi_sync = primary.semi_sync
-    counter_moved = semi_sync.unacknowledged_commits != s.state.unacknowledged_commits
+    counter_moved = semi_sync.unacknowledged_commits != s.state.protection.unacknowledged_commits
     if primary.read_only and not s.primary_is_open:
         # It has taken no client's write since it started, so the ackers still hold them all.
-        return new_round(s, unacknowledged_commits=semi_sync.unacknowledged_commits) if counter_moved else s
+        return s.storing(s.state.protection.counting_from(semi_sync.unacknowledged_commits)) if counter_moved else s
     # A replica that reconnects is counted twice for a moment, so one look is not enough.
-    before = s.snapshot.servers[s.state.primary or ""].previous
-    stranger = all(_has_strangers(s, one, s.state.ackers) for one in (primary, before.status if before else primary))
+    before = s.primary_track.previous
+    stranger = all(
+        _has_strangers(s, one, s.state.protection.ackers) for one in (primary, before.status if before else primary)
+    )
     doubt = not is_lossless(s, primary) or stranger or evidence_has_run_out(s)
-    if (counter_moved and not doubt) or (doubt and (s.state.protected or current_barrier(s))):
-        return new_round(s, protected=False, unacknowledged_commits=semi_sync.unacknowledged_commits)
+    if (counter_moved and not doubt) or (doubt and (s.state.protection.protected or current_barrier(s))):
+        return s.storing(s.state.protection.counting_from(semi_sync.unacknowledged_commits).unprotected())
     return s
 
 
 def _has_strangers(s: Situation, primary: ServerStatus, members: Iterable[str]) -> bool:
     """More replicas acknowledge than there are members connected."""
-    ids = {s.state.server_ids.get(name) for name in members}
+    ids = {s.state.members.server_ids.get(name) for name in members}
     return primary.semi_sync.clients > sum(follower in ids for follower in primary.followers)
 
 
 def _review_degrade(s: Situation, primary: ServerStatus) -> Situation:
     if not s.may_repair:
         return s
-    if s.state.degraded:
+    if s.state.protection.degraded:
         blocks = s.settings.without_ackers == "block" and s.state.journal_epoch > 0
-        return new_round(s, degraded=False) if can_wait_for_acks(s, primary) and (_enough_keep_up(s) or blocks) else s
+        may_wait_again = can_wait_for_acks(s, primary) and (_enough_keep_up(s) or blocks)
+        return s.storing(s.state.protection.with_semi_sync("strict")) if may_wait_again else s
     waited_out = commits_have_waited(s) >= s.settings.degrade_after and not ackers_are_receiving(s)
-    sent_away = any(map(s.is_away, s.state.ackers)) and len(staying(s)) < s.settings.acks
+    sent_away = any(map(s.is_away, s.state.protection.ackers)) and len(staying(s)) < s.settings.acks
     if s.settings.without_ackers == "degrade" and (waited_out or sent_away):
-        return new_round(s, degraded=True, protected=False)
+        return s.storing(s.state.protection.with_semi_sync("off"))
     return s
 
 
@@ -255,7 +233,7 @@ def release_of_received(s: Situation, primary: ServerStatus) -> ReleaseReceived 
         return None
     # If the link was cut with the acknowledgement on its way, a release would only end the cluster's protection.
     holders = [name for name in _have_all_that_waits(s) if _hears_the_primary(s, name)]
-    return ReleaseReceived(s.state.primary or "", primary.executed) if holders else None
+    return ReleaseReceived(s.primary_name, primary.executed) if holders else None
 
 
 def _hears_the_primary(s: Situation, name: str) -> bool:
@@ -267,17 +245,19 @@ def can_wait_for_acks(s: Situation, primary: ServerStatus) -> bool:
 
 
 def staying(s: Situation) -> set[str]:
-    return {name for name, acker in s.state.ackers.items() if acker.standing != "leaving" and not s.is_away(name)}
+    return {
+        name for name, acker in s.state.protection.ackers.items() if acker.standing != "leaving" and not s.is_away(name)
+    }
 
 
 def rests_on(s: Situation, name: str) -> bool:
     """It acknowledges now, and too few others do."""
     at_work = staying(s) & set(connected_ackers(s))
-    return name in at_work and not s.state.degraded and len(at_work) <= s.settings.acks
+    return name in at_work and not s.state.protection.degraded and len(at_work) <= s.settings.acks
 
 
 def commits_have_waited(s: Situation) -> float:
-    track = s.snapshot.servers[s.state.primary or ""]
+    track = s.primary_track
     if track.status is None or track.last is None or track.waiting_since is None:
         return 0.0
     return track.last.answered_at - track.waiting_since
@@ -285,7 +265,7 @@ def commits_have_waited(s: Situation) -> float:
 
 def _keeps_up(s: Situation, name: str) -> bool:
     """Waiting for this replica would not hold commits up."""
-    primary, status = s.snapshot.servers[s.state.primary or ""], s.settled(name)
+    primary, status = s.primary_track, s.settled(name)
     if status is None or primary.previous is None:
         return False
     return _hears_the_primary(s, name) and s.has_got(name, status, primary.previous.status.executed)
@@ -293,13 +273,13 @@ def _keeps_up(s: Situation, name: str) -> bool:
 
 def current_barrier(s: Situation) -> Barrier | None:
     barrier = s.snapshot.barrier
-    if barrier and (barrier.epoch, barrier.round) == (s.state.epoch, s.state.barrier_round):
+    if barrier and (barrier.epoch, barrier.round) == (s.state.epoch, s.state.protection.barrier_round):
         return barrier
     return None
 
 
 def _pass_barrier(s: Situation, primary: ServerStatus, barrier: Barrier) -> Situation:
-    sample = s.snapshot.servers[s.state.primary or ""].last
+    sample = s.primary_track.last
     if sample is None or sample.asked_at < barrier.committed_at:
         return s  # Semi-sync has to be seen on after the barrier too.
     holders = {
@@ -307,7 +287,7 @@ def _pass_barrier(s: Situation, primary: ServerStatus, barrier: Barrier) -> Situ
         for name, status in s.replicas()
         if s.settled(name)
         and not s.is_quarantined(name)
-        and (acker := s.state.ackers.get(name))
+        and (acker := s.state.protection.ackers.get(name))
         and acker.standing != "leaving"
         and status.semi_sync.replica_on
         and s.snapshot.servers[name].lost_ground_at is None
@@ -315,14 +295,14 @@ def _pass_barrier(s: Situation, primary: ServerStatus, barrier: Barrier) -> Situ
     }
     if len(holders) < s.settings.acks:
         return s
-    ackers = s.state.ackers | {
+    ackers = s.state.protection.ackers | {
         name: Acker(standing="proven", boot=one.boot, relay_log_marks=sorted(s.snapshot.servers[name].relay_log_marks))
         for name, one in holders.items()
     }
     kept = {name: acker for name, acker in ackers.items() if acker.standing != "leaving"}
     if _has_strangers(s, primary, kept):
-        return s.storing(ackers=ackers)
-    return s.storing(ackers=kept, protected=True, protected_acks=s.settings.acks)
+        return s.storing(replace(s.state.protection, ackers=ackers))
+    return s.storing(replace(s.state.protection, ackers=kept, protected=True, protected_acks=s.settings.acks))
 
 
 def row_to_commit(s: Situation) -> CommitRow | None:
@@ -330,30 +310,30 @@ def row_to_commit(s: Situation) -> CommitRow | None:
     primary, name = s.settled(s.state.primary), s.state.primary
     if primary is None or name is None or (primary.read_only and has_old_source(s, primary)):
         return None
-    is_as_meant = not primary.semi_sync.source_on if s.state.degraded else is_lossless(s, primary)
-    if s.lossless and not (is_as_meant or s.state.taking_charge):
+    is_as_meant = not primary.semi_sync.source_on if s.state.protection.degraded else is_lossless(s, primary)
+    if s.lossless and not (is_as_meant or s.state.protection.semi_sync == "as_found"):
         return None
-    row = CommitRow(name, s.state.epoch, s.state.barrier_round, is_journal=False)
-    can_pass = not s.state.degraded and len(connected_ackers(s)) >= s.settings.acks
+    row = CommitRow(name, s.state.epoch, s.state.protection.barrier_round, is_journal=False)
+    can_pass = not s.state.protection.degraded and len(connected_ackers(s)) >= s.settings.acks
     if can_pass and commits_have_waited(s) >= _NUDGE_AFTER_POLLS * s.settings.poll_interval:
         return row if len(_have_all_that_waits(s)) >= s.settings.acks else None
     if s.state.journal_epoch < s.state.epoch:
-        if s.settings.without_ackers == "block" and not (s.state.degraded or can_pass):
+        if s.settings.without_ackers == "block" and not (s.state.protection.degraded or can_pass):
             return None  # It would only wait, and hold up a clone.
         return replace(row, is_journal=True) if not (primary.read_only and s.primary_is_open) else None
-    unsettled = any(acker.standing != "proven" for acker in s.state.ackers.values())
-    wanted = (unsettled or not s.state.protected or s.state.protected_acks != s.settings.acks) and not _has_strangers(
-        s, primary, s.state.ackers
-    )
+    unsettled = any(acker.standing != "proven" for acker in s.state.protection.ackers.values())
+    wanted = (
+        unsettled or not s.state.protection.protected or s.state.protection.protected_acks != s.settings.acks
+    ) and not _has_strangers(s, primary, s.state.protection.ackers)
     return row if can_pass and wanted and not primary.read_only and current_barrier(s) is None else None
 
 
 def why_unprotected(s: Situation) -> str:
-    if s.state.degraded:
+    if s.state.protection.degraded:
         return "semi-sync is off for want of ackers"
     if evidence_has_run_out(s):
         return f"no commit on {s.state.primary} is seen to be logged and acknowledged, not even tillerman's own"
-    if s.primary and _has_strangers(s, s.primary, s.state.ackers.keys() & set(s.others)):
+    if s.primary and _has_strangers(s, s.primary, s.state.protection.ackers.keys() & set(s.others)):
         return "a replica that is no member acknowledges commits; turn its semi-sync off, and restart its receiver"
     return "no barrier has passed yet"
 
@@ -363,3 +343,15 @@ def has_old_source(s: Situation, primary: ServerStatus) -> bool:
     promoted = s.state.operation is not None and s.state.operation.kind in ("failover", "switchover")
     was_a_replica = promoted and not s.primary_is_open
     return primary.source is not None and (was_a_replica or s.source_of(primary) is not None)
+
+
+def check_can_spare(s: Situation, name: str, request: Request) -> None:
+    """Refuse to take away an acker that the cluster's protection rests on."""
+    others = staying(s) & set(connected_ackers(s)) - {name}
+    if name not in staying(s) or s.state.protection.degraded or len(others) >= s.settings.acks:
+        return
+    if s.settings.without_ackers == "block":
+        raise Refused("last_acker", f"without {name} no commit could be acknowledged, and without_ackers is block")
+    if not request.accept_data_loss:
+        message = f"without {name} the cluster is unprotected; to go on regardless, add --accept-data-loss"
+        raise Refused("last_acker", message)

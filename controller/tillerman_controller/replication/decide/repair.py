@@ -1,5 +1,7 @@
 """The next change that brings each server closer to the stored state."""
 
+from dataclasses import replace
+
 from tillerman_controller.model.changes import (
     AnyChange,
     Attach,
@@ -15,6 +17,7 @@ from tillerman_controller.model.changes import (
 )
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import (
+    assessment,
     chains,
     channel_tls,
     eviction,
@@ -25,7 +28,7 @@ from tillerman_controller.replication.decide import (
     protection,
     scheduled_events,
 )
-from tillerman_controller.rules import membership
+from tillerman_controller.replication.decide.primary import is_zombie, promoted_by_hand
 from tillerman_core.observation import ServerStatus, Source
 
 _STOP_THREADS = (StopAcknowledging, DropRelayLog)
@@ -39,7 +42,7 @@ def plan(s: Situation) -> tuple[Situation, list[AnyChange]]:
     primary, name = s.primary, s.state.primary
     # With the primary out of action, a writable server may be someone's promotion, and a relay log
     # may hold the only copy of a write. So nothing else is touched.
-    if primary is None or name is None or closed_by_hand(s) or history.bars_writes(s) or membership.promoted_by_hand(s):
+    if primary is None or name is None or closed_by_hand(s) or history.bars_writes(s) or promoted_by_hand(s):
         return s, fences(s)
     changes = []
     if s.settled(name):
@@ -56,7 +59,7 @@ def plan(s: Situation) -> tuple[Situation, list[AnyChange]]:
     wanted = [change for change in changes if change]
     interrupted = {
         other: start
-        for other, start in s.state.interrupted.items()
+        for other, start in s.state.channels.interrupted.items()
         if other in s.others and not _is_replicating_again(s, other)
     }
     for change in wanted:
@@ -69,9 +72,13 @@ def plan(s: Situation) -> tuple[Situation, list[AnyChange]]:
     # A former primary may have to wait for a newer look at its successor, or miss a look while it is fenced.
     is_one_detached = any((status := s.status(other)) is None or status.source is None for other in s.others)
     busy = bool(wanted) or any(map(s.status, s.snapshot.changing)) or is_one_detached
-    overdue = s.state.opened_at is None or s.seconds_since(s.state.opened_at) > 3 * s.settings.failure_timeout
-    finished = s.primary_is_open and s.state.operation is None and (overdue or not busy)
-    return s.storing(interrupted=interrupted, finishing=s.state.finishing and not finished), wanted
+    overdue = (
+        s.state.tenure.opened_at is None or s.seconds_since(s.state.tenure.opened_at) > 3 * s.settings.failure_timeout
+    )
+    finished = s.primary_is_open and (overdue or not busy)
+    if finished and s.state.phase == "finishing":
+        s = s.with_state(replace(s.state, unfinished=False))
+    return s.storing(replace(s.state.channels, interrupted=interrupted)), wanted
 
 
 def _can_wait_for_the_opening(s: Situation, name: str, ackers: set[str]) -> bool:
@@ -87,16 +94,16 @@ def fences(s: Situation) -> list[AnyChange]:
     """Nothing exempts a server from these: no pause, and no maintenance."""
     if not s.settings.manages_replication:
         return []
-    to_bar = s.state.history_break is not None and s.state.history_break.writes == "to_bar"
-    names = [name for name in s.others if _is_unfenced(s, name)] + [s.state.primary or ""] * to_bar
+    to_bar = s.state.history.broken is not None and s.state.history.broken.writes == "to_bar"
+    names = [name for name in s.others if _is_unfenced(s, name)] + [s.primary_name] * to_bar
     return [Fence(name) for name in names if s.settled(name)]
 
 
 def _is_unfenced(s: Situation, name: str) -> bool:
     """One that has restarted is writable by its own options, or by a person who takes it for the primary."""
     status, has_a_writer = s.status(name), s.primary is not None and not s.primary.read_only
-    is_second_writer = has_a_writer and name in s.state.unfenced and status is not None and not status.read_only
-    return is_second_writer or membership.is_zombie(s, name)
+    is_second_writer = has_a_writer and name in s.state.members.unfenced and status is not None and not status.read_only
+    return is_second_writer or is_zombie(s, name)
 
 
 def _may_discard_relay_log(s: Situation, change: AnyChange) -> bool:
@@ -114,7 +121,9 @@ def _is_replicating_again(s: Situation, name: str) -> bool:
     status = s.settled(name)
     if status is None or status.source is None or not chains.is_in_place(s, name, status):
         return False
-    applier_as_wanted = status.source.applier_running or status.source.applier_error or not s.state.interrupted[name]
+    applier_as_wanted = (
+        status.source.applier_running or status.source.applier_error or not s.state.channels.interrupted[name]
+    )
     return status.source.receiver != "stopped" and bool(applier_as_wanted)
 
 
@@ -128,15 +137,15 @@ def _for_primary(s: Situation, name: str, primary: ServerStatus) -> AnyChange | 
         return Lead(name, acks)
     if acks and not protection.is_lossless(s, primary):
         return Lead(name, acks)
-    if s.lossless and s.state.degraded and primary.semi_sync.source_on and not s.state.taking_charge:
+    if s.lossless and s.state.protection.semi_sync == "off" and primary.semi_sync.source_on:
         return Degrade(name)
     ready = s.state.journal_epoch == s.state.epoch and _replicas_were_compared(s)
-    is_closed = primary.read_only or (primary.offline and s.state.fence_begun)
+    is_closed = primary.read_only or (primary.offline and s.state.tenure.fence_begun)
     return MakeWritable(name, primary.boot) if is_closed and ready else None
 
 
 def _acks(s: Situation) -> int:
-    return s.settings.acks if s.lossless and not s.state.degraded else 0
+    return s.settings.acks if s.lossless and not s.state.protection.degraded else 0
 
 
 def _late_reset(s: Situation, name: str, primary: ServerStatus) -> AnyChange | None:
@@ -167,7 +176,9 @@ def _for_other(
         return events
     if s.is_left_alone(name):
         # It only has to get out of the set.
-        must_leave = name in s.state.ackers and status.can_acknowledge and name not in s.state.rebuilds
+        must_leave = (
+            name in s.state.protection.ackers and status.can_acknowledge and name not in s.state.rebuilds.running
+        )
         if not must_leave or not _primary_has_all_of(s, name, status, primary):
             return None
         return RestartReceiver(name, False) if source and source.receiver != "stopped" else StopAcknowledging(name)
@@ -177,16 +188,16 @@ def _for_other(
         return MakeReadOnly(name) if source else Fence(name)
     if feeds.stays_detached(s, name, status):
         return None
-    maintenance = s.state.maintenance.get(name)
-    parting = name in s.state.rebuilds or (maintenance is not None and maintenance.phase == "removing")
+    maintenance = s.state.members.maintenance.get(name)
+    parting = name in s.state.rebuilds.running or (maintenance is not None and maintenance.phase == "removing")
     if parting or s.is_quarantined(name) or s.lacks_binlogs(name):
         if (source and source.receiver != "stopped") or (s.lossless and status.semi_sync.replica_on):
             return StopAcknowledging(name)
-        is_diverged = name in s.state.quarantined and not s.cannot_be_compared(name)
+        is_diverged = name in s.state.errant.quarantined and not s.cannot_be_compared(name)
         return healing.next_change(s, name, status) if is_diverged else None
     change = _for_replica(s, name, status, primary, ackers) or eviction.next_change(s, name)
     change = change or passwords.next_change(s, name, status)
-    return change or (RestoreBeat(name, s.state.primary or "") if misses_the_primarys_beat(s, name) else None)
+    return change or (RestoreBeat(name, s.primary_name) if misses_the_primarys_beat(s, name) else None)
 
 
 def misses_the_primarys_beat(s: Situation, name: str) -> bool:
@@ -206,21 +217,26 @@ def _for_replica(
     s: Situation, name: str, status: ServerStatus, primary: ServerStatus, ackers: set[str]
 ) -> AnyChange | None:
     source = status.source
-    acker = s.state.ackers.get(name)
+    acker = s.state.protection.ackers.get(name)
     acknowledge = name in ackers and acker is not None and acker.standing != "leaving"
     may_switch = s.lossless and not status.has_running_channel
     if not may_switch:
         acknowledge = status.semi_sync.replica_on
     silence = StopAcknowledging(name) if status.semi_sync.replica_on and may_switch else None
-    if source and source.receiver == "stopped" and not source.applier_running and name not in s.state.interrupted:
+    if (
+        source
+        and source.receiver == "stopped"
+        and not source.applier_running
+        and name not in s.state.channels.interrupted
+    ):
         # Someone stopped it. It stays stopped, and must not acknowledge when they start it.
         return silence
     if source is None or _needs_attaching(s, name, status, source):
-        if protection.cannot_be_moved(s, name, status):
+        if assessment.cannot_be_moved(s, name, status):
             return None if s.follows_primary(status) else silence
         if not (_primary_has_all_of(s, name, status, primary) and s.can_follow(name, status, primary)):
             return None
-        start_applier = s.state.interrupted.get(name, source is None or source.applier_running)
+        start_applier = s.state.channels.interrupted.get(name, source is None or source.applier_running)
         wanted = chains.wanted_source(s, name) or ""
         if wanted != s.state.primary and s.source_of(status) != wanted:
             # A replica that is ahead of its new source would be turned away, so it waits for that to pass it.
@@ -230,14 +246,14 @@ def _for_replica(
             if middle is None or not middle.has_applied(s.clean_received(name, status)):
                 return None
         tls = channel_tls.to_set(s, name, source)
-        return Attach(name, wanted, acknowledge, start_applier, name in s.state.reset_as_primary, tls)
+        return Attach(name, wanted, acknowledge, start_applier, name in s.state.history.reset_as_primary, tls)
     if source.receiver_gave_up:
         return silence
     if source.receiver != "stopped" and not _acknowledges_wrongly(status, source, acknowledge):
         return None
     # On MariaDB, a receiver that restarts while the applier is stopped discards the relay log.
     safe = source.applier_running or _primary_has_all_of(s, name, status, primary)
-    may_be_stopping = source.receiver == "stopped" and name not in s.state.interrupted
+    may_be_stopping = source.receiver == "stopped" and name not in s.state.channels.interrupted
     return RestartReceiver(name, acknowledge, only_beside_applier=may_be_stopping) if safe else None
 
 
@@ -248,7 +264,9 @@ def _needs_attaching(s: Situation, name: str, status: ServerStatus, source: Sour
         return True
     if s.settings.replication_ca not in (None, source.verified_by) or channel_tls.is_due(s, source):
         return True
-    applier_left_stopped = s.state.interrupted.get(name) and not (source.applier_running or source.applier_error)
+    applier_left_stopped = s.state.channels.interrupted.get(name) and not (
+        source.applier_running or source.applier_error
+    )
     return bool(applier_left_stopped) or not 0 < source.heartbeat_period <= s.settings.failure_timeout / 4
 
 

@@ -5,11 +5,13 @@ primary's are stored while it lives, and are enabled on its successor.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 
 from tillerman_controller.model.changes import SwitchEvents
+from tillerman_controller.model.events import Event
+from tillerman_controller.model.primary import Schedule
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.state import Event
 from tillerman_core.observation import ServerStatus
 from tillerman_core.schedule import ScheduledEvent
 
@@ -23,16 +25,16 @@ _MOST_NAMED = 10
 def review(s: Situation) -> tuple[Situation, list[Event]]:
     primary = s.settled(s.state.primary)
     if not s.settings.manages_replication:
-        return s.storing(scheduled_events=[], events_to_start=False), []
+        return s.storing(Schedule()), []
     if primary is None or primary.read_only or not s.primary_is_open or s.state.operation:
         return s, []
-    if not s.state.events_to_start:
+    if not s.state.schedule.to_start:
         return recording(s, primary), list(_stopped_by_a_restart(s, primary))
     if not s.snapshot.events_started:
         return s, []
     running = {str(event) for event in primary.schedule.running}
-    passed_over = [event for event in s.state.scheduled_events if event.due_at and str(event) not in running]
-    s = recording(s.storing(events_to_start=False), primary)
+    passed_over = [event for event in s.state.schedule.events if event.due_at and str(event) not in running]
+    s = recording(s.storing(replace(s.state.schedule, to_start=False)), primary)
     if not passed_over:
         return s, []
     message = (
@@ -44,10 +46,12 @@ def review(s: Situation) -> tuple[Situation, list[Event]]:
 
 def _stopped_by_a_restart(s: Situation, primary: ServerStatus) -> Iterator[Event]:
     """The scheduler may have been on only until then. Perhaps that is meant, so it is named and left."""
-    has_just_opened = s.state.opened_at is not None and s.seconds_since(s.state.opened_at) < s.settings.failure_timeout
-    if has_just_opened and s.state.scheduled_events and not (primary.schedule.running or primary.schedule.problem):
+    has_just_opened = (
+        s.state.tenure.opened_at is not None and s.seconds_since(s.state.tenure.opened_at) < s.settings.failure_timeout
+    )
+    if has_just_opened and s.state.schedule.events and not (primary.schedule.running or primary.schedule.problem):
         message = (
-            f"{_listed(s.state.scheduled_events)} no longer runs, since {s.state.primary} has restarted with its "
+            f"{_listed(s.state.schedule.events)} no longer runs, since {s.state.primary} has restarted with its "
             "scheduler off. Unless that is meant, set event_scheduler = ON there, and in its option file"
         )
         yield Event(kind="scheduled_events", severity="warning", message=message, server=s.state.primary)
@@ -55,17 +59,13 @@ def _stopped_by_a_restart(s: Situation, primary: ServerStatus) -> Iterator[Event
 
 def recording(s: Situation, primary: ServerStatus) -> Situation:
     """A list that could not be read takes nothing away from the stored one, nor does one that is yet to be started."""
-    stored = {str(event): event for event in s.state.scheduled_events}
-    events = dict(stored) if primary.schedule.problem or s.state.events_to_start else {}
+    stored = {str(event): event for event in s.state.schedule.events}
+    events = dict(stored) if primary.schedule.problem or s.state.schedule.to_start else {}
     for event in primary.schedule.running:
         known = stored.get(str(event))
         is_unchanged = known and known.due_at and event.due_at and abs(known.due_at - event.due_at) < _SAME_TIME
         events[str(event)] = known if known and is_unchanged else event
-    return s.storing(scheduled_events=list(events.values()))
-
-
-def to_be_started(s: Situation) -> Situation:
-    return s.storing(events_to_start=bool(s.state.scheduled_events))
+    return s.storing(replace(s.state.schedule, events=list(events.values())))
 
 
 def next_change(s: Situation, name: str, status: ServerStatus) -> SwitchEvents | None:
@@ -74,23 +74,23 @@ def next_change(s: Situation, name: str, status: ServerStatus) -> SwitchEvents |
         return None
     if name != s.state.primary:
         astray = _astray(s, name, status)
-        return SwitchEvents(name, astray, on=False) if astray and name not in s.state.half_rebuilt else None
-    if not s.state.events_to_start or s.snapshot.events_started or status.read_only or s.state.operation:
+        return SwitchEvents(name, astray, on=False) if astray and name not in s.state.rebuilds.half_done else None
+    if not s.state.schedule.to_start or s.snapshot.events_started or status.read_only or s.state.operation:
         return None
     later = s.snapshot.wall + _SURELY_AHEAD
-    due = tuple(event for event in s.state.scheduled_events if event.due_at is None or event.due_at > later)
+    due = tuple(event for event in s.state.schedule.events if event.due_at is None or event.due_at > later)
     return SwitchEvents(name, due, on=True)
 
 
 def _astray(s: Situation, name: str, status: ServerStatus) -> tuple[ScheduledEvent, ...]:
     """All of a former primary's. A replica may have events of its own, which are left."""
-    of_the_primary = {str(event) for event in s.state.scheduled_events}
-    was_primary = status.source is None and (name in s.state.unfenced or s.is_quarantined(name))
+    of_the_primary = {str(event) for event in s.state.schedule.events}
+    was_primary = status.source is None and (name in s.state.members.unfenced or s.is_quarantined(name))
     return tuple(event for event in status.schedule.running if was_primary or str(event) in of_the_primary)
 
 
 def for_the_plan(s: Situation, candidate: str) -> list[str]:
-    events = s.state.scheduled_events
+    events = s.state.schedule.events
     lines = [f"the scheduled event(s) {_listed(events)} will run on {candidate}, and only there"] if events else []
     if s.primary and s.primary.schedule.problem:
         lines.append(f"scheduled events may not follow, since {s.primary.schedule.problem}")
@@ -103,8 +103,8 @@ def troubles(s: Situation) -> Iterator[tuple[str, str]]:
     for name in s.settings.servers if s.settings.manages_replication else ():
         status, is_primary = s.status(name), name == s.state.primary
         _, error = s.snapshot.event_failures.get(name, (None, ""))
-        if error and is_primary and s.state.events_to_start:
-            message = f"{_listed(s.state.scheduled_events)} could not be started on {name}: {error}"
+        if error and is_primary and s.state.schedule.to_start:
+            message = f"{_listed(s.state.schedule.events)} could not be started on {name}: {error}"
             yield name, f"{message}. If its scheduler is off, run SET GLOBAL event_scheduler = ON. Otherwise {grant}"
         elif error and status and not is_primary and (astray := _astray(s, name, status)):
             yield name, f"{_listed(list(astray))} still runs on {name}, which is not the primary: {error}. {grant}"

@@ -11,7 +11,7 @@ const ACTIONS = {
   switchover: ({ cluster, server }) => ({
     title: `Switch ${cluster} over`,
     fields: [reason(false)],
-    send: (given, plan) => ["POST", path("clusters", cluster, "switchover"), { ...given, to: plan?.target ?? server, dry_run: !plan }],
+    send: (given, plan) => ["POST", path("clusters", cluster, "switchover"), { ...given, to: plan?.target ?? server, expected_epoch: plan?.epoch, dry_run: !plan }],
     describe: (plan) => [`Writes pause for a moment. ${plan.target} becomes the primary, and ${plan.old_primary} a replica`, ...plan.reasons],
     confirm: (plan) => `Promote ${plan.target}`,
   }),

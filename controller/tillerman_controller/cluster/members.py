@@ -1,0 +1,180 @@
+"""Servers that leave the cluster or join it: maintenance, removal, and addition."""
+
+from dataclasses import replace
+
+from tillerman_controller.cluster.controls import Outcome, hold_for
+from tillerman_controller.model.events import Event, notice
+from tillerman_controller.model.members import AddedServer, FaultsAtRemoval, Maintenance
+from tillerman_controller.model.operation import Request
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.replication.decide import errant, history, primary, protection, rebuilds
+from tillerman_controller.routing import routes
+from tillerman_controller.rules import membership, permission
+from tillerman_core.errors import Refused
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ServerStatus
+from tillerman_core.settings.controller import MAX_SERVERS, ServerSettings
+
+
+def _send_away(s: Situation, request: Request, entry: Maintenance) -> Situation:
+    name = request.to or ""
+    if name == s.state.primary:
+        raise Refused("server_is_primary", f"{name} is the primary; first run `tillerman switchover {s.name}`")
+    if name in (by_hand := primary.promoted_by_hand(s)):
+        raise Refused("promoted_by_hand", primary.adoption_advice(s, by_hand))
+    if s.state.controls.pause and (name in s.state.protection.ackers or entry.phase == "removing"):
+        raise Refused("paused", f"{name} cannot leave during a pause; run `tillerman resume {s.name}`")
+    protection.check_can_spare(s, name, request)
+    return s.storing(s.state.members.in_maintenance(name, entry))
+
+
+def begin_maintenance(s: Situation, request: Request, reason: str, seconds: float) -> Outcome:
+    entry = Maintenance(**vars(hold_for(s, request.by, reason, seconds)))
+    message = f"{request.by} has put {request.to} into maintenance {entry.describe()}"
+    return _send_away(s, request, entry), notice("maintenance", message, request.to)
+
+
+def end_maintenance(s: Situation, by: str, name: str) -> Outcome:
+    if name not in s.state.members.maintenance:
+        raise Refused("not_in_maintenance", f"{name} is not in maintenance")
+    members = s.state.members.in_maintenance(name, replace(s.state.members.maintenance[name], phase="returning"))
+    message = f"{by} has ended the maintenance of {name}; it returns once it has caught up"
+    return s.storing(members), notice("maintenance_ended", message, name)
+
+
+def remove_server(s: Situation, request: Request) -> Outcome:
+    if request.to in s.state.rebuilds.running:
+        raise Refused("rebuild_in_progress", f"{request.to} is being rebuilt; cancel that first")
+    entry = Maintenance(by=request.by, reason="it is being removed", until=s.snapshot.wall, phase="removing")
+    return _send_away(s, request, entry), notice("removing", f"{request.by} is removing {request.to}", request.to)
+
+
+def check_new_server(s: Situation, name: str, entry: AddedServer, listed: ServerSettings | None) -> None:
+    """What can be told without asking it. `listed` is the settings file's entry of that name."""
+    permission.check_may_operate(s)
+    s.topology.check_offers(s, "adding a server")
+    defaults = vars(AddedServer(host=""))
+    stated = {key: value for key, value in vars(entry).items() if value != defaults[key] or key == "port"}
+    if listed and (differing := [key for key, value in stated.items() if getattr(listed, key) != value]):
+        message = f"the settings file lists {name} with another {' and '.join(differing)}, and its entry counts"
+        raise Refused("server_exists", f"{message}; choose another name, or edit the file")
+    for other, server in s.settings.servers.items():
+        if other == name or (server.host, server.port) == (entry.host, entry.port):
+            raise Refused("server_exists", f"{s.name} has that server already, as {other} at {server.address}")
+    if not listed and not ((entry.replication_user or s.settings.replication_user) and s.settings.replication_password):
+        message = f"an added server needs --replication-user, and the replication_password of [clusters.{s.name}]"
+        raise Refused("no_replication_account", f"{message}; set those, or add it to the settings file")
+    sites = sorted({server.site for server in s.settings.servers.values() if server.site})
+    if not listed and bool(sites) != bool(entry.site):
+        fix = f"name its site, such as {sites[0]}, with --site" if sites else "leave --site out"
+        raise Refused("site_mismatch", f"every server has a site, or none has; {fix}")
+    if len(s.settings.servers) >= MAX_SERVERS:
+        raise Refused("too_many_servers", f"a cluster has at most {MAX_SERVERS} servers")
+
+
+def plan_addition(s: Situation, name: str, status: ServerStatus, may_rebuild: bool) -> str | None:
+    """Why the new server has to be rebuilt, or None if it can catch up. It was read before the primary."""
+    if s.primary is None or not s.primary_is_open or history.bars_writes(s):
+        raise Refused("primary_unavailable", "a server can be added only to a working primary")
+    members = {other: track.last.status for other, track in s.snapshot.servers.items() if track.last}
+    if clash := membership.clash_among(members | {name: status}):
+        raise Refused("identity_clash", clash)
+    if not status.read_only:
+        raise Refused("server_writable", f"{name} is writable, so it may be in use; make it read-only first")
+    before = s.state.members.faults_at_removal.get(status.server_id, FaultsAtRemoval())
+    if reason := "its last rebuild broke off" if before.half_rebuilt else before.other_history:
+        if not may_rebuild:
+            raise Refused("half_rebuilt", f"{name} cannot follow: {reason}. To erase its data, add --rebuild")
+    elif foreign := errant.against_live_primary(status.received, s.primary) | _still_held(before, status):
+        reason = f"it has {foreign}, which {s.state.primary} lacks"
+        if not may_rebuild:
+            raise Refused(
+                "errant_transactions",
+                f"{name} cannot follow: {reason}. To erase its data, add --rebuild",
+                errant=str(foreign),
+            )
+    elif not status.has_received(s.primary.purged):
+        reason = f"it needs {s.primary.purged - status.received}, which {s.state.primary} has purged from its binlogs"
+    elif may_rebuild:
+        reason = "that was asked for"
+    else:
+        return None
+    rebuilds.check_can_copy(s, name, status, s.primary)
+    if s.state.controls.pause:
+        raise Refused("paused", f"{name} needs a rebuild, since {reason}; first run `tillerman resume {s.name}`")
+    return reason
+
+
+def _still_held(before: FaultsAtRemoval, status: ServerStatus) -> GtidSet:
+    """The primary may since have given the same numbers to other transactions."""
+    return GtidSet.parse(before.errant) & status.received
+
+
+def add_server(s: Situation, by: str, name: str, entry: AddedServer, status: ServerStatus, to_rebuild: bool) -> Outcome:
+    """It starts as one that returns from maintenance: in service once it has caught up."""
+    joining = Maintenance(by=by, reason="it is being added", until=s.snapshot.wall, phase="returning")
+    before = s.state.members.faults_at_removal.get(status.server_id, FaultsAtRemoval())
+    members = s.state.members.adding(name, entry, status.server_id).in_maintenance(name, joining)
+    s = s.storing(members, s.state.channels.to_be_started(name))
+    if before.half_rebuilt or before.other_history or (to_rebuild and s.state.history.broken):
+        s = s.storing(s.state.rebuilds.erasing(name))
+    s = s if to_rebuild else history.accept(s, name)
+    if held := _still_held(before, status):
+        s = s.storing(s.state.errant.quarantining({name: str(held)}))
+    return s, notice("server_added", f"{by} has added {name} at {entry.host}:{entry.port}", name)
+
+
+def review(s: Situation) -> tuple[Situation, list[Event]]:
+    """Finish what was waiting for a server, and end a maintenance that has run out."""
+    events = []
+    for name in sorted(s.struck & set(s.others)):
+        is_leaving = name in s.state.members.maintenance and s.state.members.maintenance[name].phase == "removing"
+        if not (is_leaving or protection.rests_on(s, name)):
+            reason = "it is no longer in the settings file"
+            entry = Maintenance(by="tillerman", reason=reason, until=s.snapshot.wall, phase="removing", struck=True)
+            s = s.storing(s.state.members.in_maintenance(name, entry))
+            events.append(notice("removing", f"{name} is being removed, since {reason}", name))
+    maintenance = {name: entry for name, entry in s.state.members.maintenance.items() if name in s.others}
+    for name, entry in list(maintenance.items()):
+        if entry.struck and name not in s.struck:
+            maintenance[name] = replace(
+                entry, phase="returning", reason="it is back in the settings file", struck=False
+            )
+            message = f"{name} is back in the settings file; it returns once it has caught up"
+            events.append(notice("maintenance_ended", message, name))
+        elif entry.phase == "away" and s.seconds_since(entry.until) >= 0:
+            maintenance[name] = replace(entry, phase="returning")
+            message = f"the maintenance of {name} has run out; it returns once it has caught up"
+            events.append(notice("maintenance_ended", message, name))
+        elif entry.phase == "returning" and s.topology.assess(s, name).has_caught_up():
+            del maintenance[name]
+            events.append(notice("in_service", f"{name} has caught up, and is in service", name))
+        elif entry.phase == "removing" and routes.is_drained(s, name) and not _still_receives(s, name):
+            del maintenance[name]
+            s = _out_of_sight(_without(s, name), name)
+            events.append(notice("server_removed", f"{name} is no longer part of the cluster", name))
+    return s.storing(replace(s.state.members, maintenance=maintenance)), events
+
+
+def _still_receives(s: Situation, name: str) -> bool:
+    status = s.status(name)
+    return s.settings.managed and bool(status and status.source and status.source.receiver != "stopped")
+
+
+def _out_of_sight(s: Situation, name: str) -> Situation:
+    """The rest of this pass would otherwise take it for a replica in service, and make it an acker again."""
+    servers = {other: server for other, server in s.settings.servers.items() if other != name}
+    return replace(
+        s,
+        settings=s.settings.model_copy(update={"servers": servers}),
+        snapshot=replace(s.snapshot, servers={other: s.snapshot.servers[other] for other in servers}),
+        struck=s.struck - {name},
+    )
+
+
+def _without(s: Situation, name: str) -> Situation:
+    members, rebuilds = s.state.members, s.state.rebuilds
+    if name in members.server_ids and s.is_quarantined(name):
+        faults = FaultsAtRemoval(half_rebuilt=name in rebuilds.half_done, errant=s.state.errant.sets.get(name, ""))
+        members = members.with_faults(members.faults_at_removal | {members.server_ids[name]: faults})
+    return s.storing(members.removing(name, is_struck=name in s.struck), rebuilds.not_half_done(name))

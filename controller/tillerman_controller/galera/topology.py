@@ -1,0 +1,68 @@
+"""Galera's answers to `operations.topology.Topology`, and its one operation: a move of the writer."""
+
+from tillerman_controller.galera.decide import health, review, view, writer
+from tillerman_controller.galera.decide.assessment import MemberAssessment
+from tillerman_controller.model.operation import OperationKind, Plan, Request
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.topology import Job
+from tillerman_controller.operations import writes
+from tillerman_controller.operations.cluster import Cluster
+from tillerman_controller.operations.promotion import Promoted, Promotion
+from tillerman_controller.operations.run import Run
+from tillerman_controller.routing import routes
+from tillerman_core.errors import Refused
+from tillerman_core.observation import ServerStatus
+
+
+class Galera:
+    replicates_binlogs = False
+    find_primary = staticmethod(review.find_primary)
+    review = staticmethod(review.review)
+    assess = staticmethod(MemberAssessment)
+    forecast = staticmethod(health.forecast)
+    conditions = staticmethod(health.conditions)
+    notices = staticmethod(health.notices)
+
+    def is_lossless(self, s: Situation) -> bool:
+        return s.state.protection.protected
+
+    def rehearse_loss(self, s: Situation) -> None:
+        """What follows depends on the view that the members form, which cannot be foreseen."""
+
+    def check_offers(self, s: Situation, job: Job) -> None:
+        if job == "adding a server":
+            raise Refused("not_for_galera", "let it join Galera, add it to the settings file, and reload")
+        raise Refused("not_for_galera", f"{s.name} is not checked for errant transactions, since it is Galera")
+
+    async def plan(self, cluster: Cluster, s: Situation, kind: OperationKind, request: Request) -> Plan:
+        return writer.plan(s, kind, request)
+
+    def begin(self, cluster: Cluster, kind: OperationKind) -> Run:
+        return _WriterMove(cluster)
+
+
+class _WriterMove(Promotion):
+    """Only the route changes, and no member."""
+
+    async def isolate_lost_primary(self) -> None:
+        if self.operation.kind == "failover":
+            self.state = routes.publish(self.look(), writer=None).state
+            await self.begin("bar_writes")
+
+    async def close_working_primary(self) -> None:
+        if self.operation.kind == "switchover":
+            await writes.hold(self)
+
+    async def catch_up(self) -> ServerStatus:
+        """So that a client reads on the new writer what it has written on the old."""
+        await self.begin("apply", self.target)
+        database = self.cluster.databases[self.target]
+        return await self.ask(self.target, database.catch_up_with_galera(self.cluster.settings.drain_timeout))
+
+    async def last_checks(self, candidate: ServerStatus) -> Promoted:
+        s = self.look()
+        if obstacle := MemberAssessment(s, self.target).obstacle_to_promotion(self.operation.request):
+            raise Refused("target_not_eligible", f"{self.target} {obstacle}")
+        assert candidate.galera is not None
+        lossless = s.state.component.history_doubt is None and not view.is_split(s)
+        return Promoted(writer.promote(s, self.target), str(candidate.galera.committed), lossless)

@@ -1,0 +1,43 @@
+"""What is stored of people's instructions, and of what they have been told."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from tillerman_controller.model.operation import Record
+from tillerman_core.settings.controller import LimitSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hold(Record):
+    """A person's word to leave something alone."""
+
+    by: str
+    reason: str
+    until: datetime
+
+    def describe(self) -> str:
+        return f"until {self.until:%Y-%m-%d %H:%M:%S} UTC" + (f": {self.reason}" if self.reason else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Silence(Hold):
+    pages: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Controls:
+    pause: Hold | None = None
+    silence: Silence | None = None
+    # By reader group: the limits that were changed at run time.
+    limits: dict[str, LimitSettings] = field(default_factory=dict)
+    # The cooldown counts from it.
+    last_failover_at: datetime | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Announced:
+    # The keys of the conditions that have been announced and still hold.
+    conditions: list[str] = field(default_factory=list)
+    not_ready_since: datetime | None = None
+    # The agent that was last the only holder of each floating IP.
+    vip_holders: dict[str, str] = field(default_factory=dict)

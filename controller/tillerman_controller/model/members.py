@@ -1,0 +1,122 @@
+"""What is stored about a cluster's servers: who is a member, who is being rebuilt, and their replication channels."""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Literal, Self, TypeVar
+
+from tillerman_controller.model.controls import Hold
+from tillerman_controller.model.operation import Operation
+from tillerman_controller.model.primary import Feed
+from tillerman_core.observation import ChannelTls
+from tillerman_core.settings.controller import MAX_SERVERS, Priority
+
+Value = TypeVar("Value")
+
+
+def without(by_server: dict[str, Value], *names: str) -> dict[str, Value]:
+    return {name: value for name, value in by_server.items() if name not in names}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Maintenance(Hold):
+    # returning: repair is back at work, and the server waits to have caught up. removing: it will not return.
+    phase: Literal["away", "returning", "removing"] = "away"
+    # It is being removed because it is no longer in the settings file.
+    struck: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class AddedServer:
+    host: str
+    port: int = 3306
+    replication_host: str | None = None
+    replication_user: str | None = None
+    site: str | None = None
+    priority: Priority = 100
+    weight: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class FaultsAtRemoval:
+    """What was wrong with a server when it was removed. Its GTIDs may no longer show it."""
+
+    half_rebuilt: bool = False
+    other_history: str = ""
+    errant: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Members:
+    server_ids: dict[str, int] = field(default_factory=dict)
+    maintenance: dict[str, Maintenance] = field(default_factory=dict)
+    # Replaced primaries that have not been seen read-only since, with the start time of their process.
+    unfenced: dict[str, int | None] = field(default_factory=dict)
+    # Where the membership differs from the settings file's.
+    added: dict[str, AddedServer] = field(default_factory=dict)
+    removed: list[str] = field(default_factory=list)
+    # By server id.
+    faults_at_removal: dict[int, FaultsAtRemoval] = field(default_factory=dict)
+
+    def in_maintenance(self, name: str, entry: Maintenance) -> Self:
+        return replace(self, maintenance=self.maintenance | {name: entry})
+
+    def in_service(self, *names: str) -> Self:
+        return replace(self, maintenance=without(self.maintenance, *names))
+
+    def with_faults(self, faults: dict[int, FaultsAtRemoval]) -> Self:
+        return replace(self, faults_at_removal=dict(list(faults.items())[-MAX_SERVERS:]))
+
+    def adding(self, name: str, entry: AddedServer, server_id: int) -> Self:
+        return replace(
+            self,
+            added=self.added | {name: entry},
+            removed=[other for other in self.removed if other != name],
+            faults_at_removal={other: found for other, found in self.faults_at_removal.items() if other != server_id},
+        )
+
+    def removing(self, name: str, is_struck: bool) -> Self:
+        """One that was struck from the settings file is a member again as soon as it is put back."""
+        removed = self.removed if is_struck else [*self.removed, name][-MAX_SERVERS:]
+        return replace(self.in_service(name), added=without(self.added, name), removed=removed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rebuilds:
+    running: dict[str, Operation] = field(default_factory=dict)
+    # Servers whose data a rebuild has begun to replace.
+    half_done: list[str] = field(default_factory=list)
+    failed_at: dict[str, datetime] = field(default_factory=dict)
+
+    def recording(self, rebuild: Operation) -> Self:
+        name = rebuild.target or ""
+        running = self.running | {name: rebuild} if rebuild.state == "running" else without(self.running, name)
+        return replace(self, running=running)
+
+    def erasing(self, name: str) -> Self:
+        return replace(self, half_done=sorted({*self.half_done, name}))
+
+    def not_half_done(self, name: str) -> Self:
+        return replace(self, half_done=[other for other in self.half_done if other != name])
+
+
+@dataclass(frozen=True, kw_only=True)
+class GivenPassword:
+    account: str
+    fingerprint: str
+    # The replica was found replicating, and tillerman has never given it one.
+    assumed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Channels:
+    # Replicas whose threads tillerman has stopped or is about to, and whether to start the applier again.
+    interrupted: dict[str, bool] = field(default_factory=dict)
+    # Former primaries, with the feeds that a promotion has left on them.
+    stranded: dict[str, list[Feed]] = field(default_factory=dict)
+    passwords: dict[str, GivenPassword] = field(default_factory=dict)
+    # Of the servers whose channel was encrypted when they last had one.
+    tls: dict[str, ChannelTls] = field(default_factory=dict)
+
+    def to_be_started(self, name: str) -> Self:
+        """Repair starts both of the replica's threads, and does not take their stop for a person's."""
+        return replace(self, interrupted=self.interrupted | {name: True})

@@ -1,0 +1,115 @@
+"""An operation: what was asked for, its plan, and the steps that it has taken."""
+
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Literal, Self
+
+from pydantic import ConfigDict, model_validator
+
+OperationKind = Literal["failover", "switchover", "errant_repair", "adopt", "rebuild"]
+OperationState = Literal["running", "succeeded", "failed", "rolled_back"]
+
+
+class Record:
+    """Something that is stored, and that the REST API shows with all of its fields."""
+
+    __pydantic_config__ = ConfigDict(json_schema_serialization_defaults_required=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(Record):
+    """What a person, or the death of the primary, asked for."""
+
+    by: str
+    # tillerman decided on it by itself. `by` is only a name, which a token may have too.
+    automatic: bool = False
+    to: str | None = None
+    accept_errant: str | None = None
+    accept_data_loss: bool = False
+    # Clients that outlast a switchover's drain_timeout are disconnected, and do not abort it.
+    cut_clients: bool = False
+    strand_feeds: bool = False
+    # The epoch at which its plan was shown. It is refused at any other.
+    expected_epoch: int | None = None
+    reason: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: object) -> object:
+        """The history keeps operations as they were written, and format 1 had only the name to tell by."""
+        if not isinstance(stored, dict):
+            return stored
+        return {"automatic": stored.get("by") == "tillerman" and stored.get("to") is None} | stored
+
+
+AUTOMATIC = Request(by="tillerman", automatic=True)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What an operation would do. Each sentence is for a person, and none steers the code."""
+
+    candidate: str
+    # Why this server, and why not each other one.
+    choice: list[str]
+    # Why the primary is given up, and why no acknowledged write is lost by that.
+    evidence: str = ""
+    proof: str = ""
+    # A replica that has received more, from which the candidate first catches up.
+    donor: str | None = None
+
+    @property
+    def reasons(self) -> list[str]:
+        catching_up = [f"{self.candidate} first catches up from {self.donor}"] if self.donor else []
+        return [*filter(None, (self.evidence, self.proof)), *self.choice, *catching_up]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step(Record):
+    name: str
+    started_at: datetime
+    finished_at: datetime | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation(Record):
+    id: str
+    cluster: str
+    kind: OperationKind
+    state: OperationState = "running"
+    dry_run: bool = False
+    request: Request
+    # The epoch at which it was planned. Null for one that is older than this field.
+    epoch: int | None = None
+    old_primary: str | None
+    target: str | None = None
+    # The evidence, the rule, and why each other server was passed over.
+    reasons: list[str] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    # Past the commit point the old primary is never restored.
+    committed: bool = False
+    # Of a failover: when the old primary was last seen at work, and whether it was proved that nothing is lost.
+    outage_began_at: datetime | None = None
+    lossless: bool | None = None
+    # By proxy host: how much of the step `route` it spent on changing its proxy.
+    proxy_seconds: dict[str, float] = field(default_factory=dict)
+    code: str | None = None
+    error: str | None = None
+    started_at: datetime
+    finished_at: datetime | None = None
+
+    def has_begun(self, *names: str) -> bool:
+        return any(step.name in names for step in self.steps)
+
+    def in_step(self, name: str, at: datetime, detail: str = "") -> Self:
+        return replace(self, steps=[*self._closed_steps(at), Step(name=name, started_at=at, detail=detail)])
+
+    def with_detail(self, detail: str) -> Self:
+        return replace(self, steps=[*self.steps[:-1], replace(self.steps[-1], detail=detail)])
+
+    def ended(self, state: OperationState, at: datetime, error: str | None = None, code: str | None = None) -> Self:
+        return replace(self, state=state, steps=self._closed_steps(at), finished_at=at, error=error, code=code)
+
+    def _closed_steps(self, at: datetime) -> list[Step]:
+        return [step if step.finished_at else replace(step, finished_at=at) for step in self.steps]

@@ -1,0 +1,33 @@
+"""What one pass over a cluster has decided."""
+
+from dataclasses import dataclass, field, replace
+
+from tillerman_controller.model.changes import AnyChange, CommitRow, Inspect
+from tillerman_controller.model.events import Event
+from tillerman_controller.model.operation import AUTOMATIC, Operation, OperationKind, Plan, Request
+from tillerman_controller.model.state import ClusterState
+
+
+@dataclass
+class Verdict:
+    """`state` is stored before any change starts."""
+
+    state: ClusterState
+    events: list[Event] = field(default_factory=list)
+    changes: list[AnyChange] = field(default_factory=list)
+    row: CommitRow | None = None
+    inspections: list[Inspect] = field(default_factory=list)
+    failover: Plan | None = None
+    switchover: Plan | None = None
+    rebuild: Plan | None = None
+    finished: Operation | None = None
+    # The conditions that hold now, announced or not.
+    wrong: list[Event] = field(default_factory=list)
+
+    def operation_to_start(self, may_promote: bool) -> tuple[OperationKind, Request, Plan] | None:
+        if self.failover and may_promote:
+            return "failover", AUTOMATIC, self.failover
+        if self.switchover and may_promote:
+            # The primary is of no use, so its clients are no reason to stay with it.
+            return "switchover", replace(AUTOMATIC, cut_clients=True), self.switchover
+        return ("rebuild", AUTOMATIC, self.rebuild) if self.rebuild else None

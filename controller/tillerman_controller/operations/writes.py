@@ -1,0 +1,60 @@
+"""Ends the clients' writes gently, for a switchover."""
+
+import math
+
+from tillerman_controller.model.operation import Request
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.operations.cluster import Cluster
+from tillerman_controller.operations.run import Run
+from tillerman_controller.routing import hosts, routes
+from tillerman_core.errors import Refused
+from tillerman_core.observation import ServerError
+from tillerman_core.route import MAX_NAMED_CLIENTS
+from tillerman_service.tasks import first_of, now
+
+_CUT_PATIENCE = 0.5
+
+
+async def check_primary_is_free(cluster: Cluster, s: Situation, request: Request) -> None:
+    try:
+        longer_than = math.inf if request.cut_clients else s.settings.drain_timeout
+        blockers = await cluster.databases[s.primary_name].switchover_blockers(longer_than)
+    except ServerError as error:
+        raise Refused("primary_unavailable", f"{s.state.primary}: {error}") from None
+    if blockers:
+        raise Refused("primary_busy", f"on {s.state.primary}, {'; '.join(blockers)}. Try again when that has ended")
+
+
+async def hold(run: Run) -> None:
+    """The proxies keep new writes waiting. It returns when the open transactions have ended."""
+    old, seconds = run.old_primary, run.cluster.settings.drain_timeout
+    run.state = routes.publish(run.look(), writer=old, hold=True).state
+    await run.begin("hold")
+    if not (clients := "; ".join(await _let_transactions_end(run, seconds))):
+        return
+    if not run.operation.request.cut_clients:
+        message = f"after {seconds:g} s, clients still use {old}: {clients}. End them, or add --cut-clients"
+        raise Refused("drain_timeout", message)
+    run.state = routes.publish(run.look(), writer=old, hold=True, cut=True).state
+    await run.begin("cut", clients)
+    # One that the proxy cannot find gets an error at its next statement.
+    await _let_transactions_end(run, min(seconds, _CUT_PATIENCE))
+
+
+async def _let_transactions_end(run: Run, seconds: float) -> list[str]:
+    """Returns who is left. A host that does not confirm the hold cannot make it unsafe: read-only comes next."""
+    cluster, started = run.cluster, now()
+    while True:
+        run.stop_if_cancelled()
+        progress, waited = hosts.hold_of(run.look()), now() - started
+        clients = progress.clients
+        if not clients and (progress.confirmed or waited >= cluster.settings.failure_timeout):
+            if not progress.hides_transactions:
+                return []
+            clients = (await cluster.databases[run.old_primary].open_transactions())[:MAX_NAMED_CLIENTS]
+            # A transaction that was in a statement just then shows at its proxy.
+            if not (clients or hosts.hold_of(run.look()).clients):
+                return []
+        if waited >= seconds:
+            return clients
+        await first_of(cluster.agents.next_report(), timeout=cluster.settings.poll_interval)

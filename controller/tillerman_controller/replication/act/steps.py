@@ -1,0 +1,107 @@
+"""What replication's promotions share: stopping the receivers, waiting for an applier, and trying a candidate."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
+
+from tillerman_controller.model.operation import Plan
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.operations.cluster import Cluster
+from tillerman_controller.operations.promotion import Promoted
+from tillerman_controller.operations.run import Run
+from tillerman_controller.replication.decide import commit, death, promotion
+from tillerman_controller.replication.decide.errant import ErrantVerdict
+from tillerman_controller.rules import announce
+from tillerman_core.errors import Refused
+from tillerman_core.gtid import GtidSet
+from tillerman_core.observation import ServerError, ServerStatus
+from tillerman_service.tasks import now
+
+_WAIT_SLICE = 0.5
+
+
+async def revoke(run: Run, but_for: str | None = None) -> dict[str, ServerStatus]:
+    """Stop every reachable receiver, and no applier. Returns those that are known to have stopped."""
+    s = run.look()
+    replicas = {
+        name: status.source
+        for name in s.others
+        if (status := s.status(name)) and status.source and s.in_replica_role(name, status)
+    }
+    ours = {name: source.applier_running for name, source in replicas.items() if source.receiver != "stopped"}
+    run.change(replace(s.state.channels, interrupted=ours | s.state.channels.interrupted))
+    await run.begin("revoke", ", ".join(replicas))
+    return await stop_receivers(run, [name for name in replicas if name != but_for])
+
+
+async def stop_receivers(run: Run, names: Iterable[str]) -> dict[str, ServerStatus]:
+    stopped, s = {}, run.look()
+
+    async def stop(name: str) -> None:
+        with contextlib.suppress(ServerError, TimeoutError):
+            # A receiver that is trying to reach a silent host takes 2 s to stop.
+            async with asyncio.timeout(s.settings.failure_timeout + 2):
+                call = run.cluster.databases[name].stop_receiver(may_be_silent=death.source_may_be_silent(s, name))
+                stopped[name] = await run.ask(name, call)
+
+    await asyncio.gather(*map(stop, names))
+    return stopped
+
+
+async def apply(
+    run: Run,
+    server: str,
+    gtids: GtidSet,
+    deadline: float | None = None,
+    unless: Callable[[], Awaitable[object]] | None = None,
+) -> ServerStatus:
+    """Wait until `server` has applied `gtids`. Without a deadline there is no writer, so a long wait is paged."""
+    page_at = now() + 2 * run.cluster.settings.failure_timeout if deadline is None else math.inf
+    while True:
+        status = await run.ask(server, run.cluster.databases[server].wait_until_applied(gtids, _WAIT_SLICE))
+        if status.has_applied(gtids) or (unless and await unless()):
+            return status
+        run.stop_if_cancelled()
+        progress = promotion.progress_of_applier(run.look(), server, status, gtids)
+        if deadline is None:
+            stop_if_primary_is_back(run)
+        elif now() > deadline:
+            raise Refused("target_lagging", progress)
+        events = []
+        if now() > page_at:
+            events, page_at = [announce.slow_failover(run.operation, progress)], math.inf
+        await run.show_progress(progress, events)
+
+
+def stop_if_primary_is_back(run: Run) -> None:
+    s, was_there_all_along = run.look(), run.operation.has_begun("fence_stalled")
+    if s.primary is not None and not was_there_all_along and not death.evidence_of_death(s):
+        raise Refused("primary_alive", f"{s.state.primary} is back, and resumes")
+
+
+async def obstacle_to_leading(cluster: Cluster, name: str, beside_repairs: bool = False) -> str:
+    """The commit point comes last, so whatever could fail on the candidate is tried before it."""
+    try:
+        return await cluster.databases[name].obstacle_to_leading(beside_changes=beside_repairs)
+    except ServerError as error:
+        return f"could not be tried ({error})"
+
+
+async def plan_for_one_that_can_lead(
+    cluster: Cluster, s: Situation, plan: Callable[[Situation], Plan], beside_repairs: bool = False
+) -> Plan:
+    """Each candidate is tried once. One that is passed over can still hand on what it has received."""
+    obstacles: dict[str, str] = {}
+    while True:
+        chosen = plan(s.passing_over(obstacles))
+        if not (obstacle := await obstacle_to_leading(cluster, chosen.candidate, beside_repairs)):
+            return chosen
+        obstacles = obstacles | {chosen.candidate: obstacle}
+
+
+def promoted(run: Run, s: Situation, candidate: ServerStatus, verdict: ErrantVerdict) -> Promoted:
+    request = run.operation.request
+    lossless = not request.accept_data_loss and s.topology.is_lossless(s)
+    return Promoted(commit.promote(s, request, candidate, verdict), candidate.executed.abridged(), lossless)

@@ -1,0 +1,83 @@
+"""Replication's answers to `operations.topology.Topology`."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tillerman_controller.model.operation import OperationKind, Plan, Request
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.topology import Job
+from tillerman_controller.operations.cluster import Cluster
+from tillerman_controller.operations.run import Run
+from tillerman_controller.replication.act import steps
+from tillerman_controller.replication.act.adopt import Adoption
+from tillerman_controller.replication.act.errant_repair import ErrantRepair
+from tillerman_controller.replication.act.failover import Failover
+from tillerman_controller.replication.act.switchover import Switchover
+from tillerman_controller.replication.decide import (
+    adoption,
+    candidates,
+    conditions,
+    forecast,
+    healing,
+    notices,
+    primary,
+    promotion,
+    rebuilds,
+    review,
+)
+from tillerman_controller.replication.decide.assessment import ReplicaAssessment
+from tillerman_core.errors import Refused
+
+_RUNS: dict[OperationKind, Callable[[Cluster], Run]] = {
+    "failover": Failover,
+    "switchover": Switchover,
+    "errant_repair": ErrantRepair,
+    "adopt": Adoption,
+}
+
+
+class Replication:
+    replicates_binlogs = True
+    find_primary = staticmethod(primary.find)
+    review = staticmethod(review.review)
+    assess = staticmethod(ReplicaAssessment)
+    is_lossless = staticmethod(forecast.is_lossless)
+    rehearse_loss = staticmethod(forecast.rehearse_loss)
+    forecast = staticmethod(forecast.of)
+    conditions = staticmethod(conditions.of)
+    notices = staticmethod(notices.of)
+
+    def check_offers(self, s: Situation, job: Job) -> None:
+        if job == "the errant check" and not s.compares_gtids:
+            message = f"{s.name} is not checked for errant transactions, since it is no plain GTID replication"
+            raise Refused("not_managed", message)
+
+    async def plan(self, cluster: Cluster, s: Situation, kind: OperationKind, request: Request) -> Plan:
+        match kind:
+            case "failover":
+                return await _plan_failover(cluster, s, request)
+            case "switchover":
+                plan = partial(promotion.plan_switchover, request=request)
+                return await steps.plan_for_one_that_can_lead(cluster, s, plan, beside_repairs=True)
+            case "adopt":
+                return adoption.plan_adoption(s, request)
+            case "rebuild":
+                return rebuilds.plan(s, request)
+            case "errant_repair":
+                return healing.plan_repair(s, request)
+
+    def begin(self, cluster: Cluster, kind: OperationKind) -> Run:
+        return _RUNS[kind](cluster)
+
+
+async def _plan_failover(cluster: Cluster, s: Situation, request: Request) -> Plan:
+    plan = partial(promotion.plan_failover, request=request)
+    try:
+        return await steps.plan_for_one_that_can_lead(cluster, s, plan, beside_repairs=True)
+    except Refused:
+        # With every candidate locked, the failover waits for the best one's backlog, if it has one.
+        best = plan(s)
+        status = s.status(best.candidate)
+        if status is None or status.has_applied(candidates.received(s, best.candidate)):
+            raise
+        return best

@@ -1,0 +1,56 @@
+"""What an operation changes in the stored state when it begins, commits, finishes, or is undone."""
+
+from dataclasses import replace
+
+from tillerman_controller.model.operation import Operation
+from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.state import ClusterState
+from tillerman_controller.model.verdict import Verdict
+
+_MOST_HOOKS_DUE = 16
+
+
+def committed(s: Situation, detail: str, lossless: bool) -> ClusterState:
+    """`s` has the new primary already. From here on, ordinary repair finishes the operation."""
+    state, at = s.state, s.snapshot.wall
+    assert state.operation is not None
+    operation = state.operation.in_step("commit", at, detail).in_step("open", at)
+    due = [*state.hooks_due, operation][-_MOST_HOOKS_DUE:] if s.settings.after_promotion else state.hooks_due
+    operation = replace(operation, committed=True, lossless=lossless if operation.kind == "failover" else None)
+    return replace(state, operation=operation, hooks_due=due)
+
+
+def undone(state: ClusterState, ended: Operation, cancelled_by: str | None) -> ClusterState:
+    """Of an operation that ends before its commit point. Ordinary repair restores the old primary if it lives."""
+    tenure = state.tenure
+    if ended.kind != "adopt" and ended.has_begun("read_only", "fence_stalled", "revoke"):
+        tenure = replace(tenure, opened_boot=None)
+    if ended.kind == "switchover" and ended.request.automatic and ended.code == "target_not_eligible":
+        tenure = replace(tenure, tried=sorted({*tenure.tried, ended.target or ""}))
+    if ended.kind == "failover" and ended.code == "cancelled":
+        tenure = replace(tenure, cancelled_by=cancelled_by)
+    return state.recording(ended).with_parts(tenure)
+
+
+def follow(s: Situation, verdict: Verdict, death: str | None, closure: str | None = None) -> Situation:
+    """Move on an operation that is past its commit point. The last two say why its new primary is of no use."""
+    operation, route, at = s.state.operation, s.state.route, s.snapshot.wall
+    if operation is None or route is None:
+        return s
+    if death or closure:
+        operation = operation.ended("failed", at, death or closure, "primary_died" if death else "primary_closed")
+    elif route.writer == s.state.primary and route.epoch == s.state.epoch:
+        is_routed = operation.steps[-1].name == "route"
+        operation = _once_the_proxies_follow(s, operation) if is_routed else operation.in_step("route", at)
+    verdict.finished = None if operation.state == "running" else operation
+    return s.with_state(s.state.recording(operation))
+
+
+def _once_the_proxies_follow(s: Situation, operation: Operation) -> Operation:
+    reports = {name: one.report.clusters[s.name] for name, one in s.live_agents().items() if one.report.proxy_healthy}
+    behind = [name for name, report in reports.items() if report.writer != s.state.primary]
+    if behind and s.seconds_since(operation.steps[-1].started_at) < s.settings.failure_timeout:
+        return operation
+    seconds = {name: report.proxy_seconds for name, report in reports.items() if name not in behind}
+    operation = operation.with_detail(f"not confirmed by {', '.join(behind)}") if behind else operation
+    return replace(operation, proxy_seconds=seconds).ended("succeeded", s.snapshot.wall)
