@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
-import tomli_w
+import tomlkit
 
 from tillerman_core.errors import TillermanError
 from tillerman_lab import access, faults, lifecycle, processes
@@ -186,7 +186,7 @@ def edited(lab, node, process):
     path = lab.folder / node / f"{process}.toml"
     settings = tomllib.loads(path.read_text())
     yield settings
-    path.write_text(tomli_w.dumps(settings))
+    path.write_text(tomlkit.dumps(settings))
     stop(lab, node, process)
     lifecycle.start(lab, node)
 

@@ -9,16 +9,16 @@ import structlog
 from tillerman_agent import servers
 from tillerman_agent.policy import following, lag, readers, troubles
 from tillerman_agent.policy.checks import Knowledge
-from tillerman_agent.policy.lag import Sighting
+from tillerman_agent.policy.lag import ServerReading
 from tillerman_agent.policy.readers import Choice, Evidence
 from tillerman_agent.policy.troubles import Look
 from tillerman_agent.reconciler import COMPARE_EVERY, WAIT_UNDISTURBED_FOR, Reconciler
-from tillerman_agent.state import KeptRoute, Pin, Ruling
+from tillerman_agent.state import Instruction, KeptRoute, Pin
 from tillerman_core.errors import ProxyError
 from tillerman_core.proxy import ProxyDriver
 from tillerman_core.route import DEFAULT_GROUP, MAX_NAMED_CLIENTS, ClusterReport, Route, ServerView
 from tillerman_core.settings.agent import AgentClusterSettings
-from tillerman_service.tasks import Bell, first_of, now
+from tillerman_service.tasks import WakeUp, first_of, now
 
 log = structlog.get_logger()
 
@@ -40,7 +40,7 @@ class ClusterAgent:
         self.kept: KeptRoute | None = None
         # The route in force.
         self.route: Route | None = None
-        self.pause: Ruling | None = None
+        self.pause: Instruction | None = None
         self.pin: Pin | None = None
         self.unlinked_since: float | None = None
         self.new_epoch_at = -math.inf
@@ -48,8 +48,8 @@ class ClusterAgent:
         self.proxy = Reconciler()
         self._settings = settings
         self._on_change = on_change
-        self._route_changed = Bell()
-        self._seen: dict[str, Sighting] = {}
+        self._route_changed = WakeUp()
+        self._seen: dict[str, ServerReading] = {}
         self._primary: str | None = None
         self._primary_since = self._writable_at = now()
         # None for a route from the disk, until the servers or a controller bear it out.
@@ -111,7 +111,7 @@ class ClusterAgent:
             if self.route is None or (route.writer, route.hold) != (self.route.writer, self.route.hold):
                 self._writer_changed_at, self._proxy_seconds = now(), None
             self.route = route
-            self._route_changed.ring()
+            self._route_changed.wake()
         self._note_writer(route)
         self._seen |= lag.with_progress(route, self._primary, self._seen)
 
@@ -123,12 +123,14 @@ class ClusterAgent:
         return self.unlinked_since is not None and now() - self.unlinked_since >= route.failure_timeout
 
     def _note_writer(self, route: Route) -> None:
-        sighting = self._seen.get(self._primary or "", Sighting())
-        if sighting.writable:
+        last_reading = self._seen.get(self._primary or "", ServerReading())
+        if last_reading.writable:
             self._writable_at = now()
         # With a controller, a route with no writer is every host's lot, and counts for nothing.
         waits_like_all = (route.writer is None or route.hold) and self._writer_seen_at and not self._cut_off(route)
-        if waits_like_all or (sighting.writable and sighting.waiting_since is None and not self._is_behind(route)):
+        if waits_like_all or (
+            last_reading.writable and last_reading.waiting_since is None and not self._is_behind(route)
+        ):
             self._writer_seen_at = now()
 
     def _is_behind(self, route: Route) -> bool:
@@ -197,9 +199,9 @@ class ClusterAgent:
             settling=now() - self._primary_since < route.tightest_lag,
             live=self.proxy.live,
             unreachable=lag.unreachable(route, self._seen, now()),
-            member_states={name: state for name, one in self._seen.items() if (state := one.member_state)},
+            member_states={name: state for name, reading in self._seen.items() if (state := reading.member_state)},
             site=self._site,
-            primary_shows_gtids=self._seen.get(self._primary or "", Sighting()).shows_its_gtids,
+            primary_shows_gtids=self._seen.get(self._primary or "", ServerReading()).shows_its_gtids,
         )
 
     def _heartbeat_age(self) -> float | None:
@@ -223,9 +225,9 @@ class ClusterAgent:
 
     def report(self, proxy_healthy: bool) -> ClusterReport:
         route, live = self.route, self.proxy.live
-        ruled = {"paused": self.pause is not None, "pinned": self.pin.server if self.pin else None}
+        instructed = {"paused": self.pause is not None, "pinned": self.pin.server if self.pin else None}
         if route is None:
-            return ClusterReport().model_copy(update=ruled)
+            return ClusterReport().model_copy(update=instructed)
         lags = lag.measure(route, self._primary, self._seen, now())
         return ClusterReport(
             epoch=self.proxy.version[0],
@@ -239,16 +241,20 @@ class ClusterAgent:
             hides_transactions=live.hides_transactions,
             heartbeat_age=self._heartbeat_age(),
             servers={
-                name: ServerView(reachable=one.reachable, lag_seconds=lags[name]) for name, one in self._seen.items()
+                name: ServerView(reachable=reading.reachable, lag_seconds=lags[name])
+                for name, reading in self._seen.items()
             },
             problems=self._problems(route, proxy_healthy),
-        ).model_copy(update=ruled)
+        ).model_copy(update=instructed)
 
     def _problems(self, route: Route, proxy_healthy: bool) -> dict[str, str]:
         problems = troubles.of_servers(self._look(route))
         problems |= {} if "agent_login_refused" in problems else self._choice.problems
         problems |= self.proxy.problems() if proxy_healthy else {}
-        problems |= {f"proxy_setup:{zlib.crc32(one.encode()):08x}": one for one in self.setup_problems[:_MOST_OF_SETUP]}
+        problems |= {
+            f"proxy_setup:{zlib.crc32(problem.encode()):08x}": problem
+            for problem in self.setup_problems[:_MOST_OF_SETUP]
+        }
         if self.kept and (unmatched := self.kept.route.groups.keys() ^ self._groups):
             problems["reader_group_unmatched"] = (
                 f"only one of the controller and the agent has the reader group {', '.join(sorted(unmatched))}, so it "

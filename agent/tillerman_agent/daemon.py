@@ -24,7 +24,7 @@ from tillerman_core.route import Report, Route, RoutePush
 from tillerman_core.settings.agent import AgentSettings
 from tillerman_keepalived.track import LONG_SILENCE
 from tillerman_service.logs import warn_of_plain_links
-from tillerman_service.tasks import Bell, Lateness, first_of, now
+from tillerman_service.tasks import Lateness, WakeUp, first_of, now
 
 log = structlog.get_logger()
 
@@ -42,24 +42,29 @@ class Agent:
         self._driver = create_driver(settings)
         self._reconciled_at = self._told_at = 0.0
         self._boot = this_boot()
-        self._reconcile_bell, self._tell_bell, self._save_bell, self._check_bell = Bell(), Bell(), Bell(), Bell()
+        self._reconcile_bell, self._tell_bell, self._save_bell, self._check_bell = (
+            WakeUp(),
+            WakeUp(),
+            WakeUp(),
+            WakeUp(),
+        )
         self._clusters = {
-            name: ClusterAgent(name, cluster, self._reconcile_bell.ring, settings.site)
+            name: ClusterAgent(name, cluster, self._reconcile_bell.wake, settings.site)
             for name, cluster in settings.clusters.items()
         }
         self._alerts = Alerts(settings)
         self._expiries = settings.expiries()
         self._link = Link(settings.name, settings.controller, settings.clusters, self._take_push)
         keepalived = settings.keepalived
-        self._floating_ip = FloatingIp(settings.name, keepalived, self._tell_bell.ring) if keepalived else None
+        self._floating_ip = FloatingIp(settings.name, keepalived, self._tell_bell.wake) if keepalived else None
         self._claim: Claim | None = None
         self._proxy_healthy: bool | None = None
         # The proxy has been down, so what it routes to is unknown until it has been compared.
         self._proxy_returning = False
 
         self._state_file, self._controls_file = state_file(settings.state_dir), controls_file(settings.state_dir)
-        self._orders = Orders(self._controls_file, self._floating_ip, self._reconcile_bell.ring)
-        self._questions = Questions(self._driver, self._route_of, self._tell_bell.ring)
+        self._orders = Orders(self._controls_file, self._floating_ip, self._reconcile_bell.wake)
+        self._questions = Questions(self._driver, self._route_of, self._tell_bell.wake)
         self._controls_stamp, self._controls = self._controls_file.stamp(), self._controls_file.load()
         self._controls_problem: dict[str, str] = {}
         self._state = self._state_file.load()
@@ -95,11 +100,11 @@ class Agent:
         for route in push.routes:
             if cluster := self._clusters.get(route.cluster):
                 if cluster.route is None or (cluster.route.mode, cluster.route.servers) != (route.mode, route.servers):
-                    self._check_bell.ring()
+                    self._check_bell.wake()
                 cluster.offer(route, self._boot)
         self._orders.take(push.orders)
         self._questions.take(push.questions)
-        self._reconcile_bell.ring()
+        self._reconcile_bell.wake()
 
     def _reread_controls(self) -> None:
         if (stamp := self._controls_file.stamp()) != self._controls_stamp:
@@ -108,7 +113,7 @@ class Agent:
                 self._controls, self._controls_problem = self._controls_file.load(), {}
             except TillermanError as error:
                 self._controls_problem = {"controls_unreadable": str(error)}
-            self._check_bell.ring()
+            self._check_bell.wake()
         self._pass_on_controls()
 
     def _pass_on_controls(self) -> None:
@@ -117,10 +122,10 @@ class Agent:
             cluster.unlinked_since = self._link.unled_since.get(name)
 
     def _note_state(self) -> None:
-        routes = {name: one.kept for name, one in self._clusters.items() if one.kept}
+        routes = {name: cluster.kept for name, cluster in self._clusters.items() if cluster.kept}
         if (routes, self._controls.serial) != (self._state.routes, self._state.controls_applied):
             self._state = AgentState(routes=routes, controls_applied=self._controls.serial)
-            self._save_bell.ring()
+            self._save_bell.wake()
 
     async def _save(self) -> None:
         """Apart from the rest: a slow or full disk must not keep a route from the proxy."""
@@ -131,7 +136,7 @@ class Agent:
             except TillermanError as error:
                 log.error(f"the route is not kept: {error}")
                 await asyncio.sleep(5)
-                self._save_bell.ring()
+                self._save_bell.wake()
 
     async def _probe(self) -> None:
         while True:
@@ -161,8 +166,8 @@ class Agent:
         self._proxy_returning = self._proxy_returning or not healthy
         for cluster in self._clusters.values():
             cluster.proxy.forget_proxy()
-        for bell in (self._tell_bell, self._reconcile_bell, self._check_bell):
-            bell.ring()
+        for wake_up in (self._tell_bell, self._reconcile_bell, self._check_bell):
+            wake_up.wake()
 
     async def _reconcile(self) -> None:
         while True:
@@ -171,8 +176,10 @@ class Agent:
                 await cluster.reconcile(self._driver if self._proxy_healthy else None)
             self._note_state()
             self._reconciled_at = now()
-            self._tell_bell.ring()
-            busy = any(one.route and one.route.hold and one.proxy.live.writer_busy for one in self._clusters.values())
+            self._tell_bell.wake()
+            busy = any(
+                agent.route and agent.route.hold and agent.proxy.live.writer_busy for agent in self._clusters.values()
+            )
             await self._reconcile_bell.wait(TICK_DURING_DRAIN if busy else TICK)
 
     async def _check_setup(self) -> None:
@@ -181,12 +188,12 @@ class Agent:
             await self._check_bell.wait(pause)
             clusters = [cluster for cluster in self._clusters.values() if cluster.route]
             last_pause, pause = pause, 1.0
-            at_ease = all(one.proxy.in_line and not one.is_changing_writer for one in clusters)
+            at_ease = all(agent.proxy.in_line and not agent.is_changing_writer for agent in clusters)
             if not (self._proxy_healthy and clusters and at_ease):
                 continue
             may_change = all(cluster.may_change_proxy for cluster in self._clusters.values())
             try:
-                found = await self._driver.check([one.route for one in clusters if one.route], may_change)
+                found = await self._driver.check([agent.route for agent in clusters if agent.route], may_change)
             except ProxyError:
                 continue  # Reconciling meets the same fault, and reports it.
             before = [cluster.setup_problems for cluster in clusters]
@@ -244,7 +251,9 @@ class Agent:
         if not report.proxy_healthy:
             of_host["proxy_down"] = "the proxy does not answer"
         problems = {(self._settings.name, kind): text for kind, text in of_host.items()}
-        problems |= {(name, kind): text for name, one in report.clusters.items() for kind, text in one.problems.items()}
+        problems |= {
+            (name, kind): text for name, cluster in report.clusters.items() for kind, text in cluster.problems.items()
+        }
         self._alerts.review(problems, linked=down_since is None, cut_off=cut_off)
 
     def _claim_address(self, proxy_healthy: bool) -> None:
@@ -284,5 +293,5 @@ class Agent:
         fitness = self._claim.fitness if self._claim else None
         if fitness is Fitness.NO_WRITER and self._controls.drained:
             fitness = Fitness.DRAINED
-        clusters = {name: one.knowledge() if name in path else None for name, one in self._clusters.items()}
+        clusters = {name: cluster.knowledge() if name in path else None for name, cluster in self._clusters.items()}
         return checks.answer(path, query, fitness, clusters)

@@ -11,7 +11,7 @@ from tillerman_core.errors import TillermanError
 from tillerman_core.fitness import Fitness
 from tillerman_core.settings.agent import KeepalivedSettings
 from tillerman_keepalived import address, connections, track, vrrp
-from tillerman_service.tasks import Bell, first_of, now
+from tillerman_service.tasks import WakeUp, first_of, now
 
 log = structlog.get_logger()
 
@@ -39,7 +39,7 @@ class FloatingIp:
         self._alert_at = now() + _ALERT_AT_START_AFTER
         self._drained_queue_at = now()
         self._cannot_yield = ""
-        self._left = Bell()
+        self._left = WakeUp()
         self._moved_at = -_SETTLED_AFTER
 
     async def run(self) -> None:
@@ -55,7 +55,7 @@ class FloatingIp:
                 self._call = self._call if holds else ("", -CALL_FOR)
                 self._on_change()
                 if self._written and not holds:
-                    self._left.ring()
+                    self._left.wake()
 
     async def _see_clients_off(self) -> None:
         await self._left.wait()

@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Sequence
 
 import structlog
 
-from tillerman_agent.state import StateFile
+from tillerman_agent.state import StateFile, state_file
 from tillerman_core.errors import ProxyError, Refused, TillermanError, UsageError
 from tillerman_core.settings.agent import AgentSettings
 from tillerman_proxysql import handover, kills, multiplexing, rows, setup
 from tillerman_proxysql.admin import Admin
 from tillerman_proxysql.handover import Found
-from tillerman_service.files import Versioned, state_file
+from tillerman_service.files import Versioned
 
 log = structlog.get_logger()
 

@@ -13,7 +13,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from tillerman_core.expiry import Expiries
 from tillerman_core.route import MAX_MESSAGE_BYTES, Report, RoutePush
 from tillerman_core.settings.agent import ControllerLinkSettings
-from tillerman_service.tasks import Bell, first_of, now
+from tillerman_service.tasks import WakeUp, first_of, now
 
 log = structlog.get_logger()
 
@@ -37,7 +37,7 @@ class Link:
         self._clusters = clusters
         self._on_push = on_push
         self._report: str | None = None
-        self._bells = {url: Bell() for url in settings.urls}
+        self._wake_ups = {url: WakeUp() for url in settings.urls}
         self._leads: dict[str, Collection[str]] = {}
         self._complaints: dict[str, str] = {}
         self._certificate_ends: dict[str, datetime] = {}
@@ -54,11 +54,11 @@ class Link:
     def send(self, report: Report) -> None:
         """Only the newest report waits to be sent."""
         self._report = report.model_dump_json()
-        for bell in self._bells.values():
-            bell.ring()
+        for wake_up in self._wake_ups.values():
+            wake_up.wake()
 
     async def run(self) -> None:
-        await first_of(*map(self._keep_linked, self._bells))
+        await first_of(*map(self._keep_linked, self._wake_ups))
 
     async def _keep_linked(self, url: str) -> None:
         while True:
@@ -97,7 +97,7 @@ class Link:
         while True:
             if self._report:
                 await socket.send(self._report)
-            await self._bells[url].wait()
+            await self._wake_ups[url].wait()
 
     async def _hear_routes(self, url: str, socket: ClientConnection) -> None:
         while True:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from tillerman_agent.state import REASONS, Command, Controls, KeptRoute, Pin, Ruling, controls_file, state_file
+from tillerman_agent.state import REASONS, Command, Controls, Instruction, KeptRoute, Pin, controls_file, state_file
 from tillerman_core.errors import UsageError
 from tillerman_core.settings.agent import LocalSettings
 
@@ -32,17 +32,19 @@ class Host:
 
     def pause(self, clusters: list[str], reason: str, command: Command | None = None) -> None:
         with self._editing() as controls:
-            controls.paused |= dict.fromkeys(clusters, _ruling(reason, command))
+            controls.paused |= dict.fromkeys(clusters, _instruction(reason, command))
 
     def modes(self) -> dict[str, str]:
         return {name: kept.route.mode for name, kept in self._state.load().routes.items()}
 
-    def paused_by_a_person(self) -> set[str]:
-        return {name for name, pause in self._controls.load().paused.items() if pause.command is None}
+    def pauses(self) -> dict[str, Instruction]:
+        return self._controls.load().paused
 
     def resume(self, clusters: list[str]) -> None:
         with self._editing() as controls:
-            controls.paused = {name: one for name, one in controls.paused.items() if name not in clusters}
+            controls.paused = {
+                name: instruction for name, instruction in controls.paused.items() if name not in clusters
+            }
 
     def check_can_pin(self, cluster: str, server: str) -> None:
         self.clusters(cluster)
@@ -58,7 +60,7 @@ class Host:
         self.check_can_pin(cluster, server)
         with self._editing() as controls:
             _check_is_not_paused(controls, cluster)
-            controls.pinned[cluster] = Pin(server=server, **dict(_ruling(reason)))
+            controls.pinned[cluster] = Pin(server=server, **dict(_instruction(reason)))
 
     def unpin(self, cluster: str) -> None:
         self.clusters(cluster)
@@ -81,7 +83,7 @@ class Host:
             yield
         except BaseException:
             with self._editing() as controls:
-                others = {name: one for name, one in controls.paused.items() if name not in clusters}
+                others = {name: instruction for name, instruction in controls.paused.items() if name not in clusters}
                 controls.paused = others | {name: before[name] for name in clusters if name in before}
             raise
 
@@ -114,8 +116,8 @@ class Host:
         clusters = {}
         for name in self._settings.clusters:
             epoch, writer = _newest(routes[name]) if name in routes else (None, None)
-            rulings = {key: controls[key].get(name) for key in ("paused", "pinned")}
-            clusters[name] = {"epoch": epoch, "writer": writer, **rulings}
+            instructions = {key: controls[key].get(name) for key in ("paused", "pinned")}
+            clusters[name] = {"epoch": epoch, "writer": writer, **instructions}
         return {"name": self._settings.name, "drained": controls["drained"], "clusters": clusters}
 
     @contextlib.contextmanager
@@ -135,11 +137,11 @@ def _check_is_not_paused(controls: Controls, cluster: str) -> None:
         raise UsageError(f"the agent is paused, and would not apply it; first run `tillerman agent resume {cluster}`")
 
 
-def _ruling(reason: str, command: Command | None = None) -> Ruling:
+def _instruction(reason: str, command: Command | None = None) -> Instruction:
     if len(reason) > _LONGEST_REASON or not reason.isprintable():
         raise UsageError(f"--reason must be one line of at most {_LONGEST_REASON} characters")
     try:
         person = os.environ.get("SUDO_USER") or getpass.getuser()
     except (KeyError, OSError):
         person = f"user {os.getuid()}"
-    return Ruling(by=person, since=datetime.now(UTC), reason=reason, command=command)
+    return Instruction(by=person, since=datetime.now(UTC), reason=reason, command=command)

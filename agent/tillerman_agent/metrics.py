@@ -13,15 +13,15 @@ def scrape(host: str, report: Report, linked: bool, chat: Chat) -> bytes:
     if report.vip:
         meaning = "Whether the host holds the floating IP"
         found.add("agent_holds_address", meaning, report.holds_vip, host=host, address=report.vip)
-    for name, one in report.clusters.items():
+    for name, cluster in report.clusters.items():
         of = {"host": host, "cluster": name}
-        found.add("agent_route_epoch", "The epoch of the route that the proxy has", one.epoch, **of)
-        found.add("agent_has_writer", "Whether the proxy has a writer", one.writer is not None, **of)
-        found.add("agent_problems", "What the agent finds wrong", len(one.problems) + len(report.problems), **of)
-        found.add("agent_heartbeat_age_seconds", "Since the primary's heartbeat advanced", one.heartbeat_age, **of)
-        for group, readers in one.readers.items():
+        found.add("agent_route_epoch", "The epoch of the route that the proxy has", cluster.epoch, **of)
+        found.add("agent_has_writer", "Whether the proxy has a writer", cluster.writer is not None, **of)
+        found.add("agent_problems", "What the agent finds wrong", len(cluster.problems) + len(report.problems), **of)
+        found.add("agent_heartbeat_age_seconds", "Since the primary's heartbeat advanced", cluster.heartbeat_age, **of)
+        for group, readers in cluster.readers.items():
             found.add("agent_readers", "Servers that get new reads", len(readers), **of, group=group)
-        for server, view in one.servers.items():
+        for server, view in cluster.servers.items():
             found.add("agent_server_up", "Whether the host reaches the server", view.reachable, **of, server=server)
             found.add(
                 "agent_lag_seconds", "The server's lag, as this host sees it", view.lag_seconds, **of, server=server

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from tillerman_agent.floating_ip import FloatingIp
-from tillerman_agent.state import Controls, Ruling, StateFile
+from tillerman_agent.state import Controls, Instruction, StateFile
 from tillerman_core.errors import TillermanError
 from tillerman_core.route import Answer, Order
 from tillerman_keepalived import connections
-from tillerman_service.tasks import Bell
+from tillerman_service.tasks import WakeUp
 
 _KEPT = 8
 
@@ -24,15 +24,15 @@ class Orders:
         self._controls = controls
         self._floating_ip = floating_ip
         self._on_done = on_done
-        self._bell = Bell()
+        self._wake_up = WakeUp()
 
     def take(self, orders: list[Order]) -> None:
         self._waiting.extend(orders)
-        self._bell.ring()
+        self._wake_up.wake()
 
     async def run(self) -> None:
         while True:
-            await self._bell.wait()
+            await self._wake_up.wait()
             while self._waiting:
                 order = self._waiting.popleft()
                 try:
@@ -53,6 +53,6 @@ class Orders:
 
     def _store_drain(self, order: Order) -> None:
         with self._controls.editing() as controls:
-            ruling = Ruling(by=order.by, since=datetime.now(UTC), reason=order.reason, command=None)
-            controls.drained = ruling if order.kind == "drain" else None
+            instruction = Instruction(by=order.by, since=datetime.now(UTC), reason=order.reason, command=None)
+            controls.drained = instruction if order.kind == "drain" else None
             controls.serial += 1

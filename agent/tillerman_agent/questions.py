@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from tillerman_core.errors import ProxyError
 from tillerman_core.proxy import LocksUnknown, ProxyDriver, TiedSession
 from tillerman_core.route import MAX_NAMED_CLIENTS, Answer, Question, Route
-from tillerman_service.tasks import Bell, now
+from tillerman_service.tasks import WakeUp, now
 
 _KEPT = 8
 _LOOK_AGAIN_AFTER = 0.5
@@ -20,15 +20,15 @@ class Questions:
         self.answers: deque[Answer] = deque(maxlen=_KEPT)
         self._waiting: deque[Question] = deque(maxlen=_KEPT)
         self._driver, self._route_of, self._on_done = driver, route_of, on_done
-        self._bell = Bell()
+        self._wake_up = WakeUp()
 
     def take(self, questions: list[Question]) -> None:
         self._waiting.extend(questions)
-        self._bell.ring()
+        self._wake_up.wake()
 
     async def run(self) -> None:
         while True:
-            await self._bell.wait()
+            await self._wake_up.wait()
             questions = list(self._waiting)
             self._waiting.clear()
             await asyncio.gather(*map(self._answer, questions))
@@ -62,10 +62,12 @@ def name_by_user_and_host(sessions: Iterable[TiedSession]) -> list[str]:
 
 async def in_the_way(driver: ProxyDriver, route: Route, patience: float) -> list[TiedSession]:
     """New state may end by itself, as that of a web request does. So it is watched until it is no longer new."""
-    found = [one for one in await driver.tied_sessions(route) if one.age >= patience or not one.passes]
-    old_at = {one.id: now() + patience - one.age for one in found}
-    while found and (left := min(old_at[one.id] for one in found) - now()) > 0:
+    found = [session for session in await driver.tied_sessions(route) if session.age >= patience or not session.passes]
+    old_at = {session.id: now() + patience - session.age for session in found}
+    while found and (left := min(old_at[session.id] for session in found) - now()) > 0:
         await asyncio.sleep(min(_LOOK_AGAIN_AFTER, left))
-        watched = {one.id for one in found}
-        found = [one for one in await driver.tied_sessions(route) if one.id in watched and not one.passes]
+        watched = {session.id for session in found}
+        found = [
+            session for session in await driver.tied_sessions(route) if session.id in watched and not session.passes
+        ]
     return found

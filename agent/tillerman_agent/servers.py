@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from tillerman_agent.policy.lag import Sighting
+from tillerman_agent.policy.lag import ServerReading
 from tillerman_core.observation import ServerError
 from tillerman_core.route import Route
 from tillerman_core.settings.agent import AgentClusterSettings
@@ -34,7 +34,7 @@ def what_is_watched(route: Route) -> object:
 async def watch(
     route: Route,
     settings: AgentClusterSettings,
-    sightings: dict[str, Sighting],
+    readings: dict[str, ServerReading],
     heartbeat_is_late: Callable[[], bool],
     on_reading: Callable[[], None],
 ) -> None:
@@ -49,16 +49,16 @@ async def watch(
             while True:
                 try:
                     reading = await reader.read(heartbeat_late=heartbeat_is_late())
-                    sightings[name] = sightings[name].after(reading, now())
+                    readings[name] = readings[name].after(reading, now())
                 except ServerError as error:
-                    sightings[name] = replace(sightings[name], error=error)
+                    readings[name] = replace(readings[name], error=error)
                 on_reading()
                 # All servers are read on the same tick, so that their rows can be compared.
                 await asyncio.sleep(interval - (now() + 0.002) % interval + 0.002)
         finally:
             reader.close()
 
-    kept = {name: sightings.get(name, Sighting()) for name in route.servers}
-    sightings.clear()
-    sightings.update(kept)
+    kept = {name: readings.get(name, ServerReading()) for name in route.servers}
+    readings.clear()
+    readings.update(kept)
     await first_of(*map(watch_one, route.servers))

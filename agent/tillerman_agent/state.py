@@ -36,7 +36,7 @@ Command = Literal["take-over", "hand-back"]
 REASONS: dict[Command, str] = {"take-over": "for a take-over", "hand-back": "handed back to ProxySQL"}
 
 
-class Ruling(BaseModel):
+class Instruction(BaseModel):
     by: str
     since: datetime
     reason: str = ""
@@ -56,7 +56,7 @@ class Ruling(BaseModel):
         return self.command == "take-over" and datetime.now(UTC) - self.since < timedelta(seconds=30)
 
 
-class Pin(Ruling):
+class Pin(Instruction):
     server: str
 
 
@@ -64,9 +64,9 @@ class Controls(Versioned):
     """In a file of their own, which a command can write while the agent is down."""
 
     serial: int = 0
-    paused: dict[str, Ruling] = {}
+    paused: dict[str, Instruction] = {}
     pinned: dict[str, Pin] = {}
-    drained: Ruling | None = None
+    drained: Instruction | None = None
 
 
 Stored = TypeVar("Stored", bound=Versioned)

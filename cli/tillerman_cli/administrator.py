@@ -72,7 +72,7 @@ def read_option_files(given: list[str] | None, clusters: dict[str, "ClusterSetti
     from tillerman_deploy.boot import parse_options
 
     known, options = [name for cluster in clusters.values() for name in cluster.servers], {}
-    for server, _, path in (one.partition("=") for one in given or ()):
+    for server, _, path in (pair.partition("=") for pair in given or ()):
         if known.count(server) != 1 or not path:
             raise UsageError(f"--options takes SERVER=FILE for one cluster, where SERVER is one of {', '.join(known)}")
         options[server] = parse_options(read_text(Path(path), errors="replace"))

@@ -102,7 +102,7 @@ def init(
     from tillerman_deploy.steps import printable
 
     hosts = {}
-    for number, (name, _, host) in enumerate((one.rpartition("=") for one in proxy), start=1):
+    for number, (name, _, host) in enumerate((pair.rpartition("=") for pair in proxy), start=1):
         hosts[_name(name or f"proxy{number}", "a proxy host's name")] = _address(
             host, _ADMIN_PORTS[proxy_kind], "--proxy"
         )
@@ -138,7 +138,7 @@ def init(
     print(f"  1. Read {into / 'accounts.sql'}, and run it on {found.primary}.")
     print("  2. Copy each folder to its host, and start its service, as docs/adopt.md says.")
     print(f"  3. tillerman doctor --config {shlex.quote(str(into / output.CONTROLLER / 'controller.toml'))}")
-    servers = {name: str(one.address) for name, one in found.members.items()}
+    servers = {name: str(member.address) for name, member in found.members.items()}
     return {
         "folder": str(into),
         "primary": found.primary,
@@ -214,8 +214,8 @@ def release(
         chosen, admin = administrator.chosen_clusters(settings, cluster), administrator.administrator(admin_user)
         left = [
             step
-            for name, one in chosen.items()
-            for step in _release_servers(path, name, one, admin.of(one), dry_run, yes)
+            for name, chosen_settings in chosen.items()
+            for step in _release_servers(path, name, chosen_settings, admin.of(chosen_settings), dry_run, yes)
         ]
     print(f"\nThis is left to you:\n{steps.describe(left) or 'nothing'}")
     return {"dry_run": dry_run, "left_to_you": [step.document() for step in left]}
@@ -240,7 +240,7 @@ def _release_servers(
     if doubt := asyncio.run(check_replication_login(admin, primary, kept.replication_user, password)):
         print(doubt)
     plan = release.plan(estate, kept, password)
-    runnable = [one for one in plan if one.can_be_run]
+    runnable = [step for step in plan if step.can_be_run]
     print(steps.describe(runnable) or f"The servers of {name} are as they were found.")
     if runnable and talk.go_on(dry_run, yes):
         # The accounts go last, and only once the replicas are seen to do without them.
@@ -248,7 +248,7 @@ def _release_servers(
         asyncio.run(admin.until_receiving(estate))
         asyncio.run(admin.run(settings, runnable[-1:]))
         print(f"{name} is released, and {estate.primary} stays its primary.")
-    return [one for one in plan if not one.can_be_run]
+    return [step for step in plan if not step.can_be_run]
 
 
 def _release_host(path: Path, settings: "AgentSettings", cluster: str | None, dry_run: bool, yes: bool) -> list["Step"]:

@@ -104,7 +104,7 @@ def resume(
 ) -> Document:
     """End a pause."""
     host = local_host(config)
-    clusters, pauses = host.clusters(cluster), host.reasons_for_pauses()
+    clusters, pauses = host.clusters(cluster), host.pauses()
     paused = [name for name in clusters if name in pauses]
     if not paused:
         print(f"The agent is not paused for {', '.join(clusters)}.")
@@ -165,7 +165,8 @@ def take_over(
     if not _agreed("ProxySQL then neither moves nor syncs these servers, and gets our query rules.", dry_run, yes):
         return host.document()
     # A person's own pause stays, and this one ends whatever happens.
-    ours = [name for name in clusters if name not in host.paused_by_a_person()]
+    pauses = host.pauses()
+    ours = [name for name in clusters if name not in pauses or pauses[name].command]
     with host.paused_for(ours, "take-over"):
         for name in clusters:
             print_all(handover.take_over(name))

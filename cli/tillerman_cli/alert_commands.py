@@ -24,9 +24,11 @@ def targets() -> Document:
         talk.connect().get(path("alerts", "targets")),
         tables.table("target", "from", "clusters", "sent", "waiting", ""),
     )
-    for one in found["targets"]:
-        clusters, error = ", ".join(one["clusters"] or ["all"]), tables.cell(one["error"], "red")
-        listed.add_row(one["name"], one["min_severity"], clusters, str(one["sent"]), str(one["waiting"]), error)
+    for target in found["targets"]:
+        clusters, error = ", ".join(target["clusters"] or ["all"]), tables.cell(target["error"], "red")
+        listed.add_row(
+            target["name"], target["min_severity"], clusters, str(target["sent"]), str(target["waiting"]), error
+        )
     tables.console().print(listed if found["targets"] else "Alerts go only to the log; set alerts.urls.")
     return found
 
@@ -64,7 +66,9 @@ def _test_from_here(config: Path, target: str | None) -> Document:
     if target is not None and target not in chat.targets:
         raise UsageError(f"{config} has no target {target!r}; it has {', '.join(chat.targets) or 'none'}")
     failures = asyncio.run(chat.test(getattr(settings, "name", "controller"), [target] if target else chat.targets))
-    return {"targets": [{"name": name, "error": one.cause if one else None} for name, one in failures.items()]}
+    return {
+        "targets": [{"name": name, "error": failure.cause if failure else None} for name, failure in failures.items()]
+    }
 
 
 @alerts.command()
@@ -84,7 +88,7 @@ def silence(
         cluster,
         every,
         lambda name, dry: api.post(path("clusters", name, "silence"), body | {"dry_run": dry}),
-        lambda one: f"{one['name']} is silenced until {talk.show_time(one['silence']['until'])}.",
+        lambda after: f"{after['name']} is silenced until {talk.show_time(after['silence']['until'])}.",
         dry_run,
         yes,
     )
@@ -99,7 +103,7 @@ def unsilence(cluster: AnyCluster = None, every: All = False, dry_run: DryRun = 
         cluster,
         every,
         lambda name, dry: api.delete(path("clusters", name, "silence"), {"dry_run": dry}),
-        lambda one: f"{one['name']} is not silenced.",
+        lambda after: f"{after['name']} is not silenced.",
         dry_run,
         yes,
     )

@@ -108,7 +108,7 @@ class Api:
                     return self._read(response)
             except NoAnswer as failure:
                 failures.append(failure)
-        raise NoAnswer(". ".join(dict.fromkeys(map(str, failures))), any(one.was_sent for one in failures))
+        raise NoAnswer(". ".join(dict.fromkeys(map(str, failures))), any(answer.was_sent for answer in failures))
 
     @contextlib.contextmanager
     def _exchange(

@@ -93,9 +93,11 @@ def cancel(
     api = talk.connect()
     for cluster in talk.clusters(api, None):
         if cluster["name"] == what:
-            running = [one for one in (cluster["operation"], *(one["rebuild"] for one in cluster["servers"])) if one]
+            running = [
+                job for job in (cluster["operation"], *(server["rebuild"] for server in cluster["servers"])) if job
+            ]
             if len(running) != 1:
-                listed = ", ".join(f"{one['id']} ({one['kind']})" for one in running)
+                listed = ", ".join(f"{job['id']} ({job['kind']})" for job in running)
                 raise UsageError(
                     f"name one of the operations of {what}: {listed}" if running else f"{what} is running no operation"
                 )
@@ -130,7 +132,7 @@ def pause(
         cluster,
         every,
         lambda name, dry: api.post(path("clusters", name, "pause"), body | {"dry_run": dry}),
-        lambda one: f"{one['name']} is paused until {talk.show_time(one['pause']['until'])}.",
+        lambda after: f"{after['name']} is paused until {talk.show_time(after['pause']['until'])}.",
         dry_run,
         yes,
     )
@@ -144,7 +146,7 @@ def resume(cluster: AnyCluster = None, every: All = False, dry_run: DryRun = Fal
         cluster,
         every,
         lambda name, dry: api.post(path("clusters", name, "resume"), {"dry_run": dry}),
-        lambda one: f"{one['name']} is resumed.",
+        lambda after: f"{after['name']} is resumed.",
         dry_run,
         yes,
     )
@@ -194,7 +196,7 @@ def _show_plan(operation: Document) -> None:
     kind = "Change" if operation["kind"] == "adopt" else operation["kind"].capitalize()
     say(
         f"{kind} from {operation['old_primary']} to {operation['target']}:",
-        *(f"  {one}" for one in operation["reasons"]),
+        *(f"  {reason}" for reason in operation["reasons"]),
     )
 
 

@@ -41,9 +41,9 @@ def check(
         print(f"{file} is valid: agent {settings.name}, with {settings.proxy_kind} for {', '.join(settings.clusters)}.")
         return {"daemon": "agent", "clusters": list(settings.clusters)}
     print(f"{file} is valid: a controller on {settings.api.listen}.")
-    for name, one in settings.clusters.items():
-        limits = f"failure_timeout {one.failure_timeout:g} s, max_lag {one.max_lag:g} s"
-        print(f"  {name}: {one.mode}, {one.durability}, {len(one.servers)} servers, {limits}")
+    for name, cluster in settings.clusters.items():
+        limits = f"failure_timeout {cluster.failure_timeout:g} s, max_lag {cluster.max_lag:g} s"
+        print(f"  {name}: {cluster.mode}, {cluster.durability}, {len(cluster.servers)} servers, {limits}")
     return {"daemon": "controller", "clusters": list(settings.clusters)}
 
 
@@ -67,8 +67,8 @@ def doctor(
 
     unused = set(skip or ())
 
-    def examine(one: "Doctor") -> list["Finding"]:
-        findings = asyncio.run(one.examine())
+    def examine(examiner: "Doctor") -> list["Finding"]:
+        findings = asyncio.run(examiner.examine())
         unused.difference_update(item.check for item in findings)
         return [item for item in findings if item.check not in (skip or ())]
 
@@ -76,19 +76,21 @@ def doctor(
         if fix and as_json:
             raise UsageError("--fix shows its changes as text; leave --json out")
         doctors = _doctors(administrator.config_path(config), cluster, admin_user, options, keepalived)
-        found = {one: examine(one) for one in doctors}
+        found = {examiner: examine(examiner) for examiner in doctors}
     for name in sorted(unused):
         print(f"--skip {name!r} left nothing out: no finding has that name.", file=sys.stderr)
     if as_json:
-        print_json({"findings": [_document(one.subject, item) for one in doctors for item in found[one]]})
-    for one in doctors if not as_json else ():
-        if fix and (safe := [item for item in found[one] if item.safe]) and hasattr(one, "treat"):
+        print_json(
+            {"findings": [_document(examiner.subject, item) for examiner in doctors for item in found[examiner]]}
+        )
+    for host_doctor in doctors if not as_json else ():
+        if fix and (safe := [item for item in found[host_doctor] if item.safe]) and hasattr(host_doctor, "treat"):
             _show_plan(safe)
             talk.go_on(dry_run=False, yes=yes)
-            asyncio.run(one.treat(safe))
+            asyncio.run(host_doctor.treat(safe))
             print("Done. What is left:\n")
-            found[one] = examine(one)
-        _show(one.subject, found[one])
+            found[host_doctor] = examine(host_doctor)
+        _show(host_doctor.subject, found[host_doctor])
     raise typer.Exit(any(item.severity == "error" for items in found.values() for item in items))
 
 
@@ -107,7 +109,7 @@ def _doctors(
     files, admin = administrator.read_option_files(options, clusters), administrator.administrator(admin_user)
     return [
         ControllerDoctor(settings),
-        *(ServerDoctor(path, name, one, admin, files) for name, one in clusters.items()),
+        *(ServerDoctor(path, name, cluster_settings, admin, files) for name, cluster_settings in clusters.items()),
     ]
 
 
@@ -116,7 +118,7 @@ def _document(subject: str, finding: "Finding") -> dict[str, object]:
     return {
         "subject": subject,
         **fields,
-        "fix": [one.document() for one in finding.fix],
+        "fix": [step.document() for step in finding.fix],
     }
 
 
@@ -126,8 +128,8 @@ def _show_plan(findings: Sequence["Finding"]) -> None:
     print("These fixes are safe online:\n")
     for finding in findings:
         print(steps.printable(f"{finding.check} on {finding.where}: {finding.problem}."))
-        print(steps.describe([one for one in finding.fix if one.can_be_run], indent="    "))
-        for left in (one for one in finding.fix if not one.can_be_run):
+        print(steps.describe([step for step in finding.fix if step.can_be_run], indent="    "))
+        for left in (step for step in finding.fix if not step.can_be_run):
             print(f"    and this is left to you:\n{steps.describe([left], indent='    ')}")
         print()
 
@@ -136,9 +138,11 @@ def _show(subject: str, findings: Sequence["Finding"]) -> None:
     from tillerman_deploy import steps
 
     severities = ("error", "warning", "note")
-    for finding in sorted(findings, key=lambda one: severities.index(one.severity)):
+    for finding in sorted(findings, key=lambda found: severities.index(found.severity)):
         print(steps.printable(f"{finding.severity}: {finding.check} on {finding.where}: {finding.problem}."))
         print(steps.describe(finding.fix, indent="    "), end="\n\n")
-    counts = [f"{count} {word}(s)" for word in severities if (count := sum(one.severity == word for one in findings))]
-    safe = sum(one.safe for one in findings)
+    counts = [
+        f"{count} {word}(s)" for word in severities if (count := sum(found.severity == word for found in findings))
+    ]
+    safe = sum(found.safe for found in findings)
     print(f"{subject}: {', '.join(counts) or 'nothing found'}." + f" --fix applies {safe} of the fixes." * bool(safe))

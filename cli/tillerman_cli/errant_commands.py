@@ -15,7 +15,7 @@ AnyServer = Annotated[str | None, typer.Argument(metavar="[SERVER]", autocomplet
 
 
 def _errant_servers(cluster: Document, server: str | None) -> list[str]:
-    return [server] if server else [one["name"] for one in cluster["servers"] if one["errant"]]
+    return [server] if server else [member["name"] for member in cluster["servers"] if member["errant"]]
 
 
 @errant.command()
@@ -34,8 +34,8 @@ def show(cluster: AnyCluster = None, server: AnyServer = None) -> Document:
     for document in found:
         console().print(errant_view(document))
     unchecked = [one for one in clusters if one["topology"] not in ("replication", "replica_set")]
-    for one in unchecked:
-        print(f"{one['name']} is not checked for errant transactions: its topology is {one['topology']}.")
+    for shown in unchecked:
+        print(f"{shown['name']} is not checked for errant transactions: its topology is {shown['topology']}.")
     if not found and len(unchecked) < len(clusters):
         print(f"No {'other ' * bool(unchecked)}server has errant transactions.")
     return {"servers": found}
@@ -93,8 +93,8 @@ def ack(
     gtids, api = GtidSet.parse(text), talk.connect()
 
     def is_on(cluster: Document) -> bool:
-        found = [GtidSet.parse(one["errant"]) for one in cluster["servers"]]
-        return any(one.flavor == gtids.flavor and gtids <= one for one in found)
+        found = [GtidSet.parse(server["errant"]) for server in cluster["servers"]]
+        return any(part.flavor == gtids.flavor and gtids <= part for part in found)
 
     names = named or [cluster["name"] for cluster in talk.clusters(api, None) if is_on(cluster)]
     if len(names) != 1:

@@ -32,12 +32,14 @@ def for_each(
             except Refused as refusal:
                 refusals[name] = refusal
 
-    done = list(ask([cluster] if cluster else [one["name"] for one in talk.clusters(talk.connect(), None)], True))
+    done = list(ask([cluster] if cluster else [listed["name"] for listed in talk.clusters(talk.connect(), None)], True))
     for plan in done:
         say(*(f"{plan['name']}: {line}." for line in plan["plan"]))
     if done and talk.go_on_with_what_can_be_undone(dry_run, yes):
         done = list(ask([plan["name"] for plan in done], False))
         say(*map(outcome, done))
     if refusals:
-        raise Refused(next(iter(refusals.values())).code, "; ".join(f"{name}: {one}" for name, one in refusals.items()))
+        raise Refused(
+            next(iter(refusals.values())).code, "; ".join(f"{name}: {refusal}" for name, refusal in refusals.items())
+        )
     return done[0] if cluster else {"clusters": done}

@@ -137,7 +137,7 @@ def explain(
     if incident:
         stories.show_incident(told := api.get(path("incidents", str(incident))))
         return told
-    names = [one["name"] for one in talk.clusters(api, None)]
+    names = [cluster["name"] for cluster in talk.clusters(api, None)]
     if what is None and len(names) > 1:
         raise UsageError(f"name an operation, or one of the clusters: {', '.join(names)}")
     if what is None or what in names:
@@ -173,7 +173,7 @@ def runbook(
         say(*known)
         return {"entries": known}
     if (name := alert.replace(" ", "_")) not in known:
-        guess = "".join(f"did you mean {one}? " for one in difflib.get_close_matches(name, known, 1))
+        guess = "".join(f"did you mean {match}? " for match in difflib.get_close_matches(name, known, 1))
         raise UsageError(f"the runbook has no entry {alert!r}; {guess}`tillerman runbook` lists them")
     say(name, "", known[name])
     return {"entries": {name: known[name]}}

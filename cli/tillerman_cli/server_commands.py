@@ -22,7 +22,7 @@ UntilInService = Annotated[bool, typer.Option("--wait", help="Return once it has
 
 
 def _entry(cluster: Document, server: str) -> Document | None:
-    return next((one for one in cluster["servers"] if one["name"] == server), None)
+    return next((member for member in cluster["servers"] if member["name"] == server), None)
 
 
 def _wait_until_in_service(api: "Api", cluster: str, server: str) -> Document:

@@ -45,11 +45,15 @@ def _lasted(incident: Document) -> str:
 
 def show_incidents(page: Document) -> None:
     listed = table("id", "began", "lasted", "cluster", "what")
-    for one in reversed(page["incidents"]):
+    for incident in reversed(page["incidents"]):
         what = Text.assemble(
-            (one["kind"].replace("_", " "), COLOURS[one["severity"]]), ": ", cell(shorten(one["summary"], 120))
+            (incident["kind"].replace("_", " "), COLOURS[incident["severity"]]),
+            ": ",
+            cell(shorten(incident["summary"], 120)),
         )
-        listed.add_row(str(one["id"]), show_time(one["began_at"]), _lasted(one), one["cluster"], what)
+        listed.add_row(
+            str(incident["id"]), show_time(incident["began_at"]), _lasted(incident), incident["cluster"], what
+        )
     _show_page(page, "incidents", listed)
 
 
@@ -66,22 +70,27 @@ def _outcome(operation: Document) -> Text:
 
 def show_operations(page: Document) -> None:
     listed = table("id", "began", "cluster", "what", "by", "outcome")
-    for one in reversed(page["operations"]):
+    for operation in reversed(page["operations"]):
         listed.add_row(
-            one["id"], show_time(one["started_at"]), one["cluster"], _what(one), one["request"]["by"], _outcome(one)
+            operation["id"],
+            show_time(operation["started_at"]),
+            operation["cluster"],
+            _what(operation),
+            operation["request"]["by"],
+            _outcome(operation),
         )
     _show_page(page, "operations", listed)
 
 
 def show_calls(page: Document) -> None:
     listed = table("time", "token", "user", "from", "request", "answer")
-    for one in reversed(page["calls"]):
+    for call in reversed(page["calls"]):
         given = " ".join(
-            f"{key}={value}" for key, value in (one["body"] or {}).items() if value not in (None, False, "")
+            f"{key}={value}" for key, value in (call["body"] or {}).items() if value not in (None, False, "")
         )
-        answer = Text(one["code"] or one["operation"] or "done", "red" if one["code"] else "")
-        request = cell(f"{one['method']} {one['path']} {given}")
-        listed.add_row(show_time(one["time"]), one["by"], cell(one["user"]), cell(one["address"]), request, answer)
+        answer = Text(call["code"] or call["operation"] or "done", "red" if call["code"] else "")
+        request = cell(f"{call['method']} {call['path']} {given}")
+        listed.add_row(show_time(call["time"]), call["by"], cell(call["user"]), cell(call["address"]), request, answer)
     _show_page(page, "calls", listed)
 
 
@@ -94,13 +103,13 @@ def show_operation(operation: Document) -> None:
     accepted = [f"the errant set {request['accept_errant']}"] * bool(request["accept_errant"])
     accepted += ["a loss of data"] * request["accept_data_loss"]
     say(
-        *(f"{request['by']} accepted {one}." for one in accepted),
+        *(f"{request['by']} accepted {risk}." for risk in accepted),
         "",
         "Why:",
         *(f"  {reason}" for reason in operation["reasons"]),
         "",
     )
-    steps, longest = table("step", "took", "", "detail"), max(seconds_of(one) or 0 for one in operation["steps"])
+    steps, longest = table("step", "took", "", "detail"), max(seconds_of(taken) or 0 for taken in operation["steps"])
     for step in operation["steps"]:
         took = seconds_of(step)
         bar = Text("█" * round(_BAR * took / longest), "cyan") if took and longest else ""

@@ -41,7 +41,7 @@ def cell(text: str | None, style: str = "") -> Text:
 
 def clusters_view(document: Document) -> Group:
     """Of the API's answer for one cluster, or for all."""
-    views = [cluster_view(one) for one in document.get("clusters", [document])]
+    views = [cluster_view(cluster) for cluster in document.get("clusters", [document])]
     return Group(*[part for view in views for part in ("", view)][1:])
 
 
@@ -51,7 +51,7 @@ def cluster_view(cluster: Document) -> Group:
         (cluster["name"], "bold"),
         f"  primary {cluster['primary'] or 'unknown'}, epoch {cluster['epoch']}, {cluster['mode']} mode, ",
         {"galera": "Galera, ", "group_replication": "Group Replication, "}.get(cluster["topology"], ""),
-        ("no quorum, " * any(one["kind"] == "no_quorum" for one in cluster["conditions"]), COLOURS["page"]),
+        ("no quorum, " * any(condition["kind"] == "no_quorum" for condition in cluster["conditions"]), COLOURS["page"]),
         ("protected", "green") if cluster["protected"] else ("unprotected", "yellow"),
         ", ",
         (f"ready to fail over to {readiness['candidate']}", "green")
@@ -66,9 +66,9 @@ def cluster_view(cluster: Document) -> Group:
 def _troubles(cluster: Document) -> Iterator[Text]:
     if (cluster["age_seconds"] or 0) > _STALE_AFTER:
         yield cell(f"Stale: the controller last looked {cluster['age_seconds']:.0f} s ago", COLOURS["page"])
-    for one in cluster["conditions"]:
-        if one["kind"] != "not_ready":
-            yield cell(f"{one['severity'].capitalize()}: {one['message']}", COLOURS[one["severity"]])
+    for condition in cluster["conditions"]:
+        if condition["kind"] != "not_ready":
+            yield cell(f"{condition['severity'].capitalize()}: {condition['message']}", COLOURS[condition["severity"]])
     yield from (cell(f"Not ready: {reason}", "yellow") for reason in cluster["failover_ready"]["reasons"])
     for server in cluster["servers"]:
         left_out = [
@@ -117,13 +117,13 @@ def errant_view(found: Document) -> Group:
     if not found["errant"]:
         return Group(f"{found['server']} has no errant transactions.")
     listed = table("GTID", "time", "effect", "tables", "statements")
-    for one in found["transactions"]:
+    for transaction in found["transactions"]:
         listed.add_row(
-            one["gtid"],
-            show_time(one["time"]),
-            Text(*_EFFECTS[one["effect"]]),
-            cell("\n".join(one["tables"])),
-            cell("\n".join(one["statements"])),
+            transaction["gtid"],
+            show_time(transaction["time"]),
+            Text(*_EFFECTS[transaction["effect"]]),
+            cell("\n".join(transaction["tables"])),
+            cell("\n".join(transaction["statements"])),
         )
     notes = {
         f"The first {len(found['transactions'])} of {found['count']} are shown.": found["count"]
@@ -143,15 +143,15 @@ def errant_view(found: Document) -> Group:
 
 def as_tree(servers: list[Document]) -> Iterator[tuple[str, Document]]:
     """Each server under its source, the primary first, with the lines that lead to it."""
-    left = sorted(servers, key=lambda one: (one["role"] != "primary", one["source"] is not None))
+    left = sorted(servers, key=lambda member: (member["role"] != "primary", member["source"] is not None))
 
     def under(source: str, indent: str) -> Iterator[tuple[str, Document]]:
-        followers = [one for one in left if one["source"] == source]
-        left[:] = [one for one in left if one["source"] != source]
-        for one in followers:
-            is_last = one is followers[-1]
-            yield indent + ("└─ " if is_last else "├─ "), one
-            yield from under(one["name"], indent + ("   " if is_last else "│  "))
+        followers = [member for member in left if member["source"] == source]
+        left[:] = [member for member in left if member["source"] != source]
+        for follower in followers:
+            is_last = follower is followers[-1]
+            yield indent + ("└─ " if is_last else "├─ "), follower
+            yield from under(follower["name"], indent + ("   " if is_last else "│  "))
 
     while left:
         root = left.pop(0)
@@ -188,10 +188,10 @@ def servers_tree(cluster: Document) -> Table:
             *[server["site"]] * has_sites,
         )
         indent = branch.replace("├─", "│ ").replace("└─", "  ")
-        for one in server["outside_channels"]:
-            state = "running" if one["running"] else "stopped"
+        for channel in server["outside_channels"]:
+            state = "running" if channel["running"] else "stopped"
             result.add_row(
-                cell(f"{indent}← {one['name'] or 'unnamed'}"), cell(one["source"]), "feed", state, style="dim"
+                cell(f"{indent}← {channel['name'] or 'unnamed'}"), cell(channel["source"]), "feed", state, style="dim"
             )
     return result
 

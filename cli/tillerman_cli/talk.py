@@ -23,23 +23,28 @@ def _names(pick: Callable[[Document], Iterable[str]], incomplete: str, cluster: 
 
     try:
         return sorted(
-            {name for one in clusters(Api(timeout=1), cluster) for name in pick(one) if name.startswith(incomplete)}
+            {
+                name
+                for document in clusters(Api(timeout=1), cluster)
+                for name in pick(document)
+                if name.startswith(incomplete)
+            }
         )
     except TillermanError:
         return []
 
 
 def complete_cluster(incomplete: str) -> list[str]:
-    return _names(lambda one: [one["name"]], incomplete)
+    return _names(lambda document: [document["name"]], incomplete)
 
 
 def complete_server(context: typer.Context, incomplete: str) -> list[str]:
     cluster = context.params.get("cluster") or next(iter(context.args), None)
-    return _names(lambda one: [server["name"] for server in one["servers"]], incomplete, cluster)
+    return _names(lambda document: [server["name"] for server in document["servers"]], incomplete, cluster)
 
 
 def complete_host(incomplete: str) -> list[str]:
-    return _names(lambda one: [agent["name"] for agent in one["agents"]], incomplete)
+    return _names(lambda document: [agent["name"] for agent in document["agents"]], incomplete)
 
 
 ProxyName = Literal["proxysql", "maxscale", "haproxy"]

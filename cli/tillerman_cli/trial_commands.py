@@ -72,10 +72,10 @@ def measure(
     heading = f"{scenario}, {options.database} behind {options.proxy}, {timing} timing"
     if scenario in timings.SERIES:
         with (
-            measure.fresh_lab(options.model_copy(update={"rejoin": "rebuild"}), mysql_home, print) as one,
-            measure.explained(one),
+            measure.fresh_lab(options.model_copy(update={"rejoin": "rebuild"}), mysql_home, print) as lab,
+            measure.explained(lab),
         ):
-            print(f"{heading}, {runs} runs: {timings.SERIES[scenario](one, runs, without_controller)}")
+            print(f"{heading}, {runs} runs: {timings.SERIES[scenario](lab, runs, without_controller)}")
         return
     results = []
     with contextlib.closing(measure.fresh_labs(runs, options, mysql_home, print)) as labs:

@@ -13,7 +13,7 @@ from tillerman_controller.api.agent_link import AgentLinks
 from tillerman_controller.api.app import create_app
 from tillerman_controller.api.context import Context
 from tillerman_controller.api.peers import Peers
-from tillerman_controller.api.tokens import Gate
+from tillerman_controller.api.tokens import TokenCheck
 from tillerman_controller.cluster.leadership import Leadership
 from tillerman_controller.store.opening import opened
 from tillerman_core.errors import TillermanError
@@ -46,7 +46,7 @@ class Controller:
         async with opened(settings) as (store, elections), contextlib.aclosing(Peers(settings.api)) as peers:
             with _listen(settings.api.listen) as listener:
                 leadership = self._leadership = Leadership(settings, store, elections, chat)
-                context = Context(leadership, AgentLinks(leadership), Gate(settings.api.tokens), peers)
+                context = Context(leadership, AgentLinks(leadership), TokenCheck(settings.api.tokens), peers)
                 log.info(
                     "the controller is listening", address=settings.api.listen, clusters=",".join(settings.clusters)
                 )
@@ -57,7 +57,10 @@ class Controller:
         return self._leadership.turned_at() if self._leadership else None
 
     def is_busy(self) -> bool:
-        return bool(self._leadership and any(one.cluster.state.operation for one in self._leadership.seats.values()))
+        return bool(
+            self._leadership
+            and any(led_cluster.cluster.state.operation for led_cluster in self._leadership.led.values())
+        )
 
 
 async def _serve_api(context: Context, listener: socket.socket) -> None:

@@ -33,7 +33,7 @@ class Alert(BaseModel):
         return f"tillerman {self.about}: {'resolved: ' * self.closes}{self.kind.replace('_', ' ')}"
 
 
-class Letter(BaseModel):
+class QueuedAlert(BaseModel):
     alert: Alert
     # The targets that have yet to take it.
     to: list[str]
@@ -41,11 +41,11 @@ class Letter(BaseModel):
     refusals: dict[str, int] = Field(default={}, exclude=True)
 
 
-def one_too_many(letters: Sequence[Letter]) -> Letter | None:
+def one_too_many(letters: Sequence[QueuedAlert]) -> QueuedAlert | None:
     """The oldest notice gives way first, then the oldest warning."""
     if len(letters) <= MOST_WAITING:
         return None
-    return min(letters, key=lambda one: (one.alert.severity == "page", one.alert.severity == "warning"))
+    return min(letters, key=lambda letter: (letter.alert.severity == "page", letter.alert.severity == "warning"))
 
 
 def line(label: str, text: str) -> list[str]:
@@ -58,7 +58,7 @@ def line(label: str, text: str) -> list[str]:
 def lines(label: str, texts: Iterable[str]) -> list[str]:
     found = list(dict.fromkeys(texts))
     more = [f"{len(found) - _MOST_LISTED} more"] * (len(found) > _MOST_LISTED)
-    return [one for text in found[:_MOST_LISTED] + more for one in line(label, text)]
+    return [row for text in found[:_MOST_LISTED] + more for row in line(label, text)]
 
 
 def way_on(step: str, commands: Iterable[str]) -> list[str]:

@@ -40,7 +40,7 @@ class Housekeeping:
     epochs: set[tuple[str, int]]
 
 
-class Mandate(Protocol):
+class LeaderLease(Protocol):
     """A controller's right to change a cluster, where there are several. Each method raises if that has ended."""
 
     def check(self) -> None:

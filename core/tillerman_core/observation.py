@@ -206,7 +206,7 @@ class ServerStatus:
     @property
     def has_running_channel(self) -> bool:
         """Beside tillerman's. A server has one semi-sync switch for all, and a change of it breaks such a one."""
-        return any(one.running for one in self.other_channels)
+        return any(channel.running for channel in self.other_channels)
 
     @property
     def can_acknowledge(self) -> bool:

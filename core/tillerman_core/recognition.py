@@ -61,7 +61,9 @@ def recognise(
     for name, status in servers.items():
         if not status.has_gtids and primary in (None, name):
             return "no_gtids", f"gtid_mode is not ON on {name}"
-    sources = [one.source for name, one in servers.items() if one.source and name != primary and name in replicas]
+    sources = [
+        answer.source for name, answer in servers.items() if answer.source and name != primary and name in replicas
+    ]
     if sources and all(source.by_file_position for source in sources):
         return "no_gtids", "each replica has Using_Gtid: No"
     return None

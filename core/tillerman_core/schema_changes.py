@@ -31,6 +31,6 @@ def by_their_tables(tables: Collection[tuple[str, str]]) -> list[OnlineSchemaCha
 def with_those_at_work(changes: list[OnlineSchemaChange], statements: Collection[str]) -> list[OnlineSchemaChange]:
     """Both tools name their copy with its schema, in backquotes."""
     return [
-        replace(one, seen_at_work=one.seen_at_work or any(one.copy in statement for statement in statements))
-        for one in changes
+        replace(change, seen_at_work=change.seen_at_work or any(change.copy in statement for statement in statements))
+        for change in changes
     ]

@@ -55,19 +55,19 @@ def safe_to_show(statement: str) -> str:
     """A binlog holds passwords as they were typed, so a statement ends where one could begin."""
     secret = _SECRET_FOLLOWS.search(statement)
     end = min(secret.end() if secret else len(statement), LONGEST_STATEMENT)
-    shown = " ".join("".join(one if one.isprintable() else " " for one in statement[:end]).split())
+    shown = " ".join("".join(char if char.isprintable() else " " for char in statement[:end]).split())
     return shown + (" ..." if end < len(statement) else "")
 
 
 def summarise(extract: Extract) -> str:
     """In one line, and without a statement's text: this goes to chat."""
-    tables = sorted({table for one in extract.transactions for table in one.tables})
+    tables = sorted({table for transaction in extract.transactions for table in transaction.tables})
     verbs = sorted(
         {
-            " ".join(text.upper().split()[: 2 if one.effect == "no_data" else 1])
-            for one in extract.transactions
-            if not one.tables
-            for text in one.statements
+            " ".join(text.upper().split()[: 2 if transaction.effect == "no_data" else 1])
+            for transaction in extract.transactions
+            if not transaction.tables
+            for text in transaction.statements
         }
     )
     parts = [f"{extract.count} transaction(s)"] if extract.count else []

@@ -67,10 +67,12 @@ class Administrator:
             return error
 
     async def survey(self, name: str, settings: ClusterSettings) -> Estate:
-        answers = await asyncio.gather(*(self.inspect(one.address, one.channel) for one in settings.servers.values()))
+        answers = await asyncio.gather(
+            *(self.inspect(server.address, server.channel) for server in settings.servers.values())
+        )
         found = dict(zip(settings.servers, answers, strict=True))
-        servers = {server: one for server, one in found.items() if isinstance(one, Inspection)}
-        failures = {server: one for server, one in found.items() if isinstance(one, ServerError)}
+        servers = {server: outcome for server, outcome in found.items() if isinstance(outcome, Inspection)}
+        failures = {server: error for server, error in found.items() if isinstance(error, ServerError)}
         estate = Estate(name, settings, self.user, servers, failures)
         if primary := estate.primary:
             # Read after the replicas, so that what it lacks of theirs is errant.
@@ -95,7 +97,7 @@ class Administrator:
                     await _until_receiving(session, name)
 
     async def run(self, settings: ClusterSettings, steps: Iterable[Step]) -> None:
-        for step in (one for one in steps if one.kind == "sql"):
+        for step in (planned for planned in steps if planned.kind == "sql"):
             async with self.session(settings.servers[step.where].address) as session:
                 await _run_to_the_end(session, step)
 

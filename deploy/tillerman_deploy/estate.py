@@ -41,15 +41,17 @@ class Estate:
         return self.member_at(source) if source else None
 
     def member_at(self, source: Source | Channel) -> str | None:
-        return member_at(source, self.settings.servers, ((name, one.status) for name, one in self.servers.items()))
+        return member_at(
+            source, self.settings.servers, ((name, server.status) for name, server in self.servers.items())
+        )
 
     def origins_of(self, channel: Channel) -> set[str]:
-        return channel.origins - {one.status.origin for one in self.servers.values()}
+        return channel.origins - {server.status.origin for server in self.servers.values()}
 
     @cached_property
     def writable_roots(self) -> list[str]:
         """Where servers replicate in a circle, the writable ones."""
-        writable = [name for name, one in self.servers.items() if not one.status.read_only]
+        writable = [name for name, server in self.servers.items() if not server.status.read_only]
         roots = [name for name in self.servers if not self.source_of(name)]
         return [name for name in writable if name in roots or not (roots or self.failures)]
 
@@ -59,21 +61,25 @@ class Estate:
 
     @property
     def foreign(self) -> tuple[ForeignKind, str] | None:
-        statuses = {name: one.status for name, one in self.servers.items()}
+        statuses = {name: server.status for name, server in self.servers.items()}
         return None if self.is_galera else recognise(statuses, self.primary, self.replicas)
 
     @property
     def primary(self) -> str | None:
         """In Galera, any member on which a statement reaches them all."""
         if self.is_galera:
-            members = {name: one.status.galera for name, one in self.servers.items() if not one.status.read_only}
+            members = {
+                name: server.status.galera for name, server in self.servers.items() if not server.status.read_only
+            }
             return next((name for name, member in members.items() if member and member.state == "synced"), None)
         return self.writable_roots[0] if len(self.writable_roots) == 1 else None
 
     @property
     def replicas(self) -> dict[str, Inspection]:
         return {
-            name: one for name, one in self.servers.items() if self.source_of(name) and name not in self.writable_roots
+            name: server
+            for name, server in self.servers.items()
+            if self.source_of(name) and name not in self.writable_roots
         }
 
     def at_boot(self, server: str, variable: str) -> str | None:
@@ -81,6 +87,6 @@ class Estate:
 
     def unlisted_followers(self) -> dict[str, list[int]]:
         """By server: the ids of the replicas that are connected to it, and are not in the settings."""
-        known = {one.status.server_id for one in self.servers.values()}
-        found = {name: sorted(set(one.status.followers) - known) for name, one in self.servers.items()}
+        known = {server.status.server_id for server in self.servers.values()}
+        found = {name: sorted(set(server.status.followers) - known) for name, server in self.servers.items()}
         return {name: ids for name, ids in found.items() if ids}

@@ -1,9 +1,10 @@
 """Renders the set-up files that a cluster needs. The lab runs on these same files."""
 
-import json
 import re
 from pathlib import Path
+from typing import Any
 
+import tomlkit
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tillerman_core.errors import UsageError
@@ -19,7 +20,9 @@ MYSQL_STOP_DROP_IN = HEARTBEAT_UNIT.with_name("tillerman-stop.conf")
 MYSQL_UNITS = ("mysql.service", "mysqld.service")
 STOP_USER = "tillerman_stop"
 # SYSTEM_USER is for closing root's connections.
-STOP_GRANTS = [(one, EVERYTHING) for one in ("SYSTEM_VARIABLES_ADMIN", "CONNECTION_ADMIN", "PROCESS", "SYSTEM_USER")]
+STOP_GRANTS = [
+    (privilege, EVERYTHING) for privilege in ("SYSTEM_VARIABLES_ADMIN", "CONNECTION_ADMIN", "PROCESS", "SYSTEM_USER")
+]
 
 
 def _double_quoted(value: object) -> str:
@@ -42,9 +45,9 @@ def _for_maxscale(value: object) -> str:
     return text
 
 
-def _for_toml(value: object) -> str:
+def _for_toml(value: Any) -> str:
     """Text, a number, or a list of those."""
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return str(tomlkit.item(value).as_string())
 
 
 _templates = Environment(

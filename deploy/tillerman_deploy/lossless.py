@@ -40,15 +40,17 @@ def check(e: Estate, skipped: Collection[str]) -> None:
     as_lossless = replace(e, settings=e.settings.model_copy(update={"durability": "lossless"}))
     # No write is lost for want of TLS.
     errors = [
-        one for one in diagnose(as_lossless) if one.severity == "error" and one.check not in (*skipped, SERVER_TLS)
+        finding
+        for finding in diagnose(as_lossless)
+        if finding.severity == "error" and finding.check not in (*skipped, SERVER_TLS)
     ]
     if errors or e.primary is None:
-        found = ", ".join(sorted({f"{one.check} on {one.where}" for one in errors})) or "no primary"
+        found = ", ".join(sorted({f"{finding.check} on {finding.where}" for finding in errors})) or "no primary"
         raise Refused("doctor_has_errors", f"the promise would not hold: {found}. `tillerman doctor` has each fix")
 
 
 def own_users(e: Estate) -> dict[str, str]:
-    return {name: f"tillerman_repl_{one.status.server_id}" for name, one in e.servers.items()}
+    return {name: f"tillerman_repl_{server.status.server_id}" for name, server in e.servers.items()}
 
 
 def is_in_the_file(settings: ClusterSettings) -> bool:
@@ -59,9 +61,10 @@ def is_in_force(e: Estate, users: dict[str, str]) -> bool:
     if e.primary is None:
         return False
     semi_sync = e.servers[e.primary].status.semi_sync
-    sources = {name: one.status.source for name, one in e.replicas.items()}
+    sources = {name: server.status.source for name, server in e.replicas.items()}
     moved = all(
-        one is None or one.receiver == "stopped" or one.user == users.get(name) for name, one in sources.items()
+        source is None or source.receiver == "stopped" or source.user == users.get(name)
+        for name, source in sources.items()
     )
     return moved and semi_sync.source_lossless and semi_sync.clients >= e.settings.acks
 
@@ -108,11 +111,13 @@ class Change:
         e = self.estate
         # From wherever the replicas may log in now.
         in_use = {e.settings.replication_account(name) for name in e.servers}
-        hosts = sorted({one.host for one in e.servers[e.primary or ""].accounts if one.user in in_use and one.host})
+        hosts = sorted(
+            {account.host for account in e.servers[e.primary or ""].accounts if account.user in in_use and account.host}
+        )
 
         def lines(secret: str) -> tuple[str, ...]:
             own = (Account(user, host) for user in own_users(e).values() for host in hosts)
-            return tuple(line for one in own for line in accounts.create(one, secret, accounts.of_replica()))
+            return tuple(line for account in own for line in accounts.create(account, secret, accounts.of_replica()))
 
         return Step("sql", e.primary or "", lines(HIDDEN), lines(password))
 
@@ -127,7 +132,7 @@ class Change:
         await self.admin.run(e.settings, [self.step(self._password())])
         await self.wait(
             "the new accounts have not reached every replica; run this again once they have caught up",
-            lambda now: all(users <= {account.user for account in one.accounts} for one in now.servers.values()),
+            lambda now: all(users <= {account.user for account in server.accounts} for server in now.servers.values()),
             _ACCOUNTS_ARRIVE_WITHIN,
         )
         self.proposal.touch(0o600)

@@ -25,7 +25,7 @@ class FoundServer(BaseModel):
         return cls(
             variables=server.variables,
             channel=server.channel,
-            plugins=sorted(one for one in server.plugins if "semi_sync" in one or one == "clone"),
+            plugins=sorted(plugin for plugin in server.plugins if "semi_sync" in plugin or plugin == "clone"),
             boots_read_only=boots_read_only(server, None),
         )
 

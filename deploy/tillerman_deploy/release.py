@@ -21,62 +21,64 @@ _ADVISED = (
 )
 
 
-def check(e: Estate, kept: Record, is_for_real: bool) -> None:
-    for name, error in e.failures.items():
+def check(estate: Estate, kept: Record, is_for_real: bool) -> None:
+    for name, error in estate.failures.items():
         message = f"{name} cannot be put back: {error}. Start it, or take it out of the file"
-        for other, one in e.servers.items():
-            if one.status.semi_sync.waiting_commits:
+        for other, server in estate.servers.items():
+            if server.status.semi_sync.waiting_commits:
                 message += (
-                    f". To let the commits on {other} go on, run SET GLOBAL {one.status.semi_sync.source_switch} = 0"
+                    f". To let the commits on {other} go on, run SET GLOBAL {server.status.semi_sync.source_switch} = 0"
                 )
         raise Refused("server_unreachable", message)
-    if e.primary is None:
+    if estate.primary is None:
         raise Refused("no_primary", "make exactly one server writable first")
-    for name, ids in e.unlisted_followers().items():
-        users = {one.user for one in e.servers[name].threads if one.command.startswith("Binlog Dump")}
-        if users & set(kept.users) - {one.channel.user for one in e.servers.values() if one.channel}:
+    for name, ids in estate.unlisted_followers().items():
+        users = {thread.user for thread in estate.servers[name].threads if thread.command.startswith("Binlog Dump")}
+        if users & set(kept.users) - {
+            inspection.channel.user for inspection in estate.servers.values() if inspection.channel
+        }:
             message = f"server id {ids[0]} replicates from {name} and would lose its account; add it to the file first"
             raise Refused("unlisted_replica", message)
-    for user, daemon in ((e.settings.user, "the controller"), (kept.agent_user, "the agents")):
-        if is_for_real and any(user in one.connected_users for one in e.servers.values()):
+    for user, daemon in ((estate.settings.user, "the controller"), (kept.agent_user, "the agents")):
+        if is_for_real and any(user in inspection.connected_users for inspection in estate.servers.values()):
             message = f"{user!r} is still connected. Run `tillerman release` on each proxy host, and then stop {daemon}"
             raise Refused("still_running", message)
 
 
-def plan(e: Estate, kept: Record, replication_password: str) -> list[Step]:
+def plan(estate: Estate, kept: Record, replication_password: str) -> list[Step]:
     """The primary stops waiting before any replica stops acknowledging, and the accounts go last."""
-    assert e.primary is not None
-    names = sorted(e.servers, key=lambda name: name != e.primary)
-    steps = [step("sql", name, *_variables(e, kept, name)) for name in names]
-    steps += [_channel(e, kept, name, replication_password) for name in e.replicas]
-    for name, server in e.servers.items():
+    assert estate.primary is not None
+    names = sorted(estate.servers, key=lambda name: name != estate.primary)
+    steps = [step("sql", name, *_variables(estate, kept, name)) for name in names]
+    steps += [_channel(estate, kept, name, replication_password) for name in estate.replicas]
+    for name, server in estate.servers.items():
         if server.status.has_disarmed_channel:
             steps.append(step("sql", name, *statements.on_channel(server, "STOP REPLICA", "RESET REPLICA ALL")))
-    steps += [step("sql", name, *_plugins(e.servers[name], _own(kept, name))) for name in reversed(names)]
-    for name, server in e.replicas.items():
-        if server.value("super_read_only") == "ON" and _is_off(_in_this_role(e, kept, name), "super_read_only"):
+    steps += [step("sql", name, *_plugins(estate.servers[name], _own(kept, name))) for name in reversed(names)]
+    for name, server in estate.replicas.items():
+        if server.value("super_read_only") == "ON" and _is_off(_in_this_role(estate, kept, name), "super_read_only"):
             steps.append(step("sql", name, statements.set_variable(server, "super_read_only", "OFF")))
-    steps.append(step("sql", e.primary, *_objects(e.servers[e.primary], kept)))
-    return [one for one in [*steps, *_by_hand(e, kept)] if one.lines]
+    steps.append(step("sql", estate.primary, *_objects(estate.servers[estate.primary], kept)))
+    return [planned for planned in [*steps, *_by_hand(estate, kept)] if planned.lines]
 
 
 def _a_replica(kept: Record) -> FoundServer:
-    return next(one for name, one in kept.servers.items() if name != kept.primary and one.channel)
+    return next(server for name, server in kept.servers.items() if name != kept.primary and server.channel)
 
 
 def _own(kept: Record, name: str) -> FoundServer:
     return kept.servers.get(name) or _a_replica(kept)
 
 
-def _in_this_role(e: Estate, kept: Record, name: str) -> FoundServer:
-    if name == e.primary:
+def _in_this_role(estate: Estate, kept: Record, name: str) -> FoundServer:
+    if name == estate.primary:
         return kept.servers[kept.primary]
     # The two have changed places, so that as many acknowledge as before.
-    return _own(kept, (e.primary or "") if name == kept.primary else name)
+    return _own(kept, (estate.primary or "") if name == kept.primary else name)
 
 
-def _variables(e: Estate, kept: Record, name: str) -> Iterator[str]:
-    server, own, role = e.servers[name], _own(kept, name), _in_this_role(e, kept, name)
+def _variables(estate: Estate, kept: Record, name: str) -> Iterator[str]:
+    server, own, role = estate.servers[name], _own(kept, name), _in_this_role(estate, kept, name)
     wanted = {key: role.variables[key].value if key in role.variables else "OFF" for key in SEMI_SYNC_ROLES}
     fixed = [key for key in kept.fixed.get(name, ()) if key not in (*SEMI_SYNC_ROLES, *READ_ONLY)]
     wanted |= {key: own.variables[key].value for key in (*SEMI_SYNC_TERMS, *fixed) if key in own.variables}
@@ -84,17 +86,17 @@ def _variables(e: Estate, kept: Record, name: str) -> Iterator[str]:
         if server.value(key) not in (value, None):
             yield statements.set_variable(server, key, value)
     # A former primary goes on booting read-only, as a replica should.
-    at_boot = {*kept.fixed.get(name, ()), *(READ_ONLY if name == e.primary or name != kept.primary else ())}
+    at_boot = {*kept.fixed.get(name, ()), *(READ_ONLY if name == estate.primary or name != kept.primary else ())}
     for key in sorted(at_boot & server.variables.keys()):
-        found = (role if key in READ_ONLY and name == e.primary else own).variables.get(key)
+        found = (role if key in READ_ONLY and name == estate.primary else own).variables.get(key)
         before = found.persisted if found else None
         if before != server.variables[key].persisted:
             restore = statements.set_variable(server, key, before or "", "PERSIST_ONLY")
             yield restore if before else statements.forget_persisted(server, key)
 
 
-def _channel(e: Estate, kept: Record, name: str, password: str) -> Step:
-    server, role = e.servers[name], _in_this_role(e, kept, name)
+def _channel(estate: Estate, kept: Record, name: str, password: str) -> Step:
+    server, role = estate.servers[name], _in_this_role(estate, kept, name)
     now, before = server.channel, role.channel or _a_replica(kept).channel
     assert now and before
     changes: dict[str, str | float] = {
@@ -131,38 +133,44 @@ def _plugins(server: Inspection, found: FoundServer) -> list[str]:
 def _objects(primary: Inspection, kept: Record) -> Iterator[str]:
     if kept.monitor_grant:
         user, grant = kept.monitor_grant[0], ("SELECT", kept.monitor_grant[1])
-        for account in (one for one in primary.accounts if one.user == user and grant in one.grants):
+        for account in (found for found in primary.accounts if found.user == user and grant in found.grants):
             yield from accounts.take(account, [grant])
     ours = [name for kind, name in kept.objects if kind != "DATABASE" and name in primary.heartbeat_tables]
     yield from (statements.drop(kind, name) for kind, name in kept.objects if name in ours)
     for name in (name for kind, name in kept.objects if kind == "DATABASE" and name in primary.schemas):
         # Someone may have put tables of their own beside the heartbeat.
-        if name == "tillerman" or primary.schemas[name] == sum(one.startswith(f"{name}.") for one in ours):
+        if name == "tillerman" or primary.schemas[name] == sum(own.startswith(f"{name}.") for own in ours):
             yield statements.drop("DATABASE", name)
-    yield from (statements.drop_user(one) for one in primary.accounts if one.user in kept.users)
+    yield from (statements.drop_user(found) for found in primary.accounts if found.user in kept.users)
 
 
-def _by_hand(e: Estate, kept: Record) -> Iterator[Step]:
-    if e.primary and not kept.servers[kept.primary].boots_read_only:
-        yield step("by_hand", e.primary, "FIRST make it boot writable, as below: nothing else opens it after a restart")
+def _by_hand(estate: Estate, kept: Record) -> Iterator[Step]:
+    if estate.primary and not kept.servers[kept.primary].boots_read_only:
         yield step(
-            "options", e.primary, *(f"{key} = OFF" for key in READ_ONLY if key in e.servers[e.primary].variables)
+            "by_hand", estate.primary, "FIRST make it boot writable, as below: nothing else opens it after a restart"
         )
-    for name, server in e.servers.items():
+        yield step(
+            "options",
+            estate.primary,
+            *(f"{key} = OFF" for key in READ_ONLY if key in estate.servers[estate.primary].variables),
+        )
+    for name, server in estate.servers.items():
         own = _own(kept, name).variables
         undone = kept.fixed.get(name, ()) if server.is_mysql else ()
         changed = [
             own[key] for key in _ADVISED if key in own and key not in undone and server.value(key) != own[key].value
         ]
-        if before := [f"{one.name} = {one.value}" for one in changed]:
+        if before := [f"{variable.name} = {variable.value}" for variable in changed]:
             yield step("options", name, "# Optional: as it was found. Today's values are safer.", *before)
     if files.STOP_USER in kept.users:
         drop_ins = (f"/etc/systemd/system/{unit}.d/{files.MYSQL_STOP_DROP_IN.name}" for unit in files.MYSQL_UNITS)
         removal = f"rm -f {' '.join(drop_ins)} /etc/tillerman/mysql-stop /etc/tillerman/mysql-stop.cnf"
-        yield step("shell", ", ".join(e.servers), removal, "systemctl daemon-reload")
-    if beating := [name for name, one in e.servers.items() if kept.heartbeat_user in one.connected_users]:
+        yield step("shell", ", ".join(estate.servers), removal, "systemctl daemon-reload")
+    if beating := [
+        name for name, inspection in estate.servers.items() if kept.heartbeat_user in inspection.connected_users
+    ]:
         yield step("shell", ", ".join(beating), "systemctl disable --now tillerman-heartbeat")
-        yield step("by_hand", e.primary or "", "start your own pt-heartbeat again, if you had one")
+        yield step("by_hand", estate.primary or "", "start your own pt-heartbeat again, if you had one")
 
 
 def left_on_a_host(settings: AgentSettings, is_last_cluster: bool) -> list[Step]:

@@ -41,7 +41,7 @@ def step(kind: Kind, where: str, *lines: str) -> Step:
 
 
 def describe(steps: Iterable[Step], indent: str = "") -> str:
-    return "\n".join(printable(indent + line) for one in steps for line in one.describe())
+    return "\n".join(printable(indent + line) for planned in steps for line in planned.describe())
 
 
 def printable(text: str) -> str:

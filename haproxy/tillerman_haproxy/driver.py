@@ -68,9 +68,9 @@ class HaproxyDriver:
         readers = {group: (await _servers(self._admin, backends.readers[group])).items() for group in route.groups}
         return LiveRouting(
             writers=tuple(name for name, server in writers.items() if server.enabled),
-            readers={group: tuple(name for name, one in own if one.serving) for group, own in readers.items()},
-            parked={group: frozenset(name for name, one in own if one.parked) for group, own in readers.items()},
-            draining={group: frozenset(name for name, one in own if one.draining) for group, own in readers.items()},
+            readers={group: tuple(name for name, row in own if row.serving) for group, own in readers.items()},
+            parked={group: frozenset(name for name, row in own if row.parked) for group, own in readers.items()},
+            draining={group: frozenset(name for name, row in own if row.draining) for group, own in readers.items()},
         )
 
     async def apply(self, route: Route, routing: Routing) -> list[str]:
@@ -192,7 +192,10 @@ async def _servers(api: RuntimeApi, backend: str) -> dict[str, _Server]:
 
 def _weights(readers: dict[str, Reader]) -> dict[str, int]:
     heaviest = max([_MAX_WEIGHT, *(reader.weight for reader in readers.values())])
-    return {name: 0 if one.draining else max(1, one.weight * _MAX_WEIGHT // heaviest) for name, one in readers.items()}
+    return {
+        name: 0 if reader.draining else max(1, reader.weight * _MAX_WEIGHT // heaviest)
+        for name, reader in readers.items()
+    }
 
 
 def _commands(backend: str, present: dict[str, _Server], weights: dict[str, int], may_park: bool) -> Iterator[str]:

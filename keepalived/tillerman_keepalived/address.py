@@ -20,7 +20,9 @@ class AddressWatch:
         self._changes.setblocking(False)
 
     def holds(self) -> bool:
-        present = (one.address.split("%")[0] for addresses in psutil.net_if_addrs().values() for one in addresses)
+        present = (
+            address.address.split("%")[0] for addresses in psutil.net_if_addrs().values() for address in addresses
+        )
         return not self._ips.isdisjoint(present)
 
     async def changed(self) -> None:

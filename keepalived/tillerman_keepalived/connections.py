@@ -47,7 +47,7 @@ def prompt(connections: Sequence[Connection]) -> None:
     An acknowledgement that is out of step makes its kernel send a right one, and the new holder resets that.
     """
     for version, family in ((4, socket.AF_INET), (6, socket.AF_INET6)):
-        if own := [one for one in connections if one.own_ip.version == version]:
+        if own := [connection for connection in connections if connection.own_ip.version == version]:
             with socket.socket(family, socket.SOCK_RAW, socket.IPPROTO_RAW) as raw:
                 raw.settimeout(0.01)
                 for one in own:
@@ -56,12 +56,12 @@ def prompt(connections: Sequence[Connection]) -> None:
                         raw.sendto(_stray_acknowledgement(one), (str(one.client_ip), 0))
 
 
-def _stray_acknowledgement(one: Connection) -> bytes:
-    ends = one.own_ip.packed + one.client_ip.packed
-    segment = struct.pack("!HHIIBBHHH", one.own_port, one.client_port, 0, 0, 5 << 4, _ACK, 1024, 0, 0)
+def _stray_acknowledgement(connection: Connection) -> bytes:
+    ends = connection.own_ip.packed + connection.client_ip.packed
+    segment = struct.pack("!HHIIBBHHH", connection.own_port, connection.client_port, 0, 0, 5 << 4, _ACK, 1024, 0, 0)
     checksum = _checksum(ends + struct.pack("!HH", socket.IPPROTO_TCP, len(segment)) + segment)
     segment = segment[:16] + struct.pack("!H", checksum) + segment[18:]
-    if one.own_ip.version == 6:
+    if connection.own_ip.version == 6:
         return struct.pack("!IHBB", 6 << 28, len(segment), socket.IPPROTO_TCP, _HOPS) + ends + segment
     # The kernel fills in the length, the id and the header's checksum.
     return struct.pack("!BBHHHBBH", 0x45, 0, 0, 0, 0, _HOPS, socket.IPPROTO_TCP, 0) + ends + segment

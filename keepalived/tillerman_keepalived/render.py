@@ -30,7 +30,7 @@ def render(settings: AgentSettings, folder: Path) -> dict[str, str]:
     keepalived = settings.keepalived
     advertised = [address for address in keepalived.address if (":" in address) == keepalived.is_ipv6]
     values = {"settings": settings, "keepalived": keepalived, "track": track, "script": folder / SCRIPT_NAME}
-    values |= {"advertised": advertised, "others": [one for one in keepalived.address if one not in advertised]}
+    values |= {"advertised": advertised, "others": [ip for ip in keepalived.address if ip not in advertised]}
     return {name: templates.get_template(f"{name}.j2").render(values) for name in (INCLUDE_NAME, SCRIPT_NAME)}
 
 
@@ -48,7 +48,7 @@ def clashes(settings: KeepalivedSettings, folder: Path) -> list[str]:
     for path in sorted(folder.rglob("*.conf")):
         if path.name != INCLUDE_NAME and path.is_file():
             instances = conf.read(path, follow_includes=False).all("vrrp_instance")
-            found += [f"{one.place} has {shared} too" for one in instances for shared in in_common(settings, one)]
+            found += [f"{entry.place} has {shared} too" for entry in instances for shared in in_common(settings, entry)]
     return found
 
 

@@ -28,7 +28,7 @@ def operator_token(lab: Lab) -> str:
 def variables(lab: Lab) -> dict[str, str]:
     """What the commands read from their environment."""
     logins = {"ADMIN": lab.admin, "PROXY": lab.proxy_admin, "REPLICATION": lab.replication}
-    passwords = {f"TILLERMAN_{word}_PASSWORD": one.password for word, one in logins.items() if one}
+    passwords = {f"TILLERMAN_{word}_PASSWORD": account.password for word, account in logins.items() if account}
     return passwords | {
         "TILLERMAN_URL": ",".join(lab.api),
         **({"TILLERMAN_CA": str(lab.ca)} if lab.ca else {}),
@@ -107,7 +107,7 @@ def outcome(lab: Lab, operation_id: str) -> Document:
 
 
 def server(cluster: Document, name: str) -> Document:
-    entry: Document = next(one for one in cluster["servers"] if one["name"] == name)
+    entry: Document = next(member for member in cluster["servers"] if member["name"] == name)
     return entry
 
 
@@ -186,4 +186,4 @@ def who_serves(lab: Lab, node: str, port: int, clients: int = 6) -> set[str]:
     """The servers that really answer new clients of this proxy host."""
     with contextlib.ExitStack() as stack:
         opened = [stack.enter_context(connect(lab, lab.nodes[node].address, port, lab.app)) for _ in range(clients)]
-        return {f"db{execute(one, 'SELECT @@server_id AS id')[0]['id']}" for one in opened}
+        return {f"db{execute(connection, 'SELECT @@server_id AS id')[0]['id']}" for connection in opened}

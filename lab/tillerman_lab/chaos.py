@@ -60,9 +60,11 @@ class Chaos:
         access.sql(lab, self._primary, styles.KEYED)
         with contextlib.ExitStack() as stack:
             clients = [stack.enter_context(CheckingClient(lab))]
-            clients += [stack.enter_context(CheckingClient(lab, writers=1, readers=0, target=one)) for one in direct]
+            clients += [
+                stack.enter_context(CheckingClient(lab, writers=1, readers=0, target=address)) for address in direct
+            ]
             clients += [stack.enter_context(RetryingClient(lab))]
-            clients += [stack.enter_context(RetryingClient(lab, writers=1, target=one)) for one in direct]
+            clients += [stack.enter_context(RetryingClient(lab, writers=1, target=address)) for address in direct]
             try:
                 while time.time() - self._began < minutes * 60:
                     self._round(random.Random(f"{self._seed}/{report.rounds}"), clients[0])
@@ -138,7 +140,7 @@ class Chaos:
 
     def _until_told_of(self, *kinds: str) -> None:
         def is_told() -> bool:
-            return any(one["kind"] in kinds for one in access.status(self._lab)["conditions"])
+            return any(condition["kind"] in kinds for condition in access.status(self._lab)["conditions"])
 
         processes.wait_for(f"the controller to tell of {' or '.join(kinds)}", is_told, PAGE_SECONDS, pause=0.2)
 
@@ -285,7 +287,7 @@ class Chaos:
     def _do_as_paged(self) -> None:
         """The person on call, who never accepts a loss in a failover. It raises while there is more to do."""
         cluster = access.status(self._lab)
-        is_busy = cluster["operation"] or any(one["rebuild"] for one in cluster["servers"])
+        is_busy = cluster["operation"] or any(server["rebuild"] for server in cluster["servers"])
         for condition in cluster["conditions"]:
             kind, name = condition["kind"], condition["server"]
             if kind == "primary_read_only" and name in self._made_read_only and not cluster["operation"]:

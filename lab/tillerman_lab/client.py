@@ -25,7 +25,7 @@ from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
 from tillerman_lab.styles import IDEMPOTENT, Style, autocommit
 from tillerman_mysql.connection import Connection, Login
-from tillerman_service.tasks import Bell, first_of
+from tillerman_service.tasks import WakeUp, first_of
 
 WRITERS = 16
 WRITES_PER_SECOND = 600
@@ -77,7 +77,7 @@ class CheckingClient:
         self._rate = fixed_rate or WRITES_PER_SECOND
         self._eases_off = fixed_rate is None and writers > 1
         self._loop: Future[asyncio.AbstractEventLoop] = Future()
-        self._interruption = Bell()
+        self._interruption = WakeUp()
         self._stopping = False
         self._ended: Future[None] = Future()
         self._slowdown = 1.0
@@ -122,13 +122,15 @@ class CheckingClient:
     def _interrupt(self) -> None:
         # The loop is closed if the load has just ended.
         with contextlib.suppress(RuntimeError):
-            self._loop.result(ANSWER_TIMEOUT).call_soon_threadsafe(self._interruption.ring)
+            self._loop.result(ANSWER_TIMEOUT).call_soon_threadsafe(self._interruption.wake)
 
     def wait_for_writes(self, count: int = 200, seconds: float = 60) -> None:
         """Wait until `count` writes that begin from now on have been acknowledged."""
         sent, seen = self.sent, len(self.acknowledged)
         try:
-            wait_for("writes to succeed", lambda: sum(one > sent for one in self.acknowledged[seen:]) >= count, seconds)
+            wait_for(
+                "writes to succeed", lambda: sum(write > sent for write in self.acknowledged[seen:]) >= count, seconds
+            )
         except TillermanError as error:
             raise TillermanError(f"{error}; the client's last error: {self.last_error or 'none'}") from None
 

@@ -68,7 +68,7 @@ def _make_a_replica_lag(lab: Lab, _client: CheckingClient, say: Say) -> None:
         _until(
             lab,
             f"{replica} to leave the readers",
-            lambda cluster: not any(replica in one["readers"] for one in cluster["agents"]),
+            lambda cluster: not any(replica in agent["readers"] for agent in cluster["agents"]),
         )
         say(f"{replica} fell behind, and left the readers on every proxy host")
         time.sleep(PAUSE)

@@ -43,8 +43,9 @@ def accounts_sql(lab: Lab) -> str:
         "CREATE DATABASE percona;\n"
         "CREATE TABLE percona.heartbeat (ts VARCHAR(26) NOT NULL, server_id INT UNSIGNED NOT NULL PRIMARY KEY);\n"
     ) + "".join(
-        f"CREATE USER {one.user}@'%' IDENTIFIED BY {quote(one.password)};\nGRANT {what} TO {one.user}@'%';\n"
-        for one, what in grants
+        f"CREATE USER {account.user}@'%' IDENTIFIED BY {quote(account.password)};\nGRANT {what} TO "
+        f"{account.user}@'%';\n"
+        for account, what in grants
     )
 
 

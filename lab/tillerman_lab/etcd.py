@@ -16,12 +16,12 @@ def urls(lab: Lab) -> list[str]:
 
 
 def command(lab: Lab, name: str) -> list[str | Path]:
-    peers = {one: f"http://{lab.nodes[one].address}:{_PEER_PORT}" for one in lab.names("store")}
+    peers = {member: f"http://{lab.nodes[member].address}:{_PEER_PORT}" for member in lab.names("store")}
     own = urls(lab)[lab.names("store").index(name)]
     options: dict[str, object] = {
         "name": name,
         "data-dir": lab.folder / name / "data",
-        "initial-cluster": ",".join(f"{one}={url}" for one, url in peers.items()),
+        "initial-cluster": ",".join(f"{peer}={url}" for peer, url in peers.items()),
         "initial-advertise-peer-urls": peers[name],
         "listen-peer-urls": peers[name],
         "advertise-client-urls": own,

@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 
-import tomli_w
+import tomlkit
 from pymysql.constants import COMMAND
 
 from tillerman_core.errors import TillermanError, UsageError
@@ -208,7 +208,7 @@ def rotate_replication_password(lab: Lab, primary: str) -> None:
         path = lab.folder / name / "controller.toml"
         settings = tomllib.loads(path.read_text())
         settings["clusters"][lab.cluster]["replication_password"] = password
-        path.write_text(tomli_w.dumps(settings))
+        path.write_text(tomlkit.dumps(settings))
         processes.send(filter(None, [processes.pid_of(lab.nodes[name], "controller")]), signal.SIGHUP)
 
 

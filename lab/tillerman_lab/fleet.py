@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Iterator
 
 import psutil
-import tomli_w
+import tomlkit
 
 from tillerman_lab import access, faults, lifecycle, processes, stand_ins
 from tillerman_lab.client import CheckingClient
@@ -57,7 +57,7 @@ def watch(lab: Lab, count: int) -> None:
         }
         login = lab.accounts["tillerman"].model_dump()
         settings["clusters"][f"stand-in-{cluster}"] = {"mode": "follow", "servers": servers, "tls": False, **login}
-    path.write_text(tomli_w.dumps(settings))
+    path.write_text(tomlkit.dumps(settings))
     faults.shut_down(lab, "ctl1")
     lifecycle.start(lab, "ctl1")
     wait_for("every cluster to be seen", lambda: _count(lab, reachable=True) == count + 1, pause=1)
@@ -67,7 +67,8 @@ def watch(lab: Lab, count: int) -> None:
 def _count(lab: Lab, reachable: bool) -> int:
     clusters = access.get(lab, "/v1/clusters")["clusters"]
     return sum(
-        bool(one["primary"]) and all(server["reachable"] == reachable for server in one["servers"]) for one in clusters
+        bool(cluster["primary"]) and all(server["reachable"] == reachable for server in cluster["servers"])
+        for cluster in clusters
     )
 
 

@@ -13,7 +13,7 @@ _GROUP_PORT = 33061
 
 def galera_options(lab: Lab, name: str, server_id: int) -> str:
     """Galera's timeouts are its defaults."""
-    addresses = ",".join(lab.nodes[one].address for one in lab.names("database"))
+    addresses = ",".join(lab.nodes[member].address for member in lab.names("database"))
     return f"""[mysqld]
 server_id = {server_id}
 binlog_format = ROW
@@ -46,7 +46,7 @@ def time_of_view_without(lab: Lab, lost: str) -> float:
 
 
 def group_options(lab: Lab, name: str) -> str:
-    seeds = ",".join(f"{lab.nodes[one].address}:{_GROUP_PORT}" for one in lab.names("database"))
+    seeds = ",".join(f"{lab.nodes[member].address}:{_GROUP_PORT}" for member in lab.names("database"))
     return f"""plugin_load_add = group_replication.so
 report_host = {lab.nodes[name].address}
 group_replication_group_name = {uuid.uuid5(uuid.NAMESPACE_URL, str(lab.folder))}

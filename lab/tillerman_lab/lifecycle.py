@@ -232,7 +232,10 @@ def _check_running(lab: Lab, name: str, process: str) -> None:
 def last_words(lab: Lab) -> str:
     """The end of the controller's log, and of any agent's that has stopped."""
     daemons = [
-        (name, one) for name, node in lab.nodes.items() for one in node.pidfiles if one in ("controller", "agent")
+        (name, pidfile)
+        for name, node in lab.nodes.items()
+        for pidfile in node.pidfiles
+        if pidfile in ("controller", "agent")
     ]
     return "".join(
         f"\nThe log of the {daemon} of {name} ends:\n{processes.log_tail(lab.nodes[name], daemon, lines=60)}"
@@ -247,7 +250,7 @@ def wait_until_ready(lab: Lab) -> None:
 
 def _wait_while_running(lab: Lab, what: str, look: Callable[[], bool], unstarted: str = "") -> None:
     """A process that has stopped ends the wait at once, with the end of its log."""
-    every = [(name, one) for name, node in lab.nodes.items() for one in node.pidfiles if one != unstarted]
+    every = [(name, pidfile) for name, node in lab.nodes.items() for pidfile in node.pidfiles if pidfile != unstarted]
     expected = [(name, one) for name, one in every if estate.is_installed(lab, name, one)]
     wait_for(what, lambda: not all(pid_of(lab.nodes[name], one) for name, one in expected) or look(), pause=0.1)
     for name, process in expected:
@@ -265,21 +268,23 @@ def is_ready(lab: Lab) -> bool:
     cluster = access.status(lab)
     if not (cluster["failover_ready"]["ready"] or cluster["not_managed"]):
         raise TillermanError("; ".join(cluster["failover_ready"]["reasons"] + cluster["problems"]))
-    replicas = [one for one in cluster["servers"] if one["name"] != cluster["primary"]]
+    replicas = [server for server in cluster["servers"] if server["name"] != cluster["primary"]]
     direct = [
-        one for one in replicas if cluster["topology"] == "replication" and one["source"] in (None, cluster["primary"])
+        replica
+        for replica in replicas
+        if cluster["topology"] == "replication" and replica["source"] in (None, cluster["primary"])
     ]
-    faults = [f"{one['name']} is no acker" for one in direct if not one["acker"]]
+    faults = [f"{replica['name']} is no acker" for replica in direct if not replica["acker"]]
     if (
-        len([one for one in cluster["agents"] if one["writer"] and one["writer"] == cluster["primary"]])
+        len([host for host in cluster["agents"] if host["writer"] and host["writer"] == cluster["primary"]])
         < lab.options.proxies
     ):
         faults.append("a proxy host does not have the route")
     # What a killed agent last reported, and its track file, would pass for those of its successor.
-    faults += [f"the agent of {one['name']} is not connected" for one in cluster["agents"] if not one["connected"]]
+    faults += [f"the agent of {host['name']} is not connected" for host in cluster["agents"] if not host["connected"]]
     for agent in cluster["agents"]:
-        serving = [one for one in replicas if not one["spare"]]
-        readers = {one["name"] for one in [one for one in serving if one["site"] == agent["site"]] or serving}
+        serving = [replica for replica in replicas if not replica["spare"]]
+        readers = {replica["name"] for replica in [one for one in serving if one["site"] == agent["site"]] or serving}
         faults += [access.describe_drained(cluster, name) for name in readers - set(agent["readers"])]
         faults += [f"{name} still serves reads" for name in set(agent["readers"]) - readers]
     if access.holder(cluster) is None:

@@ -39,7 +39,9 @@ def create(lab: Lab) -> None:
         f"link add {name} type veth peer name eth0 netns {netns}\nlink set {name} master {bridge_of(lab, name)} up\n"
         for name, (netns, _) in hosts.items()
     )
-    bridges = "".join(f"link add {one} up type bridge\n" for one in sorted({bridge_of(lab, name) for name in hosts}))
+    bridges = "".join(
+        f"link add {bridge} up type bridge\n" for bridge in sorted({bridge_of(lab, name) for name in hosts})
+    )
     run(ip, "-n", switch, "-batch", "-", stdin=bridges + ports)
     for netns, address in hosts.values():
         four, six = both_families(address)

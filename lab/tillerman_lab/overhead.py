@@ -50,8 +50,8 @@ def measure(lab: Lab, runs: int, without_controller: bool) -> str:
 
 def _costs(lab: Lab, twin: Lab, rounds: int) -> Iterator[str]:
     def watch_only(watched: Lab | None) -> None:
-        for one in (lab, twin):
-            processes.send(_watchers(one), signal.SIGCONT if one is watched else signal.SIGSTOP)
+        for each_lab in (lab, twin):
+            processes.send(_watchers(each_lab), signal.SIGCONT if each_lab is watched else signal.SIGSTOP)
 
     def wait_for_acks(on: bool) -> None:
         access.sql(lab, _PRIMARY, f"SET GLOBAL {semi_sync(lab)[0]}_enabled = {on:d}")
@@ -60,7 +60,9 @@ def _costs(lab: Lab, twin: Lab, rounds: int) -> Iterator[str]:
         programs.run(*_sysbench(lab, "oltp_read_write"), "prepare")
     for workload in ("oltp_read_only", "oltp_read_write"):
         with _running(lab, twin, workload):
-            watched, beside, alone = _slices(lab, rounds, [partial(watch_only, one) for one in (lab, twin, None)])
+            watched, beside, alone = _slices(
+                lab, rounds, [partial(watch_only, watched_lab) for watched_lab in (lab, twin, None)]
+            )
         yield f"{workload}: against the twin's watchers, watching costs {_cost(watched, beside)}"
         yield f"{workload}: against no watchers, watching costs {_cost(watched, alone)}"
     # A controller would put semi-sync back.

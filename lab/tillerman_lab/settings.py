@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-import tomli_w
+import tomlkit
 
 from tillerman_core.settings.agent import AgentSettings
 from tillerman_core.settings.controller import hash_of
@@ -161,4 +161,4 @@ def _write_haproxy(lab: Lab, folder: Path) -> tuple[dict[str, Any], dict[str, An
 
 def _write_toml(path: Path, settings: dict[str, Any]) -> None:
     path.parent.mkdir(exist_ok=True)
-    path.write_text(tomli_w.dumps(settings))
+    path.write_text(tomlkit.dumps(settings))

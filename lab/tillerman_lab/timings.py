@@ -135,11 +135,13 @@ def _commands(lab: Lab, runs: int, without_controller: bool) -> str:
             )
         return time.monotonic() - began
 
-    return "; ".join(f"{one} takes {_spread([seconds(one) for _ in range(runs)])}" for one in ("--help", "status"))
+    return "; ".join(
+        f"{argument} takes {_spread([seconds(argument) for _ in range(runs)])}" for argument in ("--help", "status")
+    )
 
 
 def _spread(seconds: list[float]) -> str:
-    times = [one * 1000 for one in seconds]
+    times = [took * 1000 for took in seconds]
     return f"a median of {statistics.median(times):.0f} ms ({min(times):.0f} to {max(times):.0f})"
 
 

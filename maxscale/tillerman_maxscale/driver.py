@@ -40,7 +40,9 @@ class MaxscaleDriver:
         self._probed: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._just_read: tuple[Route, Present, float] | None = None
         # By cluster.
-        self._guards = {name: SessionGuard(self._rest, one.writer, lock_readers[name]) for name, one in places.items()}
+        self._guards = {
+            name: SessionGuard(self._rest, place.writer, lock_readers[name]) for name, place in places.items()
+        }
         # The writer on which sessions may have locks, and whether it is held.
         self._locks_on: dict[str, tuple[str | None, bool]] = {}
         self._closed: dict[str, frozenset[str]] = {}
@@ -74,18 +76,20 @@ class MaxscaleDriver:
         if route.hold and self._locks_on.get(route.cluster) == (route.writer, True):
             await self._guards[route.cluster].look(route, present.id_of(route.writer))
         self._just_read = (route, present, time.monotonic())
-        places, servers = present.places, {one.name or one.id: one for one in present.servers}
-        writers = tuple(name for name, one in servers.items() if one.is_master and places.writer in one.services)
+        places, servers = present.places, {server.name or server.id: server for server in present.servers}
+        writers = tuple(
+            name for name, server in servers.items() if server.is_master and places.writer in server.services
+        )
         # With no Master, MaxScale knows no lag. The last reading stands, so that the limit does not come and go.
         lags = self._lags.get(route.cluster, {}) | {
-            n: LagReading(one.lag, 0) for n, one in servers.items() if one.lag is not None
+            n: LagReading(server.lag, 0) for n, server in servers.items() if server.lag is not None
         }
-        self._lags[route.cluster] = {name: one for name, one in lags.items() if name in route.servers}
+        self._lags[route.cluster] = {name: reading for name, reading in lags.items() if name in route.servers}
 
         def readers(service: str) -> Iterator[str]:
-            for name, one in servers.items():
-                usable = service in one.services and not (one.drained or one.in_maintenance)
-                if usable and not (service == places.writer and one.is_master):
+            for name, server in servers.items():
+                usable = service in server.services and not (server.drained or server.in_maintenance)
+                if usable and not (service == places.writer and server.is_master):
                     yield name
 
         serving = {group: tuple(readers(places.readers[group])) for group in route.groups}
@@ -93,7 +97,7 @@ class MaxscaleDriver:
             writers=writers,
             readers=serving,
             draining=await self._draining(route, present, serving),
-            parked=dict.fromkeys(route.groups, frozenset(name for name, one in servers.items() if one.parked)),
+            parked=dict.fromkeys(route.groups, frozenset(name for name, server in servers.items() if server.parked)),
             writer_busy=servers[route.writer].operations if route.hold and route.writer in servers else 0,
             hides_transactions=True,
             lag_readings=self._lags[route.cluster],
@@ -103,15 +107,28 @@ class MaxscaleDriver:
         self, route: Route, present: Present, serving: Mapping[str, Sequence[str]]
     ) -> dict[str, frozenset[str]]:
         """The list of sessions may be long, so it is not read again for a reader that has been seen without any."""
-        replicas = {one.id: one.name for one in present.servers if one.name and one.name != route.writer}
-        out = {(group, one) for group in route.groups for one, name in replicas.items() if name not in serving[group]}
+        replicas = {server.id: server.name for server in present.servers if server.name and server.name != route.writer}
+        out = {
+            (group, replica)
+            for group in route.groups
+            for replica, name in replicas.items()
+            if name not in serving[group]
+        }
         emptied = self._emptied.get(route.cluster, set()) & out
         if out - emptied and route.writer and not route.hold:
-            in_use = {(one.service, server) for one in await sessions.read(self._rest) for server, _ in one.connections}
-            emptied = {(group, one) for group, one in out if (present.places.readers[group], one) not in in_use}
+            in_use = {
+                (session.service, server)
+                for session in await sessions.read(self._rest)
+                for server, _ in session.connections
+            }
+            emptied = {
+                (group, server_id)
+                for group, server_id in out
+                if (present.places.readers[group], server_id) not in in_use
+            }
         self._emptied[route.cluster] = emptied
         return {
-            group: frozenset(name for one, name in replicas.items() if (group, one) in out - emptied)
+            group: frozenset(name for replica, name in replicas.items() if (group, replica) in out - emptied)
             for group in route.groups
         }
 
@@ -134,7 +151,7 @@ class MaxscaleDriver:
             return []
         present, guard, changes = await self._present(route), self._guards[route.cluster], []
         # With the monitor stopped, an earlier agent was in the middle of a change.
-        master = next((one.name for one in present.servers if one.is_master), routing.writer)
+        master = next((server.name for server in present.servers if server.is_master), routing.writer)
         writer, was_held = before or ((master, False) if present.monitoring else (routing.writer or "?", True))
         if writer == routing.writer and routing.hold and not was_held:
             await guard.look(route, present.id_of(writer))
@@ -162,7 +179,9 @@ class MaxscaleDriver:
                 refusals.append(error)  # One server that cannot be added must not keep the writer from moving.
         present = self._with_usurpers(route, routing, await self._present(route) if added else present)
         # An agent that has just started takes those in maintenance as closed, but not a writer that is held.
-        found_closed = frozenset(one.id for one in present.servers if one.in_maintenance and one.name != routing.writer)
+        found_closed = frozenset(
+            server.id for server in present.servers if server.in_maintenance and server.name != routing.writer
+        )
         calls, closed = plan.calls(route, routing, present, self._closed.get(route.cluster, found_closed))
         if calls:
             self._lag_limits.pop(route.cluster, None)
@@ -177,7 +196,7 @@ class MaxscaleDriver:
         """Out of the monitor a server shows no role, so it is remembered until the route changes."""
         under = (route.version, routing.writer)
         noted_under, known = self._usurpers.get(route.cluster, (under, frozenset[str]()))
-        found = {one.id for one in present.servers if one.is_master and one.name != routing.writer}
+        found = {server.id for server in present.servers if server.is_master and server.name != routing.writer}
         usurpers = (known if noted_under == under else frozenset()) | found
         self._usurpers[route.cluster] = (under, usurpers)
         return replace(present, usurpers=usurpers)
@@ -213,18 +232,24 @@ class MaxscaleDriver:
             # A change of routing forgets them, and may come while a question about sessions is being answered.
             limits = self._lag_limits.get(route.cluster, {})
             if (afresh and not route.hold) or limits.keys() != services:
-                limits = self._lag_limits[route.cluster] = {one: await self._lag_limit(one) for one in services}
+                limits = self._lag_limits[route.cluster] = {
+                    service: await self._lag_limit(service) for service in services
+                }
             found = await self._rest.get(_SERVERS + ",statistics" * route.hold)
             state = (await self._rest.get(f"monitors/{monitor}?fields[monitors]=state"))["attributes"]["state"]
             await self._spellings.learn(route, _hosts(found))
             servers = [self._read_server(route, entry) for entry in found]
         # Of two entries for one server, the one in use counts. Another monitor's servers are not ours to change.
         in_use = [
-            one for one in servers if monitor in one.monitors or (not one.monitors and places.writer in one.services)
+            server
+            for server in servers
+            if monitor in server.monitors or (not server.monitors and places.writer in server.services)
         ]
-        spare = {one.name: one for one in servers if one.name and not one.monitors}
-        in_use += [one for name, one in spare.items() if name not in {other.name for other in in_use}]
-        if taken := [one for one in servers if one.name and one.name not in {other.name for other in in_use}]:
+        spare = {server.name: server for server in servers if server.name and not server.monitors}
+        in_use += [server for name, server in spare.items() if name not in {other.name for other in in_use}]
+        if taken := [
+            server for server in servers if server.name and server.name not in {other.name for other in in_use}
+        ]:
             raise ProxyError(
                 f"MaxScale's server {taken[0].id} belongs to another monitor than {monitor}; check `monitor`"
             )
@@ -239,7 +264,7 @@ class MaxscaleDriver:
         attributes, parameters = entry["attributes"], entry["attributes"]["parameters"]
 
         def linked(kind: str) -> frozenset[str]:
-            return frozenset(one["id"] for one in entry.get("relationships", {}).get(kind, {}).get("data", []))
+            return frozenset(link["id"] for link in entry.get("relationships", {}).get(kind, {}).get("data", []))
 
         return Server(
             id=entry["id"],

@@ -39,7 +39,7 @@ class SessionGuard:
         await self._check_service()
         locks, found = await self._locks_on_the_writer(route), []
         for session in await self._sessions(with_statements=True):
-            held = [lock for one in session.connections_to(server_id) for lock in locks.get(one, ())]
+            held = [lock for connection in session.connections_to(server_id) for lock in locks.get(connection, ())]
             if state := (*held, *sessions.cannot_be_set_again(session, self._most_commands)):
                 found.append(TiedSession(session.id, session.client, state, age=0))
         return found
@@ -52,7 +52,9 @@ class SessionGuard:
                 await self._check_service()
             if self._hold.holders is not None and (locks := await self._locks_on_the_writer(route)):
                 own = await self._sessions(with_statements=False)
-                self._hold.holders |= {one.id for one in own if one.connections_to(server_id) & locks.keys()}
+                self._hold.holders |= {
+                    session.id for session in own if session.connections_to(server_id) & locks.keys()
+                }
         except LocksUnknown:
             self._hold.holders = None
 
@@ -104,7 +106,9 @@ class SessionGuard:
             raise LocksUnknown(_fault_of(route.writer or "", error)) from None
 
     async def _sessions(self, with_statements: bool) -> list[Session]:
-        return [one for one in await sessions.read(self._rest, with_statements) if one.service == self._service]
+        return [
+            session for session in await sessions.read(self._rest, with_statements) if session.service == self._service
+        ]
 
     def close(self) -> None:
         self._reader.close()

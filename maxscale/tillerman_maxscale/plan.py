@@ -68,9 +68,12 @@ class Present:
 
 def additions(route: Route, present: Present) -> Iterator[Call]:
     """Catch up with servers that have joined or moved."""
-    known, strangers = {one.name for one in present.servers}, {one.id for one in present.servers if one.name is None}
+    known, strangers = (
+        {entry.name for entry in present.servers},
+        {entry.id for entry in present.servers if entry.name is None},
+    )
     # A newcomer is treated as the others are, so that it is not reached without TLS.
-    like_the_others = max((dict(one.connection) for one in present.servers), key=len, default={})
+    like_the_others = max((dict(entry.connection) for entry in present.servers), key=len, default={})
     for name, server in route.servers.items():
         if name in known:
             continue
@@ -88,7 +91,7 @@ def calls(
     outside = [server for server in present.servers if server not in inside]
     # Open transactions may end on a writer that is only held.
     to_close = frozenset(
-        one.id for one in outside if not (routing.hold and one.name == routing.writer and not routing.cut)
+        entry.id for entry in outside if not (routing.hold and entry.name == routing.writer and not routing.cut)
     )
     monitor, is_open = f"monitors/{present.monitor}", routing.writer is not None and not routing.hold
     result = [Call("PUT", f"{monitor}/stop", effect=f"{monitor}: stopped")] * (present.monitoring and not is_open)
@@ -103,7 +106,7 @@ def calls(
         elif server.in_maintenance and server.name == routing.writer:
             result.append(_state(server, "clear", "maintenance"))
         result += _drain(routing, server)
-    result += _link(monitor, inside, [one for one in present.servers if present.monitor in one.monitors])
+    result += _link(monitor, inside, [entry for entry in present.servers if present.monitor in entry.monitors])
     for server in outside:
         force = server.id in to_close - closed
         if force or not server.in_maintenance:
@@ -115,10 +118,12 @@ def calls(
 def disconnections(present: Present, group: str, name: str, sessions: Iterable[Session]) -> Iterator[Call]:
     """End one group's use of a drained reader."""
     service = present.places.readers[group]
-    for server in (one for one in present.servers if one.name == name):
+    for server in (entry for entry in present.servers if entry.name == name):
         if service != present.places.writer:
-            doomed = (one for one in sessions if one.service == service and one.connections_to(server.id))
-            yield from (Call("DELETE", f"sessions/{one.id}", may_be_gone=True) for one in doomed)
+            doomed = (
+                session for session in sessions if session.service == service and session.connections_to(server.id)
+            )
+            yield from (Call("DELETE", f"sessions/{session.id}", may_be_gone=True) for session in doomed)
             continue
         # These sessions write too. Each loses only this connection, and reads elsewhere.
         yield _state(server, "set", "maintenance", force=True)
@@ -146,7 +151,9 @@ def _services(routing: Routing, present: Present, inside: list[Server]) -> Itera
     # A session can only ever use the servers that its service had when it began.
     writer = present.places.writer
     yield from _link(
-        f"services/{writer}", [one for one in present.servers if one.name or writer in one.services], members(writer)
+        f"services/{writer}",
+        [server for server in present.servers if server.name or writer in server.services],
+        members(writer),
     )
     for group, readers in routing.readers.items():
         if (service := present.places.readers[group]) != writer:
@@ -169,7 +176,7 @@ def _drain(routing: Routing, server: Server) -> Iterator[Call]:
 def _lag_limits(routing: Routing, present: Present) -> Iterator[Call]:
     for group, readers in routing.readers.items():
         service = present.places.readers[group]
-        limits = [one.backstop for name, one in readers.items() if name != routing.writer and not one.draining]
+        limits = [reader.backstop for name, reader in readers.items() if name != routing.writer and not reader.draining]
         wanted = min(limits, default=0) if min(limits, default=0) <= _LONGEST_LIMIT else 0
         if limits and present.lag_limits[service] not in (None, wanted):
             body = {"data": {"attributes": {"parameters": {"max_replication_lag": f"{wanted}s"}}}}
@@ -179,7 +186,7 @@ def _lag_limits(routing: Routing, present: Present) -> Iterator[Call]:
 def _link(path: str, wanted: Iterable[Server], present: Iterable[Server]) -> Iterator[Call]:
     ids = sorted(server.id for server in wanted)
     if ids != sorted(server.id for server in present):
-        body = {"data": [{"id": one, "type": "servers"} for one in ids]}
+        body = {"data": [{"id": server_id, "type": "servers"} for server_id in ids]}
         yield Call("PATCH", f"{path}/relationships/servers", body, f"{path}: {', '.join(ids) or 'no server'}")
 
 

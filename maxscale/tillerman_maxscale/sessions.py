@@ -41,7 +41,8 @@ async def read(rest: Rest, with_statements: bool = False) -> list[Session]:
                 # One that has not logged in yet has no user.
                 client="{user:.80}@{remote}:{port}".format_map({"user": ""} | entry["attributes"]),
                 connections=frozenset(
-                    (one["server"], one["connection_id"]) for one in entry["attributes"]["connections"]
+                    (connection["server"], connection["connection_id"])
+                    for connection in entry["attributes"]["connections"]
                 ),
                 kept_commands=entry["attributes"]["client"].get("sescmd_history_len", 0),
                 statements=tuple(query.get("statement", "") for query in entry["attributes"].get("queries", ())),

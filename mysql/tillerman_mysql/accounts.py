@@ -40,7 +40,7 @@ class Account:
     def has(self, grant: Grant) -> bool:
         privilege, place = grant
         wider = {EVERYTHING, f"{place.split('.')[0]}.*", place}
-        own = any((name, one) in self.grants for one in wider for name in (privilege, "ALL PRIVILEGES"))
+        own = any((name, scope) in self.grants for scope in wider for name in (privilege, "ALL PRIVILEGES"))
         return own or any(role.has(grant) for role in self.roles)
 
 

@@ -42,7 +42,7 @@ class _Result(MySQLResult):  # type: ignore[misc]
         await super()._get_descriptions()
         if len(_layouts) >= _KEPT_LAYOUTS:
             _layouts.clear()
-        packets = [_framed(one.get_all_data(), number) for number, one in enumerate(self.fields, first)]
+        packets = [_framed(column.get_all_data(), number) for number, column in enumerate(self.fields, first)]
         _layouts[self.field_count, packets[0]] = _Columns(b"".join(packets), self.description, self.converters)
 
     def _read_row_from_packet(self, packet: Any) -> tuple[object, ...]:

@@ -59,7 +59,7 @@ async def first_overtaken_write(
     if not replicated:
         return None
     number, stream = max(replicated)
-    last, all_before = (GtidSet.parse(events.text_of(stream, one)) for one in (number, number - 1))
+    last, all_before = (GtidSet.parse(events.text_of(stream, end)) for end in (number, number - 1))
     first_file, _ = await _where_to_begin(session, own, known)
     found, is_first = None, True
     async with (

@@ -121,6 +121,6 @@ class Draft:
 
     @staticmethod
     def _note(text: bytes, *lists: list[str]) -> None:
-        for one in lists:
-            if len(one) < _MOST_NAMES:
-                one.append(safe_to_show(text[:4096].decode(errors="replace")))
+        for listed in lists:
+            if len(listed) < _MOST_NAMES:
+                listed.append(safe_to_show(text[:4096].decode(errors="replace")))

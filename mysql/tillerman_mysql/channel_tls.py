@@ -8,7 +8,7 @@ from tillerman_mysql.connection import Row, quote
 
 # By the option of CHANGE REPLICATION SOURCE: its column in the replica's status.
 _TLS_COLUMNS = {"ca": "CA_File", "capath": "CA_Path"} | {
-    one: one for one in ("cert", "key", "cipher", "crl", "crlpath")
+    option: option for option in ("cert", "key", "cipher", "crl", "crlpath")
 }
 
 

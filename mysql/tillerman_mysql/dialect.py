@@ -190,7 +190,9 @@ class Dialect(ABC):
     async def binlog_readers(self) -> tuple[BinlogReader, ...]:
         """Not all of them register as replicas."""
         dumps = [thread for thread in await self.threads() if thread.command in _DUMPS]
-        return tuple(BinlogReader(one.user, one.host.rpartition(":")[0] or one.host) for one in dumps[:_MOST_READERS])
+        return tuple(
+            BinlogReader(thread.user, thread.host.rpartition(":")[0] or thread.host) for thread in dumps[:_MOST_READERS]
+        )
 
     async def has_gained_semi_sync(self) -> bool:
         if self.facts.role_words:
@@ -268,7 +270,10 @@ class Dialect(ABC):
 
     async def applier_obstacle(self) -> str:
         """The replica status shows the coordinator's state, and a lock holds up one of its workers."""
-        return next((one.state for one in await self.threads() if one.user == SERVERS_OWN and " lock" in one.state), "")
+        return next(
+            (thread.state for thread in await self.threads() if thread.user == SERVERS_OWN and " lock" in thread.state),
+            "",
+        )
 
     async def binlog_starts(self) -> list[tuple[str, GtidSet]]:
         with making_sense():
@@ -374,7 +379,7 @@ def making_sense() -> Iterator[None]:
 
 
 def commit_obstacle_among(threads: Iterable[Thread]) -> str:
-    states = "\n".join(one.state.lower() for one in threads if one.command in ("Query", "Execute", "Killed"))
+    states = "\n".join(thread.state.lower() for thread in threads if thread.command in ("Query", "Execute", "Killed"))
     return next((cause for part, cause in _COMMIT_OBSTACLES.items() if part in states), "")
 
 

@@ -31,7 +31,7 @@ class LockReader:
             if address not in self._connections or self._connections[address].closed:
                 self._connections[address] = await Connection.open(self._login_to(address), _TIMEOUT)
             rows = await self._connections[address].query(_HOLDERS)
-        return {row["id"]: tuple(one["what"] for one in rows if one["id"] == row["id"]) for row in rows}
+        return {row["id"]: tuple(lock["what"] for lock in rows if lock["id"] == row["id"]) for row in rows}
 
     def close(self) -> None:
         for connection in self._connections.values():

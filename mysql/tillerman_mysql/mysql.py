@@ -125,13 +125,17 @@ class Mysql(Dialect):
     async def stop_replication(self, *then: str) -> None:
         # With half a transaction in the relay log, STOP REPLICA waits a minute for the rest.
         # Killing the coordinator rolls that half back at once.
-        idle = [one.id for one in await self.threads() if one.user == SERVERS_OWN and "read all relay log" in one.state]
+        idle = [
+            thread.id
+            for thread in await self.threads()
+            if thread.user == SERVERS_OWN and "read all relay log" in thread.state
+        ]
         if idle and (await self._auto_positions()).keys() - {self.channel.lower()}:
             own = await self.connection.value(
                 "SELECT PROCESSLIST_ID FROM performance_schema.replication_applier_status_by_coordinator"
                 f" JOIN performance_schema.threads USING (THREAD_ID) WHERE CHANNEL_NAME = {quote(self.channel)}"
             )
-            idle = [one for one in idle if one == own]
+            idle = [thread_id for thread_id in idle if thread_id == own]
         for coordinator in idle:
             await self.kill(coordinator)
         await self.on_own_channel("STOP REPLICA", *then)

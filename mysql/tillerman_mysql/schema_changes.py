@@ -19,7 +19,7 @@ async def find(session: Dialect) -> list[OnlineSchemaChange]:
     )
     changes = schema_changes.by_their_tables({_table_of(row["name"]) for row in rows})[:_MOST_LISTED]
     for _ in range(_GLANCES):
-        if all(one.seen_at_work for one in changes):
+        if all(change.seen_at_work for change in changes):
             break
         await asyncio.sleep(_BETWEEN_GLANCES)
         statements = [client.statement for client in await session.clients(whole_statements=True)]

@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from tillerman_core.database import Housekeeping, LoginResult, Mandate, Upstream
+from tillerman_core.database import Housekeeping, LeaderLease, LoginResult, Upstream
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.schedule import ScheduledEvent
@@ -39,7 +39,12 @@ _FIRST_CATCH_UP = 0.5
 
 class Server:
     def __init__(
-        self, cluster: str, login: Login, watch_timeout: float, mandate: Mandate | None = None, channel: str = ""
+        self,
+        cluster: str,
+        login: Login,
+        watch_timeout: float,
+        leader_lease: LeaderLease | None = None,
+        channel: str = "",
     ) -> None:
         self._cluster = cluster
         self._channel = channel
@@ -47,7 +52,7 @@ class Server:
         self._watch_timeout = watch_timeout
         self._sessions: dict[Purpose, Dialect] = {}
         self._opening: defaultdict[Purpose, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._mandate = mandate
+        self._leader_lease = leader_lease
         self._first_contact = asyncio.Lock()
         self._has_ousted_others = False
         self._boot_and_plugins: object = None
@@ -354,7 +359,7 @@ class Server:
             session.connection.quit()
 
     async def _open_watcher(self) -> Dialect:
-        """It changes nothing, so it needs no mandate. The lock keeps it from being taken for an older leader's."""
+        """It changes nothing, so it needs no lease. The lock keeps it from being taken for an older leader's."""
         async with self._first_contact:
             session = await open_session(
                 self._login, self._cluster, self._watch_timeout, self._watch_timeout, self._channel
@@ -363,18 +368,18 @@ class Server:
             return session
 
     async def _open(self, timeout: float, lock: str | None = None) -> Dialect:
-        if self._mandate is None or self._has_ousted_others:
+        if self._leader_lease is None or self._has_ousted_others:
             return await self._open_confirmed(timeout, lock)
         async with self._first_contact:
             return await self._open_confirmed(timeout, lock)
 
     async def _open_confirmed(self, timeout: float, lock: str | None) -> Dialect:
-        """The mandate is confirmed once the connection is open. So any later leader finds it, and ends it."""
+        """The lease is confirmed once the connection is open. So any later leader finds it, and ends it."""
         session = await open_session(self._login, self._cluster, timeout, self._watch_timeout, self._channel)
         try:
-            if self._mandate:
-                await self._mandate.confirm()
-                session.connection.guard = self._mandate.check
+            if self._leader_lease:
+                await self._leader_lease.confirm()
+                session.connection.guard = self._leader_lease.check
                 if not self._has_ousted_others:
                     await self._oust_others(session)
             # Galera may refuse the lock, and no member is ever changed.
@@ -387,11 +392,11 @@ class Server:
 
     async def _oust_others(self, session: Dialect) -> None:
         """A commit that waits for its acknowledgement stays listed as killed, and can send nothing more."""
-        own = {one.connection.id for one in self._sessions.values() if not one.connection.closed}
-        threads = [one for one in await session.threads() if one.user == self._login.user]
+        own = {dialect.connection.id for dialect in self._sessions.values() if not dialect.connection.closed}
+        threads = [thread for thread in await session.threads() if thread.user == self._login.user]
         # On MariaDB, to kill a commit that waits is to acknowledge its neighbours. Its controller is waiting for the
-        # answer, and checks its mandate before it sends anything more.
-        others = {one.id for one in threads if not (session.is_mariadb and one.is_committing)} - own
+        # answer, and checks its lease before it sends anything more.
+        others = {thread.id for thread in threads if not (session.is_mariadb and thread.is_committing)} - own
         for _ in range(_OUST_ROUNDS):
             if not others:
                 self._has_ousted_others = True
@@ -399,7 +404,7 @@ class Server:
             for other in others:
                 await session.kill(other)
             await asyncio.sleep(_OUST_PAUSE)
-            others &= {one.id for one in await session.threads() if one.command != "Killed"}
+            others &= {thread.id for thread in await session.threads() if thread.command != "Killed"}
         raise ServerError("error", f"connection {min(others)} of an earlier controller does not end")
 
 

@@ -25,7 +25,9 @@ class Spellings:
         if strange := set(hosts) - ours:
             if len(self._first_tried) > _MAX_HOSTS:
                 self._addresses, self._first_tried = {}, {}
-            await asyncio.gather(*(self._look_up(one) for one in strange | ours if again or one not in self._addresses))
+            await asyncio.gather(
+                *(self._look_up(name) for name in strange | ours if again or name not in self._addresses)
+            )
 
             # Taken for strangers, the servers would be replaced, and their clients cut.
             if (unknown := (strange | ours) - self._addresses.keys()) and not ours & set(hosts):

@@ -32,7 +32,8 @@ def on_channel(server: Inspection, *statements: str) -> list[str]:
     """For tillerman's channel alone. A server that has no other needs no name."""
     status = server.status
     return [
-        f"{one} {for_channel(status.channel)}" if status.channel or status.other_channels else one for one in statements
+        f"{statement} {for_channel(status.channel)}" if status.channel or status.other_channels else statement
+        for statement in statements
     ]
 
 
@@ -117,7 +118,7 @@ def create_heartbeat_view(view: str, table: str, definer: Account) -> str:
 
 
 def drop_columns(table: str, columns: Sequence[str]) -> str:
-    return f"ALTER TABLE {table_name(table)} {', '.join(f'DROP COLUMN {identifier(one)}' for one in columns)}"
+    return f"ALTER TABLE {table_name(table)} {', '.join(f'DROP COLUMN {identifier(column)}' for column in columns)}"
 
 
 def drop(kind: str, name: str) -> str:

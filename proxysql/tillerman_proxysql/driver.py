@@ -124,9 +124,9 @@ class ProxysqlDriver:
         clients = await self._clients_of(self._places[route.cluster].readers[group])
         await self._disconnect(
             [
-                one
-                for one in clients
-                if self._spellings.server_at(route, one["srv_host"], int(one["srv_port"])) == server
+                client
+                for client in clients
+                if self._spellings.server_at(route, client["srv_host"], int(client["srv_port"])) == server
             ]
         )
 

@@ -74,8 +74,8 @@ def as_found(live: Sequence[ServerRow], before: Sequence[ServerRow], writer_host
         drained = DRAINED_MARK in row.comment
         if drained and row.key[1:] in writers:
             continue
-        alike = [one for one in before if one.key == row.key] or [
-            one for one in before if one.hostgroup == row.hostgroup
+        alike = [earlier for earlier in before if earlier.key == row.key] or [
+            earlier for earlier in before if earlier.hostgroup == row.hostgroup
         ]
         weight, limit = (alike[0].weight, alike[0].max_replication_lag) if alike else (1, 0)
         status = "ONLINE" if drained or row.hostgroup == writer_hostgroup else row.status

@@ -17,7 +17,7 @@ _TIMEOUTS = {"mysql-default_query_timeout": 86_400_000, "mysql-max_transaction_t
 
 
 def could_lose_writes(route: Route) -> bool:
-    return route.topology == "replication" and any(one.flavor == "mariadb" for one in route.servers.values())
+    return route.topology == "replication" and any(server.flavor == "mariadb" for server in route.servers.values())
 
 
 def must_be_prevented(route: Route) -> bool:

@@ -10,10 +10,10 @@ from datetime import UTC, datetime
 import structlog
 
 from tillerman_core import alerts
-from tillerman_core.alerts import Alert, Letter
+from tillerman_core.alerts import Alert, QueuedAlert
 from tillerman_core.settings.values import AlertSettings
 from tillerman_service.notifier import Failure, Notifier
-from tillerman_service.tasks import Bell, first_of
+from tillerman_service.tasks import WakeUp, first_of
 
 log = structlog.get_logger()
 
@@ -32,7 +32,7 @@ async def _keep_nothing() -> None:
 class Outbox:
     """`keep` stores the letters, each time that one has been delivered."""
 
-    letters: list[Letter] = field(default_factory=list)
+    letters: list[QueuedAlert] = field(default_factory=list)
     keep: Callable[[], Awaitable[None]] = _keep_nothing
 
 
@@ -40,7 +40,7 @@ class Outbox:
 class Target:
     name: str
     url: str = field(repr=False)
-    bell: Bell = field(default_factory=Bell)
+    wake_up: WakeUp = field(default_factory=WakeUp)
     sent: int = 0
     failed: int = 0
     dropped: int = 0
@@ -50,7 +50,9 @@ class Target:
 class Chat:
     def __init__(self, settings: AlertSettings) -> None:
         self.settings = settings
-        self.targets = {name: Target(name, one.url.get_secret_value()) for name, one in settings.by_name().items()}
+        self.targets = {
+            name: Target(name, target.url.get_secret_value()) for name, target in settings.by_name().items()
+        }
         self._outboxes: list[Outbox] = []
 
     def open(self, outbox: Outbox) -> Outbox:
@@ -60,20 +62,20 @@ class Chat:
         outbox.letters = [letter for letter in outbox.letters if letter.to]
         self._outboxes.append(outbox)
         for target in self.targets.values():
-            target.bell.ring()
+            target.wake_up.wake()
         return outbox
 
     def close(self, outbox: Outbox) -> None:
-        self._outboxes = [one for one in self._outboxes if one is not outbox]
+        self._outboxes = [other for other in self._outboxes if other is not outbox]
 
     def post(self, outbox: Outbox, alert: Alert, clusters: Collection[str]) -> None:
         if to := self.settings.recipients(alert.severity, clusters):
-            outbox.letters.append(Letter(alert=alert, to=to))
+            outbox.letters.append(QueuedAlert(alert=alert, to=to))
         if extra := alerts.one_too_many(outbox.letters):
             for name in list(extra.to):
                 self._drop(self.targets[name], outbox, extra, "too many wait")
         for name in to:
-            self.targets[name].bell.ring()
+            self.targets[name].wake_up.wake()
 
     def waiting(self, name: str) -> int:
         return sum(name in letter.to for outbox in self._outboxes for letter in outbox.letters)
@@ -103,7 +105,7 @@ class Chat:
                 failures = 0
                 while queue := self._queue_of(target.name):
                     # While the service fails, a message that it keeps refusing lets the next one be tried.
-                    turn = min(queue, key=lambda one: one[1].refusals.get(target.name, 0) // _TRIES_IN_TURN)
+                    turn = min(queue, key=lambda waiting: waiting[1].refusals.get(target.name, 0) // _TRIES_IN_TURN)
                     outbox, letter = turn if failures else queue[0]
                     failure = await self._try(target, notifier, outbox, letter, service_works=not failures)
                     failures = failures + 1 if failure else 0
@@ -113,15 +115,15 @@ class Chat:
                     else:
                         await outbox.keep()
                         await asyncio.sleep(PACE)
-            await target.bell.wait()
+            await target.wake_up.wait()
 
-    def _queue_of(self, name: str) -> list[tuple[Outbox, Letter]]:
+    def _queue_of(self, name: str) -> list[tuple[Outbox, QueuedAlert]]:
         """Each outbox in its own order, and the oldest of their first letters first."""
         queues = ([(outbox, letter) for letter in outbox.letters if name in letter.to] for outbox in self._outboxes)
-        return list(heapq.merge(*queues, key=lambda one: one[1].alert.time))
+        return list(heapq.merge(*queues, key=lambda waiting: waiting[1].alert.time))
 
     async def _try(
-        self, target: Target, notifier: Notifier, outbox: Outbox, letter: Letter, service_works: bool
+        self, target: Target, notifier: Notifier, outbox: Outbox, letter: QueuedAlert, service_works: bool
     ) -> Failure | None:
         """None if the letter is done with: taken, or dropped."""
         age = datetime.now(UTC) - letter.alert.time
@@ -144,15 +146,15 @@ class Chat:
                 return None
         return failure
 
-    def _drop(self, target: Target, outbox: Outbox, letter: Letter, why: str) -> None:
+    def _drop(self, target: Target, outbox: Outbox, letter: QueuedAlert, why: str) -> None:
         log.error(f"an alert is dropped: {why}", target=target.name, title=letter.alert.title)
         target.dropped += 1
         _strike(outbox, letter, target.name)
 
 
-def _strike(outbox: Outbox, letter: Letter, name: str) -> None:
+def _strike(outbox: Outbox, letter: QueuedAlert, name: str) -> None:
     letter.to = [other for other in letter.to if other != name]
-    outbox.letters = [one for one in outbox.letters if one.to]
+    outbox.letters = [queued for queued in outbox.letters if queued.to]
 
 
 def _dated(alert: Alert, age: float) -> Alert:

@@ -12,7 +12,7 @@ import uvloop
 from tillerman_core.errors import TillermanError
 from tillerman_service import systemd
 from tillerman_service.logs import LogFormat, configure_logging
-from tillerman_service.tasks import Bell, first_of, now
+from tillerman_service.tasks import WakeUp, first_of, now
 
 log = structlog.get_logger()
 
@@ -39,11 +39,11 @@ def run_daemon(load: Callable[[], Settings], create: Callable[[Settings], Daemon
     """Run until SIGTERM or SIGINT. An error in any task ends the process, for its supervisor to see."""
 
     async def until_signalled() -> None:
-        stop, life, loop = asyncio.Event(), Life(load, create), asyncio.get_running_loop()
+        stop, life, loop = asyncio.Event(), Reloader(load, create), asyncio.get_running_loop()
         loop.set_exception_handler(_report_unless_a_peer_has_gone)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
-        loop.add_signal_handler(signal.SIGHUP, life.reload.ring)
+        loop.add_signal_handler(signal.SIGHUP, life.reload.wake)
         await first_of(life.run(), stop.wait())
 
     configure_logging(log_format)
@@ -58,9 +58,9 @@ def _report_unless_a_peer_has_gone(loop: asyncio.AbstractEventLoop, context: dic
         loop.default_exception_handler(context)
 
 
-class Life(Generic[Settings]):
+class Reloader(Generic[Settings]):
     def __init__(self, load: Callable[[], Settings], create: Callable[[Settings], Daemon]) -> None:
-        self.reload = Bell()
+        self.reload = WakeUp()
         self._load = load
         self._create = create
         self._settings = load()

@@ -23,13 +23,13 @@ async def first_of(*jobs: Awaitable[Any], timeout: float | None = None) -> bool:
     return not all(task.cancelled() for task in tasks)
 
 
-class Bell:
-    """Wakes one loop. A ring that comes while the loop is at work ends its next wait."""
+class WakeUp:
+    """Wakes one loop. A call that comes while the loop is at work ends its next wait."""
 
     def __init__(self) -> None:
         self._rung = asyncio.Event()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         self._rung.set()
 
     async def wait(self, timeout: float | None = None) -> None:
@@ -39,30 +39,30 @@ class Bell:
         self._rung.clear()
 
 
-class Lanes:
-    """Background jobs, one at a time in each lane. A job's error is raised at the next use."""
+class BackgroundJobs:
+    """One at a time under each key, such as a server's name. A job's error is raised at the next use."""
 
     def __init__(self, on_end: Callable[[], None]) -> None:
         self._on_end = on_end
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def busy(self) -> set[str]:
-        for lane in [lane for lane, task in self._tasks.items() if task.done()]:
-            if not (task := self._tasks.pop(lane)).cancelled():
+        for key in [key for key, task in self._tasks.items() if task.done()]:
+            if not (task := self._tasks.pop(key)).cancelled():
                 task.result()
         return set(self._tasks)
 
-    def start(self, lane: str, job: Job) -> None:
-        """Does nothing if the lane is busy."""
-        if lane in self.busy():
+    def start(self, key: str, job: Job) -> None:
+        """Does nothing while a job runs under that key."""
+        if key in self.busy():
             job.close()
         else:
-            self._tasks[lane] = asyncio.create_task(job)
-            self._tasks[lane].add_done_callback(lambda _: self._on_end())
+            self._tasks[key] = asyncio.create_task(job)
+            self._tasks[key].add_done_callback(lambda _: self._on_end())
 
-    def cancel(self, lane: str) -> None:
-        if lane in self._tasks:
-            self._tasks[lane].cancel()
+    def cancel(self, key: str) -> None:
+        if key in self._tasks:
+            self._tasks[key].cancel()
 
     async def stop(self) -> None:
         for task in self._tasks.values():

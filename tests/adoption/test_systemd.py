@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-import tomli_w
+import tomlkit
 
 from tests.adoption import person
 from tests.oncall.person import CHAT_URL, chat_of
@@ -96,7 +96,7 @@ def write_playbooks_files(lab, folder):
         settings.get("controller", {})["urls"] = [url.replace("https:", "http:") for url in lab.api]
         for file in ("ca.pem", "ca.key"):
             shutil.copy(lab.ca.with_name(file), folder / place)
-        (folder / place / f"{daemon}.toml").write_text(tomli_w.dumps(settings))
+        (folder / place / f"{daemon}.toml").write_text(tomlkit.dumps(settings))
         person.on(lab, node, "tls", "init", "--config", folder / place / f"{daemon}.toml")
     beats = (lab.folder / "db1" / "heartbeat.conf").read_text().replace("127.0.0.1", lab.nodes["db1"].address)
     (folder / "localhost" / "heartbeat.conf").write_text(beats)

@@ -14,7 +14,7 @@ from tests.unit.clusters import WALL, changed, cluster
 from tillerman_controller.model.events import Event
 from tillerman_controller.model.operation import Operation, Request
 from tillerman_controller.model.primary import PrimaryRecord
-from tillerman_controller.model.records import Call, DeskState, Incident, KeptAnswer
+from tillerman_controller.model.records import AlerterState, Call, Incident, KeptAnswer
 from tillerman_controller.model.state import ClusterState
 from tillerman_controller.store import backup, etcd, etcd_client, sqlite
 from tillerman_controller.store.elections import EtcdElections
@@ -150,7 +150,7 @@ async def test_sqlite_writes_only_the_part_of_a_large_set_that_has_changed(open_
 
 async def test_everything_is_kept_across_a_restart(open_store):
     store = open_store()
-    assert (await store.load("main"), await store.load_desk("main")) == ((ClusterState(), 0), DeskState())
+    assert (await store.load("main"), await store.load_alerter("main")) == ((ClusterState(), 0), AlerterState())
     await store.save("main", STATE, 0, WALL, [note("ünïcode")], [OPERATION])
     await store.save(
         "main",
@@ -160,15 +160,15 @@ async def test_everything_is_kept_across_a_restart(open_store):
         [],
         [ended := OPERATION.ended("succeeded", WALL), replace(OPERATION, id="d", dry_run=True)],
     )
-    await store.save_desk("main", DeskState(cursor=1), [incident(1)])
+    await store.save_alerter("main", AlerterState(cursor=1), [incident(1)])
     await store.save_call(CALL, "key", ANSWER)
     store = open_store()
     await store.save("main", STATE, 2, WALL, [], [ended])
     assert (await store.load("main"), await store.clusters()) == ((STATE, 3), ["main"])
     assert (await store.operation("x"), await store.operations(Page("main"))) == (ended, [(1, ended)])
     assert [(one.message, one.time, one.cluster) for one in await store.events(Page())] == [("ünïcode", WALL, "main")]
-    assert (await store.load_desk("main"), await store.incidents(Page())) == (
-        DeskState(cursor=1),
+    assert (await store.load_alerter("main"), await store.incidents(Page())) == (
+        AlerterState(cursor=1),
         [await store.incident(1)],
     )
     assert (await store.calls(Page("main")), await store.kept_answer("key")) == ([replace(CALL, id=1)], ANSWER)
@@ -212,7 +212,7 @@ async def test_history_is_bounded(open_store, monkeypatch):
             monkeypatch.setattr(module, name, 2)
     store = open_store()
     await store.save("main", STATE, 0, WALL, [*map(note, "abc")], [replace(OPERATION, id=name) for name in "abc"])
-    await store.save_desk("main", DeskState(), [incident(1), incident(3)])
+    await store.save_alerter("main", AlerterState(), [incident(1), incident(3)])
     for key in "abc":
         await store.save_call(CALL, key, ANSWER)
     await store.tidy()
@@ -234,7 +234,7 @@ async def test_history_is_bounded(open_store, monkeypatch):
 async def test_backup_moves_everything_to_etcd_and_back_and_trusts_no_old_proof(open_sqlite, open_etcd, tmp_path):
     first = open_sqlite()
     await first.save("main", STATE, 0, WALL, [note(str(number)) for number in range(1500)], [OPERATION])
-    await first.save_desk("main", DeskState(cursor=7), [incident(7)])
+    await first.save_alerter("main", AlerterState(cursor=7), [incident(7)])
     await first.save_call(CALL, None, None)
     contents = moved = await backup.read(first)
     with contextlib.closing(SqliteStore(tmp_path / "last.db")) as last:
@@ -292,7 +292,7 @@ async def test_former_leader_can_store_nothing_and_compaction_breaks_no_election
 
     async def change_of_leader():
         await until(lambda: len(old.standing.members) == len(new.standing.members) == 2)
-        mandate = await old.stand("main")
+        leader_lease = await old.stand("main")
         with pytest.raises(Deposed):
             await new.stand("main")
         for version in range(7):
@@ -304,9 +304,9 @@ async def test_former_leader_can_store_nothing_and_compaction_breaks_no_election
         await until(lambda: not new.standing.leaders)
         await (await new.stand("main")).confirm()
         for attempt in (
-            mandate.confirm(),
+            leader_lease.confirm(),
             stores[0].save("main", STATE, 7, WALL, [], []),
-            stores[0].save_desk("main", DeskState(), []),
+            stores[0].save_alerter("main", AlerterState(), []),
         ):
             with pytest.raises(Deposed):
                 await attempt

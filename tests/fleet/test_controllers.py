@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-import tomli_w
+import tomlkit
 
 from tests.oncall.person import CHAT_URL, chat_of
 from tests.support import (
@@ -256,7 +256,7 @@ def test_store_is_moved_to_sqlite_and_back_and_then_lost(make_three, tmp_path):
         stop_all()
         with_etcd = config.read_text()
         settings = tomllib.loads(with_etcd)
-        config.write_text(tomli_w.dumps(settings | {"store": {"path": "controller.db"}}))
+        config.write_text(tomlkit.dumps(settings | {"store": {"path": "controller.db"}}))
         assert store("import", tmp_path / "old")[0] == 0
         lifecycle.start(lab, "ctl1")
         wait_for("the lab", lambda: lifecycle.is_ready(lab))

@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
-import tomli_w
+import tomlkit
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
@@ -54,7 +54,7 @@ def test_every_route_asks_for_the_right_token_and_tokens_rotate_in_a_running_con
     settings = tomllib.loads(path.read_text())
     settings["api"]["tokens"] += [viewer["entry"], other["entry"]]
     settings["clusters"]["blog"] = {"user": "u", "password": "p", "servers": {"db": {"host": "127.0.0.1"}}}
-    path.write_text(tomli_w.dumps(settings))
+    path.write_text(tomlkit.dumps(settings))
     reload(lab, "ctl1", "controller")
     wait_for("the new token", lambda: access.call(lab, "GET", "/v1/caller", token=viewer["token"]).is_success)
     assert [
@@ -113,7 +113,7 @@ def test_every_route_asks_for_the_right_token_and_tokens_rotate_in_a_running_con
             assert json.loads(own.recv(30))["leads"] == ["lab"]
 
     settings["api"]["tokens"].remove(viewer["entry"])
-    path.write_text(tomli_w.dumps(settings))
+    path.write_text(tomlkit.dumps(settings))
     with inside(lab.client_netns), socket.create_connection((host := lab.nodes["ctl1"].address, API_PORT), 30) as early:
         access.status(lab)
         reload(lab, "ctl1", "controller")

@@ -28,7 +28,7 @@ class Wire:
         self.world, self.server, self.term = world, server, term
         self.watched_boot, self.journal, self.binlog_closed_in = None, None, None
         # The product's own, for the way in which it opens a connection. Its login leads back here.
-        self.product = Server("main", Login(self, "tillerman", ""), world.watch_timeout, term.mandate)
+        self.product = Server("main", Login(self, "tillerman", ""), world.watch_timeout, term.leader_lease)
         self.guard, self.connecting = lambda: None, asyncio.Lock()
 
     async def arrive(self, deadline):

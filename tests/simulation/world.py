@@ -18,7 +18,7 @@ from tillerman_agent.cluster import ClusterAgent
 from tillerman_controller.cluster import topologies
 from tillerman_controller.cluster.runner import Runner
 from tillerman_controller.model.state import ClusterState
-from tillerman_controller.operations.cluster import Cluster, Surroundings
+from tillerman_controller.operations.cluster import Cluster, Dependencies
 from tillerman_controller.store.elections import _Lease, _Term
 from tillerman_controller.store.interface import Deposed
 from tillerman_core.observation import HeartbeatReading, ServerError
@@ -157,16 +157,16 @@ class World:
             await self._lead(self.term)
 
     async def _lead(self, term):
-        surroundings = Surroundings(
+        dependencies = Dependencies(
             store=Store(self, term),
             connect=lambda address: Wire(self, self.servers[address.host], term),
             on_event=lambda _, event: self.tell(f"    {event.kind}: {event.message}"),
             folder=Path("/nonexistent"),
             run_command=self.run_command,
             wall_clock=lambda: MIDNIGHT + timedelta(seconds=now()),
-            mandate=term.mandate,
+            leader_lease=term.leader_lease,
         )
-        runner = Runner(Cluster("main", self.settings, topologies.of(self.settings), surroundings))
+        runner = Runner(Cluster("main", self.settings, topologies.of(self.settings), dependencies))
         await runner.recover()
         if term is self.term:
             self.cluster = runner.cluster
@@ -295,14 +295,14 @@ class World:
 
 
 class Term:
-    """One controller's lease. It stands in for etcd, under the product's own mandate."""
+    """One controller's lease. It stands in for etcd, under the product's own check of it."""
 
     def __init__(self, world):
         self.world, self.number, self.thawed = world, world.term.number + 1 if world.term else 1, asyncio.Event()
         self.thawed.set()
         self.lease = _Lease(self.number, math.inf)
         store = SimpleNamespace(terms={"main": self.number}, key=lambda *_: "leader", client=self)
-        self.mandate = _Term(store, "main", self.lease, self.number) if world.deposing else None
+        self.leader_lease = _Term(store, "main", self.lease, self.number) if world.deposing else None
 
     async def read(self, _key):
         return [SimpleNamespace(created=self.world.term.number)]

@@ -4,7 +4,7 @@ import signal
 import tomllib
 
 import pytest
-import tomli_w
+import tomlkit
 
 from tests.support import (
     ackers,
@@ -33,7 +33,7 @@ def reload_with(lab, change):
     path = lab.folder / "ctl1" / "controller.toml"
     settings = tomllib.loads(path.read_text())
     change(settings["clusters"][lab.cluster])
-    path.write_text(tomli_w.dumps(settings))
+    path.write_text(tomlkit.dumps(settings))
     processes.send([processes.pid_of(lab.nodes["ctl1"], "controller")], signal.SIGHUP)
 
 

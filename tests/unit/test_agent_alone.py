@@ -7,7 +7,7 @@ import pytest
 from tests.unit.clusters import cluster
 from tillerman_agent.cluster import ClusterAgent
 from tillerman_agent.policy import checks, following, troubles
-from tillerman_agent.policy.lag import Sighting
+from tillerman_agent.policy.lag import ServerReading
 from tillerman_core.fitness import Fitness
 from tillerman_core.observation import HeartbeatReading, JournalRow, ServerError
 from tillerman_core.proxy import LiveRouting, Reader, Routing
@@ -15,20 +15,20 @@ from tillerman_core.settings.agent import AgentClusterSettings
 
 ROUTE = cluster().state.route
 NOW, BEAT = 100.0, datetime(2026, 1, 1)
-DEAD = Sighting(error=ServerError("refused", "connection refused"))
+DEAD = ServerReading(error=ServerError("refused", "connection refused"))
 
 
 def seen(writable, journal=(1, "db1"), behind=0, read_at=NOW, waiting_since=None):
     waits = "rpl_semi_sync_source_enabled" if waiting_since else ""
     beats = {1: BEAT - timedelta(seconds=behind)}
     reading = HeartbeatReading(writable, beats, journal=JournalRow(*journal), commits_wait_under=waits)
-    return Sighting(reading, None, {1: read_at}, read_at, waiting_since)
+    return ServerReading(reading, None, {1: read_at}, read_at, waiting_since)
 
 
 def writer(db1, db2, followed=None, pinned=None, cut_off=False, **changes):
-    route, sightings = ROUTE.model_copy(update=changes), {"db1": db1, "db2": db2}
-    row = following.row_to_follow(route, "db1", followed, sightings)
-    result = following.in_force(route, "db1", row, pinned, cut_off, sightings)
+    route, contacts = ROUTE.model_copy(update=changes), {"db1": db1, "db2": db2}
+    row = following.row_to_follow(route, "db1", followed, contacts)
+    result = following.in_force(route, "db1", row, pinned, cut_off, contacts)
     assert result.writer not in result.readers or result.hold
     return "held" if result.hold else result.writer
 
@@ -75,7 +75,7 @@ def look(db1, db2=None):
         (DEAD, 1, None),
         (DEAD, 4, "is unreachable, and no controller answers"),
         (seen(False), 4, "tillerman agent pin-writer main SERVER"),
-        (Sighting(error=ServerError("denied", "wrong password")), 4, None),
+        (ServerReading(error=ServerError("denied", "wrong password")), 4, None),
     ],
 )
 def test_pages_name_the_way_out(db1, closed_for, advice):

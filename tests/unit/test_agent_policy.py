@@ -17,23 +17,23 @@ ROUTE = cluster().state.route
 BEAT = datetime(1999, 12, 31, 23, 59, 59)
 
 
-def sighting(behind, advanced_at=100.0, reported_lag=None):
+def contact(behind, advanced_at=100.0, reported_lag=None):
     beats = {1: BEAT - timedelta(seconds=behind), 9: BEAT + timedelta(days=1)}
-    return lag.Sighting(HeartbeatReading(False, beats, reported_lag), advanced_at={1: advanced_at})
+    return lag.ServerReading(HeartbeatReading(False, beats, reported_lag), advanced_at={1: advanced_at})
 
 
 def test_lag_is_the_difference_of_the_primarys_own_row():
-    sightings = {"db1": sighting(0), "db2": sighting(2.5), "db3": lag.Sighting()}
-    assert lag.measure(ROUTE, "db1", sightings, now=100.1) == {"db1": 0, "db2": 2.5, "db3": None}
+    contacts = {"db1": contact(0), "db2": contact(2.5), "db3": lag.ServerReading()}
+    assert lag.measure(ROUTE, "db1", contacts, now=100.1) == {"db1": 0, "db2": 2.5, "db3": None}
 
 
 def test_stale_heartbeat_falls_back_on_the_replicas_figure():
-    sightings = {"db1": sighting(0, advanced_at=90), "db2": sighting(0, reported_lag=7)}
-    assert lag.measure(ROUTE, "db1", sightings, now=100)["db2"] == 7
+    contacts = {"db1": contact(0, advanced_at=90), "db2": contact(0, reported_lag=7)}
+    assert lag.measure(ROUTE, "db1", contacts, now=100)["db2"] == 7
 
 
 def test_first_reading_shows_no_advance():
-    first = lag.Sighting().after(HeartbeatReading(True, {1: BEAT}), now=1)
+    first = lag.ServerReading().after(HeartbeatReading(True, {1: BEAT}), now=1)
     second = first.after(HeartbeatReading(True, {1: BEAT + timedelta(seconds=1)}), now=2)
     assert (first.advanced_at, second.advanced_at) == ({}, {1: 2})
 
@@ -130,7 +130,7 @@ def test_one_late_beat_does_not_turn_the_backstop_off():
 
 
 def test_heartbeat_that_comes_and_goes_changes_nothing_and_is_named():
-    choice, routings, seen = Choice(), [], lag.Sighting()
+    choice, routings, seen = Choice(), [], lag.ServerReading()
     for tick in range(20):
         evidence = Evidence(100 + tick, "db1", {"db2": 0, "db3": 0}, tick % 2 == 0, False, LiveRouting())
         choice = choose(ROUTE, evidence, choice)
@@ -201,7 +201,7 @@ class Watch:
 
     def __init__(self, flavor="mysql"):
         self.flavor, self.now, self.primary, self.choice = flavor, 100.0, "db1", Choice()
-        self.seen = {name: lag.Sighting() for name in ROUTE.servers}
+        self.seen = {name: lag.ServerReading() for name in ROUTE.servers}
         self.beats = {name: {} for name in ROUTE.servers}
         self.applied = dict.fromkeys(ROUTE.servers, 1)
 

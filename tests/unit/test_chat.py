@@ -12,7 +12,7 @@ from tests.chats import Webhook, mail_server
 from tests.support import free_port, one_message, tillerman
 from tests.unit.test_adoption import EXAMPLES, checked
 from tillerman_core import alerts
-from tillerman_core.alerts import Alert, Letter
+from tillerman_core.alerts import Alert, QueuedAlert
 from tillerman_core.settings.values import AlertSettings
 from tillerman_service import chat, notifier
 from tillerman_service.chat import Chat, Outbox
@@ -187,7 +187,7 @@ async def test_alerts_are_routed_by_severity_and_cluster(service):
 
 def test_full_outbox_gives_up_notices_before_pages_and_forgets_a_removed_target():
     sender = Chat(AlertSettings(urls=["u"]))
-    outbox = sender.open(Outbox([Letter(alert=alert("gone"), to=["removed"])]))
+    outbox = sender.open(Outbox([QueuedAlert(alert=alert("gone"), to=["removed"])]))
     for one in [alert("first"), *[alert("noise", "notice")] * alerts.MOST_WAITING, alert("last")]:
         sender.post(outbox, one, ["shop"])
     kinds = [one.alert.kind for one in outbox.letters]

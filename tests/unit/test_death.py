@@ -2,7 +2,7 @@ import pytest
 
 from tests.unit.clusters import NOW, WALL, A, bereaved, cluster, failing, orphan, primary, replica
 from tillerman_controller.model.operation import Operation, Request
-from tillerman_controller.model.snapshot import AgentSighting, Sample
+from tillerman_controller.model.snapshot import AgentContact, Sample
 from tillerman_controller.replication.decide.death import evidence_of_death, source_may_be_silent
 from tillerman_core.observation import ServerError
 from tillerman_core.route import ClusterReport, Report
@@ -16,7 +16,7 @@ def quiet(seconds, **source):
 
 def agent_saw_a_beat(ago):
     report = Report(proxy_healthy=True, holds_vip=True, clusters={"main": ClusterReport(heartbeat_age=ago)})
-    return {"agents": {"proxy1": AgentSighting(report, NOW)}}
+    return {"agents": {"proxy1": AgentContact(report, NOW)}}
 
 
 DEAD = {

@@ -1,5 +1,6 @@
 from dataclasses import replace
 from datetime import timedelta
+from operator import attrgetter
 
 import pytest
 
@@ -327,9 +328,9 @@ def removed(**state):
 @pytest.mark.parametrize(
     ("state", "code", "mark"),
     [
-        ({"half_rebuilt": ["db3"]}, "half_rebuilt", "half_rebuilt"),
+        ({"half_rebuilt": ["db3"]}, "half_rebuilt", "rebuilds.half_done"),
         # The primary has that number too by now.
-        ({"quarantined": ["db3"], "errant": {"db3": f"{A}:9"}}, "errant_transactions", "quarantined"),
+        ({"quarantined": ["db3"], "errant": {"db3": f"{A}:9"}}, "errant_transactions", "errant.quarantined"),
     ],
 )
 def test_unsound_server_is_not_made_sound_by_being_removed_and_added(state, code, mark):
@@ -341,7 +342,7 @@ def test_unsound_server_is_not_made_sound_by_being_removed_and_added(state, code
         == "paused"
     )
     added, _ = members.add_server(s, "dba", "db9", AddedServer(host="db3"), returning, to_rebuild=True)
-    assert getattr(added.state, mark) == ["db9"]
+    assert attrgetter(mark)(added.state) == ["db9"]
     assert members.plan_addition(removed(), "db3", returning, False) is None
 
 

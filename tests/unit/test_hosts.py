@@ -2,7 +2,7 @@ import pytest
 
 from tests.unit.clusters import NOW, WALL, cluster, storing
 from tillerman_controller.model.members import Maintenance
-from tillerman_controller.model.snapshot import AgentSighting
+from tillerman_controller.model.snapshot import AgentContact
 from tillerman_controller.routing import hosts, limits, routes
 from tillerman_controller.rules import membership
 from tillerman_core.errors import Refused
@@ -55,14 +55,14 @@ def test_end_of_a_drain_shows_only_once_the_host_can_take_the_address(old_claim)
     [(host(), "though a reports no fault; its keepalived's adverts"), (host(unfit="drained"), "on a, drained")],
 )
 def test_move_of_the_address_is_explained(left, why):
-    agents = {"a": AgentSighting(left, NOW), "b": AgentSighting(host(holds=True), NOW)}
+    agents = {"a": AgentContact(left, NOW), "b": AgentContact(host(holds=True), NOW)}
     before = cluster(snapshot={"agents": agents}, vip_holders={VIP: "a"})
     [move] = hosts.address_moves(before.state, hosts.note_holders(before))
     assert why in move.message
 
 
 def alerts(a, b, changed_ago=9, b_heard_ago=0, listening_for=99):
-    agents = {"a": AgentSighting(a, NOW, holding_since=NOW - changed_ago), "b": AgentSighting(b, NOW - b_heard_ago)}
+    agents = {"a": AgentContact(a, NOW, holding_since=NOW - changed_ago), "b": AgentContact(b, NOW - b_heard_ago)}
     s = cluster(snapshot={"agents": agents, "listening_since": NOW - listening_for}, vip_holders={VIP: "a"})
     return [event.kind for event in hosts.conditions(s)]
 
@@ -115,5 +115,5 @@ def test_new_primary_keeps_its_readers_until_it_opens():
 def test_reader_is_drained_only_once_each_host_has_said_so(readers, is_connected, heard_ago, is_drained):
     report = Report(proxy_healthy=True, holds_vip=True, clusters={"main": ClusterReport(readers=readers)})
     away = {"db3": Maintenance(by="dba", reason="", until=WALL)}
-    agents = {"a": AgentSighting(report, NOW - heard_ago, connected=is_connected)}
+    agents = {"a": AgentContact(report, NOW - heard_ago, connected=is_connected)}
     assert routes.is_drained(cluster(snapshot={"agents": agents}, ackers={}, maintenance=away), "db3") == is_drained

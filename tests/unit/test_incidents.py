@@ -10,15 +10,15 @@ import pytest
 from tests.unit.clusters import WALL, B, C, bereaved, cluster, orphan, replica
 from tillerman_agent.policy import incidents as of_agent
 from tillerman_agent.policy import troubles
-from tillerman_agent.policy.lag import Sighting
-from tillerman_controller.alerts.alerter import Desk
+from tillerman_agent.policy.lag import ServerReading
+from tillerman_controller.alerts.alerter import Alerter
 from tillerman_controller.api.views import describe_forecast
 from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.model.controls import Hold, Silence
 from tillerman_controller.model.events import Event, StoredEvent
 from tillerman_controller.model.members import Maintenance
 from tillerman_controller.model.operation import AUTOMATIC, Operation
-from tillerman_controller.model.records import DeskState
+from tillerman_controller.model.records import AlerterState
 from tillerman_controller.rules import announce
 from tillerman_controller.store.serialising import from_json, to_json
 from tillerman_core.observation import ServerError
@@ -56,13 +56,13 @@ DOWN, REFUSED = lasting("server_unreachable", "db1"), lasting("promotion_refused
 
 
 class Night:
-    """A desk that is stored and loaded again at each turn, as if the controller restarted all the time."""
+    """An alerter that is stored and loaded again at each turn, as if the controller restarted all the time."""
 
     def __init__(self):
-        self.kept, self.wrong, self.state, self.second, self.ids = DeskState(), [], {}, 0, itertools.count(1)
+        self.kept, self.wrong, self.state, self.second, self.ids = AlerterState(), [], {}, 0, itertools.count(1)
 
-    async def save_desk(self, _cluster, desk, _incidents):
-        self.kept = from_json(DeskState, to_json(desk))
+    async def save_alerter(self, _cluster, alerter, _incidents):
+        self.kept = from_json(AlerterState, to_json(alerter))
 
     async def at(self, second, *events, ends=()):
         """Returns the titles of what was sent until then."""
@@ -85,8 +85,10 @@ class Night:
             outage_began_at=wall - timedelta(seconds=0.3),
             finished_at=wall,
         )
-        desk = Desk(SimpleNamespace(name="main", wrong=self.wrong), self, Chat(AlertSettings(urls=["u"])), self.kept)
-        await desk.turn(replace(s, snapshot=replace(s.snapshot, wall=wall)), stored, {"op1": operation})
+        alerter = Alerter(
+            SimpleNamespace(name="main", wrong=self.wrong), self, Chat(AlertSettings(urls=["u"])), self.kept
+        )
+        await alerter.turn(replace(s, snapshot=replace(s.snapshot, wall=wall)), stored, {"op1": operation})
 
     @property
     def last(self):
@@ -230,9 +232,9 @@ async def test_after_a_silence_what_lasts_is_told_and_what_has_ended_is_not(nigh
 
 async def test_history_that_is_older_than_a_day_pages_nobody(night):
     old = StoredEvent(id=1, cluster="main", time=WALL - timedelta(days=30), **vars(FAILED_OVER))
-    desk = Desk(SimpleNamespace(name="main"), night, Chat(AlertSettings(urls=["u"])), DeskState())
-    await desk.turn(cluster(), [old], {"op1": FAILOVER})
-    assert night.kept == DeskState(cursor=1)
+    alerter = Alerter(SimpleNamespace(name="main"), night, Chat(AlertSettings(urls=["u"])), AlerterState())
+    await alerter.turn(cluster(), [old], {"op1": FAILOVER})
+    assert night.kept == AlerterState(cursor=1)
 
 
 async def test_text_from_a_server_cannot_pose_as_advice(night):
@@ -273,7 +275,7 @@ def test_forecast_does_not_take_a_moments_lead_for_a_reason():
 
 @pytest.mark.parametrize(("failure", "kind"), [("silent", "no_server"), ("refused", "no_writer")])
 def test_agent_that_hears_nobody_advises_no_promotion(failure, kind):
-    seen = dict.fromkeys(("db1", "db2", "db3"), Sighting(error=ServerError(failure, "")))
+    seen = dict.fromkeys(("db1", "db2", "db3"), ServerReading(error=ServerError(failure, "")))
     assert list(troubles.without_controller(troubles.Look(99, cluster().state.route, "db1", 0, seen), 99)) == [kind]
 
 

@@ -28,7 +28,7 @@ from tillerman_controller.model.changes import (
     StopAcknowledging,
 )
 from tillerman_controller.model.protection import Acker
-from tillerman_controller.model.snapshot import AgentSighting, Barrier
+from tillerman_controller.model.snapshot import AgentContact, Barrier
 from tillerman_controller.model.state import ClusterState
 from tillerman_controller.store.backup import distrusted
 from tillerman_controller.store.serialising import to_json
@@ -264,7 +264,7 @@ def test_new_store_does_not_take_a_primary_that_may_have_been_replaced(db3, doub
 @pytest.mark.parametrize(("reported", "epoch"), [(7, 8), (2**64, 1)])
 def test_new_store_overtakes_the_routes_that_agents_can_have_kept(reported, epoch):
     report = Report(proxy_healthy=True, holds_vip=True, clusters={"main": ClusterReport(epoch=reported, revision=30)})
-    s = cluster(settings={"mode": "follow"}, snapshot={"agents": {"proxy1": AgentSighting(report, NOW)}})
+    s = cluster(settings={"mode": "follow"}, snapshot={"agents": {"proxy1": AgentContact(report, NOW)}})
     assert decide(s).state.route.epoch == epoch
 
 
@@ -272,7 +272,7 @@ def test_no_report_can_make_what_is_stored_too_large():
     own = ClusterReport(problems={"k" * 400_000: "v" * 400_000}, writer="w" * 99_000)
     report = Report(proxy_healthy=True, holds_vip=True, vip="a" * 99_000, clusters={"main": own})
     holders = {f"192.0.2.{number}": "proxy1" for number in range(250)}
-    verdict = decide(cluster(snapshot={"agents": {"proxy1": AgentSighting(report, NOW)}}, vip_holders=holders))
+    verdict = decide(cluster(snapshot={"agents": {"proxy1": AgentContact(report, NOW)}}, vip_holders=holders))
     assert len(verdict.state.announced.vip_holders) == 64
     assert sum(len(to_json(one)) for one in (verdict.state, *verdict.events)) < 10_000
 

@@ -5,7 +5,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from tests.unit.clusters import cluster
-from tillerman_controller.operations.cluster import Cluster, Surroundings
+from tillerman_controller.operations.cluster import Cluster, Dependencies
 from tillerman_controller.store.interface import StoreError
 
 
@@ -18,7 +18,7 @@ async def test_save_that_fails_after_its_caller_was_cancelled_is_logged():
             await fail.wait()
             raise StoreError("no quorum")
 
-    led = Cluster("main", cluster().settings, cluster().topology, Surroundings(Store(), None, None, Path()))
+    led = Cluster("main", cluster().settings, cluster().topology, Dependencies(Store(), None, None, Path()))
     caller = asyncio.create_task(led.save(cluster().state))
     await begun.wait()
     caller.cancel()

@@ -101,8 +101,12 @@ def _of_lag(known: Knowledge, group: str, limit: float) -> Answer:
 
 
 def _is_fresh(look: Look, server: str | None) -> bool:
-    sighting = look.seen.get(server or "")
-    return sighting is not None and sighting.reachable and look.now - sighting.read_at <= look.route.failure_timeout
+    last_reading = look.seen.get(server or "")
+    return (
+        last_reading is not None
+        and last_reading.reachable
+        and look.now - last_reading.read_at <= look.route.failure_timeout
+    )
 
 
 def _verdict(holds: bool, subject: str, role: str) -> Answer:

@@ -60,5 +60,5 @@ def _assess(condition: Condition) -> Fitness:
     return Fitness.DRAINED if condition.drained else Fitness.FIT
 
 
-def _is_better(one: Fitness, other: Fitness) -> bool:
-    return _BEST_FIRST.index(one) < _BEST_FIRST.index(other)
+def _is_better(fitness: Fitness, other: Fitness) -> bool:
+    return _BEST_FIRST.index(fitness) < _BEST_FIRST.index(other)

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 
-from tillerman_agent.policy.lag import Sighting
+from tillerman_agent.policy.lag import ServerReading
 from tillerman_core.observation import JournalRow
 from tillerman_core.route import Route
 
-Sightings = Mapping[str, Sighting]
+Readings = Mapping[str, ServerReading]
 
 
 def row_to_follow(
-    route: Route, last_writer: str | None, followed: JournalRow | None, seen: Sightings
+    route: Route, last_writer: str | None, followed: JournalRow | None, seen: Readings
 ) -> JournalRow | None:
     """A promotion that the route has missed, once its server has opened. It stays followed if that then fails."""
     opened = [row for name, row in _rows(seen) if row.primary == name and seen[name].writable]
@@ -22,23 +22,25 @@ def row_to_follow(
     return max(candidates, key=lambda row: row.epoch, default=None)
 
 
-def _is_news(route: Route, last_writer: str | None, row: JournalRow, seen: Sightings) -> bool:
+def _is_news(route: Route, last_writer: str | None, row: JournalRow, seen: Readings) -> bool:
     if route.mode not in ("manual", "auto") or row.primary not in route.servers:
         return False
     # Between the commit point and the opening, a route has the new epoch and not yet the new writer.
-    unfinished = route.hold or not seen.get(route.writer or "", Sighting()).writable
+    unfinished = route.hold or not seen.get(route.writer or "", ServerReading()).writable
     return row.epoch > route.epoch or (row.epoch == route.epoch and row.primary != last_writer and unfinished)
 
 
-def is_behind(route: Route, primary: str | None, seen: Sightings) -> bool:
+def is_behind(route: Route, primary: str | None, seen: Readings) -> bool:
     """Some server knows of a later primary."""
     return route.mode in ("manual", "auto") and any(
         row.epoch >= route.epoch and row.primary != primary for _, row in _rows(seen)
     )
 
 
-def _rows(seen: Sightings) -> Iterator[tuple[str, JournalRow]]:
-    return ((name, one.reading.journal) for name, one in seen.items() if one.reading and one.reading.journal)
+def _rows(seen: Readings) -> Iterator[tuple[str, JournalRow]]:
+    return (
+        (name, reading.reading.journal) for name, reading in seen.items() if reading.reading and reading.reading.journal
+    )
 
 
 def in_force(
@@ -47,7 +49,7 @@ def in_force(
     followed: JournalRow | None,
     pinned: str | None,
     cut_off: bool,
-    seen: Sightings,
+    seen: Readings,
 ) -> Route:
     if followed:
         # Revision 0 yields to whatever the controller publishes in that epoch.
@@ -58,10 +60,10 @@ def in_force(
     return _writing_to(route, pinned) if pinned is not None and pinned in route.servers else route
 
 
-def _may_lapse(route: Route, last_writer: str, seen: Sightings) -> bool:
+def _may_lapse(route: Route, last_writer: str, seen: Readings) -> bool:
     """Nobody is left to end the wait. Routing is no fence, so this risks no write."""
     waiting = route.hold or route.writer is None
-    return waiting and seen.get(last_writer, Sighting()).writable and not is_behind(route, last_writer, seen)
+    return waiting and seen.get(last_writer, ServerReading()).writable and not is_behind(route, last_writer, seen)
 
 
 def _writing_to(route: Route, writer: str) -> Route:

@@ -44,7 +44,7 @@ def review(told: Told, look: Look) -> tuple[Told, list[Alert]]:
     for key in new:
         # The page that may follow says more than they do.
         if _kind(key) not in advice.ECHOES or key[1].startswith("no_fit_reader"):
-            still_open[key] = (_opening(key, [one for one in echoes if one != key], look), look.wall)
+            still_open[key] = (_opening(key, [echo for echo in echoes if echo != key], look), look.wall)
             alerts.append(still_open[key][0])
     return Told(known | frozenset(new), still_open), alerts
 

@@ -24,7 +24,7 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ServerReading:
     """The latest reading of one server, kept when it stops answering."""
 
     reading: HeartbeatReading | None = None
@@ -59,7 +59,7 @@ class Sighting:
             "rejecting" if self.error and self.error.rejects_queries else self.reading.galera if self.reading else None
         )
 
-    def after(self, reading: HeartbeatReading, now: float) -> "Sighting":
+    def after(self, reading: HeartbeatReading, now: float) -> "ServerReading":
         before = self.reading.beats if self.reading else None
         advanced_at = {row: at for row, at in self.advanced_at.items() if row in reading.beats}
         advanced_at |= {
@@ -69,7 +69,7 @@ class Sighting:
         steps = [
             (beat - before[row]).total_seconds() for row, beat in reading.beats.items() if before and row in before
         ]
-        return Sighting(
+        return ServerReading(
             reading,
             advanced_at=advanced_at,
             read_at=now,
@@ -96,15 +96,15 @@ class Sighting:
         return *kept, Position(reading.gtids, now)
 
 
-def heartbeat_age(route: Route, primary: str | None, sightings: Mapping[str, Sighting], now: float) -> float | None:
+def heartbeat_age(route: Route, primary: str | None, readings: Mapping[str, ServerReading], now: float) -> float | None:
     """Seconds since the primary's own row advanced on the primary. None if it was never seen to."""
-    at = _last_beat_at(route, primary, sightings)
+    at = _last_beat_at(route, primary, readings)
     return None if at is None else now - at
 
 
-def unreachable(route: Route, sightings: Mapping[str, Sighting], now: float) -> frozenset[str]:
-    silent = {name: one for name, one in sightings.items() if one.error and not one.error.answered}
-    return frozenset(name for name, one in silent.items() if now - one.read_at > route.failure_timeout)
+def unreachable(route: Route, readings: Mapping[str, ServerReading], now: float) -> frozenset[str]:
+    silent = {name: reading for name, reading in readings.items() if reading.error and not reading.error.answered}
+    return frozenset(name for name, reading in silent.items() if now - reading.read_at > route.failure_timeout)
 
 
 def is_late(route: Route, age: float | None) -> bool:
@@ -117,24 +117,24 @@ def is_stale(route: Route, age: float | None) -> bool:
     return age is None or age > route.tightest_lag
 
 
-def with_progress(route: Route, primary: str | None, sightings: Mapping[str, Sighting]) -> dict[str, Sighting]:
-    """Each sighting, with the latest time at which that server is known to have been current."""
+def with_progress(route: Route, primary: str | None, readings: Mapping[str, ServerReading]) -> dict[str, ServerReading]:
+    """Each reading, with the latest time at which that server is known to have been current."""
     return {
-        name: replace(sighting, current_at=_current_at(route, primary, sightings, name))
-        for name, sighting in sightings.items()
+        name: replace(last_reading, current_at=_current_at(route, primary, readings, name))
+        for name, last_reading in readings.items()
     }
 
 
 def measure(
-    route: Route, primary: str | None, sightings: Mapping[str, Sighting], now: float
+    route: Route, primary: str | None, readings: Mapping[str, ServerReading], now: float
 ) -> dict[str, float | None]:
-    source, newest_at = sightings.get(primary or "", Sighting()), _last_beat_at(route, primary, sightings)
-    stale = is_stale(route, heartbeat_age(route, primary, sightings, now))
+    source, newest_at = readings.get(primary or "", ServerReading()), _last_beat_at(route, primary, readings)
+    stale = is_stale(route, heartbeat_age(route, primary, readings, now))
     if stale and source.positions:
         newest_at = _latest(newest_at, source.positions[-1].seen_at)
     lags: dict[str, float | None] = {}
-    for name, sighting in sightings.items():
-        current_at = _current_at(route, primary, sightings, name)
+    for name, last_reading in readings.items():
+        current_at = _current_at(route, primary, readings, name)
         behind = None if newest_at is None or current_at is None else max(0.0, round(newest_at - current_at, 6))
         if name == primary:
             lags[name] = 0.0
@@ -142,13 +142,13 @@ def measure(
             lags[name] = behind
         else:
             # A replica that hears nothing from its source reports no lag.
-            reported = sighting.reading.reported_lag if sighting.reading and sighting.reachable else None
+            reported = last_reading.reading.reported_lag if last_reading.reading and last_reading.reachable else None
             lags[name] = None if reported is None else max(reported, behind or 0.0)
     return lags
 
 
-def _current_at(route: Route, primary: str | None, sightings: Mapping[str, Sighting], name: str) -> float | None:
-    source, server = sightings.get(primary or "", Sighting()), sightings[name]
+def _current_at(route: Route, primary: str | None, readings: Mapping[str, ServerReading], name: str) -> float | None:
+    source, server = readings.get(primary or "", ServerReading()), readings[name]
     if name == primary:
         return server.read_at if server.writable else server.current_at
     row = route.servers[primary].server_id if primary in route.servers else None
@@ -156,7 +156,7 @@ def _current_at(route: Route, primary: str | None, sightings: Mapping[str, Sight
     return _latest(server.current_at, by_heartbeat, _by_gtids(source, server))
 
 
-def _by_heartbeat(source: Sighting, replica: Sighting, row: int, slack: float) -> float | None:
+def _by_heartbeat(source: ServerReading, replica: ServerReading, row: int, slack: float) -> float | None:
     if not (source.reading and replica.reading and row in source.advanced_at and row in replica.reading.beats):
         return None
     beat_at = source.advanced_at[row]
@@ -165,19 +165,19 @@ def _by_heartbeat(source: Sighting, replica: Sighting, row: int, slack: float) -
     return current_at if current_at <= max(beat_at, replica.read_at) + slack else None
 
 
-def _by_gtids(source: Sighting, replica: Sighting) -> float | None:
+def _by_gtids(source: ServerReading, replica: ServerReading) -> float | None:
     applied = replica.reading.gtids if replica.reading else None
     if not applied:
         return None
-    comparable = (one for one in reversed(source.positions) if one.gtids.flavor == applied.flavor)
+    comparable = (position for position in reversed(source.positions) if position.gtids.flavor == applied.flavor)
     return next((position.seen_at for position in comparable if applied.reaches(position.gtids)), None)
 
 
-def _last_beat_at(route: Route, primary: str | None, sightings: Mapping[str, Sighting]) -> float | None:
-    if primary not in route.servers or primary not in sightings:
+def _last_beat_at(route: Route, primary: str | None, readings: Mapping[str, ServerReading]) -> float | None:
+    if primary not in route.servers or primary not in readings:
         return None
     server_id = route.servers[primary].server_id
-    return None if server_id is None else sightings[primary].advanced_at.get(server_id)
+    return None if server_id is None else readings[primary].advanced_at.get(server_id)
 
 
 def _latest(*times: float | None) -> float | None:

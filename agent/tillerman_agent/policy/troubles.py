@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tillerman_agent.policy import lag
-from tillerman_agent.policy.lag import Sighting
+from tillerman_agent.policy.lag import ServerReading
 from tillerman_core.route import Route
 
 # In units of failure_timeout. A controller that this host merely cannot hear has acted by then.
@@ -17,11 +17,11 @@ class Look:
     route: Route
     primary: str | None
     primary_since: float
-    seen: Mapping[str, Sighting]
+    seen: Mapping[str, ServerReading]
 
     @property
-    def of_primary(self) -> Sighting:
-        return self.seen.get(self.primary or "", Sighting())
+    def of_primary(self) -> ServerReading:
+        return self.seen.get(self.primary or "", ServerReading())
 
 
 def of_servers(look: Look) -> dict[str, str]:
@@ -72,12 +72,14 @@ def without_controller(look: Look, closed_for: float) -> dict[str, str]:
         }
     if closed_for <= patience:
         return {}
-    if all(one.error and one.error.kind == "silent" for one in look.seen.values()):
+    if all(reading.error and reading.error.kind == "silent" for reading in look.seen.values()):
         return {"no_server": "no database server answers, and no controller. Most likely this host is cut off"}
     by_hand = "make sure that it stays down, make the replica with the most transactions writable"
     if route.topology == "galera":
         synced = [
-            other for other, one in look.seen.items() if one.writable and one.reading and one.reading.galera == "synced"
+            other
+            for other, reading in look.seen.items()
+            if reading.writable and reading.reading and reading.reading.galera == "synced"
         ]
         by_hand = f"take a synced member ({', '.join(synced) or 'there is none: restore the quorum first'})"
     elif primary.reachable:

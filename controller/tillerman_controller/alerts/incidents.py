@@ -48,21 +48,29 @@ _REMEDIES = (
 
 
 def take(
-    incidents: Sequence[Incident], event: StoredEvent, operation: Operation | None, s: Situation
+    incidents: Sequence[Incident], event: StoredEvent, operation: Operation | None, situation: Situation
 ) -> list[Incident] | None:
     """The open incidents with this event in its place. None if it is a notice that belongs to none."""
     promotion = operation if event.kind in _NEW_WRITER else None
-    if promotion and (outages := [one for one in incidents if _is_ended_by(one, promotion, s)]):
-        return [_remedied(one, event) if one in outages else one for one in incidents]
+    if promotion and (outages := [incident for incident in incidents if _is_ended_by(incident, promotion, situation)]):
+        return [_remedied(incident, event) if incident in outages else incident for incident in incidents]
     if event.severity in ("info", "notice"):
-        about = [one for one in incidents if event.kind in _REMEDIES and event.server in (None, *_servers(one))]
-        return [_remedied(one, event) if one is about[-1] else one for one in incidents] if about else None
+        about = [
+            incident
+            for incident in incidents
+            if event.kind in _REMEDIES and event.server in (None, *_servers(incident))
+        ]
+        return (
+            [_remedied(incident, event) if incident is about[-1] else incident for incident in incidents]
+            if about
+            else None
+        )
     trouble = Trouble(event=event, ended_at=None if event.condition else event.time)
-    home = _home_of(incidents, event, s)
+    home = _home_of(incidents, event, situation)
     joined = _joined(home or _begun_by(event), trouble)
     if promotion and promotion.old_primary:
         joined = _lasting_while_down(joined, event, promotion.old_primary)
-    return [joined if one is home else one for one in incidents] + [joined] * (home is None)
+    return [joined if incident is home else incident for incident in incidents] + [joined] * (home is None)
 
 
 def _begun_by(event: StoredEvent) -> Incident:
@@ -77,12 +85,15 @@ def _begun_by(event: StoredEvent) -> Incident:
     )
 
 
-def _home_of(incidents: Sequence[Incident], event: StoredEvent, s: Situation) -> Incident | None:
+def _home_of(incidents: Sequence[Incident], event: StoredEvent, situation: Situation) -> Incident | None:
     def within(moment: datetime | None, timeouts: int) -> bool:
-        return moment is None or (event.time - moment).total_seconds() < timeouts * s.settings.failure_timeout
+        return moment is None or (event.time - moment).total_seconds() < timeouts * situation.settings.failure_timeout
 
     def is_repeated(incident: Incident) -> bool:
-        return any(_key(one.event) == _key(event) and within(one.ended_at, _SETTLE_FOR) for one in incident.troubles)
+        return any(
+            _key(trouble.event) == _key(event) and within(trouble.ended_at, _SETTLE_FOR)
+            for trouble in incident.troubles
+        )
 
     def is_being_gathered(incident: Incident) -> bool:
         return incident.opened_at is None
@@ -92,7 +103,7 @@ def _home_of(incidents: Sequence[Incident], event: StoredEvent, s: Situation) ->
         return event.kind in ECHOES and upsets_the_cluster and within(incident.opened_at, _ECHOES_FOR)
 
     tests: list[Callable[[Incident], bool]] = [is_repeated, is_being_gathered, is_echoed]
-    return next((one for test in tests for one in reversed(incidents) if test(one)), None)
+    return next((incident for test in tests for incident in reversed(incidents) if test(incident)), None)
 
 
 def _key(event: StoredEvent) -> tuple[str | None, ...]:
@@ -101,15 +112,15 @@ def _key(event: StoredEvent) -> tuple[str | None, ...]:
 
 
 def _servers(incident: Incident) -> set[str | None]:
-    return {one.event.server for one in incident.troubles}
+    return {trouble.event.server for trouble in incident.troubles}
 
 
-def _is_ended_by(incident: Incident, promotion: Operation, s: Situation) -> bool:
+def _is_ended_by(incident: Incident, promotion: Operation, situation: Situation) -> bool:
     """It has paged for want of a writer, and that lasted until this promotion began."""
-    since = promotion.started_at - timedelta(seconds=s.settings.failure_timeout)
+    since = promotion.started_at - timedelta(seconds=situation.settings.failure_timeout)
     return incident.opened_at is not None and any(
-        one.event.severity == "page" and one.event.kind in _NO_WRITES and (one.ended_at or since) >= since
-        for one in incident.troubles
+        trouble.event.severity == "page" and trouble.event.kind in _NO_WRITES and (trouble.ended_at or since) >= since
+        for trouble in incident.troubles
     )
 
 
@@ -118,13 +129,13 @@ def _remedied(incident: Incident, event: StoredEvent) -> Incident:
 
 
 def _joined(incident: Incident, trouble: Trouble) -> Incident:
-    troubles = {_key(one.event): one for one in (*incident.troubles, trouble)}
+    troubles = {_key(known.event): known for known in (*incident.troubles, trouble)}
     return _led(incident, troubles.values())
 
 
 def _led(incident: Incident, troubles: Iterable[Trouble]) -> Incident:
     """Until it is told, the weightiest trouble leads it."""
-    kept = sorted(troubles, key=lambda one: _weight(one.event), reverse=True)[:_MOST_TROUBLES]
+    kept = sorted(troubles, key=lambda trouble: _weight(trouble.event), reverse=True)[:_MOST_TROUBLES]
     if incident.opened_at:
         return replace(incident, troubles=kept)
     first = kept[0].event
@@ -136,14 +147,14 @@ def _weight(event: StoredEvent) -> tuple[bool, ...]:
 
 
 def lead(incident: Incident) -> StoredEvent:
-    events = [one.event for one in incident.troubles]
+    events = [trouble.event for trouble in incident.troubles]
     return next((event for event in events if event.kind == incident.kind), events[0])
 
 
 def _lasting_while_down(incident: Incident, failover: StoredEvent, old_primary: str) -> Incident:
     """A failover's incident lasts until the old primary is back, even if its silence was told of earlier."""
     key = f"server_unreachable:{old_primary}"
-    if any(one.event.condition == key for one in incident.troubles):
+    if any(trouble.event.condition == key for trouble in incident.troubles):
         return incident
     down = replace(
         failover, kind="server_unreachable", severity="warning", message="", server=old_primary, condition=key
@@ -151,81 +162,92 @@ def _lasting_while_down(incident: Incident, failover: StoredEvent, old_primary: 
     return _joined(incident, Trouble(event=down, ended_at=None))
 
 
-def with_endings(incident: Incident, s: Situation) -> Incident:
+def with_endings(incident: Incident, situation: Situation) -> Incident:
     def ended_at(trouble: Trouble) -> datetime | None:
-        if trouble.event.condition not in _lasting(s):
-            return trouble.ended_at or s.snapshot.wall
-        return trouble.ended_at if trouble.ended_at and _has_passed(s, trouble.ended_at, _SETTLE_FOR) else None
+        if trouble.event.condition not in _lasting(situation):
+            return trouble.ended_at or situation.snapshot.wall
+        return trouble.ended_at if trouble.ended_at and _has_passed(situation, trouble.ended_at, _SETTLE_FOR) else None
 
-    incident = replace(incident, troubles=[replace(one, ended_at=ended_at(one)) for one in incident.troubles])
+    incident = replace(
+        incident, troubles=[replace(trouble, ended_at=ended_at(trouble)) for trouble in incident.troubles]
+    )
     # After a silence, only what is still wrong is told.
-    lasting = [one for one in incident.troubles if one.ended_at is None and one.event.message]
-    return _led(incident, lasting) if lasting and not incident.opened_at and _is_held_back(incident, s) else incident
+    lasting = [trouble for trouble in incident.troubles if trouble.ended_at is None and trouble.event.message]
+    return (
+        _led(incident, lasting)
+        if lasting and not incident.opened_at and _is_held_back(incident, situation)
+        else incident
+    )
 
 
-def _has_passed(s: Situation, moment: datetime, timeouts: int) -> bool:
-    return s.seconds_since(moment) >= timeouts * s.settings.failure_timeout
+def _has_passed(situation: Situation, moment: datetime, timeouts: int) -> bool:
+    return situation.seconds_since(moment) >= timeouts * situation.settings.failure_timeout
 
 
-def is_silenced(s: Situation, severity: Severity) -> bool:
-    silence = s.state.controls.silence
-    return silence is not None and s.snapshot.wall < silence.until and (severity != "page" or silence.pages)
+def is_silenced(situation: Situation, severity: Severity) -> bool:
+    silence = situation.state.controls.silence
+    return silence is not None and situation.snapshot.wall < silence.until and (severity != "page" or silence.pages)
 
 
-def _is_held_back(incident: Incident, s: Situation) -> bool:
+def _is_held_back(incident: Incident, situation: Situation) -> bool:
     """What only follows from taking a server out of service is known to whoever did that."""
-    events = [one.event for one in incident.troubles]
-    planned = all(one.kind in ("not_ready", "no_fit_reader") or one.condition == DEGRADED for one in events)
-    in_maintenance = any(map(s.is_away, s.others)) and planned and incident.severity != "page"
-    return in_maintenance or is_silenced(s, incident.severity)
+    events = [trouble.event for trouble in incident.troubles]
+    planned = all(event.kind in ("not_ready", "no_fit_reader") or event.condition == DEGRADED for event in events)
+    in_maintenance = any(map(situation.is_away, situation.others)) and planned and incident.severity != "page"
+    return in_maintenance or is_silenced(situation, incident.severity)
 
 
-def is_due(incident: Incident, s: Situation) -> bool:
+def is_due(incident: Incident, situation: Situation) -> bool:
     """Whether to send its opening message now."""
-    if incident.opened_at or _is_held_back(incident, s):
+    if incident.opened_at or _is_held_back(incident, situation):
         return False
-    failing_over = s.state.operation is not None and s.state.operation.kind == "failover"
+    failing_over = situation.state.operation is not None and situation.state.operation.kind == "failover"
     # Servers that come back together are often refused for a moment, and that page would advise a loss of data.
     if incident.kind == "promotion_refused" and incident.severity == "page":
-        return _has_passed(s, lead(incident).time, 1) and not failing_over
-    return incident.severity == "page" or (_has_passed(s, incident.began_at, _GATHER_FOR) and not failing_over)
+        return _has_passed(situation, lead(incident).time, 1) and not failing_over
+    return incident.severity == "page" or (_has_passed(situation, incident.began_at, _GATHER_FOR) and not failing_over)
 
 
 def _deciding(incident: Incident) -> list[Trouble]:
     """A page is over when its cause is, whatever lesser thing is still wrong."""
-    pages = [one for one in incident.troubles if one.event.severity == "page" and one.event.condition]
+    pages = [trouble for trouble in incident.troubles if trouble.event.severity == "page" and trouble.event.condition]
     pages = [] if incident.kind == "failover" else pages
-    return pages or [one for one in incident.troubles if one.event.kind not in ECHOES] or incident.troubles
+    return pages or [trouble for trouble in incident.troubles if trouble.event.kind not in ECHOES] or incident.troubles
 
 
 def new_writer(incident: Incident) -> StoredEvent | None:
     return next((event for event in incident.remedies if event.kind in _NEW_WRITER), None)
 
 
-def over_since(incident: Incident, s: Situation) -> datetime | None:
+def over_since(incident: Incident, situation: Situation) -> datetime | None:
     if promotion := new_writer(incident):
         return promotion.time
-    endings = [one.ended_at for one in _deciding(incident)]
-    returning = {name for name, one in s.state.members.maintenance.items() if one.phase == "returning"}
-    if None in endings or s.state.operation or _servers(incident) & {*s.state.rebuilds.running, *returning}:
+    endings = [trouble.ended_at for trouble in _deciding(incident)]
+    returning = {name for name, entry in situation.state.members.maintenance.items() if entry.phase == "returning"}
+    if (
+        None in endings
+        or situation.state.operation
+        or _servers(incident) & {*situation.state.rebuilds.running, *returning}
+    ):
         return None
     last = max(filter(None, endings))
     # Nobody needs to hear of what came and went during a silence.
-    unheard = incident.opened_at is None and _is_held_back(incident, s)
+    unheard = incident.opened_at is None and _is_held_back(incident, situation)
     # A server that is just back has yet to pass a barrier, and the closing would call the cluster not ready.
-    calm_since = max([last, *(one.time for one in incident.remedies)])
-    return last if unheard or _has_passed(s, calm_since, _SETTLE_FOR) else None
+    calm_since = max([last, *(event.time for event in incident.remedies)])
+    return last if unheard or _has_passed(situation, calm_since, _SETTLE_FOR) else None
 
 
 def needs_closing(incident: Incident) -> bool:
     """A warning that left nothing wrong, such as a refused request, is one message."""
-    return incident.severity == "page" or any(one.event.condition for one in incident.troubles)
+    return incident.severity == "page" or any(trouble.event.condition for trouble in incident.troubles)
 
 
-def _lasting(s: Situation) -> set[str]:
+def _lasting(situation: Situation) -> set[str]:
     """The keys of the conditions that hold."""
     holds = {
-        DEGRADED: s.state.protection.degraded and s.lossless,
-        OUTAGE: not s.primary_is_open or (s.state.operation is not None and s.state.operation.kind == "failover"),
+        DEGRADED: situation.state.protection.degraded and situation.lossless,
+        OUTAGE: not situation.primary_is_open
+        or (situation.state.operation is not None and situation.state.operation.kind == "failover"),
     }
-    return {*s.state.announced.conditions, *(key for key in holds if holds[key] and s.may_operate)}
+    return {*situation.state.announced.conditions, *(key for key in holds if holds[key] and situation.may_operate)}

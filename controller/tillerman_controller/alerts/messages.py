@@ -19,27 +19,29 @@ from tillerman_core.alerts import line, lines, runbook_line, show_duration, show
 Operations = Mapping[str, Operation]
 
 
-def opening(incident: Incident, s: Situation, operations: Operations, page_url: str | None) -> str:
+def opening(incident: Incident, situation: Situation, operations: Operations, page_url: str | None) -> str:
     lead = incidents.lead(incident)
     operation = operations.get(lead.operation or "")
-    guide = advice_for(lead, s, operation)
-    names = names_in(lead, s, operation)
+    guide = advice_for(lead, situation, operation)
+    names = names_in(lead, situation, operation)
     happened, done, cost = lead.message, guide.done.format_map(names), guide.cost.format_map(names)
     if lead.kind == "failover" and operation:
         happened, done, cost = operation.reasons[0], _what_a_promotion_did(operation), cost_of(operation)
-    moved = next((one.event for one in incident.troubles if one.event.kind == "address_moved"), None)
+    moved = next((trouble.event for trouble in incident.troubles if trouble.event.kind == "address_moved"), None)
     if moved and lead.kind in ("proxy_down", "agent_silent"):
         done, cost = moved.message, advice.of(moved.kind).cost
     # The failover's evidence tells of the old primary, and a refusal before it is past.
     told = (f"server_unreachable:{names['server']}", "refused:") if lead.severity == "page" else ()
-    others = [one.event for one in incident.troubles if not (one.event.condition or "").startswith(told)]
-    lasts = lead.condition is None or any(one.ended_at is None for one in incident.troubles if one.event == lead)
+    others = [trouble.event for trouble in incident.troubles if not (trouble.event.condition or "").startswith(told)]
+    lasts = lead.condition is None or any(
+        trouble.ended_at is None for trouble in incident.troubles if trouble.event == lead
+    )
     return _text(
         line("What happened", happened),
-        lines("Also", (one.message for one in others if one != lead and one.message != done)),
+        lines("Also", (event.message for event in others if event != lead and event.message != done)),
         line("What was done", done),
         line("What it cost", cost),
-        line("Now", _state_of(s) if lasts else f"that has ended already. {_state_of(s)}"),
+        line("Now", _state_of(situation) if lasts else f"that has ended already. {_state_of(situation)}"),
         _next(guide if lasts else advice.ENDED, names),
         [runbook_line(lead.kind), _footer(incident, page_url)],
     )
@@ -52,7 +54,7 @@ def _next(guide: Advice, names: Mapping[str, str]) -> list[str]:
 def closing(
     incident: Incident,
     ended_at: datetime,
-    s: Situation,
+    situation: Situation,
     operations: Operations,
     wrong: Iterable[Event],
     page_url: str | None,
@@ -66,19 +68,27 @@ def closing(
         "protected",
         *["errant_cleared"] * (incident.kind not in ("quarantined", "errant_transactions")),
     ]
-    remedies = [one for one in incident.remedies if one.kind not in left_out]
-    servers = {one.event.server for one in incident.troubles}
-    away = {name: one for name, one in s.state.members.maintenance.items() if name in servers and one.phase == "away"}
-    is_failover = promoted and operation and operation.kind == "failover" and not s.status(operation.old_primary)
-    done = [_what_a_promotion_did(operation) if operation and one == promoted else one.message for one in remedies]
+    remedies = [event for event in incident.remedies if event.kind not in left_out]
+    servers = {trouble.event.server for trouble in incident.troubles}
+    away = {
+        name: entry
+        for name, entry in situation.state.members.maintenance.items()
+        if name in servers and entry.phase == "away"
+    }
+    is_failover = (
+        promoted and operation and operation.kind == "failover" and not situation.status(operation.old_primary)
+    )
+    done = [
+        _what_a_promotion_did(operation) if operation and event == promoted else event.message for event in remedies
+    ]
     return _text(
         line(f"Over after {lasted}. It was", incident.summary.partition(". ")[0]),
         lines("What was done", done),
         line("What it cost", cost_of(operation) if operation else ""),
-        lines("Still wrong", (one.message for one in wrong if one.kind != "not_ready")),
-        lines("Not mended", (f"{name} is in maintenance {one.describe()}" for name, one in away.items())),
-        line("Now", _state_of(s)),
-        _next(advice.of("failover"), names_in(promoted, s, operation)) if promoted and is_failover else [],
+        lines("Still wrong", (event.message for event in wrong if event.kind != "not_ready")),
+        lines("Not mended", (f"{name} is in maintenance {entry.describe()}" for name, entry in away.items())),
+        line("Now", _state_of(situation)),
+        _next(advice.of("failover"), names_in(promoted, situation, operation)) if promoted and is_failover else [],
         [_footer(incident, page_url)],
     )
 
@@ -87,16 +97,16 @@ def notice(event: StoredEvent) -> str:
     return _text(line(show_time(event.time), event.message))
 
 
-def advice_for(event: Event, s: Situation, operation: Operation | None) -> Advice:
-    if event.kind in ("promotion_refused", "primary_unreachable", "stalled") and not s.may_operate:
+def advice_for(event: Event, situation: Situation, operation: Operation | None) -> Advice:
+    if event.kind in ("promotion_refused", "primary_unreachable", "stalled") and not situation.may_operate:
         return advice.UNMANAGED if event.condition else advice.REQUEST_REFUSED
     if event.kind == "promotion_refused" and event.condition is None:
         return advice.REQUEST_REFUSED
-    if event.kind in ("promotion_refused", "primary_unreachable") and not any(map(s.status, s.others)):
+    if event.kind in ("promotion_refused", "primary_unreachable") and not any(map(situation.status, situation.others)):
         return advice.NO_SERVER
-    if event.condition == "refused:no_candidate" and (command := candidates.far_failover(s, AUTOMATIC)):
+    if event.condition == "refused:no_candidate" and (command := candidates.far_failover(situation, AUTOMATIC)):
         return replace(advice.of(event.kind), step="bring {server} back, or leave its site with", commands=(command,))
-    if event.condition == "refused:no_candidate" and (command := candidates.errant_failover(s)):
+    if event.condition == "refused:no_candidate" and (command := candidates.errant_failover(situation)):
         step = "bring {server} back. If you cannot, keep a replica's errant transactions, and promote it with"
         return replace(advice.of(event.kind), step=step, commands=(command,))
     code = (event.condition or "").removeprefix("refused:")
@@ -105,9 +115,9 @@ def advice_for(event: Event, s: Situation, operation: Operation | None) -> Advic
     return advice.REFUSALS.get(code) or advice.of(event.kind)
 
 
-def names_in(event: Event, s: Situation, operation: Operation | None) -> dict[str, str]:
+def names_in(event: Event, situation: Situation, operation: Operation | None) -> dict[str, str]:
     server = operation.old_primary if operation and operation.kind == "failover" else event.server
-    return {"cluster": s.name, "server": server or "the server", "operation": event.operation or s.name}
+    return {"cluster": situation.name, "server": server or "the server", "operation": event.operation or situation.name}
 
 
 def cost_of(operation: Operation) -> str:
@@ -128,20 +138,20 @@ def _what_a_promotion_did(operation: Operation) -> str:
     return f"{operation.kind} from {operation.old_primary} to {operation.target}{asked}: {why}"
 
 
-def _state_of(s: Situation) -> str:
-    if s.state.primary is None:
+def _state_of(situation: Situation) -> str:
+    if situation.state.primary is None:
         return "there is no primary"
-    if s.primary is None or s.primary.read_only:
-        return f"the primary, {s.state.primary}, is {'read-only' if s.primary else 'unreachable'}"
-    if obstacle := s.topology.assess(s, s.state.primary).obstacle_to_commits():
-        return f"the writer, {s.state.primary}, {obstacle}"
-    if hosts.has_no_proxy(s):
-        return f"{s.state.primary} is the primary, but no proxy answers"
-    assessed = readiness.forecast(s)
+    if situation.primary is None or situation.primary.read_only:
+        return f"the primary, {situation.state.primary}, is {'read-only' if situation.primary else 'unreachable'}"
+    if obstacle := situation.topology.assess(situation, situation.state.primary).obstacle_to_commits():
+        return f"the writer, {situation.state.primary}, {obstacle}"
+    if hosts.has_no_proxy(situation):
+        return f"{situation.state.primary} is the primary, but no proxy answers"
+    assessed = readiness.forecast(situation)
     ready = f"could not fail over by itself: {'; '.join(assessed.obstacles)}"
     ready = ready if assessed.obstacles else f"could fail over to {assessed.candidate}"
-    protected = "protected" if s.state.protection.protected else "unprotected"
-    return f"{s.state.primary} is the primary. The cluster is {protected}, and {ready}"
+    protected = "protected" if situation.state.protection.protected else "unprotected"
+    return f"{situation.state.primary} is the primary. The cluster is {protected}, and {ready}"
 
 
 def _footer(incident: Incident, page_url: str | None) -> str:
@@ -154,4 +164,4 @@ def _footer(incident: Incident, page_url: str | None) -> str:
 
 
 def _text(*parts: list[str]) -> str:
-    return "\n".join(one for part in parts for one in part)
+    return "\n".join(row for part in parts for row in part)

@@ -14,7 +14,7 @@ from tillerman_controller.operations.cluster import Cluster
 from tillerman_core.errors import Refused
 from tillerman_core.route import Answer, Order, OrderKind, Question, Report, RoutePush
 from tillerman_core.settings.controller import TokenSettings
-from tillerman_service.tasks import Bell, first_of, now
+from tillerman_service.tasks import WakeUp, first_of, now
 
 _POLICY_VIOLATION = 1008
 _ANSWER_PATIENCE = 5.0
@@ -26,7 +26,7 @@ _FROZEN_AFTER = 1.0
 class _Link:
     socket: WebSocket
     token: TokenSettings
-    bell: Bell = field(default_factory=Bell)
+    wake_up: WakeUp = field(default_factory=WakeUp)
     # The clusters that the agent reports on, whoever leads them.
     serves: set[str] = field(default_factory=set)
     unsent: list[Order | Question] = field(default_factory=list)
@@ -40,20 +40,20 @@ class AgentLinks:
         self.agents = AgentRegistry(lambda: None)
         self._leadership = leadership
         self._newest: dict[str, _Link] = {}
-        leadership.on_seats_changed = self._introduce
+        leadership.on_led_changed = self._introduce
 
     def _led(self, names: Iterable[str]) -> list[Cluster]:
-        return [seat.cluster for name in names if (seat := self._leadership.seats.get(name))]
+        return [led_cluster.cluster for name in names if (led_cluster := self._leadership.led.get(name))]
 
     def _introduce(self, name: str) -> None:
         links = [link for link in self._newest.values() if name in link.serves]
         for cluster in self._led([name]):
-            cluster.agents.sightings |= {
-                host: one for host, one in self.agents.sightings.items() if name in one.report.clusters
+            cluster.agents.contacts |= {
+                host: agent for host, agent in self.agents.contacts.items() if name in agent.report.clusters
             }
-            cluster.route_listeners |= {link.bell for link in links}
+            cluster.route_listeners |= {link.wake_up for link in links}
         for link in links:
-            link.bell.ring()
+            link.wake_up.wake()
 
     async def serve(self, token: TokenSettings, socket: WebSocket) -> None:
         await socket.accept()
@@ -70,7 +70,7 @@ class AgentLinks:
                 del self._newest[name]
                 self.agents.lost(name)
             for cluster in self._led(link.serves):
-                cluster.route_listeners.discard(link.bell)
+                cluster.route_listeners.discard(link.wake_up)
                 if current:
                     cluster.agents.lost(name)
 
@@ -97,8 +97,8 @@ class AgentLinks:
         return dict(zip(links, await asyncio.gather(*map(ask, links)), strict=True))
 
     def _is_heard(self, name: str) -> bool:
-        sighting = self.agents.sightings.get(name)
-        return sighting is not None and sighting.connected and now() - sighting.heard_at < _FROZEN_AFTER
+        contact = self.agents.contacts.get(name)
+        return contact is not None and contact.connected and now() - contact.heard_at < _FROZEN_AFTER
 
     async def _hear(self, name: str, link: _Link) -> None:
         while True:
@@ -110,25 +110,28 @@ class AgentLinks:
             if self._newest.setdefault(name, link) is not link:
                 continue  # After a cut, the old connection delivers reports that are long out of date.
             known = self._leadership.settings.clusters
-            own = {key: one for key, one in report.clusters.items() if key in known and link.token.covers(key)}
+            own = {key: part for key, part in report.clusters.items() if key in known and link.token.covers(key)}
             self.agents.heard(name, report := report.model_copy(update={"clusters": own}))
             for cluster in self._led(own):
                 cluster.agents.heard(name, report)
-                cluster.route_listeners.add(link.bell)
+                cluster.route_listeners.add(link.wake_up)
             if not own.keys() <= link.serves:
                 link.serves |= own.keys()
-                link.bell.ring()
+                link.wake_up.wake()
             for answer in report.answers:
                 if (awaited := link.awaited.get(answer.order)) and not awaited.done():
                     awaited.set_result(answer)
 
     async def _push(self, link: _Link) -> None:
         while True:
-            await link.bell.wait()
+            await link.wake_up.wait()
             led = self._led(link.serves)
-            routes, leads = [one.state.route for one in led if one.state.route], [one.name for one in led]
-            orders = [one for one in link.unsent if isinstance(one, Order)]
-            questions, link.unsent = [one for one in link.unsent if isinstance(one, Question)], []
+            routes, leads = (
+                [cluster.state.route for cluster in led if cluster.state.route],
+                [cluster.name for cluster in led],
+            )
+            orders = [message for message in link.unsent if isinstance(message, Order)]
+            questions, link.unsent = [question for question in link.unsent if isinstance(question, Question)], []
             push = RoutePush(routes=routes, orders=orders, questions=questions, leads=leads)
             await link.socket.send_text(push.model_dump_json())
 
@@ -138,7 +141,7 @@ async def _send(
 ) -> Answer | None:
     answer = link.awaited[message.id] = asyncio.get_running_loop().create_future()
     link.unsent.append(message)
-    link.bell.ring()
+    link.wake_up.wake()
     deadline = now() + seconds
     try:
         while not answer.done() and now() < deadline and may_answer():

@@ -32,13 +32,13 @@ def _describe(chat: Chat) -> list[TargetDocument]:
     return [
         TargetDocument(
             name=name,
-            min_severity=one.min_severity or chat.settings.min_severity,
-            clusters=one.clusters,
+            min_severity=target.min_severity or chat.settings.min_severity,
+            clusters=target.clusters,
             waiting=chat.waiting(name),
             sent=chat.targets[name].sent,
             error=failure.cause if (failure := chat.targets[name].failure) else None,
         )
-        for name, one in chat.settings.by_name().items()
+        for name, target in chat.settings.by_name().items()
     ]
 
 
@@ -56,8 +56,8 @@ async def test_targets(context: TheContext, body: bodies.AlertTestBody | None = 
         raise Problem(
             404, "unknown_target", f"there is no target {body.target!r}; there are: {', '.join(chat.targets)}"
         )
-    chosen = [one for one in _describe(chat) if body.target in (None, one.name)]
-    failures = {} if body.dry_run else await chat.test("controller", [one.name for one in chosen])
-    for one in chosen:
-        one.error = failure.cause if (failure := failures.get(one.name)) else None
+    chosen = [described for described in _describe(chat) if body.target in (None, described.name)]
+    failures = {} if body.dry_run else await chat.test("controller", [described.name for described in chosen])
+    for target in chosen:
+        target.error = failure.cause if (failure := failures.get(target.name)) else None
     return TargetList(targets=chosen)

@@ -29,7 +29,7 @@ _in_flight: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
 class _Recorded(APIRoute):
     def get_route_handler(self) -> Handler:
-        carry_out, known = super().get_route_handler(), {one.alias for one in self.dependant.query_params}
+        carry_out, known = super().get_route_handler(), {field.alias for field in self.dependant.query_params}
 
         async def handle(request: Request) -> Response:
             # A `dry_run` that is misspelt, or in the wrong place, must not let a change through.

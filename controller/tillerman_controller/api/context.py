@@ -12,7 +12,7 @@ from tillerman_controller.api import problems
 from tillerman_controller.api.agent_link import AgentLinks
 from tillerman_controller.api.peers import FORWARDED, Elsewhere, Peers
 from tillerman_controller.api.problems import Problem
-from tillerman_controller.api.tokens import Gate
+from tillerman_controller.api.tokens import TokenCheck
 from tillerman_controller.api.views import ClusterDocument
 from tillerman_controller.cluster.leadership import Leadership
 from tillerman_controller.operations.cluster import Cluster
@@ -30,7 +30,7 @@ _FORWARD_PATIENCE = 45.0
 class Context:
     leadership: Leadership
     links: AgentLinks
-    gate: Gate
+    gate: TokenCheck
     peers: Peers
     # By cluster: the newest look at one that nobody leads, and when it began.
     glances: dict[str, tuple[float, asyncio.Task[ClusterDocument]]] = field(default_factory=dict)
@@ -51,9 +51,9 @@ class Context:
         """The cluster, if it is led from here; or its leader's URL."""
         deadline = now() + _LEADER_PATIENCE
         while True:
-            if (seat := self.leadership.seats.get(name)) and not seat.hand_over.is_set():
-                await seat.cluster.until_first_look()
-                return seat.cluster
+            if (led_cluster := self.leadership.led.get(name)) and not led_cluster.hand_over.is_set():
+                await led_cluster.cluster.until_first_look()
+                return led_cluster.cluster
             if (url := self.leadership.elections.standing.leader_url(name)) or now() > deadline:
                 return url
             await asyncio.sleep(0.01)

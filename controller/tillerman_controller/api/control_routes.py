@@ -30,7 +30,7 @@ async def _control(
     before, after = await requests.control(cluster, change, dry_run)
     after = replace(after, settings=membership.in_force(cluster.from_file, after.state))
     plan = [effect if isinstance(effect, str) else effect(after), *plans.consequences(before, after)]
-    document = describe_cluster(cluster.situation(), cluster.wrong, cluster.surroundings.leader)
+    document = describe_cluster(cluster.situation(), cluster.wrong, cluster.dependencies.leader)
     return ChangeDocument(**dict(document), dry_run=dry_run, plan=plan)
 
 
@@ -38,21 +38,25 @@ async def _control(
 async def pause(cluster: TheCluster, by: By, body: bodies.PauseBody) -> ChangeDocument:
     """Stop failover and repair for a while. Routing goes on."""
     return await _control(
-        cluster, body.dry_run, lambda s: controls.pause(s, by, body.reason, body.duration), plans.PAUSE
+        cluster, body.dry_run, lambda situation: controls.pause(situation, by, body.reason, body.duration), plans.PAUSE
     )
 
 
 @router.post("/clusters/{name}/resume")
 async def resume(cluster: TheCluster, by: By, body: bodies.Body | None = None) -> ChangeDocument:
     """End a pause, and allow automatic failover after one was cancelled."""
-    return await _control(cluster, bool(body and body.dry_run), lambda s: controls.resume(s, by), plans.RESUME)
+    return await _control(
+        cluster, bool(body and body.dry_run), lambda situation: controls.resume(situation, by), plans.RESUME
+    )
 
 
 @router.post("/clusters/{name}/cooldown/clear")
 async def clear_cooldown(cluster: TheCluster, by: By, body: bodies.Body | None = None) -> ChangeDocument:
     """Allow the next automatic failover now."""
     dry_run = bool(body and body.dry_run)
-    return await _control(cluster, dry_run, lambda s: controls.clear_cooldown(s, by), plans.CLEAR_COOLDOWN)
+    return await _control(
+        cluster, dry_run, lambda situation: controls.clear_cooldown(situation, by), plans.CLEAR_COOLDOWN
+    )
 
 
 @router.post("/clusters/{name}/silence")
@@ -61,7 +65,7 @@ async def silence(cluster: TheCluster, by: By, body: bodies.SilenceBody) -> Chan
     return await _control(
         cluster,
         body.dry_run,
-        lambda s: controls.silence(s, by, body.reason, body.duration, body.pages),
+        lambda situation: controls.silence(situation, by, body.reason, body.duration, body.pages),
         plans.of_silence,
     )
 
@@ -69,7 +73,7 @@ async def silence(cluster: TheCluster, by: By, body: bodies.SilenceBody) -> Chan
 @router.delete("/clusters/{name}/silence")
 async def end_silence(cluster: TheCluster, by: By, dry_run: bool = False) -> ChangeDocument:
     """End a silence."""
-    return await _control(cluster, dry_run, lambda s: controls.end_silence(s, by), plans.END_SILENCE)
+    return await _control(cluster, dry_run, lambda situation: controls.end_silence(situation, by), plans.END_SILENCE)
 
 
 @router.patch("/clusters/{name}/limits")
@@ -78,7 +82,7 @@ async def change_limits(cluster: TheCluster, by: By, body: bodies.LimitsBody) ->
     return await _control(
         cluster,
         body.dry_run,
-        lambda s: limits.change(s, cluster.from_file, by, body.group, body.limits()),
+        lambda situation: limits.change(situation, cluster.from_file, by, body.group, body.limits()),
         lambda after: plans.of_limits(after, body.group),
     )
 
@@ -88,14 +92,21 @@ async def reset_limits(
     cluster: TheCluster, by: By, group: str = DEFAULT_GROUP, dry_run: bool = False
 ) -> ChangeDocument:
     """Go back to the limits of the settings file."""
-    return await _control(cluster, dry_run, lambda s: limits.reset(s, by, group), lambda s: plans.of_limits(s, group))
+    return await _control(
+        cluster,
+        dry_run,
+        lambda situation: limits.reset(situation, by, group),
+        lambda situation: plans.of_limits(situation, group),
+    )
 
 
 @router.post("/clusters/{name}/errant/ack")
 async def acknowledge_errant(cluster: TheCluster, by: By, body: bodies.ErrantAckBody) -> ChangeDocument:
     """Silence the alert for an errant set that is meant. It still bars promotion."""
     gtids = GtidSet.parse(body.gtids)
-    return await _control(cluster, body.dry_run, lambda s: controls.silence_errant(s, by, gtids), plans.ACKNOWLEDGE)
+    return await _control(
+        cluster, body.dry_run, lambda situation: controls.silence_errant(situation, by, gtids), plans.ACKNOWLEDGE
+    )
 
 
 @router.post(f"{_SERVER}/maintenance")
@@ -107,7 +118,7 @@ async def begin_maintenance(
     return await _control(
         cluster,
         body.dry_run,
-        lambda s: members.begin_maintenance(s, request, body.reason, body.duration),
+        lambda situation: members.begin_maintenance(situation, request, body.reason, body.duration),
         lambda after: plans.of_leaving(after, server),
     )
 
@@ -116,7 +127,10 @@ async def begin_maintenance(
 async def end_maintenance(cluster: TheCluster, server: TheServer, by: By, dry_run: bool = False) -> ChangeDocument:
     """Let a replica return, once it has caught up."""
     return await _control(
-        cluster, dry_run, lambda s: members.end_maintenance(s, by, server), lambda s: plans.of_leaving(s, server)
+        cluster,
+        dry_run,
+        lambda situation: members.end_maintenance(situation, by, server),
+        lambda situation: plans.of_leaving(situation, server),
     )
 
 
@@ -127,5 +141,8 @@ async def remove_server(
     """Drain a replica, stop its receiver, and forget it. It is gone from the cluster's document once it has left."""
     request = Request(by=by, to=server, accept_data_loss=accept_data_loss)
     return await _control(
-        cluster, dry_run, lambda s: members.remove_server(s, request), lambda s: plans.of_leaving(s, server)
+        cluster,
+        dry_run,
+        lambda situation: members.remove_server(situation, request),
+        lambda situation: plans.of_leaving(situation, server),
     )

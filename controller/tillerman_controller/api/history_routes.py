@@ -21,7 +21,7 @@ from tillerman_controller.store.serialising import to_json
 from tillerman_core import advice
 from tillerman_core.settings.controller import TokenSettings
 from tillerman_core.settings.values import Severity
-from tillerman_service.tasks import Bell, now
+from tillerman_service.tasks import WakeUp, now
 
 router = APIRouter(prefix="/v1", tags=["The past"], dependencies=[Depends(reader)], responses=READING)
 
@@ -76,14 +76,14 @@ async def _paged(
     """Of the clusters that the token covers."""
     wanted = token.clusters if page.cluster is None and token.clusters else [page.cluster]
     pages = [replace(page, cluster=name, limit=page.limit + 1) for name in wanted if token.covers(name)]
-    found = sorted([item for one in pages for item in await read(one)], key=id_of, reverse=True)
+    found = sorted([item for wanted_page in pages for item in await read(wanted_page)], key=id_of, reverse=True)
     return found[: page.limit], id_of(found[page.limit - 1]) if len(found) > page.limit else None
 
 
 @router.get("/events")
 async def list_events(context: TheContext, token: TheToken, page: ThePage) -> EventPage:
     """The history, newest first."""
-    events, cursor = await _paged(context.store.events, lambda one: one.id, page, token)
+    events, cursor = await _paged(context.store.events, lambda event: event.id, page, token)
     return EventPage(events=events, next=cursor)
 
 
@@ -119,7 +119,7 @@ async def stream_events(
         raise Problem(503, "too_many_streams", f"{MOST_STREAMS} streams are open already; close one")
     start = after if last_event_id is None else last_event_id
     if start is None:
-        start = max((one.id for one in await context.store.events(Page(limit=1))), default=0)
+        start = max((event.id for event in await context.store.events(Page(limit=1))), default=0)
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     return StreamingResponse(
         _follow(context, token, Page(cluster, after=start), now() + seconds), 200, headers, "text/event-stream"
@@ -128,23 +128,23 @@ async def stream_events(
 
 async def _follow(context: Context, token: TokenSettings, page: Page, until: float) -> AsyncIterator[str]:
     """It reads the store, so a slow client holds nothing up and loses nothing. If that fails, the stream ends."""
-    with context.leadership.news.waking(bell := Bell()), suppress(StoreError):
+    with context.leadership.news.waking(wake_up := WakeUp()), suppress(StoreError):
         while True:
             events = await context.store.events(page)
-            shown = (f"id: {one.id}\ndata: {to_json(one)}\n\n" for one in events if token.covers(one.cluster))
+            shown = (f"id: {event.id}\ndata: {to_json(event)}\n\n" for event in events if token.covers(event.cluster))
             yield "".join(shown) or ": nothing new\n\n"
             page = replace(page, after=events[-1].id) if events else page
             if len(events) < page.limit:
                 if now() >= until:
                     return
-                await bell.wait(min(_KEEP_ALIVE, until - now()))
+                await wake_up.wait(min(_KEEP_ALIVE, until - now()))
 
 
 @router.get("/operations")
 async def list_operations(context: TheContext, token: TheToken, page: ThePage) -> OperationPage:
     """Newest first, without the dry runs."""
-    numbered, cursor = await _paged(context.store.operations, lambda one: one[0], page, token)
-    return OperationPage(operations=[one for _, one in numbered], next=cursor)
+    numbered, cursor = await _paged(context.store.operations, lambda pair: pair[0], page, token)
+    return OperationPage(operations=[operation for _, operation in numbered], next=cursor)
 
 
 @router.get("/operations/{operation_id}")
@@ -159,8 +159,8 @@ async def get_operation(context: TheContext, token: TheToken, operation_id: str)
 @router.get("/incidents")
 async def list_incidents(context: TheContext, token: TheToken, page: ThePage) -> IncidentPage:
     """Newest first."""
-    incidents, cursor = await _paged(context.store.incidents, lambda one: one.id, page, token)
-    return IncidentPage(incidents=[IncidentSummary(**vars(one)) for one in incidents], next=cursor)
+    incidents, cursor = await _paged(context.store.incidents, lambda incident: incident.id, page, token)
+    return IncidentPage(incidents=[IncidentSummary(**vars(incident)) for incident in incidents], next=cursor)
 
 
 @router.get("/incidents/{incident_id}")
@@ -174,7 +174,7 @@ async def get_incident(
     end = incident.last_event + 1 if incident.last_event else None
     events = await context.store.events(Page(incident.cluster, _MOST_EVENTS, before=end, after=incident.id - 1))
     named = list(dict.fromkeys(event.operation for event in events if event.operation))[:_MOST_OPERATIONS]
-    operations = [operation for one in named if (operation := await context.store.operation(one))]
+    operations = [operation for operation_id in named if (operation := await context.store.operation(operation_id))]
     return IncidentDocument(
         **vars(incident), runbook=advice.entry_of(incident.kind), events=events, operations=operations
     )
@@ -183,5 +183,5 @@ async def get_incident(
 @router.get("/audit")
 async def list_calls(context: TheContext, token: TheToken, page: ThePage) -> CallPage:
     """Who asked for which change, and what they were answered. Newest first, without the dry runs."""
-    calls, cursor = await _paged(context.store.calls, lambda one: one.id, page, token)
+    calls, cursor = await _paged(context.store.calls, lambda call: call.id, page, token)
     return CallPage(calls=calls, next=cursor)

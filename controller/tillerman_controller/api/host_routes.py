@@ -71,8 +71,8 @@ async def undrain(context: TheContext, by: By, host: str, dry_run: bool = False)
 
 
 def _heard(context: Context, needed: str | None = None) -> dict[str, Report]:
-    known = sorted(sightings := context.links.agents.sightings)
-    heard = {name: one.report for name, one in sightings.items() if one.is_live(now())}
+    known = sorted(contacts := context.links.agents.contacts)
+    heard = {name: agent.report for name, agent in contacts.items() if agent.is_live(now())}
     if needed is not None and needed not in known:
         raise Problem(404, "unknown_agent", f"there is no proxy host {needed!r}; there are: {', '.join(known)}")
     if needed is not None and needed not in heard:
@@ -98,7 +98,7 @@ async def _until_it_shows(context: Context, host: str, drained: bool) -> None:
 async def _until_it_has_moved(context: Context, plan: Move) -> str:
     deadline = now() + _MOVE_PATIENCE
     while now() < deadline:
-        holders = [name for name, one in _heard(context).items() if one.vip == plan.address and one.holds_vip]
+        holders = [name for name, report in _heard(context).items() if report.vip == plan.address and report.holds_vip]
         if len(holders) == 1 and holders != [plan.holder]:
             return holders[0]
         await asyncio.sleep(0.02)
@@ -108,6 +108,6 @@ async def _until_it_has_moved(context: Context, plan: Move) -> str:
 
 async def _record(context: Context, host: str, kind: str, message: str) -> None:
     event = Event(kind=kind, severity="notice", message=message)
-    for name in context.links.agents.sightings[host].report.clusters:
+    for name in context.links.agents.contacts[host].report.clusters:
         await context.store.note(name, datetime.now(UTC), event)
         context.leadership.news.tell(name, event)

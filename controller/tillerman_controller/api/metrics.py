@@ -14,9 +14,9 @@ from tillerman_service.metrics import Scrape
 def scrape(clusters: Sequence[Cluster], leadership: Leadership) -> bytes:
     found = Scrape("controller", leadership.chat)
     found.add("store_up", "Whether this controller can use its store", leadership.alarm.cause() is None)
-    found.add("clusters_led", "How many clusters this controller leads", len(leadership.seats))
+    found.add("clusters_led", "How many clusters this controller leads", len(leadership.led))
     news = leadership.news
-    for cluster in (one for one in clusters if one.situation().has_looked):
+    for cluster in (led for led in clusters if led.situation().has_looked):
         name, document = cluster.name, views.describe_cluster(cluster.situation(), cluster.wrong, None)
         _of_cluster(found, document)
         _of_members(found, document)
@@ -28,27 +28,38 @@ def scrape(clusters: Sequence[Cluster], leadership: Leadership) -> bytes:
     return found.text()
 
 
-def _of_cluster(found: Scrape, one: views.ClusterDocument) -> None:
-    writable = any(server.role == "primary" and server.read_only is False for server in one.servers)
-    found.add("cluster_info", "The mode and the primary", 1, cluster=one.name, mode=one.mode, primary=one.primary or "")
+def _of_cluster(found: Scrape, document: views.ClusterDocument) -> None:
+    writable = any(server.role == "primary" and server.read_only is False for server in document.servers)
+    found.add(
+        "cluster_info",
+        "The mode and the primary",
+        1,
+        cluster=document.name,
+        mode=document.mode,
+        primary=document.primary or "",
+    )
     for name, meaning, value in (
-        ("epoch", "It rises with each promotion", one.epoch),
+        ("epoch", "It rises with each promotion", document.epoch),
         ("writable", "Whether the primary answers, and is not read-only", writable),
-        ("protected", "Whether no acknowledged write can be lost", one.protected),
-        ("failover_ready", "Whether a dead primary would be replaced unasked", one.failover_ready.ready),
-        ("paused", "Whether failover and repair are paused", one.pause is not None),
-        ("silenced", "Whether its alerts are silenced", one.silence is not None),
-        ("operation_running", "Whether an operation runs", one.operation is not None),
-        ("observation_age_seconds", "Since the controller last heard from a server, or failed to", one.age_seconds),
+        ("protected", "Whether no acknowledged write can be lost", document.protected),
+        ("failover_ready", "Whether a dead primary would be replaced unasked", document.failover_ready.ready),
+        ("paused", "Whether failover and repair are paused", document.pause is not None),
+        ("silenced", "Whether its alerts are silenced", document.silence is not None),
+        ("operation_running", "Whether an operation runs", document.operation is not None),
+        (
+            "observation_age_seconds",
+            "Since the controller last heard from a server, or failed to",
+            document.age_seconds,
+        ),
     ):
-        found.add(f"cluster_{name}", meaning, value, cluster=one.name)
+        found.add(f"cluster_{name}", meaning, value, cluster=document.name)
     for severity in ("warning", "page"):
-        count = sum(condition.severity == severity for condition in one.conditions)
-        found.add("cluster_conditions", "How many things are wrong", count, cluster=one.name, severity=severity)
+        count = sum(condition.severity == severity for condition in document.conditions)
+        found.add("cluster_conditions", "How many things are wrong", count, cluster=document.name, severity=severity)
 
 
-def _of_members(found: Scrape, one: views.ClusterDocument) -> None:
-    for server in one.servers:
+def _of_members(found: Scrape, document: views.ClusterDocument) -> None:
+    for server in document.servers:
         for name, meaning, value in (
             ("up", "Whether the controller reaches it", server.reachable),
             ("primary", "Whether it is the primary", server.role == "primary"),
@@ -58,13 +69,13 @@ def _of_members(found: Scrape, one: views.ClusterDocument) -> None:
             ("away", "Whether it is in maintenance, or being rebuilt", bool(server.maintenance or server.rebuild)),
             ("lag_seconds", "How far it is behind the primary", server.lag_seconds),
         ):
-            found.add(f"server_{name}", meaning, value, cluster=one.name, server=server.name)
-    for host in one.agents:
+            found.add(f"server_{name}", meaning, value, cluster=document.name, server=server.name)
+    for host in document.agents:
         for name, meaning, value in (
             ("connected", "Whether its agent is heard", host.connected),
             ("proxy_up", "Whether its proxy answers", host.proxy_healthy),
         ):
-            found.add(f"host_{name}", meaning, value, cluster=one.name, host=host.name)
+            found.add(f"host_{name}", meaning, value, cluster=document.name, host=host.name)
 
 
 def _of_operations(found: Scrape, cluster: Cluster) -> None:

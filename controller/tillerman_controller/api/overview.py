@@ -22,8 +22,8 @@ def _describe(context: Context, cluster: Cluster) -> ClusterDocument:
     """While its store fails, a cluster is taken up again and again, and so is sometimes led."""
     if cause := context.leadership.alarm.cause(cluster.name):
         fault = Event(kind=KIND, severity="page", message=cause)
-        return _unable(cluster, fault, "its store fails", cluster.surroundings.leader)
-    return views.describe_cluster(cluster.situation(), cluster.wrong, cluster.surroundings.leader)
+        return _unable(cluster, fault, "its store fails", cluster.dependencies.leader)
+    return views.describe_cluster(cluster.situation(), cluster.wrong, cluster.dependencies.leader)
 
 
 def _unable(cluster: Cluster, fault: Event, reason: str, leader: str | None = None) -> ClusterDocument:
@@ -34,14 +34,14 @@ def _unable(cluster: Cluster, fault: Event, reason: str, leader: str | None = No
 async def documents(context: Context, request: Request, names: Sequence[str]) -> list[ClusterDocument]:
     """A request from another controller gets only those that are led from here."""
     if FORWARDED in request.headers:
-        names = [name for name in names if name in context.leadership.seats]
+        names = [name for name in names if name in context.leadership.led]
     leaders = await asyncio.gather(*map(context.find_leader, names))
-    found = {one.name: _describe(context, one) for one in leaders if isinstance(one, Cluster)}
+    found = {leader.name: _describe(context, leader) for leader in leaders if isinstance(leader, Cluster)}
     if FORWARDED not in request.headers:
         for own in await asyncio.gather(
             *(_of_peer(context, request, url) for url in set(leaders) if isinstance(url, str))
         ):
-            found = {one.name: one for one in own} | found
+            found = {document.name: document for document in own} | found
         unled = [name for name in names if name not in found]
         found |= zip(unled, await asyncio.gather(*(_glance(context, name) for name in unled)), strict=True)
     return [found[name] for name in names if name in found]

@@ -81,8 +81,9 @@ async def answer(_request: Request, error: Exception) -> JSONResponse:
             return _document(422, "invalid_request", "send the body as JSON, with `Content-Type: application/json`")
         case RequestValidationError():
             faults = (
-                f"{'.'.join(map(str, one['loc'])).removeprefix('body.')}: {one['msg'].removeprefix('Value error, ')}"
-                for one in error.errors()[:5]
+                f"{'.'.join(map(str, fault['loc'])).removeprefix('body.')}: "
+                f"{fault['msg'].removeprefix('Value error, ')}"
+                for fault in error.errors()[:5]
             )
             return _document(422, "invalid_request", "; ".join(faults))
         case HTTPException():

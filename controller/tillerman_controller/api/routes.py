@@ -42,7 +42,9 @@ class RunbookDocument(BaseModel):
 async def list_clusters(context: TheContext, token: TheToken, request: Request) -> ClusterList:
     """Every cluster, the worst first."""
     documents = await overview.documents(context, request, context.clusters_of(token))
-    return ClusterList(clusters=sorted(documents, key=lambda one: ("page", "warning", "ok").index(one.health)))
+    return ClusterList(
+        clusters=sorted(documents, key=lambda document: ("page", "warning", "ok").index(document.health))
+    )
 
 
 @router.get("/v1/clusters/{name}")
@@ -62,8 +64,8 @@ async def get_forecast(cluster: TheCluster) -> ForecastDocument:
 @router.get("/v1/clusters/{name}/trend")
 async def get_trend(context: TheContext, cluster: TheCluster) -> TrendDocument:
     """Lag and readiness for each second of the last five minutes, or since the controller started."""
-    seat = context.leadership.seats.get(cluster.name)
-    return TrendDocument(readings=list(seat.trend.readings) if seat else [])
+    led_cluster = context.leadership.led.get(cluster.name)
+    return TrendDocument(readings=list(led_cluster.trend.readings) if led_cluster else [])
 
 
 @router.get(
@@ -98,5 +100,7 @@ async def get_runbook() -> RunbookDocument:
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def get_metrics(context: TheContext, token: TheToken) -> Response:
     """In Prometheus's text format, for the clusters that this controller leads."""
-    seats = [seat for name, seat in context.leadership.seats.items() if token.covers(name)]
-    return Response(metrics.scrape([seat.cluster for seat in seats], context.leadership), media_type=CONTENT_TYPE)
+    led = [led_cluster for name, led_cluster in context.leadership.led.items() if token.covers(name)]
+    return Response(
+        metrics.scrape([led_cluster.cluster for led_cluster in led], context.leadership), media_type=CONTENT_TYPE
+    )

@@ -12,7 +12,7 @@ MOST_GUESSES, LOCKED_FOR = 20, 60.0
 _MOST_ADDRESSES = 10_000
 
 
-class Gate:
+class TokenCheck:
     def __init__(self, tokens: Sequence[TokenSettings]) -> None:
         # Looked up by its hash, a token shows nothing of itself in the time that this takes.
         self._by_hash = {entry.digest: entry for entry in tokens}

@@ -178,134 +178,149 @@ class ClusterList(BaseModel):
     clusters: list[ClusterDocument]
 
 
-def describe_cluster(s: Situation, wrong: list[Event], leader: str | None) -> ClusterDocument:
-    assessed = readiness.forecast(s)
+def describe_cluster(situation: Situation, wrong: list[Event], leader: str | None) -> ClusterDocument:
+    assessed = readiness.forecast(situation)
     worst_first = sorted(wrong, key=lambda event: -SEVERITIES.index(event.severity))
-    asked = [track.asked_at for track in s.snapshot.servers.values() if track.asked_at is not None]
-    has_no_writer = s.has_looked and (s.primary is None or s.primary.read_only) and s.state.operation is None
+    asked = [track.asked_at for track in situation.snapshot.servers.values() if track.asked_at is not None]
+    has_no_writer = (
+        situation.has_looked
+        and (situation.primary is None or situation.primary.read_only)
+        and situation.state.operation is None
+    )
     is_paged = has_no_writer or any(event.severity == "page" for event in wrong)
     return ClusterDocument(
-        name=s.name,
+        name=situation.name,
         leader=leader,
-        health="page" if is_paged else "warning" if wrong or not s.has_looked else "ok",
-        age_seconds=round(s.snapshot.now - max(asked), 3) if asked else None,
-        primary=s.state.primary,
-        epoch=s.state.epoch,
-        mode=s.settings.mode,
-        topology=_topology(s),
-        not_managed=permission.why_unmanaged(s),
-        protected=s.state.protection.protected,
+        health="page" if is_paged else "warning" if wrong or not situation.has_looked else "ok",
+        age_seconds=round(situation.snapshot.now - max(asked), 3) if asked else None,
+        primary=situation.state.primary,
+        epoch=situation.state.epoch,
+        mode=situation.settings.mode,
+        topology=_topology(situation),
+        not_managed=permission.why_unmanaged(situation),
+        protected=situation.state.protection.protected,
         failover_ready=Readiness(
             ready=not assessed.obstacles, reasons=assessed.obstacles, candidate=assessed.candidate
         ),
-        servers=[_describe_server(s, name) for name in s.settings.servers],
-        agents=[_describe_agent(s, name) for name in sorted(s.snapshot.agents)],
+        servers=[_describe_server(situation, name) for name in situation.settings.servers],
+        agents=[_describe_agent(situation, name) for name in sorted(situation.snapshot.agents)],
         reader_groups={
             name: GroupDocument(
                 **dict(group),
-                overridden=list(s.state.controls.limits.get(name, LimitSettings()).model_dump(exclude_none=True)),
+                overridden=list(
+                    situation.state.controls.limits.get(name, LimitSettings()).model_dump(exclude_none=True)
+                ),
             )
-            for name, group in s.settings.groups().items()
+            for name, group in situation.settings.groups().items()
         },
-        operation=s.state.operation,
-        pause=s.state.controls.pause,
-        silence=s.state.controls.silence,
-        removed=s.state.members.removed,
+        operation=situation.state.operation,
+        pause=situation.state.controls.pause,
+        silence=situation.state.controls.silence,
+        removed=situation.state.members.removed,
         problems=[event.message for event in wrong if event.kind != "not_ready"],
         conditions=[ConditionDocument(**vars(event), runbook=advice.entry_of(event.kind)) for event in worst_first],
     )
 
 
-def _topology(s: Situation) -> Topology | ForeignKind:
-    return s.state.foreign.kind if s.state.foreign else s.settings.topology
+def _topology(situation: Situation) -> Topology | ForeignKind:
+    return situation.state.foreign.kind if situation.state.foreign else situation.settings.topology
 
 
-def describe_forecast(s: Situation) -> ForecastDocument:
-    found, commands = readiness.forecast(s), []
+def describe_forecast(situation: Situation) -> ForecastDocument:
+    found, commands = readiness.forecast(situation), []
     reasons = found.obstacles or found.plan + [
-        f"{why}, so it would not follow" for why in hosts.would_not_follow(s).values()
+        f"{why}, so it would not follow" for why in hosts.would_not_follow(situation).values()
     ]
-    if found.obstacles and s.state.primary in s.settings.servers and (rehearsal := s.topology.rehearse_loss(s)):
+    if (
+        found.obstacles
+        and situation.state.primary in situation.settings.servers
+        and (rehearsal := situation.topology.rehearse_loss(situation))
+    ):
         dead, outcome = rehearsal
-        names, guide = messages.names_in(outcome.page, s, None), messages.advice_for(outcome.page, dead, None)
+        names, guide = messages.names_in(outcome.page, situation, None), messages.advice_for(outcome.page, dead, None)
         reasons, commands = [outcome.cause], [command.format_map(names) for command in guide.commands]
     return ForecastDocument(
-        cluster=s.name,
-        topology=_topology(s),
-        primary=s.state.primary,
+        cluster=situation.name,
+        topology=_topology(situation),
+        primary=situation.state.primary,
         candidate=None if found.obstacles else found.candidate,
         reasons=reasons,
-        lossless=s.state.primary in s.settings.servers and s.topology.is_lossless(s),
-        failure_timeout=s.settings.failure_timeout,
+        lossless=situation.state.primary in situation.settings.servers and situation.topology.is_lossless(situation),
+        failure_timeout=situation.settings.failure_timeout,
         commands=commands,
     )
 
 
-def describe_errant(s: Situation, name: str, gtids: str, extract: Extract) -> ErrantDocument:
-    found = errant_notes.finding(s, name)
+def describe_errant(situation: Situation, name: str, gtids: str, extract: Extract) -> ErrantDocument:
+    found = errant_notes.finding(situation, name)
     return ErrantDocument(
         server=name,
         errant=gtids,
         effect=extract.effect,
         count=extract.count,
-        transactions=[TransactionDocument(**vars(one)) for one in extract.transactions],
+        transactions=[TransactionDocument(**vars(transaction)) for transaction in extract.transactions],
         gone=str(extract.gone),
-        growing=errant_notes.is_growing(s, name),
-        acknowledged=bool(gtids) and errant_notes.is_silenced(s, name),
+        growing=errant_notes.is_growing(situation, name),
+        acknowledged=bool(gtids) and errant_notes.is_silenced(situation, name),
         saved_to=found.saved_to if found else None,
     )
 
 
-def _describe_server(s: Situation, name: str) -> ServerDocument:
-    status, failure, assessment = s.status(name), s.snapshot.servers[name].failure, s.topology.assess(s, name)
+def _describe_server(situation: Situation, name: str) -> ServerDocument:
+    status, failure, assessment = (
+        situation.status(name),
+        situation.snapshot.servers[name].failure,
+        situation.topology.assess(situation, name),
+    )
     role: Literal["primary", "replica", "quarantined", "unknown"] = "unknown"
-    if name == s.state.primary:
+    if name == situation.state.primary:
         role = "primary"
-    elif s.is_quarantined(name):
+    elif situation.is_quarantined(name):
         role = "quarantined"
     elif assessment.is_replica():
         role = "replica"
     return ServerDocument(
         name=name,
-        address=str(s.settings.servers[name].address),
+        address=str(situation.settings.servers[name].address),
         role=role,
         reachable=status is not None,
-        lag_seconds=s.lag_seconds(name) if status and role in ("primary", "replica") else None,
-        errant=s.state.errant.sets.get(name, ""),
-        acker=name in s.state.protection.ackers,
+        lag_seconds=situation.lag_seconds(name) if status and role in ("primary", "replica") else None,
+        errant=situation.state.errant.sets.get(name, ""),
+        acker=name in situation.state.protection.ackers,
         read_only=status.read_only if status else None,
-        source=s.source_of(status) if status else None,
+        source=situation.source_of(status) if status else None,
         version=f"{status.flavor} {'.'.join(map(str, status.version))}" if status else None,
         gtids=str(status.executed) if status else None,
         error=str(failure) if failure else None,
         applier_error=status.source.applier_error or None if status and status.source else None,
-        stalled=role == "primary" and s.topology.replicates_binlogs and death.stall(s) is not None,
-        evicted=name in s.state.protection.locks.get(s.primary_name, {}) and name not in s.state.protection.ackers,
-        spare=s.settings.servers[name].weight == 0,
-        added=name in s.state.members.added,
-        maintenance=s.state.members.maintenance.get(name),
-        drained=role != "primary" and routes.is_drained(s, name),
-        needs_rebuild=rebuilds.why_it_needs_a_rebuild(s, name) if role != "primary" else None,
-        rebuild=s.state.rebuilds.running.get(name),
-        site=s.settings.servers[name].site,
+        stalled=role == "primary" and situation.topology.replicates_binlogs and death.stall(situation) is not None,
+        evicted=name in situation.state.protection.locks.get(situation.primary_name, {})
+        and name not in situation.state.protection.ackers,
+        spare=situation.settings.servers[name].weight == 0,
+        added=name in situation.state.members.added,
+        maintenance=situation.state.members.maintenance.get(name),
+        drained=role != "primary" and routes.is_drained(situation, name),
+        needs_rebuild=rebuilds.why_it_needs_a_rebuild(situation, name) if role != "primary" else None,
+        rebuild=situation.state.rebuilds.running.get(name),
+        site=situation.settings.servers[name].site,
         member_state=assessment.member_state(),
         obstacles=Obstacles(
-            to_reads=assessment.reads(s.state.route.writer if s.state.route else None).obstacle,
+            to_reads=assessment.reads(situation.state.route.writer if situation.state.route else None).obstacle,
             to_acknowledging=assessment.obstacle_to_acknowledging(),
             to_promotion=assessment.obstacle_to_promotion(),
         ),
-        transfer_since=s.state.component.transfers.get(name),
+        transfer_since=situation.state.component.transfers.get(name),
         outside_channels=[
-            ChannelDocument(name=one.name, source=str(Address(one.host, one.port)), running=one.running)
-            for one in (feeds.outside_channels(s, name, status) if status else ())
+            ChannelDocument(name=channel.name, source=str(Address(channel.host, channel.port)), running=channel.running)
+            for channel in (feeds.outside_channels(situation, name, status) if status else ())
         ],
-        consumers=[f"{one.user}@{one.host}" for one in consumers.of(s, name)],
+        consumers=[f"{reader.user}@{reader.host}" for reader in consumers.of(situation, name)],
     )
 
 
-def _describe_agent(s: Situation, name: str) -> AgentDocument:
-    host, connected = s.snapshot.agents[name].report, name in s.live_agents()
-    report = host.clusters[s.name]
+def _describe_agent(situation: Situation, name: str) -> AgentDocument:
+    host, connected = situation.snapshot.agents[name].report, name in situation.live_agents()
+    report = host.clusters[situation.name]
     return AgentDocument(
         name=name,
         site=host.site,

@@ -8,25 +8,25 @@ from functools import partial
 
 import structlog
 
-from tillerman_controller.alerts.alerter import Desk, Newsroom
+from tillerman_controller.alerts.alerter import Alerter, EventFeed
 from tillerman_controller.alerts.store_alarm import StoreAlarm
 from tillerman_controller.cluster import topologies
 from tillerman_controller.cluster.runner import Runner
 from tillerman_controller.cluster.trend import Trend
 from tillerman_controller.model import leaders
 from tillerman_controller.observe import certificates
-from tillerman_controller.observe.servers import RightOfWay
-from tillerman_controller.operations.cluster import Cluster, Surroundings
+from tillerman_controller.observe.pace import FailureElsewhere
+from tillerman_controller.operations.cluster import Cluster, Dependencies
 from tillerman_controller.store.elections import Elections
 from tillerman_controller.store.interface import Deposed, Store, StoreError
-from tillerman_core.database import Mandate
+from tillerman_core.database import LeaderLease
 from tillerman_core.settings.controller import ClusterSettings, ControllerSettings
 from tillerman_core.settings.tls import context_for_servers
 from tillerman_core.settings.values import Address
 from tillerman_mysql.connection import Login
 from tillerman_mysql.server import Server
 from tillerman_service.chat import Chat
-from tillerman_service.tasks import Bell, Lanes, first_of, now
+from tillerman_service.tasks import BackgroundJobs, WakeUp, first_of, now
 
 log = structlog.get_logger()
 
@@ -34,7 +34,7 @@ _LOOK_EVERY, _RETRY_AFTER, _TIDY_EVERY = 0.25, 1.0, 60.0
 
 
 @dataclass(frozen=True)
-class Seat:
+class LedCluster:
     """A cluster that is led from here."""
 
     cluster: Cluster
@@ -47,18 +47,26 @@ class Seat:
 class Leadership:
     def __init__(self, settings: ControllerSettings, store: Store, elections: Elections, chat: Chat) -> None:
         self.settings, self.store, self.elections, self.chat = settings, store, elections, chat
-        self.seats: dict[str, Seat] = {}
-        self.news = Newsroom()
+        self.led: dict[str, LedCluster] = {}
+        self.news = EventFeed()
         self.alarm = StoreAlarm(settings, chat)
-        self._right_of_way = RightOfWay()
-        self.on_seats_changed: Callable[[str], None] = lambda _: None
-        self._bell = Bell()
-        self._terms = Lanes(self._bell.ring)
+        self._failure_elsewhere = FailureElsewhere()
+        self.on_led_changed: Callable[[str], None] = lambda _: None
+        self._wake_up = WakeUp()
+        self._terms = BackgroundJobs(self._wake_up.wake)
         self._turned_at = 0.0
 
     def turned_at(self) -> float | None:
         """A cluster that has just been taken up counts from then."""
-        return min([self._turned_at, *(one.runner.turned_at() or one.since for one in self.seats.values())]) or None
+        return (
+            min(
+                [
+                    self._turned_at,
+                    *(led_cluster.runner.turned_at() or led_cluster.since for led_cluster in self.led.values()),
+                ]
+            )
+            or None
+        )
 
     async def run(self) -> None:
         await first_of(self._take_part(), self._mind_the_store())
@@ -66,7 +74,7 @@ class Leadership:
     async def _take_part(self) -> None:
         while True:
             try:
-                await first_of(self.elections.session(self._bell.ring, self.news.wake), self._share_out())
+                await first_of(self.elections.session(self._wake_up.wake, self.news.wake), self._share_out())
             except Deposed as error:
                 log.warning(f"nothing is led from here until it has a new lease: {error}")
             except StoreError as error:
@@ -81,14 +89,14 @@ class Leadership:
         # By another. One that meets the same fault gives the cluster up again at once.
         led_since: dict[str, float] = {}
         while True:
-            await self._bell.wait(_LOOK_EVERY)
+            await self._wake_up.wait(_LOOK_EVERY)
             standing, busy = self.elections.standing, self._terms.busy()
             if standing.me is None:
                 continue
             self.alarm.works(None)
             for name in self.settings.clusters:
-                if seat := self.seats.get(name):
-                    self._review(seat)
+                if led_cluster := self.led.get(name):
+                    self._review(led_cluster)
                 elif standing.leaders.get(name, standing.me) != standing.me:
                     vacant_since.pop(name, None)
                     if now() - led_since.setdefault(name, now()) > self.settings.lease:
@@ -101,13 +109,13 @@ class Leadership:
                     self._terms.start(name, self._serve_a_term(name))
                 led_since.pop(name, None)
 
-    def _review(self, seat: Seat) -> None:
-        cluster = seat.cluster
-        if now() - seat.since > self.settings.lease:
+    def _review(self, led_cluster: LedCluster) -> None:
+        cluster = led_cluster.cluster
+        if now() - led_cluster.since > self.settings.lease:
             self.alarm.works(cluster.name)
-        since = max(seat.since, cluster.asked_at)
+        since = max(led_cluster.since, cluster.asked_at)
         if leaders.should_hand_over(self.elections.standing, cluster.name, now(), since) and cluster.is_calm():
-            seat.hand_over.set()
+            led_cluster.hand_over.set()
 
     async def _serve_a_term(self, name: str) -> None:
         """A store that fails for one cluster ends that one's term, and no other's."""
@@ -123,34 +131,36 @@ class Leadership:
             await self.elections.resign(name)
         await asyncio.sleep(pause or _LOOK_EVERY)
 
-    async def _lead(self, name: str, mandate: Mandate | None) -> None:
-        runner = Runner(cluster := self._cluster(name, mandate))
+    async def _lead(self, name: str, leader_lease: LeaderLease | None) -> None:
+        runner = Runner(cluster := self._cluster(name, leader_lease))
         await runner.recover()
-        desk = Desk(cluster, self.store, self.chat, await self.store.load_desk(name))
-        seat = self.seats[name] = Seat(cluster, runner, Trend(cluster), now())
-        self.on_seats_changed(name)
-        if mandate:
+        alerter = Alerter(cluster, self.store, self.chat, await self.store.load_alerter(name))
+        led_cluster = self.led[name] = LedCluster(cluster, runner, Trend(cluster), now())
+        self.on_led_changed(name)
+        if leader_lease:
             log.info("this controller leads", cluster=name)
         try:
-            with self.news.waking(desk.bell, name):
+            with self.news.waking(alerter.wake_up, name):
                 expiries = certificates.watch(cluster.databases, cluster.expiries, self.settings.expiries(name))
-                await first_of(runner.run(), desk.run(), seat.trend.run(), expiries, seat.hand_over.wait())
+                await first_of(
+                    runner.run(), alerter.run(), led_cluster.trend.run(), expiries, led_cluster.hand_over.wait()
+                )
         finally:
-            desk.close()
-            del self.seats[name]
-            self.on_seats_changed(name)
+            alerter.close()
+            del self.led[name]
+            self.on_led_changed(name)
 
-    def _cluster(self, name: str, mandate: Mandate | None) -> Cluster:
+    def _cluster(self, name: str, leader_lease: LeaderLease | None) -> Cluster:
         settings, folder = self.settings.clusters[name], self.settings.store.path.parent
-        servers = partial(connect, name, settings, mandate)
-        about = Surroundings(
+        servers = partial(connect, name, settings, leader_lease)
+        about = Dependencies(
             self.store,
             servers,
             self.news.tell,
             folder,
             leader=self.settings.api.url,
-            mandate=mandate,
-            right_of_way=self._right_of_way,
+            leader_lease=leader_lease,
+            failure_elsewhere=self._failure_elsewhere,
         )
         return Cluster(name, settings, topologies.of(settings), about)
 
@@ -185,7 +195,7 @@ class Leadership:
             log.warning(f"the history could not be trimmed: {error}")
 
 
-def connect(name: str, cluster: ClusterSettings, mandate: Mandate | None, address: Address) -> Server:
+def connect(name: str, cluster: ClusterSettings, leader_lease: LeaderLease | None, address: Address) -> Server:
     login = Login(address, cluster.user, cluster.password.get_secret_value(), context_for_servers(cluster.tls))
     # A silent primary has to count as unreachable by the time that the replicas' silence is evidence.
-    return Server(name, login, cluster.failure_timeout * 0.8, mandate, cluster.channel_at(address))
+    return Server(name, login, cluster.failure_timeout * 0.8, leader_lease, cluster.channel_at(address))

@@ -16,92 +16,105 @@ from tillerman_core.observation import ServerStatus
 from tillerman_core.settings.controller import MAX_SERVERS, ServerSettings
 
 
-def _send_away(s: Situation, request: Request, entry: Maintenance) -> Situation:
+def _send_away(situation: Situation, request: Request, entry: Maintenance) -> Situation:
     name = request.to or ""
-    if name == s.state.primary:
-        raise Refused("server_is_primary", f"{name} is the primary; first run `tillerman switchover {s.name}`")
-    if name in (by_hand := primary.promoted_by_hand(s)):
-        raise Refused("promoted_by_hand", primary.adoption_advice(s, by_hand))
-    if s.state.controls.pause and (name in s.state.protection.ackers or entry.phase == "removing"):
-        raise Refused("paused", f"{name} cannot leave during a pause; run `tillerman resume {s.name}`")
-    protection.check_can_spare(s, name, request)
-    return s.storing(s.state.members.in_maintenance(name, entry))
+    if name == situation.state.primary:
+        raise Refused("server_is_primary", f"{name} is the primary; first run `tillerman switchover {situation.name}`")
+    if name in (by_hand := primary.promoted_by_hand(situation)):
+        raise Refused("promoted_by_hand", primary.adoption_advice(situation, by_hand))
+    if situation.state.controls.pause and (name in situation.state.protection.ackers or entry.phase == "removing"):
+        raise Refused("paused", f"{name} cannot leave during a pause; run `tillerman resume {situation.name}`")
+    protection.check_can_spare(situation, name, request)
+    return situation.storing(situation.state.members.in_maintenance(name, entry))
 
 
-def begin_maintenance(s: Situation, request: Request, reason: str, seconds: float) -> Outcome:
-    entry = Maintenance(**vars(hold_for(s, request.by, reason, seconds)))
+def begin_maintenance(situation: Situation, request: Request, reason: str, seconds: float) -> Outcome:
+    entry = Maintenance(**vars(hold_for(situation, request.by, reason, seconds)))
     message = f"{request.by} has put {request.to} into maintenance {entry.describe()}"
-    return _send_away(s, request, entry), notice("maintenance", message, request.to)
+    return _send_away(situation, request, entry), notice("maintenance", message, request.to)
 
 
-def end_maintenance(s: Situation, by: str, name: str) -> Outcome:
-    if name not in s.state.members.maintenance:
+def end_maintenance(situation: Situation, by: str, name: str) -> Outcome:
+    if name not in situation.state.members.maintenance:
         raise Refused("not_in_maintenance", f"{name} is not in maintenance")
-    members = s.state.members.in_maintenance(name, replace(s.state.members.maintenance[name], phase="returning"))
+    members = situation.state.members.in_maintenance(
+        name, replace(situation.state.members.maintenance[name], phase="returning")
+    )
     message = f"{by} has ended the maintenance of {name}; it returns once it has caught up"
-    return s.storing(members), notice("maintenance_ended", message, name)
+    return situation.storing(members), notice("maintenance_ended", message, name)
 
 
-def remove_server(s: Situation, request: Request) -> Outcome:
-    if request.to in s.state.rebuilds.running:
+def remove_server(situation: Situation, request: Request) -> Outcome:
+    if request.to in situation.state.rebuilds.running:
         raise Refused("rebuild_in_progress", f"{request.to} is being rebuilt; cancel that first")
-    entry = Maintenance(by=request.by, reason="it is being removed", until=s.snapshot.wall, phase="removing")
-    return _send_away(s, request, entry), notice("removing", f"{request.by} is removing {request.to}", request.to)
+    entry = Maintenance(by=request.by, reason="it is being removed", until=situation.snapshot.wall, phase="removing")
+    return _send_away(situation, request, entry), notice(
+        "removing", f"{request.by} is removing {request.to}", request.to
+    )
 
 
-def check_new_server(s: Situation, name: str, entry: AddedServer, listed: ServerSettings | None) -> None:
+def check_new_server(situation: Situation, name: str, entry: AddedServer, listed: ServerSettings | None) -> None:
     """What can be told without asking it. `listed` is the settings file's entry of that name."""
-    permission.check_may_operate(s)
-    s.topology.check_offers(s, "adding a server")
+    permission.check_may_operate(situation)
+    situation.topology.check_offers(situation, "adding a server")
     defaults = vars(AddedServer(host=""))
     stated = {key: value for key, value in vars(entry).items() if value != defaults[key] or key == "port"}
     if listed and (differing := [key for key, value in stated.items() if getattr(listed, key) != value]):
         message = f"the settings file lists {name} with another {' and '.join(differing)}, and its entry counts"
         raise Refused("server_exists", f"{message}; choose another name, or edit the file")
-    for other, server in s.settings.servers.items():
+    for other, server in situation.settings.servers.items():
         if other == name or (server.host, server.port) == (entry.host, entry.port):
-            raise Refused("server_exists", f"{s.name} has that server already, as {other} at {server.address}")
-    if not listed and not ((entry.replication_user or s.settings.replication_user) and s.settings.replication_password):
-        message = f"an added server needs --replication-user, and the replication_password of [clusters.{s.name}]"
+            raise Refused("server_exists", f"{situation.name} has that server already, as {other} at {server.address}")
+    if not listed and not (
+        (entry.replication_user or situation.settings.replication_user) and situation.settings.replication_password
+    ):
+        message = (
+            f"an added server needs --replication-user, and the replication_password of [clusters.{situation.name}]"
+        )
         raise Refused("no_replication_account", f"{message}; set those, or add it to the settings file")
-    sites = sorted({server.site for server in s.settings.servers.values() if server.site})
+    sites = sorted({server.site for server in situation.settings.servers.values() if server.site})
     if not listed and bool(sites) != bool(entry.site):
         fix = f"name its site, such as {sites[0]}, with --site" if sites else "leave --site out"
         raise Refused("site_mismatch", f"every server has a site, or none has; {fix}")
-    if len(s.settings.servers) >= MAX_SERVERS:
+    if len(situation.settings.servers) >= MAX_SERVERS:
         raise Refused("too_many_servers", f"a cluster has at most {MAX_SERVERS} servers")
 
 
-def plan_addition(s: Situation, name: str, status: ServerStatus, may_rebuild: bool) -> str | None:
+def plan_addition(situation: Situation, name: str, status: ServerStatus, may_rebuild: bool) -> str | None:
     """Why the new server has to be rebuilt, or None if it can catch up. It was read before the primary."""
-    if s.primary is None or not s.primary_is_open or history.bars_writes(s):
+    if situation.primary is None or not situation.primary_is_open or history.bars_writes(situation):
         raise Refused("primary_unavailable", "a server can be added only to a working primary")
-    members = {other: track.last.status for other, track in s.snapshot.servers.items() if track.last}
+    members = {other: track.last.status for other, track in situation.snapshot.servers.items() if track.last}
     if clash := membership.clash_among(members | {name: status}):
         raise Refused("identity_clash", clash)
     if not status.read_only:
         raise Refused("server_writable", f"{name} is writable, so it may be in use; make it read-only first")
-    before = s.state.members.faults_at_removal.get(status.server_id, FaultsAtRemoval())
+    before = situation.state.members.faults_at_removal.get(status.server_id, FaultsAtRemoval())
     if reason := "its last rebuild broke off" if before.half_rebuilt else before.other_history:
         if not may_rebuild:
             raise Refused("half_rebuilt", f"{name} cannot follow: {reason}. To erase its data, add --rebuild")
-    elif foreign := errant.against_live_primary(status.received, s.primary) | _still_held(before, status):
-        reason = f"it has {foreign}, which {s.state.primary} lacks"
+    elif foreign := errant.against_live_primary(status.received, situation.primary) | _still_held(before, status):
+        reason = f"it has {foreign}, which {situation.state.primary} lacks"
         if not may_rebuild:
             raise Refused(
                 "errant_transactions",
                 f"{name} cannot follow: {reason}. To erase its data, add --rebuild",
                 errant=str(foreign),
             )
-    elif not status.has_received(s.primary.purged):
-        reason = f"it needs {s.primary.purged - status.received}, which {s.state.primary} has purged from its binlogs"
+    elif not status.has_received(situation.primary.purged):
+        reason = (
+            f"it needs {situation.primary.purged - status.received}, "
+            f"which {situation.state.primary} has purged from its binlogs"
+        )
     elif may_rebuild:
         reason = "that was asked for"
     else:
         return None
-    rebuilds.check_can_copy(s, name, status, s.primary)
-    if s.state.controls.pause:
-        raise Refused("paused", f"{name} needs a rebuild, since {reason}; first run `tillerman resume {s.name}`")
+    rebuilds.check_can_copy(situation, name, status, situation.primary)
+    if situation.state.controls.pause:
+        raise Refused(
+            "paused", f"{name} needs a rebuild, since {reason}; first run `tillerman resume {situation.name}`"
+        )
     return reason
 
 
@@ -110,71 +123,82 @@ def _still_held(before: FaultsAtRemoval, status: ServerStatus) -> GtidSet:
     return GtidSet.parse(before.errant) & status.received
 
 
-def add_server(s: Situation, by: str, name: str, entry: AddedServer, status: ServerStatus, to_rebuild: bool) -> Outcome:
+def add_server(
+    situation: Situation, by: str, name: str, entry: AddedServer, status: ServerStatus, to_rebuild: bool
+) -> Outcome:
     """It starts as one that returns from maintenance: in service once it has caught up."""
-    joining = Maintenance(by=by, reason="it is being added", until=s.snapshot.wall, phase="returning")
-    before = s.state.members.faults_at_removal.get(status.server_id, FaultsAtRemoval())
-    members = s.state.members.adding(name, entry, status.server_id).in_maintenance(name, joining)
-    s = s.storing(members, s.state.channels.to_be_started(name))
-    if before.half_rebuilt or before.other_history or (to_rebuild and s.state.history.broken):
-        s = s.storing(s.state.rebuilds.erasing(name))
-    s = s if to_rebuild else history.accept(s, name)
+    joining = Maintenance(by=by, reason="it is being added", until=situation.snapshot.wall, phase="returning")
+    before = situation.state.members.faults_at_removal.get(status.server_id, FaultsAtRemoval())
+    members = situation.state.members.adding(name, entry, status.server_id).in_maintenance(name, joining)
+    situation = situation.storing(members, situation.state.channels.to_be_started(name))
+    if before.half_rebuilt or before.other_history or (to_rebuild and situation.state.history.broken):
+        situation = situation.storing(situation.state.rebuilds.erasing(name))
+    situation = situation if to_rebuild else history.accept(situation, name)
     if held := _still_held(before, status):
-        s = s.storing(s.state.errant.quarantining({name: str(held)}))
-    return s, notice("server_added", f"{by} has added {name} at {entry.host}:{entry.port}", name)
+        situation = situation.storing(situation.state.errant.quarantining({name: str(held)}))
+    return situation, notice("server_added", f"{by} has added {name} at {entry.host}:{entry.port}", name)
 
 
-def review(s: Situation) -> tuple[Situation, list[Event]]:
+def review(situation: Situation) -> tuple[Situation, list[Event]]:
     """Finish what was waiting for a server, and end a maintenance that has run out."""
     events = []
-    for name in sorted(s.struck & set(s.others)):
-        is_leaving = name in s.state.members.maintenance and s.state.members.maintenance[name].phase == "removing"
-        if not (is_leaving or protection.rests_on(s, name)):
+    for name in sorted(situation.struck & set(situation.others)):
+        is_leaving = (
+            name in situation.state.members.maintenance
+            and situation.state.members.maintenance[name].phase == "removing"
+        )
+        if not (is_leaving or protection.rests_on(situation, name)):
             reason = "it is no longer in the settings file"
-            entry = Maintenance(by="tillerman", reason=reason, until=s.snapshot.wall, phase="removing", struck=True)
-            s = s.storing(s.state.members.in_maintenance(name, entry))
+            entry = Maintenance(
+                by="tillerman", reason=reason, until=situation.snapshot.wall, phase="removing", struck=True
+            )
+            situation = situation.storing(situation.state.members.in_maintenance(name, entry))
             events.append(notice("removing", f"{name} is being removed, since {reason}", name))
-    maintenance = {name: entry for name, entry in s.state.members.maintenance.items() if name in s.others}
+    maintenance = {
+        name: entry for name, entry in situation.state.members.maintenance.items() if name in situation.others
+    }
     for name, entry in list(maintenance.items()):
-        if entry.struck and name not in s.struck:
+        if entry.struck and name not in situation.struck:
             maintenance[name] = replace(
                 entry, phase="returning", reason="it is back in the settings file", struck=False
             )
             message = f"{name} is back in the settings file; it returns once it has caught up"
             events.append(notice("maintenance_ended", message, name))
-        elif entry.phase == "away" and s.seconds_since(entry.until) >= 0:
+        elif entry.phase == "away" and situation.seconds_since(entry.until) >= 0:
             maintenance[name] = replace(entry, phase="returning")
             message = f"the maintenance of {name} has run out; it returns once it has caught up"
             events.append(notice("maintenance_ended", message, name))
-        elif entry.phase == "returning" and s.topology.assess(s, name).has_caught_up():
+        elif entry.phase == "returning" and situation.topology.assess(situation, name).has_caught_up():
             del maintenance[name]
             events.append(notice("in_service", f"{name} has caught up, and is in service", name))
-        elif entry.phase == "removing" and routes.is_drained(s, name) and not _still_receives(s, name):
+        elif entry.phase == "removing" and routes.is_drained(situation, name) and not _still_receives(situation, name):
             del maintenance[name]
-            s = _out_of_sight(_without(s, name), name)
+            situation = _out_of_sight(_without(situation, name), name)
             events.append(notice("server_removed", f"{name} is no longer part of the cluster", name))
-    return s.storing(replace(s.state.members, maintenance=maintenance)), events
+    return situation.storing(replace(situation.state.members, maintenance=maintenance)), events
 
 
-def _still_receives(s: Situation, name: str) -> bool:
-    status = s.status(name)
-    return s.settings.managed and bool(status and status.source and status.source.receiver != "stopped")
+def _still_receives(situation: Situation, name: str) -> bool:
+    status = situation.status(name)
+    return situation.settings.managed and bool(status and status.source and status.source.receiver != "stopped")
 
 
-def _out_of_sight(s: Situation, name: str) -> Situation:
+def _out_of_sight(situation: Situation, name: str) -> Situation:
     """The rest of this pass would otherwise take it for a replica in service, and make it an acker again."""
-    servers = {other: server for other, server in s.settings.servers.items() if other != name}
+    servers = {other: server for other, server in situation.settings.servers.items() if other != name}
     return replace(
-        s,
-        settings=s.settings.model_copy(update={"servers": servers}),
-        snapshot=replace(s.snapshot, servers={other: s.snapshot.servers[other] for other in servers}),
-        struck=s.struck - {name},
+        situation,
+        settings=situation.settings.model_copy(update={"servers": servers}),
+        snapshot=replace(situation.snapshot, servers={other: situation.snapshot.servers[other] for other in servers}),
+        struck=situation.struck - {name},
     )
 
 
-def _without(s: Situation, name: str) -> Situation:
-    members, rebuilds = s.state.members, s.state.rebuilds
-    if name in members.server_ids and s.is_quarantined(name):
-        faults = FaultsAtRemoval(half_rebuilt=name in rebuilds.half_done, errant=s.state.errant.sets.get(name, ""))
+def _without(situation: Situation, name: str) -> Situation:
+    members, rebuilds = situation.state.members, situation.state.rebuilds
+    if name in members.server_ids and situation.is_quarantined(name):
+        faults = FaultsAtRemoval(
+            half_rebuilt=name in rebuilds.half_done, errant=situation.state.errant.sets.get(name, "")
+        )
         members = members.with_faults(members.faults_at_removal | {members.server_ids[name]: faults})
-    return s.storing(members.removing(name, is_struck=name in s.struck), rebuilds.not_half_done(name))
+    return situation.storing(members.removing(name, is_struck=name in situation.struck), rebuilds.not_half_done(name))

@@ -30,10 +30,10 @@ def of_leaving(after: Situation, name: str) -> str:
 
 
 def of_limits(after: Situation, group: str) -> str:
-    one = after.settings.groups()[group]
+    limits = after.settings.groups()[group]
     return (
-        f"Reader group {group} of {after.name}: max_lag {one.max_lag:g} s, hard_max_lag {one.hard_max_lag:g} s, "
-        f"min_readers {one.min_readers}, read_from_primary {one.read_from_primary}"
+        f"Reader group {group} of {after.name}: max_lag {limits.max_lag:g} s, hard_max_lag {limits.hard_max_lag:g} s, "
+        f"min_readers {limits.min_readers}, read_from_primary {limits.read_from_primary}"
     )
 
 

@@ -53,22 +53,22 @@ async def _turn(cluster: Cluster, check_first: Callable[[Situation], None] = lam
 
 async def _look(cluster: Cluster) -> Situation:
     await cluster.look_when_calm()
-    s = cluster.situation()
-    if clash := membership.identity_clash(s):
+    situation = cluster.situation()
+    if clash := membership.identity_clash(situation):
         raise Refused("identity_clash", clash)
-    if s.state.primary in s.settings.servers:
-        s = errant_notes.review(errant.review(channel_tls.review(s)))
-        await cluster.save(s.state, announce.changes(cluster.state, s))
-    return s
+    if situation.state.primary in situation.settings.servers:
+        situation = errant_notes.review(errant.review(channel_tls.review(situation)))
+        await cluster.save(situation.state, announce.changes(cluster.state, situation))
+    return situation
 
 
 async def look_at_clients(cluster: Cluster, answers: Awaitable[Mapping[str, Answer | None]]) -> clients.Clients:
     """Outside the turn: it can take seconds, and a failover must not wait for it."""
 
     async def schema_changes() -> list[OnlineSchemaChange] | str:
-        s = cluster.situation()
+        situation = cluster.situation()
         try:
-            return await cluster.databases[s.primary_name].online_schema_changes() if s.primary else []
+            return await cluster.databases[situation.primary_name].online_schema_changes() if situation.primary else []
         except ServerError as error:
             return str(error)
 
@@ -85,17 +85,21 @@ async def operate(
 ) -> Operation:
     if kind == "errant_repair" and request.accept_errant is None and request.to:
         await read_errant(cluster, request.to)
-    async with _turn(cluster, lambda s: candidates.check_target(s, request) if kind in _PROMOTIONS else None):
-        s = await _look(cluster)
+    async with _turn(
+        cluster, lambda situation: candidates.check_target(situation, request) if kind in _PROMOTIONS else None
+    ):
+        situation = await _look(cluster)
         try:
-            plan = await _with_clients(_plan(cluster, kind, s, request), seen or clients.Clients(), request)
+            plan = await _with_clients(_plan(cluster, kind, situation, request), seen or clients.Clients(), request)
         except Refused as refusal:
             if kind in _PROMOTIONS and not dry_run and refusal.code != "unknown_server":
                 message = f"the {kind} that {request.by} asked for was refused: {refusal}"
-                await cluster.save(s.state, [Event(kind="promotion_refused", severity="warning", message=message)])
+                await cluster.save(
+                    situation.state, [Event(kind="promotion_refused", severity="warning", message=message)]
+                )
             raise
         if kind == "errant_repair":
-            request = replace(request, accept_errant=str(s.errant(plan.candidate)))
+            request = replace(request, accept_errant=str(situation.errant(plan.candidate)))
         return await _start(cluster, new_operation(cluster.situation(), kind, request, plan, operation_id), dry_run)
 
 
@@ -122,24 +126,24 @@ async def _start(cluster: Cluster, operation: Operation, dry_run: bool) -> Opera
     return operation
 
 
-async def _plan(cluster: Cluster, kind: OperationKind, s: Situation, request: Request) -> Plan:
-    permission.check_epoch(s, request)
-    plan = await topologies.of(s.settings).plan(cluster, s, kind, request)
+async def _plan(cluster: Cluster, kind: OperationKind, situation: Situation, request: Request) -> Plan:
+    permission.check_epoch(situation, request)
+    plan = await topologies.of(situation.settings).plan(cluster, situation, kind, request)
     if kind == "switchover":
-        await writes.check_primary_is_free(cluster, s, request)
+        await writes.check_primary_is_free(cluster, situation, request)
     return plan
 
 
 async def read_errant(cluster: Cluster, name: str) -> tuple[Extract, Finding]:
     async with _turn(cluster):
-        s = await _look(cluster)
-    s.topology.check_offers(s, "the errant check")
-    if not s.errant(name):
+        situation = await _look(cluster)
+    situation.topology.check_offers(situation, "the errant check")
+    if not situation.errant(name):
         return Extract(), Finding(gtids="", effect="no_data")
     try:
         # Outside the turn: a failover must not wait for a long binlog.
         async with asyncio.timeout(READ_PATIENCE):
-            extract, found = await cluster.errant_reader.read(errant_notes.what_to_read(s, name, save=False))
+            extract, found = await cluster.errant_reader.read(errant_notes.what_to_read(situation, name, save=False))
     except (ServerError, TimeoutError) as error:
         cause = str(error) or f"no end within {READ_PATIENCE:g} s"
         raise Refused("server_unreachable", f"the binlogs of {name} could not be read: {cause}") from None
@@ -153,10 +157,10 @@ async def control(
 ) -> tuple[Situation, Situation]:
     """Returns the situations before and after the change."""
     async with _turn(cluster):
-        s, event = change(before := cluster.situation())
+        situation, event = change(before := cluster.situation())
         if not dry_run:
-            await cluster.save(s.state, [event])
-        return before, s
+            await cluster.save(situation.state, [event])
+        return before, situation
 
 
 async def cancel(cluster: Cluster, operation_id: str, by: str, dry_run: bool = False) -> None:
@@ -189,7 +193,7 @@ async def add_server(
     name = request.to or ""
     listed = cluster.from_file.servers.get(name)
     members.check_new_server(cluster.situation(), name, entry, listed)
-    database = cluster.surroundings.connect(Address(entry.host, entry.port))
+    database = cluster.dependencies.connect(Address(entry.host, entry.port))
     try:
         status = await database.status()
     except ServerError as error:
@@ -199,12 +203,12 @@ async def add_server(
     finally:
         database.close()
     async with _turn(cluster):
-        s = await _look(cluster)
-        members.check_new_server(s, name, entry, listed)
-        reason = members.plan_addition(s, name, status, may_rebuild)
+        situation = await _look(cluster)
+        members.check_new_server(situation, name, entry, listed)
+        reason = members.plan_addition(situation, name, status, may_rebuild)
         if dry_run:
             return reason, None
-        s, event = members.add_server(s, request.by, name, entry, status, to_rebuild=reason is not None)
+        situation, event = members.add_server(situation, request.by, name, entry, status, to_rebuild=reason is not None)
         rebuild = new_operation(cluster.situation(), "rebuild", request, Plan(name, [reason])) if reason else None
-        await cluster.save(s.state.recording(rebuild) if rebuild else s.state, [event])
+        await cluster.save(situation.state.recording(rebuild) if rebuild else situation.state, [event])
         return reason, rebuild

@@ -11,17 +11,17 @@ from tillerman_controller.operations.run import new_operation, undo
 from tillerman_controller.replication.act import rebuild
 from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerError
-from tillerman_service.tasks import Lanes, first_of, now
+from tillerman_service.tasks import BackgroundJobs, first_of, now
 
 # As long as a promotion usually takes up to its commit point, and from there to its end.
-_STAND_BACK_FOR = 0.15
+_PUT_OFF_LOOKS_FOR = 0.15
 
 
 class Runner:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        self._rebuilds = Lanes(cluster.bell.ring)
-        self._hooks = Lanes(cluster.bell.ring)
+        self._rebuilds = BackgroundJobs(cluster.wake_up.wake)
+        self._hooks = BackgroundJobs(cluster.wake_up.wake)
         self._no_failover_before = 0.0
         self._turned_at = 0.0
         self._operating = False
@@ -42,7 +42,7 @@ class Runner:
         # Each is stopped even if another raises, so nothing of a term outlives it.
         async with contextlib.AsyncExitStack() as ending:
             ending.callback(cluster.close_connections)
-            for background in (self._hooks, self._rebuilds, cluster.errant_reader.lanes, cluster.repairs):
+            for background in (self._hooks, self._rebuilds, cluster.errant_reader.jobs, cluster.repairs):
                 ending.push_async_callback(background.stop)
             await first_of(cluster.observer.run(), self._loop())
 
@@ -51,7 +51,7 @@ class Runner:
         if cluster.settings.managed:
             cluster.repairs.claim_all()
         while True:
-            await cluster.bell.wait(cluster.settings.calm_interval)
+            await cluster.wake_up.wait(cluster.settings.calm_interval)
             async with cluster.turn:
                 if cluster.state.phase != "before_commit":
                     await self._pass()
@@ -63,14 +63,14 @@ class Runner:
     async def _pass(self) -> None:
         cluster = self.cluster
         cluster.agents.note_pass(longest_gap=cluster.settings.failure_timeout)
-        s = cluster.situation()
-        verdict = decide(s)
+        situation = cluster.situation()
+        verdict = decide(situation)
         cluster.wrong = verdict.wrong
         await cluster.save(verdict.state, verdict.events, verdict.finished)
         if verdict.finished:
-            cluster.observer.stand_back(0)
-            cluster.observer.hurry(cluster.settings.poll_interval)
-        for name, track in s.snapshot.servers.items():
+            cluster.observer.put_off_routine_looks(0)
+            cluster.observer.look_often(cluster.settings.poll_interval)
+        for name, track in situation.snapshot.servers.items():
             acker = verdict.state.protection.ackers.get(name)
             noted = acker is None or acker.boot is None
             if track.lost_ground_at is not None and noted and track is cluster.observer.tracks.get(name):
@@ -82,7 +82,7 @@ class Runner:
             await cluster.save(cluster.state.recording(new_operation(cluster.situation(), *due)))
         for name in cluster.state.rebuilds.running.keys() - self._rebuilds.busy():
             self._rebuilds.start(name, rebuild.Rebuild(cluster, name).run())
-        if not self._hooks.busy() and hooks.is_after_promotion_due(replace(s, state=cluster.state)):
+        if not self._hooks.busy() and hooks.is_after_promotion_due(replace(situation, state=cluster.state)):
             self._hooks.start("after_promotion", hooks.after_promotion(cluster))
 
     async def _operate(self) -> None:
@@ -92,7 +92,7 @@ class Runner:
         assert operation is not None
         run = topology.begin(cluster, operation.kind)
         writes_wait = operation.kind in ("failover", "switchover") and topology.replicates_binlogs
-        cluster.observer.stand_back(_STAND_BACK_FOR * writes_wait)
+        cluster.observer.put_off_routine_looks(_PUT_OFF_LOOKS_FOR * writes_wait)
         try:
             await run.carry_out()
         except (Refused, ServerError) as error:
@@ -101,5 +101,5 @@ class Runner:
             if operation.kind == "failover" or operation.request.automatic:
                 self._no_failover_before = now() + 2 * cluster.settings.failure_timeout
         cluster.repairs.claim_all(but_for=run.settled if writes_wait else ())
-        cluster.observer.stand_back(_STAND_BACK_FOR * writes_wait)
-        cluster.observer.hurry(cluster.settings.poll_interval * 3)
+        cluster.observer.put_off_routine_looks(_PUT_OFF_LOOKS_FOR * writes_wait)
+        cluster.observer.look_often(cluster.settings.poll_interval * 3)

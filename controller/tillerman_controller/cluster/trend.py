@@ -26,7 +26,10 @@ class Trend:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(1)
-            s = self._cluster.situation()
-            lags = {name: s.lag_seconds(name) if s.status(name) else None for name in s.settings.servers}
-            ready = s.primary is not None and not readiness.forecast(s).obstacles
-            self.readings.append(Reading(time=s.snapshot.wall, ready=ready, lag_seconds=lags))
+            situation = self._cluster.situation()
+            lags = {
+                name: situation.lag_seconds(name) if situation.status(name) else None
+                for name in situation.settings.servers
+            }
+            ready = situation.primary is not None and not readiness.forecast(situation).obstacles
+            self.readings.append(Reading(time=situation.snapshot.wall, ready=ready, lag_seconds=lags))

@@ -10,40 +10,46 @@ from tillerman_controller.routing import hosts
 from tillerman_controller.rules import announce, conditions, membership, readiness
 
 
-def decide(s: Situation) -> Verdict:
-    before = s.state
+def decide(situation: Situation) -> Verdict:
+    before = situation.state
     verdict = Verdict(before)
-    if not s.has_looked:
+    if not situation.has_looked:
         return verdict
 
-    s = s.topology.find_primary(hosts.note_holders(s))
-    if s.state.primary in s.settings.servers and not membership.identity_clash(s):
+    situation = situation.topology.find_primary(hosts.note_holders(situation))
+    if situation.state.primary in situation.settings.servers and not membership.identity_clash(situation):
         for review in (controls.review, members.review):
-            s, events = review(s)
+            situation, events = review(situation)
             verdict.events += events
-        s, not_ready = readiness.review(s.topology.review(_note_journal(s), verdict))
+        situation, not_ready = readiness.review(situation.topology.review(_note_journal(situation), verdict))
         verdict.wrong += not_ready
 
-    verdict.wrong += [*conditions.of_logins(s), *s.topology.conditions(s)]
-    verdict.wrong += [*conditions.of_certificates(s), *hosts.conditions(s)]
+    verdict.wrong += [*conditions.of_logins(situation), *situation.topology.conditions(situation)]
+    verdict.wrong += [*conditions.of_certificates(situation), *hosts.conditions(situation)]
     wrong = {event.condition or "": event for event in verdict.wrong}
     verdict.wrong = list(wrong.values())
-    verdict.events += [announce.outcome(verdict.finished, s.state)] if verdict.finished else []
-    verdict.events += announce.changes(before, s) + _news_of_conditions(before.announced.conditions, wrong, s)
-    verdict.state = s.state.with_parts(replace(s.state.announced, conditions=sorted(wrong)))
+    verdict.events += [announce.outcome(verdict.finished, situation.state)] if verdict.finished else []
+    verdict.events += announce.changes(before, situation) + _news_of_conditions(
+        before.announced.conditions, wrong, situation
+    )
+    verdict.state = situation.state.with_parts(replace(situation.state.announced, conditions=sorted(wrong)))
     return verdict
 
 
-def _note_journal(s: Situation) -> Situation:
-    barrier = s.snapshot.barrier
-    if barrier and barrier.is_journal and s.state.journal_epoch != barrier.epoch == s.state.epoch:
-        return s.with_state(replace(s.state, journal_epoch=barrier.epoch))
-    return s
+def _note_journal(situation: Situation) -> Situation:
+    barrier = situation.snapshot.barrier
+    if barrier and barrier.is_journal and situation.state.journal_epoch != barrier.epoch == situation.state.epoch:
+        return situation.with_state(replace(situation.state, journal_epoch=barrier.epoch))
+    return situation
 
 
-def _news_of_conditions(announced: list[str], wrong: dict[str, Event], s: Situation) -> list[Event]:
+def _news_of_conditions(announced: list[str], wrong: dict[str, Event], situation: Situation) -> list[Event]:
     events = [announce.ending(key) for key in announced if key not in wrong]
     events += [event for key, event in wrong.items() if key not in announced]
-    if "not_ready" in announced and s.state.announced.not_ready_since is None and not readiness.forecast(s).obstacles:
+    if (
+        "not_ready" in announced
+        and situation.state.announced.not_ready_since is None
+        and not readiness.forecast(situation).obstacles
+    ):
         events.append(notice("ready", "the cluster could fail over again"))
     return events

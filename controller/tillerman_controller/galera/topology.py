@@ -23,19 +23,19 @@ class Galera:
     conditions = staticmethod(health.conditions)
     notices = staticmethod(health.notices)
 
-    def is_lossless(self, s: Situation) -> bool:
-        return s.state.protection.protected
+    def is_lossless(self, situation: Situation) -> bool:
+        return situation.state.protection.protected
 
-    def rehearse_loss(self, s: Situation) -> None:
+    def rehearse_loss(self, situation: Situation) -> None:
         """What follows depends on the view that the members form, which cannot be foreseen."""
 
-    def check_offers(self, s: Situation, job: Job) -> None:
+    def check_offers(self, situation: Situation, job: Job) -> None:
         if job == "adding a server":
             raise Refused("not_for_galera", "let it join Galera, add it to the settings file, and reload")
-        raise Refused("not_for_galera", f"{s.name} is not checked for errant transactions, since it is Galera")
+        raise Refused("not_for_galera", f"{situation.name} is not checked for errant transactions, since it is Galera")
 
-    async def plan(self, cluster: Cluster, s: Situation, kind: OperationKind, request: Request) -> Plan:
-        return writer.plan(s, kind, request)
+    async def plan(self, cluster: Cluster, situation: Situation, kind: OperationKind, request: Request) -> Plan:
+        return writer.plan(situation, kind, request)
 
     def begin(self, cluster: Cluster, kind: OperationKind) -> Run:
         return _WriterMove(cluster)
@@ -60,9 +60,9 @@ class _WriterMove(Promotion):
         return await self.ask(self.target, database.catch_up_with_galera(self.cluster.settings.drain_timeout))
 
     async def last_checks(self, candidate: ServerStatus) -> Promoted:
-        s = self.look()
-        if obstacle := MemberAssessment(s, self.target).obstacle_to_promotion(self.operation.request):
+        situation = self.look()
+        if obstacle := MemberAssessment(situation, self.target).obstacle_to_promotion(self.operation.request):
             raise Refused("target_not_eligible", f"{self.target} {obstacle}")
         assert candidate.galera is not None
-        lossless = s.state.component.history_doubt is None and not view.is_split(s)
-        return Promoted(writer.promote(s, self.target), str(candidate.galera.committed), lossless)
+        lossless = situation.state.component.history_doubt is None and not view.is_split(situation)
+        return Promoted(writer.promote(situation, self.target), str(candidate.galera.committed), lossless)

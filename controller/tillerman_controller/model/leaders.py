@@ -33,7 +33,7 @@ class Standing:
 
 def first_choice(standing: Standing, cluster: str) -> str | None:
     """Rendezvous hashing: when a controller comes or goes, only its own share moves."""
-    able = [name for name, one in standing.members.items() if cluster in one.clusters]
+    able = [name for name, member in standing.members.items() if cluster in member.clusters]
     return max(
         able, key=lambda name: hashlib.sha256(f"{standing.members[name].url} {cluster}".encode()).digest(), default=None
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from tillerman_controller.model.events import StoredEvent
 from tillerman_controller.model.operation import Record
-from tillerman_core.alerts import Letter
+from tillerman_core.alerts import QueuedAlert
 from tillerman_core.settings.values import Severity
 
 
@@ -39,13 +39,13 @@ class Incident(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeskState(Record):
+class AlerterState(Record):
     """One cluster's alerting. It follows the stored events, so no alert depends on a process that may die."""
 
     # The newest event that has been taken in.
     cursor: int = 0
     incidents: list[Incident] = field(default_factory=list)
-    outbox: list[Letter] = field(default_factory=list)
+    outbox: list[QueuedAlert] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

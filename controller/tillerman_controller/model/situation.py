@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from tillerman_controller.model.snapshot import AgentSighting, Snapshot, Track
+from tillerman_controller.model.snapshot import AgentContact, Snapshot, Track
 from tillerman_controller.model.state import ClusterState, Part
 from tillerman_controller.model.topology import Rules
 from tillerman_core.gtid import EMPTY, GtidSet
@@ -243,7 +243,7 @@ class Situation:
         if not status.other_channels and server not in self.state.channels.stranded:
             return EMPTY
         origins = self.stranded_origins(server).union(
-            *(self.origins_of(one) for one in status.other_channels if one.running)
+            *(self.origins_of(channel) for channel in status.other_channels if channel.running)
         )
         last, record = self.primary_track.last, self.state.tenure.record
         through_primary = last.status.executed if last else GtidSet.parse(record.gtids if record else "")
@@ -267,12 +267,12 @@ class Situation:
         """The agents' pt-heartbeat figure, or failing that the replica's own."""
         if server == self.state.primary:
             return 0.0 if self.primary else None
-        views = (one.report.clusters[self.name].servers.get(server) for one in self.live_agents().values())
+        views = (agent.report.clusters[self.name].servers.get(server) for agent in self.live_agents().values())
         measured = [view.lag_seconds for view in views if view and view.reachable and view.lag_seconds is not None]
         if measured:
             return min(measured)
         status = self.status(server)
         return status.source.lag_seconds if status and status.source else None
 
-    def live_agents(self) -> dict[str, AgentSighting]:
-        return {name: one for name, one in self.snapshot.agents.items() if one.is_live(self.snapshot.now)}
+    def live_agents(self) -> dict[str, AgentContact]:
+        return {name: agent for name, agent in self.snapshot.agents.items() if agent.is_live(self.snapshot.now)}

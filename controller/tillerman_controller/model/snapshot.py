@@ -6,7 +6,7 @@ from datetime import datetime
 from tillerman_controller.model.errant import Finding
 from tillerman_core.database import LoginResult
 from tillerman_core.gtid import GtidSet
-from tillerman_core.observation import ServerError, ServerStatus
+from tillerman_core.observation import Receiver, ServerError, ServerStatus
 from tillerman_core.route import Report
 
 # An agent reports at least once a second.
@@ -53,6 +53,10 @@ class Track:
     @property
     def status(self) -> ServerStatus | None:
         return self.last.status if self.last and not self.failure else None
+
+    @property
+    def receiver(self) -> Receiver | None:
+        return self.status.source.receiver if self.status and self.status.source else None
 
     @property
     def is_being_timed(self) -> bool:
@@ -113,7 +117,7 @@ def _since(since: float | None, now: float, holds: bool, unchanged: bool) -> flo
 
 
 @dataclass(frozen=True)
-class AgentSighting:
+class AgentContact:
     report: Report
     heard_at: float
     connected: bool = True
@@ -140,7 +144,7 @@ class Snapshot:
     now: float
     wall: datetime
     servers: dict[str, Track]
-    agents: dict[str, AgentSighting] = field(default_factory=dict)
+    agents: dict[str, AgentContact] = field(default_factory=dict)
     # Since when the controller has run without a gap.
     listening_since: float = 0.0
     # Servers that a change may be reaching, or whose latest answer is older than the last change.

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from tillerman_controller.model.snapshot import AgentSighting
+from tillerman_controller.model.snapshot import AgentContact
 from tillerman_core.route import Report
 from tillerman_service.tasks import now
 
@@ -16,19 +16,19 @@ class AgentRegistry:
         self._on_change = on_change
         self._updated = asyncio.Event()
         self._passed_at = self.listening_since = 0.0
-        self.sightings: dict[str, AgentSighting] = {}
+        self.contacts: dict[str, AgentContact] = {}
 
     def heard(self, name: str, report: Report) -> None:
-        if name not in self.sightings and len(self.sightings) >= MAX_AGENTS:
-            del self.sightings[min(self.sightings, key=lambda other: self.sightings[other].heard_at)]
-        before = self.sightings.get(name)
+        if name not in self.contacts and len(self.contacts) >= MAX_AGENTS:
+            del self.contacts[min(self.contacts, key=lambda other: self.contacts[other].heard_at)]
+        before = self.contacts.get(name)
         unchanged = before.holding_since if before and before.report.holds_vip == report.holds_vip else None
-        self.sightings[name] = AgentSighting(report, now(), holding_since=unchanged or now())
+        self.contacts[name] = AgentContact(report, now(), holding_since=unchanged or now())
         self._changed()
 
     def lost(self, name: str) -> None:
-        if name in self.sightings:
-            self.sightings[name] = replace(self.sightings[name], connected=False)
+        if name in self.contacts:
+            self.contacts[name] = replace(self.contacts[name], connected=False)
             self._changed()
 
     def note_pass(self, longest_gap: float) -> None:

@@ -12,7 +12,7 @@ from tillerman_core.database import Database
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_core.transactions import Extract, summarise
-from tillerman_service.tasks import Lanes
+from tillerman_service.tasks import BackgroundJobs
 
 MOST_SAVED_FILES = 1000
 # In units of failure_timeout.
@@ -32,14 +32,14 @@ class ErrantReader:
         self._databases = databases
         self._folder = folder / "saved" / cluster
         self._saving: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self.lanes = Lanes(on_change)
+        self.jobs = BackgroundJobs(on_change)
         self.findings: dict[str, Finding] = {}
 
     def start(self, inspections: list[Inspect]) -> None:
         for name in self.findings.keys() - {inspection.server for inspection in inspections}:
             del self.findings[name]  # It is stored by now, or out of date.
         for inspection in inspections:
-            self.lanes.start(inspection.server, self._keep(inspection))
+            self.jobs.start(inspection.server, self._keep(inspection))
 
     async def read(self, inspection: Inspect) -> tuple[Extract, Finding]:
         if not inspection.save:

@@ -6,31 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from tillerman_controller.model.snapshot import Sample, Track
+from tillerman_controller.observe.pace import FailureElsewhere, Pace
 from tillerman_controller.store.interface import Deposed
 from tillerman_core.database import Database
 from tillerman_core.gtid import GtidSet
-from tillerman_core.observation import Receiver, ServerError, ServerStatus
+from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.settings.controller import ClusterSettings
-from tillerman_service.tasks import Bell, first_of, now
-
-HURRIED_INTERVAL = 0.02
-# A large GTID set makes each look costly, and the server needs its time for the promotion.
-_REST_PER_LOOK, _LONGEST_REST = 3, 0.1
-
-
-class RightOfWay:
-    """Shared by a controller's clusters. While one may be losing its primary, the calm ones leave out a look."""
-
-    _LASTS = 0.6
-
-    def __init__(self) -> None:
-        self._until = 0.0
-
-    def take(self) -> None:
-        self._until = now() + self._LASTS
-
-    def is_taken(self) -> bool:
-        return now() < self._until
+from tillerman_service.tasks import WakeUp, first_of, now
 
 
 class Observer:
@@ -40,17 +22,17 @@ class Observer:
         databases: Mapping[str, Database],
         on_change: Callable[[], None],
         cluster: str,
-        right_of_way: RightOfWay,
+        failure_elsewhere: FailureElsewhere,
     ) -> None:
         self._phase = zlib.crc32(cluster.encode()) / 2**32
-        self._right_of_way = right_of_way
+        self._failure_elsewhere = failure_elsewhere
         self._settings = settings
         self._databases = databases
         self._on_change = on_change
-        self._bells: dict[str, Bell] = {}
-        self._members_changed = Bell()
+        self._wake_ups: dict[str, WakeUp] = {}
+        self._members_changed = WakeUp()
         self._updated = asyncio.Event()
-        self._hurry_until = self._stand_back_until = 0.0
+        self._pace = Pace(settings)
         self._has_stopped = False
         self.tracks: dict[str, Track] = {}
         # By server: what it has applied, though its GTID set does not list it.
@@ -59,8 +41,8 @@ class Observer:
     def take_in_members(self) -> None:
         """To be called whenever `databases` has changed."""
         self.tracks = {name: self.tracks.get(name, Track()) for name in self._databases}
-        self._bells = {name: self._bells.get(name, Bell()) for name in self._databases}
-        self._members_changed.ring()
+        self._wake_ups = {name: self._wake_ups.get(name, WakeUp()) for name in self._databases}
+        self._members_changed.wake()
 
     def expect_relay_log(self, name: str, marks: Iterable[str]) -> None:
         """Before the first look: how an earlier controller last saw it."""
@@ -76,8 +58,8 @@ class Observer:
         )
 
     async def run(self) -> None:
-        # An earlier ring would cut the first logins short, which servers count against this host.
-        self._members_changed = Bell()
+        # An earlier wake-up would cut the first logins short, which servers count against this host.
+        self._members_changed = WakeUp()
         try:
             while True:
                 await first_of(self._members_changed.wait(), *(self._watch(name) for name in self._databases))
@@ -86,22 +68,17 @@ class Observer:
             self._updated.set()
 
     def look_again(self, name: str) -> None:
-        if name in self._bells:
-            self._bells[name].ring()
+        if name in self._wake_ups:
+            self._wake_ups[name].wake()
 
-    def hurry(self, seconds: float) -> None:
-        """Look often for a while: something is happening."""
-        self._hurry_until = max(self._hurry_until, now() + seconds)
-        if now() >= self._stand_back_until:
-            for bell in self._bells.values():
-                bell.ring()
+    def look_often(self, seconds: float) -> None:
+        self._pace.quicken(seconds)
+        if not self._pace.put_off_for:
+            for wake_up in self._wake_ups.values():
+                wake_up.wake()
 
-    def stand_back(self, seconds: float) -> None:
-        """Put off the looks that are due by the clock. A promotion asks for those it needs, and others slow it down."""
-        slowest = max(map(hurried_pause, self.tracks.values()), default=HURRIED_INTERVAL)
-        # Where looks are slow, so is the promotion. Answers that are too far apart would prove no silence.
-        longest = max(seconds, self._settings.failure_timeout / 3)
-        self._stand_back_until = now() + min(longest, seconds * slowest / HURRIED_INTERVAL)
+    def put_off_routine_looks(self, seconds: float) -> None:
+        self._pace.put_off(seconds, self.tracks.values())
 
     async def refresh(self, names: Iterable[str | None]) -> None:
         """Wait for a new look at each of these. One that is known to be silent is not waited for."""
@@ -127,7 +104,7 @@ class Observer:
         self._updated.set()
         self._updated = asyncio.Event()
         # The loop comes round as often as a server is asked, so the usual answer need not wake it.
-        if now() < self._hurry_until or _summary(track) != _summary(self.tracks[name]):
+        if self._pace.is_quick or _summary(track) != _summary(self.tracks[name]):
             self._on_change()
 
     def forget_lost_ground(self, name: str) -> None:
@@ -137,45 +114,32 @@ class Observer:
         # Each cluster has its own place in the interval, or a fleet's looks would all come in one burst.
         share = self._phase
         while database := self._databases.get(name):
-            asked_at, was_failing, bell = now(), self.tracks[name].failure is not None, self._bells[name]
+            asked_at, was_failing, wake_up = now(), self.tracks[name].failure is not None, self._wake_ups[name]
             try:
                 self.report(name, asked_at, await database.status())
             except ServerError as error:
                 self.report(name, asked_at, error)
                 if not was_failing:
-                    self.hurry(self._settings.failure_timeout)
-                    self._right_of_way.take()
-            woken = await first_of(bell.wait(), database.idle(), timeout=self._pause(name) * share)
-            # The opening may wait for a receiver to be seen connected.
-            if (
-                not woken
-                and now() < self._stand_back_until
-                and _receiver(self.tracks.get(name, Track())) != "connecting"
-            ):
-                woken = await first_of(bell.wait(), database.idle(), timeout=self._stand_back_until - now())
-            is_calm = now() >= self._hurry_until and not self.tracks.get(name, Track()).is_being_timed
-            if not woken and is_calm and self._right_of_way.is_taken():
-                await first_of(bell.wait(), database.idle(), timeout=self._settings.calm_interval)
+                    self.look_often(self._settings.failure_timeout)
+                    self._failure_elsewhere.note()
+            await self._until_the_next_look(name, database, wake_up, share)
             share = 1.0
 
-    def _pause(self, name: str) -> float:
-        track = self.tracks.get(name, Track())
-        if track.failure and track.failure.kind == "denied":
-            return self._settings.failure_timeout
-        pause = hurried_pause(track) if now() < self._hurry_until else self._settings.calm_interval
-        # The look that can prove the primary's silence is taken as soon as it can.
-        proof_at = track.quiet_since + self._settings.failure_timeout
-        is_to_come = _receiver(track) is not None and (track.asked_at or 0.0) < proof_at
-        return min(pause, max(0.0, proof_at - now()) + 0.001) if is_to_come else pause
+    async def _until_the_next_look(self, name: str, database: Database, wake_up: WakeUp, share: float) -> None:
+        """A wake-up, or a connection that closes, ends any of these waits."""
 
+        async def is_woken_within(seconds: float) -> bool:
+            return await first_of(wake_up.wait(), database.idle(), timeout=seconds)
 
-def hurried_pause(track: Track) -> float:
-    took = track.last.answered_at - track.last.asked_at if track.last and track.failure is None else 0.0
-    return max(HURRIED_INTERVAL, min(_LONGEST_REST, _REST_PER_LOOK * took))
-
-
-def _receiver(track: Track) -> Receiver | None:
-    return track.status.source.receiver if track.status and track.status.source else None
+        if await is_woken_within(self._pace.pause_after(self.tracks.get(name, Track())) * share):
+            return
+        # The opening may wait for a receiver to be seen connected, so that look is not put off.
+        is_put_off = self._pace.put_off_for and self.tracks.get(name, Track()).receiver != "connecting"
+        if is_put_off and await is_woken_within(self._pace.put_off_for):
+            return
+        is_calm = not (self._pace.is_quick or self.tracks.get(name, Track()).is_being_timed)
+        if is_calm and self._failure_elsewhere.is_recent():
+            await is_woken_within(self._settings.calm_interval)
 
 
 def _summary(track: Track) -> object:

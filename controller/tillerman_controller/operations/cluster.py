@@ -17,17 +17,18 @@ from tillerman_controller.model.state import ClusterState
 from tillerman_controller.model.topology import Rules
 from tillerman_controller.observe.agents import AgentRegistry
 from tillerman_controller.observe.errant import ErrantReader
-from tillerman_controller.observe.servers import Observer, RightOfWay
+from tillerman_controller.observe.pace import FailureElsewhere
+from tillerman_controller.observe.servers import Observer
 from tillerman_controller.operations.repairs import Repairs
 from tillerman_controller.rules import membership
 from tillerman_controller.store.interface import Store
-from tillerman_core.database import Database, Mandate
+from tillerman_core.database import Database, LeaderLease
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_core.settings.values import Address
 from tillerman_service.commands import run_command
-from tillerman_service.tasks import Bell, now
+from tillerman_service.tasks import WakeUp, now
 
 log = structlog.get_logger()
 
@@ -37,7 +38,7 @@ RunCommand = Callable[[Sequence[str], Mapping[str, str], float, Path, Callable[[
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Dependencies:
     """All that a cluster needs from outside."""
 
     store: Store
@@ -47,25 +48,25 @@ class Surroundings:
     folder: Path
     run_command: RunCommand = run_command
     wall_clock: Callable[[], datetime] = lambda: datetime.now(UTC)
-    # This controller's URL; and its mandate, where there are several.
+    # This controller's URL; and its lease as the leader, where there are several.
     leader: str | None = None
-    mandate: Mandate | None = None
-    right_of_way: RightOfWay = field(default_factory=RightOfWay)
+    leader_lease: LeaderLease | None = None
+    failure_elsewhere: FailureElsewhere = field(default_factory=FailureElsewhere)
 
 
 class Cluster:
-    def __init__(self, name: str, settings: ClusterSettings, topology: Rules, surroundings: Surroundings) -> None:
+    def __init__(self, name: str, settings: ClusterSettings, topology: Rules, dependencies: Dependencies) -> None:
         self.name = name
         self._topology = topology
-        self.surroundings = surroundings
-        self.wall_clock = surroundings.wall_clock
+        self.dependencies = dependencies
+        self.wall_clock = dependencies.wall_clock
         self.from_file = self.settings = settings
         self.databases: dict[str, Database] = {}
         self._version = 0
         self.state = ClusterState()
         # What the last pass found wrong.
         self.wrong: list[Event] = []
-        self.bell = Bell()
+        self.wake_up = WakeUp()
         # Held by whoever decides and stores: a pass, a request's checks, or an operation.
         self.turn = asyncio.Lock()
         self.requests_turn = asyncio.Lock()
@@ -77,14 +78,14 @@ class Cluster:
         self.ended: Counter[tuple[str, str]] = Counter()
         self.last_ended: dict[str, Operation] = {}
         self.expiries: dict[str, datetime] = {}
-        self.route_listeners: set[Bell] = set()
-        self.observer = Observer(settings, self.databases, self.bell.ring, name, surroundings.right_of_way)
-        self.agents = AgentRegistry(self.bell.ring)
-        self.repairs = Repairs(name, lambda: self.settings, self.databases, self.observer, self.bell.ring)
-        self.errant_reader = ErrantReader(name, settings, self.databases, surroundings.folder, self.bell.ring)
+        self.route_listeners: set[WakeUp] = set()
+        self.observer = Observer(settings, self.databases, self.wake_up.wake, name, dependencies.failure_elsewhere)
+        self.agents = AgentRegistry(self.wake_up.wake)
+        self.repairs = Repairs(name, lambda: self.settings, self.databases, self.observer, self.wake_up.wake)
+        self.errant_reader = ErrantReader(name, settings, self.databases, dependencies.folder, self.wake_up.wake)
 
     async def load(self) -> None:
-        self.state, self._version = await self.surroundings.store.load(self.name)
+        self.state, self._version = await self.dependencies.store.load(self.name)
         self.take_in_members()
         for name, acker in self.state.protection.ackers.items():
             self.observer.expect_relay_log(name, acker.relay_log_marks)
@@ -100,7 +101,7 @@ class Cluster:
             self.databases.pop(name).close()
         for name, server in self.settings.servers.items():
             if name not in self.databases:
-                self.databases[name] = self.surroundings.connect(server.address)
+                self.databases[name] = self.dependencies.connect(server.address)
         self.observer.take_in_members()
 
     def close_connections(self) -> None:
@@ -109,18 +110,20 @@ class Cluster:
 
     def is_calm(self) -> bool:
         """Nothing would be lost or delayed if another controller took over now."""
-        s = self.situation()
+        situation = self.situation()
         at_work = (
             self.state.operation or self.state.rebuilds.running or self.state.hooks_due or self.requests_turn.locked()
         )
-        return not (at_work or s.snapshot.changing) and (s.primary is not None or self.state.primary is None)
+        return not (at_work or situation.snapshot.changing) and (
+            situation.primary is not None or self.state.primary is None
+        )
 
     def situation(self) -> Situation:
         snapshot = Snapshot(
             now=now(),
             wall=self.wall_clock(),
             servers=dict(self.observer.tracks),
-            agents=dict(self.agents.sightings),
+            agents=dict(self.agents.contacts),
             listening_since=self.agents.listening_since,
             changing=self.repairs.changing(),
             barrier=self.repairs.barrier,
@@ -172,9 +175,9 @@ class Cluster:
         operations = [
             operation for operation in (state.operation, *state.rebuilds.running.values(), ended) if operation
         ]
-        store = self.surroundings.store
-        if self.surroundings.mandate:
-            self.surroundings.mandate.check()
+        store = self.dependencies.store
+        if self.dependencies.leader_lease:
+            self.dependencies.leader_lease.check()
         self._version = await store.save(self.name, state, self._version, self.wall_clock(), events, operations)
         before, self.state = self.state, state
         has_new_history = before.tenure.record is not None and state.tenure.record is None
@@ -182,15 +185,15 @@ class Cluster:
             self.take_in_members()
         if state.route != before.route:
             for listener in self.route_listeners:
-                listener.ring()
+                listener.wake()
         for event in events:
-            self.surroundings.on_event(self.name, event)
+            self.dependencies.on_event(self.name, event)
         if ended and not ended.dry_run:
             self.ended[ended.kind, ended.state] += 1
             self.last_ended[ended.kind] = ended
         if ended:
             self.cancellations.pop(ended.id, None)
-        self.bell.ring()
+        self.wake_up.wake()
 
     async def run_command(
         self, arguments: Sequence[str], server: str, seconds: float, on_line: Callable[[str], None] = lambda _: None
@@ -214,10 +217,10 @@ class Cluster:
             if server := self.settings.servers.get(name or ""):
                 values |= {f"{role}_HOST": server.host, f"{role}_PORT": str(server.port)}
         variables = {f"TILLERMAN_{key}": value for key, value in values.items()}
-        path = self.surroundings.folder / "locks" / self.name / lock
-        if self.surroundings.mandate:
-            await self.surroundings.mandate.confirm()
-        await self.surroundings.run_command(arguments, variables, seconds, path, on_line)
+        path = self.dependencies.folder / "locks" / self.name / lock
+        if self.dependencies.leader_lease:
+            await self.dependencies.leader_lease.confirm()
+        await self.dependencies.run_command(arguments, variables, seconds, path, on_line)
 
     async def until_first_look(self) -> None:
         """Just after a start, a server that has not been asked yet must not be shown as unreachable."""
@@ -234,11 +237,13 @@ class Cluster:
         """A request is not refused for a server or a receiver that one of our own repairs holds up."""
         for tries in range(1, _STALLED_TRIES):
             await self.look_afresh()
-            s = self.situation()
-            unsettled = any(s.status(name) for name in s.snapshot.changing)
-            connecting = any(one.source and one.source.receiver == "connecting" for _, one in s.replicas())
-            stalled = any(map(s.is_stalled_by_a_change, s.snapshot.servers))
-            if s.primary is None or not (stalled or ((unsettled or connecting) and tries < _CALM_TRIES)):
+            situation = self.situation()
+            unsettled = any(situation.status(name) for name in situation.snapshot.changing)
+            connecting = any(
+                status.source and status.source.receiver == "connecting" for _, status in situation.replicas()
+            )
+            stalled = any(map(situation.is_stalled_by_a_change, situation.snapshot.servers))
+            if situation.primary is None or not (stalled or ((unsettled or connecting) and tries < _CALM_TRIES)):
                 return
             await asyncio.sleep(_CALM_PAUSE)
 

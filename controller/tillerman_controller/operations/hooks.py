@@ -23,20 +23,20 @@ async def before_promotion(run: Run) -> None:
         await run.show_progress(f"failed: {error}", [announce.hook_failure(run.operation, "before_promotion", error)])
 
 
-def is_after_promotion_due(s: Situation) -> bool:
+def is_after_promotion_due(situation: Situation) -> bool:
     """Once the proxies have been given the new writer, however late that opened, or once it has been replaced."""
-    state = s.state
+    state = situation.state
     if not state.hooks_due or state.operation:
         return False
     # The channel's reset would erase a feed that the command has set up.
-    if s.may_repair and state.unfinished and state.primary and _awaits_its_reset(s, state.primary):
+    if situation.may_repair and state.unfinished and state.primary and _awaits_its_reset(situation, state.primary):
         return False
     promoted = state.hooks_due[0].target
     return promoted != state.primary or (state.route is not None and state.route.writer == promoted)
 
 
-def _awaits_its_reset(s: Situation, name: str) -> bool:
-    last = s.snapshot.servers[name].last
+def _awaits_its_reset(situation: Situation, name: str) -> bool:
+    last = situation.snapshot.servers[name].last
     return last is not None and last.status.has_disarmed_channel
 
 
@@ -49,7 +49,7 @@ async def after_promotion(cluster: Cluster) -> None:
         if error := await _run(cluster, "after_promotion", command, operation):
             events = [announce.hook_failure(operation, "after_promotion", error)]
     async with cluster.turn:
-        due = [one for one in cluster.state.hooks_due if one.id != operation.id]
+        due = [other for other in cluster.state.hooks_due if other.id != operation.id]
         await cluster.save(replace(cluster.state, hooks_due=due), events)
 
 

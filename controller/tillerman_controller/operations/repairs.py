@@ -15,12 +15,12 @@ from tillerman_core.database import Database, LoginResult
 from tillerman_core.gtid import EMPTY
 from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.settings.controller import ClusterSettings
-from tillerman_service.tasks import Lanes, now
+from tillerman_service.tasks import BackgroundJobs, now
 
 log = structlog.get_logger()
 
-# Rows have a lane of their own: a commit that waits must not stand in the way of `degrade`.
-_ROW_LANE = ""
+# Rows are a job of their own: a commit that waits must not stand in the way of `degrade`.
+_ROW_JOB = ""
 # The same row is still locked by an earlier try, which waits for its acknowledgement.
 _LOCK_WAIT_TIMEOUT = 1205
 
@@ -38,7 +38,7 @@ class Repairs:
         self._settings_now = settings
         self._databases = databases
         self._observer = observer
-        self._lanes = Lanes(on_change)
+        self._jobs = BackgroundJobs(on_change)
         self._changed_at: dict[str, float] = {}
         self._last_change: dict[str, tuple[AnyChange, float]] = {}
         self.barrier: Barrier | None = None
@@ -61,16 +61,16 @@ class Repairs:
     def changing(self) -> frozenset[str]:
         tracks = self._observer.tracks
         stale = {name for name, at in self._changed_at.items() if (tracks[name].asked_at or 0.0) < at}
-        return frozenset(stale | self._lanes.busy() - {_ROW_LANE})
+        return frozenset(stale | self._jobs.busy() - {_ROW_JOB})
 
     def claim_all(self, but_for: Collection[str] = ()) -> None:
         """No server counts as settled until every earlier change to it is known to be over."""
         for name in self._databases:
             if name not in but_for:
-                self._lanes.start(name, self._claim(name))
+                self._jobs.start(name, self._claim(name))
 
     def forget(self, name: str) -> None:
-        self._lanes.cancel(name)
+        self._jobs.cancel(name)
         for known in (
             self._changed_at,
             self._last_change,
@@ -90,17 +90,17 @@ class Repairs:
             del self._change_errors[name]
         for change in changes:
             if change.server in self._databases:
-                self._lanes.start(change.server, self._make(change))
+                self._jobs.start(change.server, self._make(change))
         self._row_errors = {name: error for name, error in self._row_errors.items() if row and name == row.server}
         # The decision may be older than the commit.
         is_written = (
             row and row.is_journal and self.barrier and self.barrier.is_journal and self.barrier.epoch == row.epoch
         )
         if row and not is_written:
-            self._lanes.start(_ROW_LANE, self._commit(row))
+            self._jobs.start(_ROW_JOB, self._commit(row))
 
     async def stop(self) -> None:
-        await self._lanes.stop()
+        await self._jobs.stop()
         # An operation follows, which may disable the events again.
         self.events_started, self.event_failures = False, {}
 
@@ -136,7 +136,7 @@ class Repairs:
             await self._claim(name)
         self._last_change[name] = (change, now())
         self._observer.look_again(name)
-        self._observer.hurry(self._settings.poll_interval)
+        self._observer.look_often(self._settings.poll_interval)
 
     async def _send(self, change: AnyChange, database: Database) -> None:
         match change:
@@ -249,4 +249,4 @@ class Repairs:
             return
         self._row_errors = {}
         self.barrier = Barrier(row.round, row.epoch, now(), position, row.is_journal)
-        self._observer.hurry(self._settings.poll_interval)
+        self._observer.look_often(self._settings.poll_interval)

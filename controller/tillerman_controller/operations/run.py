@@ -82,21 +82,21 @@ class Run(ABC):
 
 
 def new_operation(
-    s: Situation, kind: OperationKind, request: Request, plan: Plan, operation_id: str | None = None
+    situation: Situation, kind: OperationKind, request: Request, plan: Plan, operation_id: str | None = None
 ) -> Operation:
     operation = Operation(
         id=operation_id or uuid.uuid4().hex[:16],
-        cluster=s.name,
+        cluster=situation.name,
         kind=kind,
         request=request,
-        epoch=s.state.epoch,
-        old_primary=s.state.primary,
+        epoch=situation.state.epoch,
+        old_primary=situation.state.primary,
         target=plan.candidate,
         reasons=plan.reasons,
-        outage_began_at=s.primary_last_seen_at_work() if kind == "failover" else None,
-        started_at=s.snapshot.wall,
+        outage_began_at=situation.primary_last_seen_at_work() if kind == "failover" else None,
+        started_at=situation.snapshot.wall,
     )
-    return operation.in_step("check", s.snapshot.wall)
+    return operation.in_step("check", situation.snapshot.wall)
 
 
 async def undo(cluster: Cluster, error: str, code: str) -> None:

@@ -15,14 +15,16 @@ from tillerman_service.tasks import first_of, now
 _CUT_PATIENCE = 0.5
 
 
-async def check_primary_is_free(cluster: Cluster, s: Situation, request: Request) -> None:
+async def check_primary_is_free(cluster: Cluster, situation: Situation, request: Request) -> None:
     try:
-        longer_than = math.inf if request.cut_clients else s.settings.drain_timeout
-        blockers = await cluster.databases[s.primary_name].switchover_blockers(longer_than)
+        longer_than = math.inf if request.cut_clients else situation.settings.drain_timeout
+        blockers = await cluster.databases[situation.primary_name].switchover_blockers(longer_than)
     except ServerError as error:
-        raise Refused("primary_unavailable", f"{s.state.primary}: {error}") from None
+        raise Refused("primary_unavailable", f"{situation.state.primary}: {error}") from None
     if blockers:
-        raise Refused("primary_busy", f"on {s.state.primary}, {'; '.join(blockers)}. Try again when that has ended")
+        raise Refused(
+            "primary_busy", f"on {situation.state.primary}, {'; '.join(blockers)}. Try again when that has ended"
+        )
 
 
 async def hold(run: Run) -> None:

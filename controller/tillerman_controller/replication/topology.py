@@ -47,37 +47,37 @@ class Replication:
     conditions = staticmethod(conditions.of)
     notices = staticmethod(notices.of)
 
-    def check_offers(self, s: Situation, job: Job) -> None:
-        if job == "the errant check" and not s.compares_gtids:
-            message = f"{s.name} is not checked for errant transactions, since it is no plain GTID replication"
+    def check_offers(self, situation: Situation, job: Job) -> None:
+        if job == "the errant check" and not situation.compares_gtids:
+            message = f"{situation.name} is not checked for errant transactions, since it is no plain GTID replication"
             raise Refused("not_managed", message)
 
-    async def plan(self, cluster: Cluster, s: Situation, kind: OperationKind, request: Request) -> Plan:
+    async def plan(self, cluster: Cluster, situation: Situation, kind: OperationKind, request: Request) -> Plan:
         match kind:
             case "failover":
-                return await _plan_failover(cluster, s, request)
+                return await _plan_failover(cluster, situation, request)
             case "switchover":
                 plan = partial(promotion.plan_switchover, request=request)
-                return await steps.plan_for_one_that_can_lead(cluster, s, plan, beside_repairs=True)
+                return await steps.plan_for_one_that_can_lead(cluster, situation, plan, beside_repairs=True)
             case "adopt":
-                return adoption.plan_adoption(s, request)
+                return adoption.plan_adoption(situation, request)
             case "rebuild":
-                return rebuilds.plan(s, request)
+                return rebuilds.plan(situation, request)
             case "errant_repair":
-                return healing.plan_repair(s, request)
+                return healing.plan_repair(situation, request)
 
     def begin(self, cluster: Cluster, kind: OperationKind) -> Run:
         return _RUNS[kind](cluster)
 
 
-async def _plan_failover(cluster: Cluster, s: Situation, request: Request) -> Plan:
+async def _plan_failover(cluster: Cluster, situation: Situation, request: Request) -> Plan:
     plan = partial(promotion.plan_failover, request=request)
     try:
-        return await steps.plan_for_one_that_can_lead(cluster, s, plan, beside_repairs=True)
+        return await steps.plan_for_one_that_can_lead(cluster, situation, plan, beside_repairs=True)
     except Refused:
         # With every candidate locked, the failover waits for the best one's backlog, if it has one.
-        best = plan(s)
-        status = s.status(best.candidate)
-        if status is None or status.has_applied(candidates.received(s, best.candidate)):
+        best = plan(situation)
+        status = situation.status(best.candidate)
+        if status is None or status.has_applied(candidates.received(situation, best.candidate)):
             raise
         return best

@@ -27,7 +27,7 @@ def check(clients: Clients, request: Request) -> list[str]:
 def _check_schema_changes(changes: Sequence[OnlineSchemaChange] | str, request: Request) -> list[str]:
     if isinstance(changes, str):
         return [f"the primary could not be asked about online schema changes: {changes}"]
-    for change in (one for one in changes if one.seen_at_work):
+    for change in (found for found in changes if found.seen_at_work):
         message = f"{change.tool} is copying rows into {change.copy}, and a switchover would break it"
         raise Refused("schema_change_running", f"{message}. Let it end, or {_WAIT}")
     for change in changes if not request.cut_clients else ():
@@ -37,11 +37,13 @@ def _check_schema_changes(changes: Sequence[OnlineSchemaChange] | str, request: 
             f"{change.copy} shows that {change.tool} is at work, and a switchover would break it. Let it end, or "
             f"{_WAIT}. If that run is over, {left}, or add --cut-clients",
         )
-    return [f"{one.copy} is taken to be left over from {one.tool}; a paused run will break" for one in changes]
+    return [f"{found.copy} is taken to be left over from {found.tool}; a paused run will break" for found in changes]
 
 
 def _check_sessions(answers: Mapping[str, Answer | None], request: Request) -> list[str]:
-    in_the_way = [f"through {host}, {one}" for host, answer in answers.items() if answer for one in answer.sessions]
+    in_the_way = [
+        f"through {host}, {session}" for host, answer in answers.items() if answer for session in answer.sessions
+    ]
     if in_the_way and not request.cut_clients:
         raise Refused(
             "sessions_in_the_way",
@@ -49,6 +51,6 @@ def _check_sessions(answers: Mapping[str, Answer | None], request: Request) -> l
             f"End them, {_WAIT}, or add --cut-clients",
         )
     unknown = {host: answer.error if answer else "its agent does not answer" for host, answer in answers.items()}
-    return [f"to be disconnected: {one}" for one in in_the_way] + [
+    return [f"to be disconnected: {session}" for session in in_the_way] + [
         f"the sessions on {host} could not be listed: {cause}" for host, cause in unknown.items() if cause
     ]

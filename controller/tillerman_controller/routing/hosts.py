@@ -33,24 +33,24 @@ class HoldProgress:
     hides_transactions: bool
 
 
-def _holders(s: Situation) -> dict[str, list[str]]:
+def _holders(situation: Situation) -> dict[str, list[str]]:
     holders: dict[str, list[str]] = {}
-    for name, sighting in sorted(s.live_agents().items()):
-        if sighting.report.vip:
-            holders.setdefault(sighting.report.vip, []).extend([name] * sighting.report.holds_vip)
+    for name, contact in sorted(situation.live_agents().items()):
+        if contact.report.vip:
+            holders.setdefault(contact.report.vip, []).extend([name] * contact.report.holds_vip)
     return holders
 
 
-def note_holders(s: Situation) -> Situation:
-    sole = {vip: names[0] for vip, names in _holders(s).items() if len(names) == 1}
-    newest = list((s.state.announced.vip_holders | sole).items())[-_KEPT_ADDRESSES:]
-    return s.storing(replace(s.state.announced, vip_holders=dict(newest)))
+def note_holders(situation: Situation) -> Situation:
+    sole = {vip: names[0] for vip, names in _holders(situation).items() if len(names) == 1}
+    newest = list((situation.state.announced.vip_holders | sole).items())[-_KEPT_ADDRESSES:]
+    return situation.storing(replace(situation.state.announced, vip_holders=dict(newest)))
 
 
-def address_moves(old: ClusterState, s: Situation) -> Iterator[Event]:
-    for vip, holder in s.state.announced.vip_holders.items():
+def address_moves(old: ClusterState, situation: Situation) -> Iterator[Event]:
+    for vip, holder in situation.state.announced.vip_holders.items():
         if (before := old.announced.vip_holders.get(vip, holder)) != holder:
-            live = {name: sighting.report for name, sighting in s.live_agents().items()}
+            live = {name: contact.report for name, contact in situation.live_agents().items()}
             cause, severity = _why_it_moved(before, live.get(before), holder, live[holder])
             message = f"the address {vip} has moved from {before} to {holder}{cause}"
             yield Event(kind="address_moved", severity=severity, message=message)
@@ -70,28 +70,28 @@ def _why_it_moved(before: str, left: Report | None, holder: str, came_to: Report
     return f", though {before} reports no fault; its keepalived's adverts may have stopped or come late", "warning"
 
 
-def conditions(s: Situation) -> Iterator[Event]:
-    now = s.snapshot.now
-    for name, sighting in s.snapshot.agents.items():
-        report = sighting.report
-        problems = report.problems | report.clusters[s.name].problems
+def conditions(situation: Situation) -> Iterator[Event]:
+    now = situation.snapshot.now
+    for name, contact in situation.snapshot.agents.items():
+        report = contact.report
+        problems = report.problems | report.clusters[situation.name].problems
         # What an agent found while it was cut off is out of date by the time that it is heard.
         problems = {kind: f"{name}: {problem}" for kind, problem in problems.items() if kind not in PAGES_OF_AN_AGENT}
         if not report.proxy_healthy:
             problems["proxy_down"] = f"the proxy on {name} does not answer"
         # A controller that was itself frozen has heard nobody.
-        if now - max(sighting.heard_at, s.snapshot.listening_since) > _AGENT_GONE_AFTER:
+        if now - max(contact.heard_at, situation.snapshot.listening_since) > _AGENT_GONE_AFTER:
             problems = {
                 "agent_silent": f"the agent of {name} is silent. If its proxy runs, it keeps its last route, and "
                 "follows neither lag nor a failover; restart the agent, or mend the way to it"
             }
         for kind, message in problems.items():
             yield condition(kind.partition(":")[0], "warning", message, key=f"{kind}:{name}")
-    if has_no_proxy(s):
-        message = f"no proxy answers ({', '.join(sorted(s.snapshot.agents))}), so no client gets through"
+    if has_no_proxy(situation):
+        message = f"no proxy answers ({', '.join(sorted(situation.snapshot.agents))}), so no client gets through"
         yield condition("no_proxy", "page", message)
-    for vip, holders in _holders(s).items():
-        yield from _of_address(s, vip, holders)
+    for vip, holders in _holders(situation).items():
+        yield from _of_address(situation, vip, holders)
 
 
 def shows_drain(report: Report, drained: bool) -> bool:
@@ -103,16 +103,18 @@ def shows_drain(report: Report, drained: bool) -> bool:
     return report.drained == drained and is_fit != drained
 
 
-def has_no_proxy(s: Situation) -> bool:
+def has_no_proxy(situation: Situation) -> bool:
     """Of those that are heard, if one of them holds the address. A host with a silent agent may serve."""
-    reports = [one.report for one in s.live_agents().values()]
-    are_all = len(reports) == len(s.snapshot.agents) or any(one.holds_vip for one in reports)
-    return bool(reports) and are_all and not any(one.proxy_healthy for one in reports)
+    reports = [agent.report for agent in situation.live_agents().values()]
+    are_all = len(reports) == len(situation.snapshot.agents) or any(report.holds_vip for report in reports)
+    return bool(reports) and are_all and not any(report.proxy_healthy for report in reports)
 
 
-def _of_address(s: Situation, vip: str, holders: list[str]) -> Iterator[Event]:
-    hosts = {name: one for name, one in s.snapshot.agents.items() if one.report.vip == vip}
-    if len(holders) == 1 or any(s.snapshot.now - one.holding_since < _ADDRESS_SETTLES_IN for one in hosts.values()):
+def _of_address(situation: Situation, vip: str, holders: list[str]) -> Iterator[Event]:
+    hosts = {name: agent for name, agent in situation.snapshot.agents.items() if agent.report.vip == vip}
+    if len(holders) == 1 or any(
+        situation.snapshot.now - agent.holding_since < _ADDRESS_SETTLES_IN for agent in hosts.values()
+    ):
         return
     if holders:
         message = (
@@ -121,20 +123,22 @@ def _of_address(s: Situation, vip: str, holders: list[str]) -> Iterator[Event]:
         )
         yield condition("address_held_twice", "page", message, key=f"address_held_twice:{vip}")
     # A host with a silent agent may hold it.
-    elif s.state.announced.vip_holders.get(vip) in hosts and hosts.keys() <= s.live_agents().keys():
+    elif situation.state.announced.vip_holders.get(vip) in hosts and hosts.keys() <= situation.live_agents().keys():
         message = f"no host holds the address {vip}, so no client gets through. Start keepalived on one"
         yield condition("address_unheld", "page", message, key=f"address_unheld:{vip}")
 
 
-def heard_lately(s: Situation) -> dict[str, Report]:
+def heard_lately(situation: Situation) -> dict[str, Report]:
     """The last report of each agent that is at work, or may only be restarting."""
-    agents = s.snapshot.agents.items()
-    return {name: agent.report for name, agent in agents if s.snapshot.now - agent.heard_at <= _AGENT_GONE_AFTER}
+    agents = situation.snapshot.agents.items()
+    return {
+        name: agent.report for name, agent in agents if situation.snapshot.now - agent.heard_at <= _AGENT_GONE_AFTER
+    }
 
 
-def would_not_follow(s: Situation) -> dict[str, str]:
+def would_not_follow(situation: Situation) -> dict[str, str]:
     """The hosts whose proxies a person has taken out of the controller's hands, and how."""
-    reports = {name: host.clusters[s.name] for name, host in heard_lately(s).items()}
+    reports = {name: host.clusters[situation.name] for name, host in heard_lately(situation).items()}
     return {
         name: f"the agent of {name} " + ("is paused" if report.paused else f"has its writer pinned to {report.pinned}")
         for name, report in sorted(reports.items())
@@ -142,27 +146,31 @@ def would_not_follow(s: Situation) -> dict[str, str]:
     }
 
 
-def hold_of(s: Situation) -> HoldProgress:
-    reports = {name: one.report.clusters[s.name] for name, one in s.live_agents().items() if one.report.proxy_healthy}
-    version = s.state.route.version if s.state.route else None
-    holding = {name: one for name, one in reports.items() if (one.epoch, one.revision) == version}
+def hold_of(situation: Situation) -> HoldProgress:
+    reports = {
+        name: agent.report.clusters[situation.name]
+        for name, agent in situation.live_agents().items()
+        if agent.report.proxy_healthy
+    }
+    version = situation.state.route.version if situation.state.route else None
+    holding = {name: own for name, own in reports.items() if (own.epoch, own.revision) == version}
     clients = []
     for name, report in holding.items():
         unnamed = report.writer_busy - len(report.writer_clients)
         named = report.writer_clients + [f"{unnamed} connection(s)"] * (unnamed > 0)
         clients += [f"through {name}, {', '.join(named)}"] if report.writer_busy else []
-    return HoldProgress(len(holding) == len(reports), clients, any(one.hides_transactions for one in holding.values()))
+    return HoldProgress(len(holding) == len(reports), clients, any(own.hides_transactions for own in holding.values()))
 
 
 def plan_move(hosts: Mapping[str, Report], address: str | None, to: str | None) -> Move:
     """`hosts` are those whose agents are heard."""
-    addresses = sorted({hosts[to].vip or ""} if to else {one.vip or "" for one in hosts.values()})
-    addresses = [one for one in addresses if one and address in (None, one)]
+    addresses = sorted({hosts[to].vip or ""} if to else {host.vip or "" for host in hosts.values()})
+    addresses = [vip for vip in addresses if vip and address in (None, vip)]
     if len(addresses) != 1:
         found = f"name one of {', '.join(addresses)} with --address" if addresses else "no agent that is heard has it"
         raise Refused("unknown_address", f"there is no one floating IP to move: {found}")
-    peers = {name: one for name, one in sorted(hosts.items()) if one.vip == addresses[0]}
-    holders = [name for name, one in peers.items() if one.holds_vip]
+    peers = {name: host for name, host in sorted(hosts.items()) if host.vip == addresses[0]}
+    holders = [name for name, peer in peers.items() if peer.holds_vip]
     if len(holders) != 1:
         raise Refused(
             "no_one_holder",
@@ -186,20 +194,20 @@ def plan_drain(hosts: Mapping[str, Report], name: str) -> Move:
     if not report.holds_vip:
         return Move(report.vip, None, None)
     return Move(
-        report.vip, name, _fit_host({other: one for other, one in hosts.items() if one.vip == report.vip}, name)
+        report.vip, name, _fit_host({other: host for other, host in hosts.items() if host.vip == report.vip}, name)
     )
 
 
 def plan_return(hosts: Mapping[str, Report], name: str) -> Move:
     """The end of a drain moves the address only to its preferred holder."""
     report = hosts[name]
-    holders = [other for other, one in hosts.items() if one.holds_vip and one.vip == report.vip and other != name]
+    holders = [other for other, host in hosts.items() if host.holds_vip and host.vip == report.vip and other != name]
     return Move(report.vip, holders[0], name) if report.preferred and holders else Move(report.vip, None, None)
 
 
 def _fit_host(peers: Mapping[str, Report], holder: str) -> str:
     obstacles = {
-        name: one.unfit or one.problems.get("keepalived_down") for name, one in peers.items() if name != holder
+        name: report.unfit or report.problems.get("keepalived_down") for name, report in peers.items() if name != holder
     }
     if fit := [name for name, obstacle in obstacles.items() if obstacle is None]:
         return max(sorted(fit), key=lambda name: peers[name].preferred)

@@ -25,11 +25,11 @@ def in_force(from_file: ClusterSettings, overrides: Mapping[str, LimitSettings])
 
 
 def change(
-    s: Situation, from_file: ClusterSettings, by: str, group: str, given: LimitSettings
+    situation: Situation, from_file: ClusterSettings, by: str, group: str, given: LimitSettings
 ) -> tuple[Situation, Event]:
-    _check_group(s, group)
+    _check_group(situation, group)
     changes = given.model_dump(exclude_none=True)
-    override = s.state.controls.limits.get(group, LimitSettings()).model_copy(update=changes)
+    override = situation.state.controls.limits.get(group, LimitSettings()).model_copy(update=changes)
     result = override.laid_over(from_file.groups()[group])
     if result.hard_max_lag < result.max_lag:
         message = (
@@ -37,15 +37,15 @@ def change(
         )
         raise Refused("limits_inconsistent", message)
     message = f"{by} has set {describe(given)} for reader group {group}"
-    limits = s.state.controls.limits | {group: override}
-    return s.storing(replace(s.state.controls, limits=limits)), notice("limits_changed", message)
+    limits = situation.state.controls.limits | {group: override}
+    return situation.storing(replace(situation.state.controls, limits=limits)), notice("limits_changed", message)
 
 
-def reset(s: Situation, by: str, group: str) -> tuple[Situation, Event]:
-    _check_group(s, group)
+def reset(situation: Situation, by: str, group: str) -> tuple[Situation, Event]:
+    _check_group(situation, group)
     message = f"{by} has put the limits of reader group {group} back to those of the settings file"
-    limits = {name: override for name, override in s.state.controls.limits.items() if name != group}
-    return s.storing(replace(s.state.controls, limits=limits)), notice("limits_changed", message)
+    limits = {name: override for name, override in situation.state.controls.limits.items() if name != group}
+    return situation.storing(replace(situation.state.controls, limits=limits)), notice("limits_changed", message)
 
 
 def describe(limits: LimitSettings) -> str:
@@ -55,6 +55,6 @@ def describe(limits: LimitSettings) -> str:
     )
 
 
-def _check_group(s: Situation, group: str) -> None:
-    if group not in (groups := s.settings.groups()):
-        raise Refused("unknown_group", f"{s.name} has no reader group {group!r}; it has {', '.join(groups)}")
+def _check_group(situation: Situation, group: str) -> None:
+    if group not in (groups := situation.settings.groups()):
+        raise Refused("unknown_group", f"{situation.name} has no reader group {group!r}; it has {', '.join(groups)}")

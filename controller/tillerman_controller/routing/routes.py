@@ -7,16 +7,16 @@ from tillerman_controller.routing import hosts
 from tillerman_core.route import Route, RouteServer
 
 
-def publish(s: Situation, writer: str | None, hold: bool = False, cut: bool = False) -> Situation:
+def publish(situation: Situation, writer: str | None, hold: bool = False, cut: bool = False) -> Situation:
     """Store a route to `writer`, under a new revision if anything in it has changed."""
-    old, settings = s.state.route, s.settings
-    weights = {name: s.topology.assess(s, name).reads(writer).weight for name in settings.servers}
+    old, settings = situation.state.route, situation.settings
+    weights = {name: situation.topology.assess(situation, name).reads(writer).weight for name in settings.servers}
     route = Route(
-        cluster=s.name,
-        epoch=s.state.epoch,
+        cluster=situation.name,
+        epoch=situation.state.epoch,
         revision=old.revision if old else 0,
         mode=settings.mode,
-        servers={name: _server(s, name) for name in settings.servers},
+        servers={name: _server(situation, name) for name in settings.servers},
         writer=writer,
         hold=hold,
         cut=cut,
@@ -29,20 +29,22 @@ def publish(s: Situation, writer: str | None, hold: bool = False, cut: bool = Fa
         topology=settings.topology,
     )
     if route == old:
-        return s
-    return s.with_state(replace(s.state, route=route.model_copy(update={"revision": route.revision + 1})))
+        return situation
+    return situation.with_state(
+        replace(situation.state, route=route.model_copy(update={"revision": route.revision + 1}))
+    )
 
 
-def _server(s: Situation, name: str) -> RouteServer:
-    place, status = s.settings.servers[name], s.status(name)
-    known = s.state.route.servers.get(name) if s.state.route else None
+def _server(situation: Situation, name: str) -> RouteServer:
+    place, status = situation.settings.servers[name], situation.status(name)
+    known = situation.state.route.servers.get(name) if situation.state.route else None
     flavor, series = (
         (status.flavor, status.version[:2]) if status else (known.flavor, known.series) if known else (None, ())
     )
     return RouteServer(
         host=place.host,
         port=place.port,
-        server_id=s.state.members.server_ids.get(name),
+        server_id=situation.state.members.server_ids.get(name),
         flavor=flavor,
         series=series,
         site=place.site,
@@ -50,12 +52,12 @@ def _server(s: Situation, name: str) -> RouteServer:
     )
 
 
-def is_drained(s: Situation, name: str) -> bool:
+def is_drained(situation: Situation, name: str) -> bool:
     """No proxy sends it reads, and no failover would need it. A proxy goes on serving while its agent restarts."""
-    if name in s.state.protection.ackers or (s.state.route and s.state.route.readers.get(name)):
+    if name in situation.state.protection.ackers or (situation.state.route and situation.state.route.readers.get(name)):
         return False
-    for host in hosts.heard_lately(s).values():
-        report = host.clusters[s.name]
+    for host in hosts.heard_lately(situation).values():
+        report = host.clusters[situation.name]
         has_not_looked_yet = host.proxy_healthy and report.writer is None and not report.readers
         if has_not_looked_yet or any(name in names for names in (*report.readers.values(), report.draining)):
             return False

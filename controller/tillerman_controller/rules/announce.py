@@ -10,15 +10,15 @@ from tillerman_controller.routing import hosts
 from tillerman_core.settings.values import Severity
 
 
-def changes(before: ClusterState, s: Situation) -> list[Event]:
-    return [*s.topology.notices(before, s), *hosts.address_moves(before, s)]
+def changes(before: ClusterState, situation: Situation) -> list[Event]:
+    return [*situation.topology.notices(before, situation), *hosts.address_moves(before, situation)]
 
 
-def primary_found(before: ClusterState, s: Situation, message: str) -> Iterator[Event]:
+def primary_found(before: ClusterState, situation: Situation, message: str) -> Iterator[Event]:
     """An operation tells of the primary that it has made. Any other is told of here."""
-    if s.state.primary not in (None, before.primary) and s.state.operation is None:
+    if situation.state.primary not in (None, before.primary) and situation.state.operation is None:
         severity: Severity = "notice" if before.primary else "info"
-        yield Event(kind="primary_found", severity=severity, message=message, server=s.state.primary)
+        yield Event(kind="primary_found", severity=severity, message=message, server=situation.state.primary)
 
 
 def outcome(operation: Operation, state: ClusterState) -> Event:

@@ -4,18 +4,18 @@ from tillerman_controller.model.situation import Situation
 from tillerman_core.topology import BinlogReader
 
 
-def of(s: Situation, server: str) -> list[BinlogReader]:
-    if (status := s.status(server)) is None:
+def of(situation: Situation, server: str) -> list[BinlogReader]:
+    if (status := situation.status(server)) is None:
         return []
     left = list(status.binlog_readers)
-    for name, track in s.snapshot.servers.items():
-        source, place = track.last.status.source if track.last else None, s.settings.servers[name]
-        users = {s.settings.replication_account(name), source.user if source else None}
+    for name, track in situation.snapshot.servers.items():
+        source, place = track.last.status.source if track.last else None, situation.settings.servers[name]
+        users = {situation.settings.replication_account(name), source.user if source else None}
         own = [one for one in left if one.user in users and one.host in (place.host, place.replication_host)]
         # The server may know a member by another name or address than the settings do.
-        if not own and source and s.member_at(source) == server:
+        if not own and source and situation.member_at(source) == server:
             own = [one for one in left if one.user == source.user][:1]
-        for one in own:
-            left.remove(one)
+        for reader in own:
+            left.remove(reader)
     # The controller reads errant transactions in the same way.
-    return [one for one in left if one.user != s.settings.user]
+    return [one for one in left if one.user != situation.settings.user]

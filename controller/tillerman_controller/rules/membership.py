@@ -17,34 +17,42 @@ _LARGEST_LEAP = 1_000_000
 def in_force(from_file: ClusterSettings, state: ClusterState) -> ClusterSettings:
     """The file's settings with the servers that were added or removed at run time. The file's entry wins."""
     added = {name: ServerSettings(**vars(entry)) for name, entry in state.members.added.items()}
-    servers = from_file.servers | {name: one for name, one in added.items() if name not in from_file.servers}
+    servers = from_file.servers | {name: server for name, server in added.items() if name not in from_file.servers}
     # A primary or an acker that is struck from the file still leaves in the proper way.
     leaving = {name for name, entry in state.members.maintenance.items() if entry.phase == "removing"}
     for name, known in state.route.servers.items() if state.route and from_file.managed else ():
-        is_listed = any((one.host, one.port) == (known.host, known.port) for one in servers.values())
+        is_listed = any((server.host, server.port) == (known.host, known.port) for server in servers.values())
         if name in {state.primary, *state.protection.ackers, *leaving} and not is_listed:
             place = known.model_dump(include={"host", "port", "site", "channel"})
             account = given.account if (given := state.channels.passwords.get(name)) else None
             servers.setdefault(name, ServerSettings(**place, replication_user=account, priority="never"))
-    members = {name: one for name, one in servers.items() if name not in state.members.removed}
+    members = {name: server for name, server in servers.items() if name not in state.members.removed}
     mode = "follow" if state.foreign and from_file.managed else from_file.mode
     return limits.in_force(from_file, state.controls.limits).model_copy(update={"servers": members, "mode": mode})
 
 
-def forget_renamed(s: Situation) -> Situation:
+def forget_renamed(situation: Situation) -> Situation:
     """A replica that the file now lists under another name and address must not be sent away under its old one."""
-    listed = {status.server_id for name in s.settings.servers if name not in s.struck and (status := s.status(name))}
-    renamed = {name for name in s.struck - {s.state.primary} if s.state.members.server_ids.get(name) in listed}
+    listed = {
+        status.server_id
+        for name in situation.settings.servers
+        if name not in situation.struck and (status := situation.status(name))
+    }
+    renamed = {
+        name
+        for name in situation.struck - {situation.state.primary}
+        if situation.state.members.server_ids.get(name) in listed
+    }
     if not renamed:
-        return s
-    stored = s.state.protection
-    return s.storing(
-        stored.with_ackers(without(stored.ackers, *renamed)).unprotected(), s.state.members.in_service(*renamed)
+        return situation
+    stored = situation.state.protection
+    return situation.storing(
+        stored.with_ackers(without(stored.ackers, *renamed)).unprotected(), situation.state.members.in_service(*renamed)
     )
 
 
-def identity_clash(s: Situation) -> str | None:
-    return twins_among({name: status for name in s.settings.servers if (status := s.status(name))})
+def identity_clash(situation: Situation) -> str | None:
+    return twins_among({name: status for name in situation.settings.servers if (status := situation.status(name))})
 
 
 def clash_among(statuses: dict[str, ServerStatus]) -> str | None:
@@ -54,26 +62,28 @@ def clash_among(statuses: dict[str, ServerStatus]) -> str | None:
     return twins_among(statuses)
 
 
-def newest_journal_epoch(s: Situation) -> int:
-    return max((track.status.journal_epoch for track in s.snapshot.servers.values() if track.status), default=0)
+def newest_journal_epoch(situation: Situation) -> int:
+    return max((track.status.journal_epoch for track in situation.snapshot.servers.values() if track.status), default=0)
 
 
-def overtake_agents(s: Situation) -> Situation:
+def overtake_agents(situation: Situation) -> Situation:
     """Agents ignore a route older than their own. After the loss of the store, every route may be."""
-    reports = [sighting.report.clusters[s.name] for sighting in s.live_agents().values()]
-    credible = [(one.epoch, one.revision) for one in reports if one.epoch <= s.state.epoch + _LARGEST_LEAP]
+    reports = [contact.report.clusters[situation.name] for contact in situation.live_agents().values()]
+    credible = [
+        (report.epoch, report.revision) for report in reports if report.epoch <= situation.state.epoch + _LARGEST_LEAP
+    ]
     newest = max(credible, default=(0, 0))
-    if s.state.route and newest > s.state.route.version:
-        return s.with_state(replace(s.state, epoch=max(s.state.epoch, newest[0]) + 1))
-    return s
+    if situation.state.route and newest > situation.state.route.version:
+        return situation.with_state(replace(situation.state, epoch=max(situation.state.epoch, newest[0]) + 1))
+    return situation
 
 
-def note_identities(s: Situation) -> Situation:
+def note_identities(situation: Situation) -> Situation:
     """Each server's id, and which process of the primary takes writes."""
-    known = s.state.members.server_ids
-    ids = {name: known[name] for name in s.settings.servers if name in known}
-    ids |= {name: status.server_id for name in s.settings.servers if (status := s.status(name))}
-    primary, tenure = s.settled(s.state.primary), s.state.tenure
+    known = situation.state.members.server_ids
+    ids = {name: known[name] for name in situation.settings.servers if name in known}
+    ids |= {name: status.server_id for name in situation.settings.servers if (status := situation.status(name))}
+    primary, tenure = situation.settled(situation.state.primary), situation.state.tenure
     if primary and not primary.read_only:
-        tenure = tenure.seen_writable(primary.boot, s.snapshot.wall)
-    return s.storing(replace(s.state.members, server_ids=ids), tenure)
+        tenure = tenure.seen_writable(primary.boot, situation.snapshot.wall)
+    return situation.storing(replace(situation.state.members, server_ids=ids), tenure)

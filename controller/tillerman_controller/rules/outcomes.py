@@ -10,12 +10,12 @@ from tillerman_controller.model.verdict import Verdict
 _MOST_HOOKS_DUE = 16
 
 
-def committed(s: Situation, detail: str, lossless: bool) -> ClusterState:
-    """`s` has the new primary already. From here on, ordinary repair finishes the operation."""
-    state, at = s.state, s.snapshot.wall
+def committed(situation: Situation, detail: str, lossless: bool) -> ClusterState:
+    """`situation` has the new primary already. From here on, ordinary repair finishes the operation."""
+    state, at = situation.state, situation.snapshot.wall
     assert state.operation is not None
     operation = state.operation.in_step("commit", at, detail).in_step("open", at)
-    due = [*state.hooks_due, operation][-_MOST_HOOKS_DUE:] if s.settings.after_promotion else state.hooks_due
+    due = [*state.hooks_due, operation][-_MOST_HOOKS_DUE:] if situation.settings.after_promotion else state.hooks_due
     operation = replace(operation, committed=True, lossless=lossless if operation.kind == "failover" else None)
     return replace(state, operation=operation, hooks_due=due)
 
@@ -32,25 +32,29 @@ def undone(state: ClusterState, ended: Operation, cancelled_by: str | None) -> C
     return state.recording(ended).with_parts(tenure)
 
 
-def follow(s: Situation, verdict: Verdict, death: str | None, closure: str | None = None) -> Situation:
+def follow(situation: Situation, verdict: Verdict, death: str | None, closure: str | None = None) -> Situation:
     """Move on an operation that is past its commit point. The last two say why its new primary is of no use."""
-    operation, route, at = s.state.operation, s.state.route, s.snapshot.wall
+    operation, route, at = situation.state.operation, situation.state.route, situation.snapshot.wall
     if operation is None or route is None:
-        return s
+        return situation
     if death or closure:
         operation = operation.ended("failed", at, death or closure, "primary_died" if death else "primary_closed")
-    elif route.writer == s.state.primary and route.epoch == s.state.epoch:
+    elif route.writer == situation.state.primary and route.epoch == situation.state.epoch:
         is_routed = operation.steps[-1].name == "route"
-        operation = _once_the_proxies_follow(s, operation) if is_routed else operation.in_step("route", at)
+        operation = _once_the_proxies_follow(situation, operation) if is_routed else operation.in_step("route", at)
     verdict.finished = None if operation.state == "running" else operation
-    return s.with_state(s.state.recording(operation))
+    return situation.with_state(situation.state.recording(operation))
 
 
-def _once_the_proxies_follow(s: Situation, operation: Operation) -> Operation:
-    reports = {name: one.report.clusters[s.name] for name, one in s.live_agents().items() if one.report.proxy_healthy}
-    behind = [name for name, report in reports.items() if report.writer != s.state.primary]
-    if behind and s.seconds_since(operation.steps[-1].started_at) < s.settings.failure_timeout:
+def _once_the_proxies_follow(situation: Situation, operation: Operation) -> Operation:
+    reports = {
+        name: agent.report.clusters[situation.name]
+        for name, agent in situation.live_agents().items()
+        if agent.report.proxy_healthy
+    }
+    behind = [name for name, report in reports.items() if report.writer != situation.state.primary]
+    if behind and situation.seconds_since(operation.steps[-1].started_at) < situation.settings.failure_timeout:
         return operation
     seconds = {name: report.proxy_seconds for name, report in reports.items() if name not in behind}
     operation = operation.with_detail(f"not confirmed by {', '.join(behind)}") if behind else operation
-    return replace(operation, proxy_seconds=seconds).ended("succeeded", s.snapshot.wall)
+    return replace(operation, proxy_seconds=seconds).ended("succeeded", situation.snapshot.wall)

@@ -36,11 +36,11 @@ async def read(store: Store) -> Contents:
     names = await store.clusters()
     return Contents(
         states={name: (await store.load(name))[0] for name in names},
-        desks={name: await store.load_desk(name) for name in names},
-        incidents=await _every(store.incidents, lambda one: one.id),
-        operations=[one for _, one in await _every(store.operations, lambda one: one[0])],
-        events=await _every(store.events, lambda one: one.id),
-        calls=await _every(store.calls, lambda one: one.id),
+        desks={name: await store.load_alerter(name) for name in names},
+        incidents=await _every(store.incidents, lambda incident: incident.id),
+        operations=[operation for _, operation in await _every(store.operations, lambda pair: pair[0])],
+        events=await _every(store.events, lambda event: event.id),
+        calls=await _every(store.calls, lambda call: call.id),
     )
 
 
@@ -76,9 +76,9 @@ async def restore(store: Store, contents: Contents) -> None:
     await check_is_empty(store)
     states = {name: distrusted(state) for name, state in contents.states.items()}
     operations = [
-        one.ended("failed", one.started_at, "it was under way when the backup was made", "interrupted")
-        if one.state == "running"
-        else one
-        for one in contents.operations
+        operation.ended("failed", operation.started_at, "it was under way when the backup was made", "interrupted")
+        if operation.state == "running"
+        else operation
+        for operation in contents.operations
     ]
     await store.fill(replace(contents, states=states, operations=operations))

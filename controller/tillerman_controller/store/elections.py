@@ -12,8 +12,8 @@ from tillerman_controller.model.leaders import Member, Standing
 from tillerman_controller.store import etcd_client as etcd
 from tillerman_controller.store.etcd import EtcdStore
 from tillerman_controller.store.interface import Deposed, StoreError
-from tillerman_core.database import Mandate
-from tillerman_service.tasks import Bell, first_of, now
+from tillerman_core.database import LeaderLease
+from tillerman_service.tasks import WakeUp, first_of, now
 
 # A watch is only a hint, so the leaders are also read this often, and a watch is begun afresh.
 _READ_EVERY, _WATCH_FOR = 1.0, 60.0
@@ -30,13 +30,13 @@ class Elections(Protocol):
     async def leave(self) -> None:
         """Once nothing is led any more: let the others take over at once."""
 
-    async def stand(self, cluster: str) -> Mandate | None:
-        """Raises `Deposed` if another controller was quicker. With no other controller, no mandate is needed."""
+    async def stand(self, cluster: str) -> LeaderLease | None:
+        """Raises `Deposed` if another controller was quicker. With no other controller, no lease is needed."""
 
     async def resign(self, cluster: str) -> None: ...
 
 
-class Alone:
+class NoElections:
     def __init__(self, url: str, clusters: Collection[str]) -> None:
         self.standing = Standing("self", {"self": Member(url, list(clusters), 0.0)}, {})
 
@@ -74,7 +74,7 @@ class _Term:
 
     async def confirm(self) -> None:
         self.check()
-        if [one.created for one in await self.store.client.read(self.store.key("leader", self.cluster))] != [
+        if [entry.created for entry in await self.store.client.read(self.store.key("leader", self.cluster))] != [
             self.created
         ]:
             raise Deposed(f"another controller leads {self.cluster} now")
@@ -87,7 +87,7 @@ class EtcdElections:
         self._about_me = json.dumps({"url": url, "clusters": list(clusters)})
         self._seconds = seconds
         self._lease = _Lease(0, 0.0)
-        self._changed = Bell()
+        self._changed = WakeUp()
 
     async def session(self, on_change: Callable[[], None], on_event: Callable[[], None]) -> None:
         await self._store.prepare()
@@ -97,7 +97,7 @@ class EtcdElections:
         await self._client.call("lease/grant", {"ID": str(wanted), "TTL": str(self._seconds)})
         lease.ends_at = asked_at + self._seconds
         await self._client.transact([etcd.put(self._store.key("controller", str(wanted)), self._about_me, wanted)])
-        watches = [self._watch(self._store.key(kind), self._changed.ring) for kind in ("leader", "controller")]
+        watches = [self._watch(self._store.key(kind), self._changed.wake) for kind in ("leader", "controller")]
         watches.append(self._watch(self._store.event_counter, on_event))
         try:
             await first_of(self._renew(lease), self._until_lapsed(lease), self._follow(on_change), *watches)
@@ -110,11 +110,11 @@ class EtcdElections:
             async with asyncio.timeout(_LAST_WORDS):
                 await self._client.call("lease/revoke", {"ID": str(self._lease.id)})
 
-    async def stand(self, cluster: str) -> Mandate:
+    async def stand(self, cluster: str) -> LeaderLease:
         key, lease = self._store.key("leader", cluster), self._lease
         take = [etcd.put(key, str(lease.id), lease.id), etcd.get(key)]
         _, (*_, [leader]) = await self._client.transact(take, [etcd.was_created(key, 0)], [etcd.get(key)])
-        self._changed.ring()
+        self._changed.wake()
         if leader.value != str(lease.id):
             raise Deposed(f"another controller leads {cluster}")
         self._store.terms[cluster] = leader.created
@@ -144,13 +144,13 @@ class EtcdElections:
         keys = [self._store.key(kind) for kind in ("controller", "leader")]
         while True:
             _, (members, leaders) = await self._client.transact([etcd.get(key, etcd.end_of(key)) for key in keys])
-            known, present = self.standing.members, {one.key.removeprefix(keys[0]): one.value for one in members}
+            known, present = self.standing.members, {entry.key.removeprefix(keys[0]): entry.value for entry in members}
             if str(self._lease.id) not in present:
                 raise Deposed("this controller's entry has gone from etcd")
             self.standing = Standing(
                 str(self._lease.id),
                 {name: known.get(name) or _member(text) for name, text in present.items()},
-                {one.key.removeprefix(keys[1]): one.value for one in leaders},
+                {entry.key.removeprefix(keys[1]): entry.value for entry in leaders},
             )
             on_change()
             await self._changed.wait(_READ_EVERY)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from tillerman_controller.model.events import Event, StoredEvent
 from tillerman_controller.model.operation import Operation
-from tillerman_controller.model.records import Call, DeskState, Incident, KeptAnswer
+from tillerman_controller.model.records import AlerterState, Call, Incident, KeptAnswer
 from tillerman_controller.model.state import ClusterState
 from tillerman_controller.store import etcd_client as etcd
 from tillerman_controller.store.etcd_client import Entry, Etcd, Message
@@ -135,14 +135,16 @@ class EtcdStore:
         puts = [
             etcd.put(key, text),
             *([] if self._saved_gtids.are_those_of(cluster, version, state) else [self._put_gtids(cluster, state)]),
-            *(etcd.put(self.key("operation", one.id), to_json(one)) for one in operations),
+            *(etcd.put(self.key("operation", operation.id), to_json(operation)) for operation in operations),
         ]
         new = [
-            one
-            for one in operations
-            if one.id not in self._running.get(cluster, ()) and not await self.operation(one.id)
+            operation
+            for operation in operations
+            if operation.id not in self._running.get(cluster, ()) and not await self.operation(operation.id)
         ]
-        additions = [(self._dry_runs if one.dry_run else self._operations, cluster, one.id) for one in new]
+        additions = [
+            (self._dry_runs if operation.dry_run else self._operations, cluster, operation.id) for operation in new
+        ]
         first, *others = list(_in_parts([self._event(cluster, at, event) for event in events], _MOST_EVENTS)) or [[]]
 
         def was_written(found: list[Entry]) -> bool:
@@ -154,7 +156,7 @@ class EtcdStore:
 
         await self._write(cluster, puts, additions + first, (key, version, was_written))
         self._saved_gtids.note(cluster, version + 1, state)
-        self._running[cluster] = {one.id for one in operations if one.state == "running"}
+        self._running[cluster] = {operation.id for operation in operations if operation.state == "running"}
         for part in others:
             await self._write(cluster, [], part)
         return version + 1
@@ -187,11 +189,11 @@ class EtcdStore:
                     return
                 if unchanged and unchanged[2](found[1]):
                     return
-                if term and [one.created for one in found[0]] != [term]:
+                if term and [entry.created for entry in found[0]] != [term]:
                     raise Deposed(f"another controller leads {led} now")
                 for key, entries in zip(counters, found[2:], strict=True):
                     self._counters[key] = entries[0] if entries else Entry(key, "0", 0, 0)
-                if after and all(self._counters[key].value == one.value for key, one in after.items()):
+                if after and all(self._counters[key].value == entry.value for key, entry in after.items()):
                     return
 
     def _numbered(self, additions: Sequence[Addition]) -> tuple[list[Message], list[Message], dict[str, Entry]]:
@@ -200,7 +202,7 @@ class EtcdStore:
         for log in dict.fromkeys(log for log, _, _ in additions):
             counter = self._counters.get(log.counter, Entry(log.counter, "0", 0, 0))
             number = int(counter.value.partition(" ")[0])
-            for _, cluster, text in (one for one in additions if one[0] == log):
+            for _, cluster, text in (addition for addition in additions if addition[0] == log):
                 puts += log.puts(cluster, number := number + 1, text)
             after[log.counter] = Entry(log.counter, f"{number} {write}", counter.version + 1, 0)
             puts.append(etcd.put(log.counter, after[log.counter].value))
@@ -227,12 +229,12 @@ class EtcdStore:
             replace(_parse(StoredEvent, text), id=number) for number, text in await self._events.read(self.client, page)
         ]
 
-    async def load_desk(self, cluster: str) -> DeskState:
-        return await self._one(DeskState, self.key("desk", cluster)) or DeskState()
+    async def load_alerter(self, cluster: str) -> AlerterState:
+        return await self._one(AlerterState, self.key("desk", cluster)) or AlerterState()
 
-    async def save_desk(self, cluster: str, desk: DeskState, incidents: Sequence[Incident]) -> None:
-        puts = [put for one in incidents for put in self._incidents.puts(cluster, one.id, to_json(one))]
-        for part in _in_transactions([*puts, etcd.put(self.key("desk", cluster), to_json(desk))]):
+    async def save_alerter(self, cluster: str, alerter: AlerterState, incidents: Sequence[Incident]) -> None:
+        puts = [put for incident in incidents for put in self._incidents.puts(cluster, incident.id, to_json(incident))]
+        for part in _in_transactions([*puts, etcd.put(self.key("desk", cluster), to_json(alerter))]):
             await self._write(cluster, part)
 
     async def incident(self, incident_id: int) -> Incident | None:
@@ -256,25 +258,26 @@ class EtcdStore:
 
     async def clusters(self) -> list[str]:
         found = await self.client.read(self.key("state"), etcd.end_of(self.key("state")), keys_only=True)
-        return [one.key.removeprefix(self.key("state")) for one in found]
+        return [entry.key.removeprefix(self.key("state")) for entry in found]
 
     async def fill(self, contents: Contents) -> None:
         await self.prepare()
         logs: dict[Log, list[tuple[int, str | None, str]]] = {
-            self._events: [(one.id, one.cluster, to_json(one)) for one in contents.events],
+            self._events: [(event.id, event.cluster, to_json(event)) for event in contents.events],
             self._operations: [
-                (number, one.cluster, one.id) for number, one in enumerate(contents.operations, start=1)
+                (number, operation.cluster, operation.id)
+                for number, operation in enumerate(contents.operations, start=1)
             ],
-            self._incidents: [(one.id, one.cluster, to_json(one)) for one in contents.incidents],
-            self._calls: [(one.id, one.cluster, to_json(_Call(call=one, key=None))) for one in contents.calls],
+            self._incidents: [(incident.id, incident.cluster, to_json(incident)) for incident in contents.incidents],
+            self._calls: [(call.id, call.cluster, to_json(_Call(call=call, key=None))) for call in contents.calls],
         }
-        puts = [etcd.put(self.key("operation", one.id), to_json(one)) for one in contents.operations]
+        puts = [etcd.put(self.key("operation", operation.id), to_json(operation)) for operation in contents.operations]
         for log, records in logs.items():
             puts += [put for number, cluster, text in records for put in log.puts(cluster, number, text)]
             puts += [etcd.put(log.counter, str(number)) for number, _, _ in records[-1:]]
-        puts += [etcd.put(self.key("desk", name), to_json(one)) for name, one in contents.desks.items()]
-        puts += [self._put_gtids(name, one) for name, one in contents.states.items()]
-        puts += [etcd.put(self.key("state", name), _state_text(one)) for name, one in contents.states.items()]
+        puts += [etcd.put(self.key("desk", name), to_json(state)) for name, state in contents.desks.items()]
+        puts += [self._put_gtids(name, state) for name, state in contents.states.items()]
+        puts += [etcd.put(self.key("state", name), _state_text(state)) for name, state in contents.states.items()]
         self._saved_gtids = SavedGtids()
         for part in _in_transactions(puts):
             await self.client.transact(part)
@@ -303,7 +306,7 @@ class EtcdStore:
                 raise
 
     async def _last(self, log: Log) -> int:
-        return sum(int(one.value.partition(" ")[0]) for one in await self.client.read(log.counter))
+        return sum(int(entry.value.partition(" ")[0]) for entry in await self.client.read(log.counter))
 
     async def _trim(self, log: Log, kept: int, clusters: list[str], also: Callable[[str], str]) -> None:
         first_kept = await self._last(log) - kept + 1

@@ -94,8 +94,10 @@ def is_empty(prefix: str) -> Message:
 
 def _entries(answer: Message) -> list[Entry]:
     return [
-        Entry(_unpacked(one["key"]), _unpacked(one.get("value", "")), int(one["version"]), int(one["create_revision"]))
-        for one in answer.get("kvs", ())
+        Entry(
+            _unpacked(pair["key"]), _unpacked(pair.get("value", "")), int(pair["version"]), int(pair["create_revision"])
+        )
+        for pair in answer.get("kvs", ())
     ]
 
 
@@ -122,7 +124,7 @@ class Etcd:
         """Whether `when` held, and what each request of that branch read. A lost answer can make it run twice."""
         answer = await self.call("kv/txn", {"compare": when, "success": then, "failure": otherwise})
         return answer.get("succeeded", False), [
-            _entries(one.get("response_range", {})) for one in answer.get("responses", ())
+            _entries(response.get("response_range", {})) for response in answer.get("responses", ())
         ]
 
     async def call(self, path: str, body: Message) -> Message:

@@ -27,7 +27,7 @@ class Log:
         return f"{self._folder(cluster)}{_TOP - number:016d}"
 
     def puts(self, cluster: str | None, number: int, text: str) -> list[Message]:
-        return [etcd.put(self._key(one, number), text) for one in dict.fromkeys((None, cluster))]
+        return [etcd.put(self._key(owner, number), text) for owner in dict.fromkeys((None, cluster))]
 
     def get(self, number: int) -> Message:
         return etcd.get(self._key(None, number))
@@ -43,14 +43,14 @@ class Log:
         start = self._folder(page.cluster) if before is None else self._key(page.cluster, before - 1)
         end = self._key(page.cluster, page.after or 0)
         order = {} if page.after is None else {"sort_order": "DESCEND", "sort_target": "KEY"}
-        return [(_number(one), one.value) for one in await client.read(start, end, limit=page.limit, **order)]
+        return [(_number(entry), entry.value) for entry in await client.read(start, end, limit=page.limit, **order)]
 
     async def older_than(self, client: Etcd, number: int, limit: int) -> list[tuple[int, str]]:
         """The oldest of them, oldest first."""
         return await self.read(client, Page(limit=limit, before=number, after=0)) if number > 1 else []
 
     def drop_up_to(self, number: int, clusters: list[str]) -> list[Message]:
-        return [etcd.delete(self._key(one, number), etcd.end_of(self._folder(one))) for one in (*clusters, None)]
+        return [etcd.delete(self._key(owner, number), etcd.end_of(self._folder(owner))) for owner in (*clusters, None)]
 
 
 def _number(entry: Entry) -> int:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tillerman_controller.model.events import Event, StoredEvent
 from tillerman_controller.model.operation import Operation
-from tillerman_controller.model.records import Call, DeskState, Incident, KeptAnswer
+from tillerman_controller.model.records import AlerterState, Call, Incident, KeptAnswer
 from tillerman_controller.model.state import ClusterState
 from tillerman_core.errors import TillermanError
 
@@ -29,7 +29,8 @@ class Contents:
     """All that is worth keeping. The lists are oldest first."""
 
     states: dict[str, ClusterState]
-    desks: dict[str, DeskState]
+    # Each cluster's alerter, under the name that the stored formats have for it.
+    desks: dict[str, AlerterState]
     operations: list[Operation]
     events: list[StoredEvent]
     incidents: list[Incident]
@@ -70,9 +71,9 @@ class Store(Protocol):
 
     async def events(self, page: Page) -> list[StoredEvent]: ...
 
-    async def load_desk(self, cluster: str) -> DeskState: ...
+    async def load_alerter(self, cluster: str) -> AlerterState: ...
 
-    async def save_desk(self, cluster: str, desk: DeskState, incidents: Sequence[Incident]) -> None:
+    async def save_alerter(self, cluster: str, alerter: AlerterState, incidents: Sequence[Incident]) -> None:
         """Store all or nothing."""
 
     async def incident(self, incident_id: int) -> Incident | None: ...

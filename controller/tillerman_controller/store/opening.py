@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import AsyncIterator
 
-from tillerman_controller.store.elections import Alone, Elections, EtcdElections
+from tillerman_controller.store.elections import Elections, EtcdElections, NoElections
 from tillerman_controller.store.etcd import EtcdStore
 from tillerman_controller.store.etcd_client import Etcd
 from tillerman_controller.store.interface import Store
@@ -23,7 +23,7 @@ async def opened(settings: ControllerSettings, only_to_read: bool = False) -> As
             yield store, EtcdElections(store, settings.api.url, settings.clusters, settings.lease)
     else:
         with contextlib.closing(SqliteStore(settings.store.path, only_to_read)) as file:
-            yield file, Alone(settings.api.url, settings.clusters)
+            yield file, NoElections(settings.api.url, settings.clusters)
 
 
 def hand_to_the_service(settings: ControllerSettings) -> None:

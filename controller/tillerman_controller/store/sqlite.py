@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from tillerman_controller.model.events import Event, StoredEvent
 from tillerman_controller.model.operation import Operation
-from tillerman_controller.model.records import Call, DeskState, Incident, KeptAnswer
+from tillerman_controller.model.records import AlerterState, Call, Incident, KeptAnswer
 from tillerman_controller.model.state import ClusterState
 from tillerman_controller.store.interface import (
     FORMAT_VERSION,
@@ -177,16 +177,16 @@ class SqliteStore:
 
         return await self._page("id, cluster, time, event FROM events", page, parse)
 
-    async def load_desk(self, cluster: str) -> DeskState:
-        return await self._one(DeskState, "SELECT desk FROM desks WHERE cluster = ?", cluster) or DeskState()
+    async def load_alerter(self, cluster: str) -> AlerterState:
+        return await self._one(AlerterState, "SELECT desk FROM desks WHERE cluster = ?", cluster) or AlerterState()
 
-    async def save_desk(self, cluster: str, desk: DeskState, incidents: Sequence[Incident]) -> None:
-        text = to_json(desk)
+    async def save_alerter(self, cluster: str, alerter: AlerterState, incidents: Sequence[Incident]) -> None:
+        text = to_json(alerter)
 
         def write() -> None:
             with self._db:
                 self._db.execute("REPLACE INTO desks VALUES (?, ?)", (cluster, text))
-                rows = [(one.id, cluster, to_json(one)) for one in incidents]
+                rows = [(incident.id, cluster, to_json(incident)) for incident in incidents]
                 self._db.executemany("REPLACE INTO incidents VALUES (?, ?, ?)", rows)
                 # An incident is kept for as long as its first event.
                 self._db.execute("DELETE FROM incidents WHERE id < (SELECT MIN(id) FROM events)")
@@ -229,15 +229,19 @@ class SqliteStore:
     async def fill(self, contents: Contents) -> None:
         rows: dict[str, list[tuple[Any, ...]]] = {
             "events VALUES (?, ?, ?, ?)": [
-                (one.id, one.cluster, one.time.isoformat(), to_json(one)) for one in contents.events
+                (event.id, event.cluster, event.time.isoformat(), to_json(event)) for event in contents.events
             ],
-            "operations (id, operation) VALUES (?, ?)": [(one.id, to_json(one)) for one in contents.operations],
-            "incidents VALUES (?, ?, ?)": [(one.id, one.cluster, to_json(one)) for one in contents.incidents],
+            "operations (id, operation) VALUES (?, ?)": [
+                (operation.id, to_json(operation)) for operation in contents.operations
+            ],
+            "incidents VALUES (?, ?, ?)": [
+                (incident.id, incident.cluster, to_json(incident)) for incident in contents.incidents
+            ],
             "calls (id, cluster, call) VALUES (?, ?, ?)": [
-                (one.id, one.cluster, to_json(one)) for one in contents.calls
+                (call.id, call.cluster, to_json(call)) for call in contents.calls
             ],
-            "desks VALUES (?, ?)": [(name, to_json(one)) for name, one in contents.desks.items()],
-            "clusters VALUES (?, 1, ?)": [(name, to_json(one)) for name, one in contents.states.items()],
+            "desks VALUES (?, ?)": [(name, to_json(state)) for name, state in contents.desks.items()],
+            "clusters VALUES (?, 1, ?)": [(name, to_json(state)) for name, state in contents.states.items()],
         }
 
         def write() -> None:

@@ -206,7 +206,9 @@ class ClusterSettings(Section):
 
     def groups(self) -> dict[str, ReaderGroup]:
         usual = ReaderGroup(**{key: getattr(self, key) for key in LimitSettings.model_fields})
-        return {DEFAULT_GROUP: usual} | {name: one.laid_over(usual) for name, one in self.reader_groups.items()}
+        return {DEFAULT_GROUP: usual} | {
+            name: reader_group_settings.laid_over(usual) for name, reader_group_settings in self.reader_groups.items()
+        }
 
     def replication_account(self, server: str) -> str:
         return self.servers[server].replication_user or self.replication_user or ""
@@ -331,7 +333,7 @@ class ControllerSettings(Section):
     @property
     def lease(self) -> int:
         """etcd counts it in whole seconds."""
-        usual = 3 if any(one.timing == "fast" for one in self.clusters.values()) else 10
+        usual = 3 if any(cluster.timing == "fast" for cluster in self.clusters.values()) else 10
         return math.ceil((self.store.etcd and self.store.etcd.lease) or usual)
 
     def http_links(self) -> dict[str, HttpSection]:

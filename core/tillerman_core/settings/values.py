@@ -225,12 +225,12 @@ class AlertSettings(Section):
             name
             for name, target in self.by_name().items()
             if SEVERITIES.index(severity) >= SEVERITIES.index(target.min_severity or self.min_severity)
-            and (target.clusters is None or any(one in clusters for one in target.clusters))
+            and (target.clusters is None or any(cluster in clusters for cluster in target.clusters))
         ]
 
     def check_clusters_are(self, known: Collection[str]) -> None:
         """A misspelt name would send a cluster's pages nowhere."""
         for name, target in self.targets.items():
-            if unknown := [one for one in target.clusters or () if one not in known]:
+            if unknown := [cluster for cluster in target.clusters or () if cluster not in known]:
                 key = f"alerts.targets.{name}.clusters"
                 raise ValueError(f"has no cluster {unknown[0]}, which {key} names; it has {', '.join(known)}")

@@ -24,33 +24,33 @@ def installing(server: str, file: Path) -> list[Step]:
     return [step("by_hand", server, copy), step("options", server, *options), step("restart", server)]
 
 
-def _giving_a_certificate(e: Estate, name: str) -> list[Step]:
-    host = e.settings.servers[name].host
-    file, config = e.config.parent / names.issued_for(host), ["--config", str(e.config)]
-    command = ["issue", host] if e.config.with_name(CA).exists() else ["init"]
+def _giving_a_certificate(estate: Estate, name: str) -> list[Step]:
+    host = estate.settings.servers[name].host
+    file, config = estate.config.parent / names.issued_for(host), ["--config", str(estate.config)]
+    command = ["issue", host] if estate.config.with_name(CA).exists() else ["init"]
     making = step("shell", "the controller", shlex.join(["tillerman", "tls", *command, *config]))
     return [*[making] * (not file.exists()), *installing(name, file)]
 
 
-def servers_offer_tls(e: Estate) -> Iterator[Finding]:
-    for name, server in e.servers.items() if e.settings.tls is not False else ():
+def servers_offer_tls(estate: Estate) -> Iterator[Finding]:
+    for name, server in estate.servers.items() if estate.settings.tls is not False else ():
         if not server.certificates:
             problem = (
                 "it makes a new certificate at each start, so it cannot be verified"
                 if server.status.encrypted
                 else "it offers no TLS, so passwords and rows can be read on the way"
             )
-            yield Finding(SERVER_TLS, "error", name, problem, _giving_a_certificate(e, name))
-    for name, error in e.failures.items():
+            yield Finding(SERVER_TLS, "error", name, problem, _giving_a_certificate(estate, name))
+    for name, error in estate.failures.items():
         if error.number == TLS_FAILED:
             trusting = step("by_hand", "each host", "to trust a new certificate instead, run `tillerman tls init`")
             problem = f"it cannot be checked: {error}"
-            yield Finding(SERVER_TLS, "error", name, problem, [*_giving_a_certificate(e, name), trusting])
+            yield Finding(SERVER_TLS, "error", name, problem, [*_giving_a_certificate(estate, name), trusting])
 
 
-def servers_are_verified(e: Estate) -> Iterator[Finding]:
-    if e.settings.tls is False or all(server.certificates for server in e.servers.values()):
-        yield from of_cluster_settings("the controller", e.name, e.settings.tls)
+def servers_are_verified(estate: Estate) -> Iterator[Finding]:
+    if estate.settings.tls is False or all(server.certificates for server in estate.servers.values()):
+        yield from of_cluster_settings("the controller", estate.name, estate.settings.tls)
 
 
 def of_cluster_settings(where: str, cluster: str, tls: ServerTls) -> Iterator[Finding]:
@@ -63,8 +63,8 @@ def of_cluster_settings(where: str, cluster: str, tls: ServerTls) -> Iterator[Fi
         yield Finding("servers_unverified", "warning", where, problem, [fix])
 
 
-def servers_certificates_last(e: Estate) -> Iterator[Finding]:
-    for name, server in e.servers.items():
+def servers_certificates_last(estate: Estate) -> Iterator[Finding]:
+    for name, server in estate.servers.items():
         if ends := expiry.ends_of("".join(server.certificates).encode()):
             yield from expiring(name, {f"the certificate of {name}": min(ends)})
 

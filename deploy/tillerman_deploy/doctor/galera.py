@@ -12,31 +12,31 @@ from tillerman_mysql import statements
 _UNSAFE_OPTIONS = ("pc.ignore_sb", "pc.ignore_quorum")
 
 
-def member(e: Estate) -> Iterator[Finding]:
-    for name, server in e.servers.items():
+def member(estate: Estate) -> Iterator[Finding]:
+    for name, server in estate.servers.items():
         own = server.status.galera
         if own is None:
             fix = step("by_hand", name, "set wsrep_on and wsrep_provider, or take it out of the settings")
             yield Finding("galera_member", "error", name, "it is no member of Galera, and gets no traffic", [fix])
         elif own.state != "synced":
             fix = step("sql", name, "SET GLOBAL wsrep_desync = OFF")
-            fix = fix if own.state == "desynced" else step("shell", "the controller", f"tillerman status {e.name}")
+            fix = fix if own.state == "desynced" else step("shell", "the controller", f"tillerman status {estate.name}")
             yield Finding("galera_member", "warning", name, f"it is {own.state}, and gets no traffic", [fix])
         elif server.status.read_only:
             fix = step("sql", name, statements.set_variable(server, "read_only", "OFF"))
             yield Finding("galera_member", "warning", name, "it is read-only, so it is never the writer", [fix])
 
 
-def quorum(e: Estate) -> Iterator[Finding]:
-    view = e.servers[e.primary].status.galera if e.primary else None
+def quorum(estate: Estate) -> Iterator[Finding]:
+    view = estate.servers[estate.primary].status.galera if estate.primary else None
     if view and len(view.addresses) < 3:
         problem = f"its view has {len(view.addresses)} member(s), so the loss of one ends the quorum"
-        advice = f"start {listed(list(e.failures))}" if e.failures else "add a member, or garbd"
-        yield Finding("galera_quorum", "error", e.name, problem, [step("by_hand", e.name, advice)])
+        advice = f"start {listed(list(estate.failures))}" if estate.failures else "add a member, or garbd"
+        yield Finding("galera_quorum", "error", estate.name, problem, [step("by_hand", estate.name, advice)])
 
 
-def split_brain(e: Estate) -> Iterator[Finding]:
-    for name, server in e.servers.items():
+def split_brain(estate: Estate) -> Iterator[Finding]:
+    for name, server in estate.servers.items():
         for option in _UNSAFE_OPTIONS:
             if re.search(rf"{option} = (true|yes|on|1)\b", server.value("wsrep_provider_options") or "", re.IGNORECASE):
                 fix = [
@@ -54,8 +54,8 @@ def split_brain(e: Estate) -> Iterator[Finding]:
             yield Finding("galera_split_brain", "error", name, "it starts a cluster of its own at each restart", fix)
 
 
-def transfer_method(e: Estate) -> Iterator[Finding]:
-    for name, server in e.servers.items():
+def transfer_method(estate: Estate) -> Iterator[Finding]:
+    for name, server in estate.servers.items():
         if (method := server.value("wsrep_sst_method")) in ("rsync", "rsync_wan", "mysqldump") and server.status.galera:
             problem = f"a state transfer by {method} blocks the donor's writes, and the donor may be the writer"
             fix = [
@@ -66,17 +66,21 @@ def transfer_method(e: Estate) -> Iterator[Finding]:
             yield Finding("galera_transfer", "warning", name, problem, fix)
 
 
-def keys(e: Estate) -> Iterator[Finding]:
-    if e.primary and (tables := e.servers[e.primary].tables_without_a_key):
+def keys(estate: Estate) -> Iterator[Finding]:
+    if estate.primary and (tables := estate.servers[estate.primary].tables_without_a_key):
         problem = f"{listed(tables)}: without a primary key, the members' rows can come to differ"
         yield Finding(
-            "galera_keys", "warning", e.primary, problem, [step("by_hand", e.primary, "give each a primary key")]
+            "galera_keys",
+            "warning",
+            estate.primary,
+            problem,
+            [step("by_hand", estate.primary, "give each a primary key")],
         )
 
 
-def server_ids(e: Estate) -> Iterator[Finding]:
-    counts = Counter(server.status.server_id for server in e.servers.values())
-    if twins := [name for name, server in e.servers.items() if counts[server.status.server_id] > 1]:
+def server_ids(estate: Estate) -> Iterator[Finding]:
+    counts = Counter(server.status.server_id for server in estate.servers.values())
+    if twins := [name for name, server in estate.servers.items() if counts[server.status.server_id] > 1]:
         problem = "they share a server id, so their pt-heartbeats fight over one row, and lag is not seen"
         fix = step("by_hand", listed(twins), "give each a server_id of its own")
         yield Finding("galera_server_id", "warning", listed(twins), problem, [fix])

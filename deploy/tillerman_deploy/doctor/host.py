@@ -14,7 +14,7 @@ from tillerman_deploy.doctor import encryption, keepalived
 from tillerman_deploy.doctor.findings import Finding
 from tillerman_deploy.steps import step
 from tillerman_keepalived import conf, render
-from tillerman_proxysql import habits, kills, multiplexing, rows, setup
+from tillerman_proxysql import kills, latent_faults, multiplexing, rows, setup
 from tillerman_proxysql.admin import Admin
 from tillerman_proxysql.setup import Fault
 
@@ -61,7 +61,7 @@ class HostDoctor:
             for places in self._settings.places().values():
                 faults += await setup.of_a_cluster(admin, rows.hostgroups(places))
             table = routes[0].heartbeat_table if routes else None
-            faults += await habits.faults(admin, variables, proxysql.heartbeat_view or None, table)
+            faults += await latent_faults.faults(admin, variables, proxysql.heartbeat_view or None, table)
             if on_mariadb := [route for route in routes if kills.could_lose_writes(route)]:
                 faults += await kills.on_disconnect(admin, variables) + kills.on_timeouts(variables)
             for route in on_mariadb:

@@ -28,7 +28,7 @@ class Keepalived:
 
     @property
     def ours(self) -> Entry | None:
-        return next((one for one in self.tree.all("vrrp_instance") if one.path.name == INCLUDE_NAME), None)
+        return next((entry for entry in self.tree.all("vrrp_instance") if entry.path.name == INCLUDE_NAME), None)
 
     @property
     def folder(self) -> Path:
@@ -42,27 +42,45 @@ class Keepalived:
         return step("shell", self.host, "systemctl reload keepalived")
 
 
-def rendered(k: Keepalived) -> Iterator[Finding]:
-    if k.outdated:
+def rendered(keepalived: Keepalived) -> Iterator[Finding]:
+    if keepalived.outdated:
         command = shlex.join(
-            ["tillerman", "keepalived", "render", "--config", str(k.agent_config), "--into", str(k.folder)]
+            [
+                "tillerman",
+                "keepalived",
+                "render",
+                "--config",
+                str(keepalived.agent_config),
+                "--into",
+                str(keepalived.folder),
+            ]
         )
-        problem = f"{' and '.join(k.outdated)} in {k.folder} does not match the agent's settings"
-        yield Finding("keepalived_rendered", "error", k.host, problem, [step("shell", k.host, command), k.reload])
+        problem = f"{' and '.join(keepalived.outdated)} in {keepalived.folder} does not match the agent's settings"
+        yield Finding(
+            "keepalived_rendered",
+            "error",
+            keepalived.host,
+            problem,
+            [step("shell", keepalived.host, command), keepalived.reload],
+        )
 
 
-def changeover(k: Keepalived) -> Iterator[Finding]:
+def changeover(keepalived: Keepalived) -> Iterator[Finding]:
     rivals = [
-        one
-        for one in k.tree.all("vrrp_instance")
-        if one.path.name != INCLUDE_NAME
+        entry
+        for entry in keepalived.tree.all("vrrp_instance")
+        if entry.path.name != INCLUDE_NAME
         and any(
-            "address" in shared or one.value("interface") == k.settings.interface
-            for shared in in_common(k.settings, one)
+            "address" in shared or entry.value("interface") == keepalived.settings.interface
+            for shared in in_common(keepalived.settings, entry)
         )
     ]
-    edits = [f"remove lines {one.first_line} to {one.last_line} of {one.path}" for one in rivals]
-    edits += [f"add `include {k.folder / INCLUDE_NAME}` to {k.tree.path}"] if k.ours is None else []
+    edits = [f"remove lines {entry.first_line} to {entry.last_line} of {entry.path}" for entry in rivals]
+    edits += (
+        [f"add `include {keepalived.folder / INCLUDE_NAME}` to {keepalived.tree.path}"]
+        if keepalived.ours is None
+        else []
+    )
     if edits:
         problem = "keepalived does not follow the agent"
         if rivals:
@@ -71,36 +89,46 @@ def changeover(k: Keepalived) -> Iterator[Finding]:
                 "So remove it on the other hosts first, then change over on the holder, and add the include on the "
                 "others last"
             )
-        fix = [step("by_hand", k.host, *edits), k.reload]
-        yield Finding("keepalived_changeover", "error" if k.ours else "warning", k.host, problem, fix)
+        fix = [step("by_hand", keepalived.host, *edits), keepalived.reload]
+        yield Finding("keepalived_changeover", "error" if keepalived.ours else "warning", keepalived.host, problem, fix)
 
 
-def misspelt_block(k: Keepalived) -> Iterator[Finding]:
-    for entry in k.tree.children:
+def misspelt_block(keepalived: Keepalived) -> Iterator[Finding]:
+    for entry in keepalived.tree.children:
         word = entry.words[0]
         if word not in (*_BLOCKS, *_ALIKE_AND_VALID) and (close := difflib.get_close_matches(word, _BLOCKS, 1, 0.85)):
             problem = f"keepalived skips the block {word}, so whatever relies on it is not tracked"
             yield Finding(
-                "keepalived_spelling", "warning", k.host, problem, k.edit(f"at {entry.place}, write {close[0]}")
+                "keepalived_spelling",
+                "warning",
+                keepalived.host,
+                problem,
+                keepalived.edit(f"at {entry.place}, write {close[0]}"),
             )
 
 
-def reload_check(k: Keepalived) -> Iterator[Finding]:
-    present = {entry.words[0] for block in k.tree.all("global_defs") for entry in block.children}
-    if missing := [one for one in ("enable_script_security", "reload_check_config") if one not in present]:
-        fix = k.edit(f"add {' and '.join(missing)} to global_defs in {k.tree.path}")
+def reload_check(keepalived: Keepalived) -> Iterator[Finding]:
+    present = {entry.words[0] for block in keepalived.tree.all("global_defs") for entry in block.children}
+    if missing := [keyword for keyword in ("enable_script_security", "reload_check_config") if keyword not in present]:
+        fix = keepalived.edit(f"add {' and '.join(missing)} to global_defs in {keepalived.tree.path}")
         if "reload_check_config" in present:
             problem = "with reload_check_config and no script security, keepalived does not start"
-            yield Finding("keepalived_reload_check", "error", k.host, problem, fix)
+            yield Finding("keepalived_reload_check", "error", keepalived.host, problem, fix)
         else:
             problem = "a reload with a mistake in the settings can drop the address"
-            yield Finding("keepalived_reload_check", "warning", k.host, problem, fix)
+            yield Finding("keepalived_reload_check", "warning", keepalived.host, problem, fix)
 
 
-def config_test(k: Keepalived) -> Iterator[Finding]:
-    if complaints := [line for line in k.complaints if "script_security" not in line]:
+def config_test(keepalived: Keepalived) -> Iterator[Finding]:
+    if complaints := [line for line in keepalived.complaints if "script_security" not in line]:
         problem = f"`keepalived --config-test` says: {'; '.join(complaints[:5])}"
-        yield Finding("keepalived_config", "error", k.host, problem, k.edit(f"correct that in {k.tree.path}"))
+        yield Finding(
+            "keepalived_config",
+            "error",
+            keepalived.host,
+            problem,
+            keepalived.edit(f"correct that in {keepalived.tree.path}"),
+        )
 
 
 CHECKS = (rendered, changeover, misspelt_block, reload_check, config_test)

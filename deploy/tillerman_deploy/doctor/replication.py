@@ -12,8 +12,10 @@ _STAGES = ("OFF", "OFF_PERMISSIVE", "ON_PERMISSIVE", "ON")
 _LONGEST_RETRY_PAUSE = 10
 
 
-def gtid_mode(e: Estate) -> Iterator[Finding]:
-    modes = {name: _STAGES.index(mode) for name, one in e.servers.items() if (mode := one.value("gtid_mode"))}
+def gtid_mode(estate: Estate) -> Iterator[Finding]:
+    modes = {
+        name: _STAGES.index(mode) for name, server in estate.servers.items() if (mode := server.value("gtid_mode"))
+    }
     behind = [name for name, mode in modes.items() if _STAGES[mode] != "ON"]
     if not behind:
         return
@@ -26,8 +28,8 @@ def gtid_mode(e: Estate) -> Iterator[Finding]:
     yield Finding("gtid_mode", "error", ", ".join(behind), "transactions have no GTID", fix)
 
 
-def auto_position(e: Estate) -> Iterator[Finding]:
-    for name, server in e.replicas.items():
+def auto_position(estate: Estate) -> Iterator[Finding]:
+    for name, server in estate.replicas.items():
         if server.status.source and not server.status.source.uses_gtids:
             option: dict[str, str | float] = {"AUTO_POSITION": 1} if server.is_mysql else {"USE_GTID": "slave_pos"}
             problem = (
@@ -38,19 +40,21 @@ def auto_position(e: Estate) -> Iterator[Finding]:
             )
 
 
-def logs_updates(e: Estate) -> Iterator[Finding]:
-    for name, server in e.servers.items():
-        if off := [one for one in ("log_bin", "log_replica_updates") if server.value(one) != "ON"]:
-            lines = (f"{server.variables[one].name} = {'binlog' if one == 'log_bin' else 'ON'}" for one in off)
+def logs_updates(estate: Estate) -> Iterator[Finding]:
+    for name, server in estate.servers.items():
+        if off := [variable for variable in ("log_bin", "log_replica_updates") if server.value(variable) != "ON"]:
+            lines = (
+                f"{server.variables[variable].name} = {'binlog' if variable == 'log_bin' else 'ON'}" for variable in off
+            )
             problem = "it does not log what it replicates, so as a replica it can be neither an acker nor promoted"
             yield Finding(
                 "logs_updates", "error", name, problem, [step("options", name, *lines), step("restart", name)]
             )
 
 
-def binlog_retention(e: Estate) -> Iterator[Finding]:
+def binlog_retention(estate: Estate) -> Iterator[Finding]:
     variable = "binlog_expire_logs_seconds"
-    for name, server in e.servers.items():
+    for name, server in estate.servers.items():
         if 0 < (seconds := int(server.value(variable) or 0)) < DAY:
             problem = (
                 f"binlogs are kept for {seconds} s, and a server that is away for longer needs a rebuild. "
@@ -59,9 +63,9 @@ def binlog_retention(e: Estate) -> Iterator[Finding]:
             yield Finding("binlog_retention", "warning", name, problem, set_for_good(name, server, variable, str(DAY)))
 
 
-def heartbeat_and_retries(e: Estate) -> Iterator[Finding]:
-    timeout = e.settings.failure_timeout
-    for name, server in e.replicas.items():
+def heartbeat_and_retries(estate: Estate) -> Iterator[Finding]:
+    timeout = estate.settings.failure_timeout
+    for name, server in estate.replicas.items():
         channel, source = server.channel, server.status.source
         assert channel and source
         # With its source gone, the relay log may hold the only copy of a write.
@@ -80,18 +84,18 @@ def heartbeat_and_retries(e: Estate) -> Iterator[Finding]:
             yield Finding("replication_retries", "warning", name, problem, [step("sql", name, *change)], safe)
 
 
-def net_timeout(e: Estate) -> Iterator[Finding]:
-    variable, least = "replica_net_timeout", 2 * e.settings.failure_timeout
-    for name, server in e.servers.items():
+def net_timeout(estate: Estate) -> Iterator[Finding]:
+    variable, least = "replica_net_timeout", 2 * estate.settings.failure_timeout
+    for name, server in estate.servers.items():
         if (seconds := int(server.value(variable) or 0)) < least:
             problem = f"it gives a silent source up after {seconds} s, and a failover then takes 2 s longer"
             fix = set_for_good(name, server, variable, str(max(60, round(least + 1))))
             yield Finding("net_timeout", "warning", name, problem, fix, safe=True, variable=variable)
 
 
-def filters(e: Estate) -> Iterator[Finding]:
-    for name, server in e.servers.items():
-        for option, value in server.filters.items() if e.settings.servers[name].priority != "never" else ():
+def filters(estate: Estate) -> Iterator[Finding]:
+    for name, server in estate.servers.items():
+        for option, value in server.filters.items() if estate.settings.servers[name].priority != "never" else ():
             fix = [step("by_hand", name, f"take {option} out of its option file")]
             is_logs = option.startswith("binlog")
             fix.append(

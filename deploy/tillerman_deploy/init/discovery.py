@@ -143,7 +143,7 @@ async def _trust(admin: Administrator, members: dict[str, Member], authority: Au
 
 def _replication_user(members: dict[str, Member], primary: Member) -> str:
     user, *others = sorted(
-        {one.seen.channel.user for one in members.values() if one.seen.channel and one is not primary}
+        {member.seen.channel.user for member in members.values() if member.seen.channel and member is not primary}
     )
     if others:
         message = f"the replicas log in as {user} and {others[0]}, and `init` adopts one shared account"
@@ -152,11 +152,16 @@ def _replication_user(members: dict[str, Member], primary: Member) -> str:
 
 
 def _check_is_new(members: dict[str, Member], primary: Member) -> None:
-    if not any(one.seen.channel for one in members.values() if one is not primary):
+    if not any(member.seen.channel for member in members.values() if member is not primary):
         raise Refused("no_replica", f"no replica of {primary.address} was found; start one, and give its address")
-    if len({one.seen.status.flavor for one in members.values()}) > 1:
+    if len({member.seen.status.flavor for member in members.values()}) > 1:
         raise Refused("identity_clash", "MySQL and MariaDB replicate from one another here; a cluster is of one kind")
-    if taken := {one.user for one in primary.seen.accounts} & {CONTROLLER_USER, AGENT_USER, HEARTBEAT_USER, STOP_USER}:
+    if taken := {account.user for account in primary.seen.accounts} & {
+        CONTROLLER_USER,
+        AGENT_USER,
+        HEARTBEAT_USER,
+        STOP_USER,
+    }:
         message = (
             f"the account {min(taken)} exists already; use the files that `init` wrote then, or `tillerman release`"
         )
@@ -178,7 +183,7 @@ async def _proxysql_host(
         search.notes.append(
             f"Hostgroup {other} has these servers too. It follows no failover unless it is a reader group."
         )
-    if found.kills_on_disconnect and not any(one.seen.is_mysql for one in search.members().values()):
+    if found.kills_on_disconnect and not any(member.seen.is_mysql for member in search.members().values()):
         search.notes.append(
             f"From manual mode on, the agents set {kills.VARIABLE} = false, which MariaDB needs to lose no write."
         )

@@ -73,12 +73,16 @@ def _record(request: Request, found: Discovery) -> Record:
     objects = [("VIEW", view)] * (view not in primary.heartbeat_tables)
     objects += [("TABLE", table)] * (table not in primary.heartbeat_tables)
     objects += [("DATABASE", name) for name in (schema, "tillerman") if name not in primary.schemas]
-    lacking = [one for one in primary.accounts if one.user == found.monitor_user and not one.has(("SELECT", view))]
+    lacking = [
+        account
+        for account in primary.accounts
+        if account.user == found.monitor_user and not account.has(("SELECT", view))
+    ]
     return Record(
         adopted_at=datetime.now(UTC),
         primary=found.primary,
         durability="lossless" if primary.status.semi_sync.source_lossless else "async",
-        servers={name: FoundServer.of(one.seen) for name, one in found.members.items()},
+        servers={name: FoundServer.of(member.seen) for name, member in found.members.items()},
         replication_user=found.replication_user,
         account_host=request.account_host,
         users=[CONTROLLER_USER, AGENT_USER, HEARTBEAT_USER, *[files.STOP_USER] * primary.is_mysql],
@@ -136,7 +140,7 @@ def _certificates(request: Request, found: Discovery) -> dict[str, str]:
         brought = request.api_tls
         assert brought and brought.ca and brought.certificate and brought.key
         ca, certificate, key = (
-            one.read_text(errors="replace") for one in (brought.ca, brought.certificate, brought.key)
+            path.read_text(errors="replace") for path in (brought.ca, brought.certificate, brought.key)
         )
         own = {CA: ca}
     own |= {names.API_CERTIFICATE: certificate, f"controller.credentials/{names.API_KEY}": key}
@@ -148,7 +152,7 @@ def _certificates(request: Request, found: Discovery) -> dict[str, str]:
 
 def _accounts_sql(found: Discovery, kept: Record, passwords: dict[str, str]) -> list[str]:
     primary, table = found.members[found.primary].seen, found.heartbeat_table
-    flavor, oldest = primary.status.flavor, min(one.seen.status.version for one in found.members.values())
+    flavor, oldest = primary.status.flavor, min(member.seen.status.version for member in found.members.values())
     writer, view = Account(HEARTBEAT_USER, "127.0.0.1"), f"{table}_latest"
     has_stock_columns = len(primary.heartbeat_tables.get(table, ())) > 2
     needs = {
@@ -162,5 +166,5 @@ def _accounts_sql(found: Discovery, kept: Record, passwords: dict[str, str]) -> 
         line for account, grants in needs.items() for line in accounts.create(account, passwords[account.user], grants)
     ]
     lines += [statements.create_heartbeat_view(view, table, writer)] * (("VIEW", view) in kept.objects)
-    monitors = [one for one in primary.accounts if kept.monitor_grant and one.user == kept.monitor_grant[0]]
+    monitors = [account for account in primary.accounts if kept.monitor_grant and account.user == kept.monitor_grant[0]]
     return lines + [line for account in monitors for line in accounts.give(account, [("SELECT", view)])]

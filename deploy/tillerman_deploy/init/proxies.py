@@ -57,9 +57,9 @@ async def read_proxysql(address: Address, user: str, password: str) -> FoundProx
         addresses=addresses,
         pairs=[(int(pair["writer_hostgroup"]), int(pair["reader_hostgroup"])) for pair in pairs],
         logins={
-            one["username"]: one["password"]
-            for one in users
-            if one["password"] and not _HASHED.fullmatch(one["password"])
+            login["username"]: login["password"]
+            for login in users
+            if login["password"] and not _HASHED.fullmatch(login["password"])
         },
         kills_on_disconnect=variables.get(kills.VARIABLE) == "true",
     )
@@ -67,9 +67,16 @@ async def read_proxysql(address: Address, user: str, password: str) -> FoundProx
 
 async def members_by_hostgroup(found: FoundProxysql, members: Mapping[str, Member]) -> dict[int, set[str]]:
     """Only the hostgroups that have a member."""
-    places = {(ip, one.address.port): name for name, one in members.items() for ip in await ips_of(one.address.host)}
+    places = {
+        (ip, member.address.port): name for name, member in members.items() for ip in await ips_of(member.address.host)
+    }
     named = {
-        number: {name for one in addresses for ip in await ips_of(one.host) if (name := places.get((ip, one.port)))}
+        number: {
+            name
+            for address in addresses
+            for ip in await ips_of(address.host)
+            if (name := places.get((ip, address.port)))
+        }
         for number, addresses in found.addresses.items()
     }
     return {number: names for number, names in named.items() if names}
@@ -112,21 +119,23 @@ class FoundAddress:
         is_ipv6 = ":" in self.peers[0]
         own = {}
         for name, all_of_it in ips.items():
-            usable = [one for one in sorted(all_of_it) if (":" in one if is_ipv6 else re.fullmatch(r"[\d.]+", one))]
-            own[name] = next((one for one in usable if one in self.peers), None) or next(iter(usable), "")
+            usable = [ip for ip in sorted(all_of_it) if (":" in ip if is_ipv6 else re.fullmatch(r"[\d.]+", ip))]
+            own[name] = next((ip for ip in usable if ip in self.peers), None) or next(iter(usable), "")
         if not all(own.values()) or not set(self.peers) <= set(own.values()):
             raise UsageError(f"keepalived's peers are {', '.join(self.peers)}; give each --proxy by its VRRP address")
-        return {name: [one for other, one in own.items() if other != name] for name in own}
+        return {name: [ip for other, ip in own.items() if other != name] for name in own}
 
 
 def read_floating_ip(path: Path, wanted: str | None) -> FoundAddress:
     instances = [
-        one
-        for one in conf.read(path).all("vrrp_instance")
-        if one.addresses and (wanted is None or wanted in (address.split("/")[0] for address in one.addresses))
+        entry
+        for entry in conf.read(path).all("vrrp_instance")
+        if entry.addresses and (wanted is None or wanted in (address.split("/")[0] for address in entry.addresses))
     ]
     if len(instances) != 1:
-        found = f"has the instances {', '.join(one.name for one in instances)}" if instances else "has no such instance"
+        found = (
+            f"has the instances {', '.join(entry.name for entry in instances)}" if instances else "has no such instance"
+        )
         raise UsageError(f"{path} {found}; name the floating IP with --vip, and check that its includes are here too")
     [instance] = instances
     interface, router_id = instance.value("interface"), instance.value("virtual_router_id") or ""

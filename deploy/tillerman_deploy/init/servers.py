@@ -51,7 +51,7 @@ class Search:
         """A replica that is stopped shows only in the proxy. It belongs if its source does."""
         for address in addresses:
             seen = await self._visit(address)
-            if seen and seen.status.source and any(_is_source_of(one, seen) for one in self._by_id.values()):
+            if seen and seen.status.source and any(_is_source_of(member, seen) for member in self._by_id.values()):
                 await self._take_in(Member(address, seen))
 
     async def _take_in(self, member: Member) -> None:
@@ -80,7 +80,7 @@ class Search:
     def members(self) -> dict[str, Member]:
         """Under their host names, if those tell them apart."""
         found = [self._by_id[number] for number in sorted(self._by_id)]
-        names = [(one.seen.value("hostname") or "").split(".")[0] for one in found]
+        names = [(member.seen.value("hostname") or "").split(".")[0] for member in found]
         if len(set(names)) < len(names) or not all(
             re.fullmatch(r"[A-Za-z0-9][\w-]{0,62}", name, re.ASCII) for name in names
         ):
@@ -99,7 +99,7 @@ def _neighbours(seen: Inspection) -> Iterator[Address]:
     if source := seen.status.source:
         yield Address(source.host, source.port)
     # MySQL lists a replica's host only if that has report_host, so it is taken from the connection.
-    hosts = {one.host.rpartition(":")[0] for one in seen.threads if one.command.startswith("Binlog Dump")}
+    hosts = {thread.host.rpartition(":")[0] for thread in seen.threads if thread.command.startswith("Binlog Dump")}
     yield from (Address(host, port) for host in sorted(filter(None, hosts)) for port in sorted(seen.follower_ports))
 
 
@@ -114,7 +114,7 @@ def chains(members: dict[str, Member], primary: str) -> dict[str, str]:
 
 
 def primary_of(members: dict[str, Member]) -> str:
-    writable = [name for name, one in members.items() if not one.seen.status.read_only]
+    writable = [name for name, member in members.items() if not member.seen.status.read_only]
     roots = [
         name for name in writable if not any(_is_source_of(other, members[name].seen) for other in members.values())
     ]
@@ -154,7 +154,9 @@ async def check_replication_login(admin: Administrator, primary: Member, user: s
             await Connection.open(replace(admin, user=user, password=password).login(primary.address), CONNECT_TIMEOUT)
         ).quit()
     except ServerError as error:
-        if error.number == 1045 and any((one.user, one.host) == (user, "%") for one in primary.seen.accounts):
+        if error.number == 1045 and any(
+            (account.user, account.host) == (user, "%") for account in primary.seen.accounts
+        ):
             raise UsageError(f"{primary.address} refuses that password for {user!r}, the replicas' account") from None
         return f"The password of {user!r} cannot be tried from this host. If it is wrong, the replicas will stop."
     return None

@@ -24,6 +24,11 @@ def hosts_of(listen: str) -> list[str]:
     """By which a daemon that listens there may be reached."""
     if listen not in ("0.0.0.0", "::"):
         return [listen]
-    interfaces = [one for own in psutil.net_if_addrs().values() for one in own]
-    addresses = [one.address for one in interfaces if one.family in (socket.AF_INET, socket.AF_INET6)]
-    return [socket.gethostname(), socket.getfqdn(), "localhost", *(one for one in addresses if "%" not in one)]
+    interfaces = [interface for own in psutil.net_if_addrs().values() for interface in own]
+    addresses = [interface.address for interface in interfaces if interface.family in (socket.AF_INET, socket.AF_INET6)]
+    return [
+        socket.gethostname(),
+        socket.getfqdn(),
+        "localhost",
+        *(address for address in addresses if "%" not in address),
+    ]

@@ -41,7 +41,7 @@ async def learn(logins: Mapping[str, Login], own_ca: x509.Certificate | None, ea
     if obstacles:
         return _unverified(obstacles, [logins[name].address.host for name in lacking])
     anchors = {name: _anchor(chain, own_ca) for name, chain in shown.items()}
-    unexpired = [one for one in earlier if one.not_valid_after_utc > datetime.now(UTC)]
+    unexpired = [certificate for certificate in earlier if certificate.not_valid_after_utc > datetime.now(UTC)]
     trusted = "".join(map(authority.pem_of, dict.fromkeys([*filter(None, [own_ca]), *unexpired, *anchors.values()])))
     for verify_identity in (True, False):
         if not (refusals := await _refusals({name: logins[name] for name in shown}, trusted, verify_identity)):
@@ -92,4 +92,6 @@ async def _refusals(logins: Mapping[str, Login], trusted: str, verify_identity: 
         print(trusted, file=file, flush=True)
         context = client_context(file.name, verify_identity)
     answers = await asyncio.gather(*(_shown_to(replace(login, tls=context)) for login in logins.values()))
-    return [f"{name}: {one}" for name, one in zip(logins, answers, strict=True) if isinstance(one, ServerError)]
+    return [
+        f"{name}: {answer}" for name, answer in zip(logins, answers, strict=True) if isinstance(answer, ServerError)
+    ]

@@ -45,11 +45,11 @@ async def of_controller(path: Path, settings: ControllerSettings, more_hosts: Se
     elif more_hosts:
         raise UsageError(f"--host is for a new certificate; remove api.tls from {path} first, or leave it out")
     for name, cluster in (await _with_added_servers(settings)).items():
-        addresses = {server: one.address for server, one in cluster.servers.items()}
+        addresses = {server: member.address for server, member in cluster.servers.items()}
         trust = await _verify_servers(
             changes, document, folder, name, cluster, addresses, own.certificate if own else None
         )
-        for host in (one for one in trust.lacking if not (folder / names.issued_for(one)).exists()):
+        for host in (lacking for lacking in trust.lacking if not (folder / names.issued_for(lacking)).exists()):
             if own:
                 changes.put(folder / names.issued_for(host), for_a_server(own, [host]))
     return _with_settings(changes, path, document, "controller")
@@ -68,7 +68,7 @@ async def of_agent(path: Path, settings: AgentSettings, controller_has_tls: bool
         if name not in routes:
             changes.notes.append(f"The agent does not know the servers of {name} yet. Run this again once it does.")
             continue
-        addresses = {server: Address(one.host, one.port) for server, one in routes[name].route.servers.items()}
+        addresses = {server: Address(place.host, place.port) for server, place in routes[name].route.servers.items()}
         await _verify_servers(changes, document, folder, name, cluster, addresses, own_ca)
     return _with_settings(changes, path, document, "agent")
 

@@ -76,7 +76,11 @@ async def _strike_and_promote(scenario: str, lab: Lab, client: CheckingClient) -
         await script.drain(replicas[chosen], received[chosen])
         await asyncio.gather(
             replicas[chosen].batch("STOP REPLICA", f"SET GLOBAL {bare.semi_sync(lab)[0]}_enabled = 1"),
-            *(script.follow(one, lab.nodes[chosen].address) for name, one in replicas.items() if name != chosen),
+            *(
+                script.follow(replica, lab.nodes[chosen].address)
+                for name, replica in replicas.items()
+                if name != chosen
+            ),
         )
         await replicas[chosen].query("SET GLOBAL read_only = 0")
         client.move_to(_at(lab, chosen))

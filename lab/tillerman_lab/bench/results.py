@@ -83,21 +83,21 @@ def row_of(
 ) -> Row:
     if not outcomes:
         return Row(scenario=scenario, contender=contender, absent=absent or "no run ended", failures=list(failures))
-    times = [math.inf if one.seconds is None else one.seconds for one in outcomes]
-    names = dict.fromkeys(name for one in outcomes for name in one.parts)
-    parts = {name: statistics.median(one.parts.get(name, 0) for one in outcomes) for name in names}
+    times = [math.inf if outcome.seconds is None else outcome.seconds for outcome in outcomes]
+    names = dict.fromkeys(name for outcome in outcomes for name in outcome.parts)
+    parts = {name: statistics.median(outcome.parts.get(name, 0) for outcome in outcomes) for name in names}
     return Row(
         scenario=scenario,
         contender=contender,
         median_ms=_milliseconds(statistics.median(times)),
         worst_ms=_milliseconds(max(times)),
         runs=len(outcomes),
-        lost=sum(len(one.account.lost) for one in outcomes),
-        errors=sum(one.errors for one in outcomes),
-        doubled=sum(len(one.account.doubled) for one in outcomes),
-        acknowledged=sum(one.account.acknowledged for one in outcomes),
-        commits_per_second=round(statistics.median(one.commits_per_second for one in outcomes)),
-        stolen_percent=round(statistics.median(one.stolen_percent for one in outcomes), 1),
+        lost=sum(len(outcome.account.lost) for outcome in outcomes),
+        errors=sum(outcome.errors for outcome in outcomes),
+        doubled=sum(len(outcome.account.doubled) for outcome in outcomes),
+        acknowledged=sum(outcome.account.acknowledged for outcome in outcomes),
+        commits_per_second=round(statistics.median(outcome.commits_per_second for outcome in outcomes)),
+        stolen_percent=round(statistics.median(outcome.stolen_percent for outcome in outcomes), 1),
         breakdown_ms={name: round(seconds * 1000, 1) for name, seconds in parts.items()},
         failures=list(failures),
     )

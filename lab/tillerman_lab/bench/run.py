@@ -42,13 +42,15 @@ _PATIENCE = dict.fromkeys(OF_THE_PRIMARY, 120) | dict.fromkeys(OF_THE_PROXY, 15)
 
 def choose(scenarios: Sequence[str], names: Sequence[str]) -> list[tuple[str, Contender]]:
     """With none named, all."""
-    known = {one.name: one for one in USUAL + ON_REQUEST}
+    known = {contender.name: contender for contender in USUAL + ON_REQUEST}
     for kind, asked, choices in (("scenario", scenarios, SCENARIOS), ("contender", names, tuple(known))):
         if unknown := [name for name in asked if name not in choices]:
             raise UsageError(f"{unknown[0]!r} is no {kind}; choose from {', '.join(choices)}")
-    contenders = [one for name, one in known.items() if name in names] or USUAL
+    contenders = [contender for name, contender in known.items() if name in names] or USUAL
     wanted = [scenario for scenario in SCENARIOS if scenario in scenarios or not scenarios]
-    pairs = [(scenario, one) for scenario in wanted for one in contenders if scenario in one.scenarios]
+    pairs = [
+        (scenario, contender) for scenario in wanted for contender in contenders if scenario in contender.scenarios
+    ]
     if not pairs:
         raise UsageError(
             "none of those contenders takes part in those scenarios; leave out --contender to see who does"
@@ -67,10 +69,12 @@ def bench(
     # The floor's script shares this interpreter with the client, and must not wait for it.
     sys.setswitchinterval(0.0002)
     home = programs.find_mysql_home(mysql_home, say) if options.database == "mysql" else None
-    absent = {(scenario, one.name): one.why_absent(scenario, options, home) for scenario, one in pairs}
+    absent = {
+        (scenario, contender.name): contender.why_absent(scenario, options, home) for scenario, contender in pairs
+    }
     outcomes: dict[tuple[str, str], list[Outcome]] = {key: [] for key in absent}
     failures: dict[tuple[str, str], list[str]] = {key: [] for key in absent}
-    present = [(scenario, one) for scenario, one in pairs if not absent[scenario, one.name]]
+    present = [(scenario, contender) for scenario, contender in pairs if not absent[scenario, contender.name]]
     with tempfile.TemporaryDirectory(prefix="tillerman-") as folder:
         seeds = Seeds(Path(folder))
         try:

@@ -17,31 +17,35 @@ class MemberAssessment:
     name: str
 
     def reads(self, writer: str | None) -> Reads:
-        s, name, state = self.situation, self.name, self.member_state()
+        situation, name, state = self.situation, self.name, self.member_state()
         if name == writer:
             return Reads(None, "is the writer")
         if state is None:
-            before = s.state.route.readers.get(name) if s.state.route else None
-            weight = None if s.is_down(name) or view.is_outside(s, name) else before
+            before = situation.state.route.readers.get(name) if situation.state.route else None
+            weight = None if situation.is_down(name) or view.is_outside(situation, name) else before
             return Reads(weight, None if weight else "is unreachable")
         if state == "synced":
-            return Reads(0, "is in maintenance") if s.is_away(name) else Reads(s.settings.servers[name].weight)
+            return (
+                Reads(0, "is in maintenance")
+                if situation.is_away(name)
+                else Reads(situation.settings.servers[name].weight)
+            )
         return Reads(0 if state in ("donor", "desynced", "joining") else None, f"is {state}")
 
     def obstacle_to_acknowledging(self) -> str | None:
         return "uses no semi-sync"
 
     def obstacle_to_promotion(self, request: Request = AUTOMATIC) -> str | None:
-        s, name, state = self.situation, self.name, self.member_state()
-        if name == s.state.primary:
+        situation, name, state = self.situation, self.name, self.member_state()
+        if name == situation.state.primary:
             return "is the writer already"
         if state is None:
-            return f"is unreachable ({s.snapshot.servers[name].failure or 'not yet asked'})"
-        changes_sides = view.is_split(s) and request.accept_data_loss and request.to == name
+            return f"is unreachable ({situation.snapshot.servers[name].failure or 'not yet asked'})"
+        changes_sides = view.is_split(situation) and request.accept_data_loss and request.to == name
         if state not in ("synced", "donor") and not changes_sides:
             return f"is {state}"
-        status = s.status(name)
-        return "is read-only" if status and status.read_only else permission.ruled_out(s, name, request)
+        status = situation.status(name)
+        return "is read-only" if status and status.read_only else permission.ruled_out(situation, name, request)
 
     def obstacle_to_commits(self) -> str | None:
         member = view.member(self.situation, self.name)

@@ -14,51 +14,66 @@ from tillerman_controller.rules.conditions import not_promoted
 from tillerman_core.errors import Refused
 
 
-def find_primary(s: Situation) -> Situation:
+def find_primary(situation: Situation) -> Situation:
     # The settings may have had the other topology until now.
-    s = s.with_state(replace(s.state, foreign=None)) if s.state.foreign else s
-    s = membership.forget_renamed(s.storing(History(), replace(s.state.tenure, closed_since=None)))
-    if membership.identity_clash(s):
-        return s
-    s = writer.find(view.note_transfers(view.note_split(s)))
-    return membership.overtake_agents(membership.note_identities(s)) if s.state.primary in s.settings.servers else s
+    situation = situation.with_state(replace(situation.state, foreign=None)) if situation.state.foreign else situation
+    situation = membership.forget_renamed(
+        situation.storing(History(), replace(situation.state.tenure, closed_since=None))
+    )
+    if membership.identity_clash(situation):
+        return situation
+    situation = writer.find(view.note_transfers(view.note_split(situation)))
+    return (
+        membership.overtake_agents(membership.note_identities(situation))
+        if situation.state.primary in situation.settings.servers
+        else situation
+    )
 
 
-def review(s: Situation, verdict: Verdict) -> Situation:
-    component, is_at_work = s.state.component, view.can_commit(s, s.state.primary)
+def review(situation: Situation, verdict: Verdict) -> Situation:
+    component, is_at_work = situation.state.component, view.can_commit(situation, situation.state.primary)
     if is_at_work:
-        component = replace(component, history_doubt=None, member_boots=writer.member_boots(s))
+        component = replace(component, history_doubt=None, member_boots=writer.member_boots(situation))
     else:
-        component = replace(component, history_doubt=component.history_doubt or writer.doubt_about_history(s))
-    s = s.storing(component, replace(s.state.protection, protected=health.is_protected(s)))
-    s = s if s.state.operation or view.split_may_pass(s) else _move_writer(s, verdict)
-    no_quorum = None if view.primaries(s) else "there is no primary component"
-    s = outcomes.follow(_route(s), verdict, writer.evidence_of_loss(s) or no_quorum)
-    if s.settings.managed and s.state.journal_epoch < s.state.epoch and is_at_work:
-        verdict.row = CommitRow(s.primary_name, s.state.epoch, s.state.protection.barrier_round, is_journal=True)
-    return s
+        component = replace(component, history_doubt=component.history_doubt or writer.doubt_about_history(situation))
+    situation = situation.storing(
+        component, replace(situation.state.protection, protected=health.is_protected(situation))
+    )
+    situation = (
+        situation if situation.state.operation or view.split_may_pass(situation) else _move_writer(situation, verdict)
+    )
+    no_quorum = None if view.primaries(situation) else "there is no primary component"
+    situation = outcomes.follow(_route(situation), verdict, writer.evidence_of_loss(situation) or no_quorum)
+    if situation.settings.managed and situation.state.journal_epoch < situation.state.epoch and is_at_work:
+        verdict.row = CommitRow(
+            situation.primary_name, situation.state.epoch, situation.state.protection.barrier_round, is_journal=True
+        )
+    return situation
 
 
-def _route(s: Situation) -> Situation:
+def _route(situation: Situation) -> Situation:
     """A writer that only the controller cannot reach keeps its clients."""
-    had_none = s.state.route is not None and s.state.route.writer is None
-    is_lost = s.primary is not None or writer.evidence_of_loss(s) is not None or had_none
-    return routes.publish(s, s.state.primary if view.can_commit(s, s.state.primary) or not is_lost else None)
+    had_none = situation.state.route is not None and situation.state.route.writer is None
+    is_lost = situation.primary is not None or writer.evidence_of_loss(situation) is not None or had_none
+    return routes.publish(
+        situation,
+        situation.state.primary if view.can_commit(situation, situation.state.primary) or not is_lost else None,
+    )
 
 
-def _move_writer(s: Situation, verdict: Verdict) -> Situation:
-    evidence = writer.evidence_of_loss(s)
+def _move_writer(situation: Situation, verdict: Verdict) -> Situation:
+    evidence = writer.evidence_of_loss(situation)
     try:
-        if evidence and s.settings.mode == "manual":
-            raise Refused("mode_forbids", f"the mode is manual; run `tillerman failover {s.name}`")
-        verdict.failover = writer.plan_failover(s, AUTOMATIC) if evidence else None
+        if evidence and situation.settings.mode == "manual":
+            raise Refused("mode_forbids", f"the mode is manual; run `tillerman failover {situation.name}`")
+        verdict.failover = writer.plan_failover(situation, AUTOMATIC) if evidence else None
     except Refused as refusal:
-        verdict.wrong.append(not_promoted(s, refusal, evidence or "").page)
-        return s
-    if s.settings.mode != "manual" and not (evidence or permission.hindrance_to_automatic(s)):
-        verdict.switchover = writer.relief(s)
+        verdict.wrong.append(not_promoted(situation, refusal, evidence or "").page)
+        return situation
+    if situation.settings.mode != "manual" and not (evidence or permission.hindrance_to_automatic(situation)):
+        verdict.switchover = writer.relief(situation)
     # In observe mode, the route shows what would be done.
-    if not s.may_operate and (plan := verdict.failover or verdict.switchover):
+    if not situation.may_operate and (plan := verdict.failover or verdict.switchover):
         verdict.failover = verdict.switchover = None
-        return writer.promote(s, plan.candidate)
-    return s
+        return writer.promote(situation, plan.candidate)
+    return situation

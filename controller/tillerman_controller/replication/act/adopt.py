@@ -20,16 +20,18 @@ class Adoption(Promotion):
         return await self.ask(self.target, self.cluster.databases[self.target].stop_receiver())
 
     async def last_checks(self, candidate: ServerStatus) -> Promoted:
-        s, name, request = self._before, self.target, self.operation.request
+        situation, name, request = self._before, self.target, self.operation.request
         if candidate.read_only:
             raise Refused("target_not_eligible", f"{name} is read-only again")
-        adoption.check_nothing_known_is_lost(s, request, candidate)
+        adoption.check_nothing_known_is_lost(situation, request, candidate)
         if candidate.flavor == "mariadb" and not request.accept_data_loss:
-            known, table = adoption.history_before(s, name), s.settings.heartbeat_table
+            known, table = adoption.history_before(situation, name), situation.settings.heartbeat_table
             if gtid := await self.cluster.databases[name].first_overtaken_write(candidate, known, table):
                 raise adoption.skipped_write_refusal(name, gtid)
-        verdict = adoption.check_adopted(s, name, candidate)
+        verdict = adoption.check_adopted(situation, name, candidate)
         # What its followers got from it is history now.
         kept = candidate.executed - verdict.errant
-        cleared = {other: EMPTY for other in s.state.errant.sets if other != name and s.errant(other) <= kept}
-        return steps.promoted(self, errant.with_verdicts(s, cleared), candidate, verdict)
+        cleared = {
+            other: EMPTY for other in situation.state.errant.sets if other != name and situation.errant(other) <= kept
+        }
+        return steps.promoted(self, errant.with_verdicts(situation, cleared), candidate, verdict)

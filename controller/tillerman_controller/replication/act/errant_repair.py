@@ -12,28 +12,33 @@ from tillerman_service.tasks import now
 
 class ErrantRepair(Run):
     async def carry_out(self) -> None:
-        s, name, gtids = self.look(), self.target, GtidSet.parse(self.operation.request.accept_errant or "")
-        status, primary, databases = s.status(name), s.primary, self.cluster.databases
+        situation, name, gtids = self.look(), self.target, GtidSet.parse(self.operation.request.accept_errant or "")
+        status, primary, databases = situation.status(name), situation.primary, self.cluster.databases
         if status is None or primary is None:
             raise Refused("server_unreachable", f"{name} or the primary has stopped answering")
 
         if gtids.flavor == "mysql":
-            await self.begin("commit_empty_transactions", f"{gtids} on {s.state.primary}")
-            await databases[s.primary_name].commit_empty_transactions(gtids)
+            await self.begin("commit_empty_transactions", f"{gtids} on {situation.state.primary}")
+            await databases[situation.primary_name].commit_empty_transactions(gtids)
         else:
-            self.change(protection.without_proof(s, [name]).state.protection, s.state.channels.to_be_started(name))
+            self.change(
+                protection.without_proof(situation, [name]).state.protection,
+                situation.state.channels.to_be_started(name),
+            )
             await self.begin("reset_binlog_state", f"{gtids} on {name}")
-            await databases[name].replace_binlog_state(gtids, primary.executed, detached=not s.follows_primary(status))
+            await databases[name].replace_binlog_state(
+                gtids, primary.executed, detached=not situation.follows_primary(status)
+            )
 
         await self.begin("verify")
         await self._look_twice()
-        s = self.look()
+        situation = self.look()
         # A comparison alone never clears a quarantined server's set, so the repaired part is taken out first.
-        s = errant.review(errant.with_verdicts(s, {name: s.errant(name) - gtids}))
-        if left := s.errant(name):
+        situation = errant.review(errant.with_verdicts(situation, {name: situation.errant(name) - gtids}))
+        if left := situation.errant(name):
             raise Refused("errant_transactions", f"{name} still has errant transactions: {left}")
-        ended = self.operation.ended("succeeded", s.snapshot.wall)
-        await self.cluster.save(s.state.recording(ended), [announce.outcome(ended, s.state)], ended)
+        ended = self.operation.ended("succeeded", situation.snapshot.wall)
+        await self.cluster.save(situation.state.recording(ended), [announce.outcome(ended, situation.state)], ended)
 
     async def _look_twice(self) -> None:
         """The comparison may use a server's last answer but one. A server is often silent while its threads stop."""

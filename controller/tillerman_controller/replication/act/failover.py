@@ -55,8 +55,8 @@ class Failover(Promotion):
         if self.look().primary:
             self.stop_if_cancelled()
             await self.store()
-        if (s := self.look()).primary:
-            if not death.evidence_of_death(s):
+        if (situation := self.look()).primary:
+            if not death.evidence_of_death(situation):
                 await self._check_has_logged_everything()
                 self.change(replace(self.state.tenure, fence_begun=True))
                 await self.begin("fence_stalled", self.old_primary)
@@ -69,63 +69,70 @@ class Failover(Promotion):
         if not self.operation.request.accept_data_loss and await self.cluster.databases[old].has_closed_its_binlog():
             raise Refused("unprotected", f"{old} has stopped writing its binlog, so no replica has its last writes")
 
-    async def _run_fence_command_if_needed(self, s: Situation) -> None:
+    async def _run_fence_command_if_needed(self, situation: Situation) -> None:
         """Where stopping the receivers does not stop the old primary, the settings' `fence` has to."""
-        if not s.settings.fence or s.topology.is_lossless(s):
+        if not situation.settings.fence or situation.topology.is_lossless(situation):
             return
         await self.begin("fence", self.old_primary)
         try:
-            await self.cluster.run_command(s.settings.fence, self.old_primary, s.settings.fence_timeout)
+            await self.cluster.run_command(situation.settings.fence, self.old_primary, situation.settings.fence_timeout)
         except CommandError as error:
             if not self.operation.request.accept_data_loss:
-                way_on = f"To go on regardless, run `tillerman failover {s.name} --accept-data-loss`"
+                way_on = f"To go on regardless, run `tillerman failover {situation.name} --accept-data-loss`"
                 raise Refused("fence_failed", f"{self.old_primary} could not be fenced: {error}", way_on) from None
             await self.show_progress(f"failed: {error}")
 
     async def _revoke(self) -> None:
         self.change(replace(self.state.tenure, revoked=True))
         self._stopped = await steps.revoke(self)
-        s = self._look_at_the_stopped()
-        found = {name: errant.check_without_primary(s, name, status).errant for name, status in self._stopped.items()}
-        self.state = errant.with_verdicts(s, found).state
+        situation = self._look_at_the_stopped()
+        found = {
+            name: errant.check_without_primary(situation, name, status).errant for name, status in self._stopped.items()
+        }
+        self.state = errant.with_verdicts(situation, found).state
 
     async def _choose_successor(self) -> None:
         """If every candidate is locked, the best one's backlog is waited for, and the first to come free is taken."""
-        s, choose = self._look_at_the_stopped(), partial(promotion.choose_successor, request=self.operation.request)
+        situation, choose = (
+            self._look_at_the_stopped(),
+            partial(promotion.choose_successor, request=self.operation.request),
+        )
 
         async def plan_for_a_free_one() -> Plan | None:
             with contextlib.suppress(Refused):
-                return await steps.plan_for_one_that_can_lead(self.cluster, s, choose)
+                return await steps.plan_for_one_that_can_lead(self.cluster, situation, choose)
             return None
 
         if (plan := await plan_for_a_free_one()) is None:
-            best = choose(s).candidate
+            best = choose(situation).candidate
             await self.begin("apply", best)
-            await steps.apply(self, best, candidates.received(s, best), unless=plan_for_a_free_one)
-            plan = await steps.plan_for_one_that_can_lead(self.cluster, s, choose)
+            await steps.apply(self, best, candidates.received(situation, best), unless=plan_for_a_free_one)
+            plan = await steps.plan_for_one_that_can_lead(self.cluster, situation, choose)
         reasons, self._donor = [self.operation.reasons[0], *plan.reasons], plan.donor
         self.state = self.state.recording(replace(self.operation, target=plan.candidate, reasons=reasons))
 
     async def catch_up(self) -> ServerStatus:
         if self.operation.has_begun("before_promotion"):
             steps.stop_if_primary_is_back(self)
-        s, name = self._look_at_the_stopped(), self.target
+        situation, name = self._look_at_the_stopped(), self.target
         self.note_step("apply", name)
-        if self._donor or not self._has_just_shown_all_applied(s):
+        if self._donor or not self._has_just_shown_all_applied(situation):
             self.stop_if_cancelled()
             await self.store()
-            status = await steps.apply(self, name, candidates.received(s, name))
+            status = await steps.apply(self, name, candidates.received(situation, name))
             if self._donor:
-                status = await self._fetch_the_rest_from(self._donor, candidates.received(s, self._donor))
+                status = await self._fetch_the_rest_from(self._donor, candidates.received(situation, self._donor))
             self._stopped[name] = status
         return self._stopped[name]
 
-    def _has_just_shown_all_applied(self, s: Situation) -> bool:
+    def _has_just_shown_all_applied(self, situation: Situation) -> bool:
         """A command, however short, may have written to the candidate. So after one, it is always asked again."""
         last, status = self.cluster.observer.tracks[self.target].last, self._stopped.get(self.target)
         if last is None or last.status is not status or self.operation.has_begun("fence", "before_promotion"):
             return False
-        return now() - last.answered_at < _FRESH_FOR and last.status.has_applied(candidates.received(s, self.target))
+        return now() - last.answered_at < _FRESH_FOR and last.status.has_applied(
+            candidates.received(situation, self.target)
+        )
 
     async def _fetch_the_rest_from(self, donor: str, gtids: GtidSet) -> ServerStatus:
         name, database = self.target, self.cluster.databases[self.target]
@@ -140,14 +147,16 @@ class Failover(Promotion):
         return await steps.apply(self, name, status.received)
 
     async def last_checks(self, candidate: ServerStatus) -> Promoted:
-        s = self._look_at_the_stopped()
+        situation = self._look_at_the_stopped()
         try:
-            promoted = steps.promoted(self, s, candidate, errant.check_without_primary(s, self.target, candidate))
+            promoted = steps.promoted(
+                self, situation, candidate, errant.check_without_primary(situation, self.target, candidate)
+            )
         except Refused:
             # The errant sets and the choice may not be stored yet, and they explain the refusal.
             await self.store()
             raise
-        cooling_down = replace(s.state.controls, last_failover_at=s.snapshot.wall)
+        cooling_down = replace(situation.state.controls, last_failover_at=situation.snapshot.wall)
         return promoted._replace(situation=promoted.situation.storing(cooling_down))
 
     def _look_at_the_stopped(self) -> Situation:

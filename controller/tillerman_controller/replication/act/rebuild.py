@@ -47,38 +47,40 @@ class Rebuild:
             await self._end(None)
 
     async def _leave(self) -> None:
-        def has_left(s: Situation) -> bool:
-            status = s.settled(self._name)
+        def has_left(situation: Situation) -> bool:
+            status = situation.settled(self._name)
             at_rest = status and status.read_only and not (status.source and status.source.receiver != "stopped")
-            return bool(at_rest) and routes.is_drained(s, self._name)
+            return bool(at_rest) and routes.is_drained(situation, self._name)
 
         await self._until(has_left, "waiting for it to leave the readers and the ackers")
 
     async def _save(self) -> None:
         cluster, name = self._cluster, self._name
         await cluster.look_afresh()
-        s = errant.review(cluster.situation())
-        if s.errant(name) <= self._saved or s.cannot_be_compared(name):
+        situation = errant.review(cluster.situation())
+        if situation.errant(name) <= self._saved or situation.cannot_be_compared(name):
             return
-        self._saved = s.errant(name)
-        found = errant_notes.finding(s, name)
+        self._saved = situation.errant(name)
+        found = errant_notes.finding(situation, name)
         try:
             if not (found and found.saved_to and not found.incomplete):
-                _, found = await cluster.errant_reader.read(errant_notes.what_to_read(s, name, save=True))
+                _, found = await cluster.errant_reader.read(errant_notes.what_to_read(situation, name, save=True))
             fault = found.summary if found.incomplete else None
         except ServerError as error:
             fault = str(error)
         if fault and not self._operation.request.accept_data_loss:
             raise Refused(
-                "not_saved", f"{s.errant(name)} could not be saved: {fault}. To go on, add --accept-data-loss"
+                "not_saved", f"{situation.errant(name)} could not be saved: {fault}. To go on, add --accept-data-loss"
             )
         await self._note(f"not saved: {fault}" if fault or not found else f"{found.gtids} in {found.saved_to}")
 
     async def _copy(self) -> None:
-        def may_begin(s: Situation) -> bool:
-            status = s.status(self._name)
+        def may_begin(situation: Situation) -> bool:
+            status = situation.status(self._name)
             # One that is writable may have been promoted by hand.
-            return bool(status and status.read_only and s.primary_can_be_copied and not s.state.controls.pause)
+            return bool(
+                status and status.read_only and situation.primary_can_be_copied and not situation.state.controls.pause
+            )
 
         while True:
             await self._until(may_begin, "waiting for a writable primary, this server read-only, and no pause")
@@ -86,9 +88,9 @@ class Rebuild:
             await self._save()
             if may_begin(self._cluster.situation()):
                 break
-        s = self._cluster.situation()
-        if (status := s.status(self._name)) and s.primary:
-            rebuilds.check_can_copy(s, self._name, status, s.primary)
+        situation = self._cluster.situation()
+        if (status := situation.status(self._name)) and situation.primary:
+            rebuilds.check_can_copy(situation, self._name, status, situation.primary)
         async with self._cluster.turn:
             erased = rebuilds.about_to_be_erased(self._cluster.situation(), self._name, self._operation.request)
             await self._cluster.save(erased.state)
@@ -107,7 +109,7 @@ class Rebuild:
         before = cluster.situation().snapshot.servers[self._name].last
         await self._database.clone_from(donor, seconds)
         boot = before.status.boot if before else None
-        await self._until(lambda s: (status := s.status(self._name)) is None or status.boot != boot, "")
+        await self._until(lambda situation: (status := situation.status(self._name)) is None or status.boot != boot, "")
 
     def _hear(self, line: str) -> None:
         self._progress = line
@@ -126,7 +128,7 @@ class Rebuild:
     async def _restart(self) -> None:
         cluster, name = self._cluster, self._name
         while True:
-            await self._until(lambda s: s.status(name) is not None, f"waiting for {name} to be started")
+            await self._until(lambda situation: situation.status(name) is not None, f"waiting for {name} to be started")
             try:
                 await self._database.start_afresh()
                 break
@@ -136,13 +138,16 @@ class Rebuild:
                 await asyncio.sleep(cluster.settings.poll_interval)
         # Twice, so that no answer from before the copy is left to be judged.
         for _ in range(2):
-            await self._until(lambda s: s.primary_can_be_copied, "waiting for a primary to compare the copy with")
+            await self._until(
+                lambda situation: situation.primary_can_be_copied, "waiting for a primary to compare the copy with"
+            )
             await cluster.look_afresh()
-        s = cluster.situation()
-        status = s.status(name)
-        if status and s.primary and (extra := errant.against_live_primary(status.received, s.primary)):
+        situation = cluster.situation()
+        status = situation.status(name)
+        if status and situation.primary and (extra := errant.against_live_primary(status.received, situation.primary)):
             raise Refused(
-                "copy_diverged", f"the copy has {extra}, which {s.state.primary} lacks; was it replaced meanwhile?"
+                "copy_diverged",
+                f"the copy has {extra}, which {situation.state.primary} lacks; was it replaced meanwhile?",
             )
 
     async def _until(self, holds: Callable[[Situation], bool], waiting: str) -> None:
@@ -168,12 +173,12 @@ class Rebuild:
 
     async def _end(self, error: TillermanError | None) -> None:
         async with self._cluster.turn:
-            s = self._cluster.situation()
-            ended = self._operation.ended("succeeded", s.snapshot.wall)
+            situation = self._cluster.situation()
+            ended = self._operation.ended("succeeded", situation.snapshot.wall)
             if error:
                 code = error.code if isinstance(error, Refused) else "copy_failed"
-                ended = self._operation.ended("failed", s.snapshot.wall, str(error), code)
-            state = rebuilds.ended(s, ended).state
+                ended = self._operation.ended("failed", situation.snapshot.wall, str(error), code)
+            state = rebuilds.ended(situation, ended).state
             await self._cluster.save(state, [announce.outcome(ended, state)], ended)
 
 

@@ -24,26 +24,28 @@ _WAIT_SLICE = 0.5
 
 async def revoke(run: Run, but_for: str | None = None) -> dict[str, ServerStatus]:
     """Stop every reachable receiver, and no applier. Returns those that are known to have stopped."""
-    s = run.look()
+    situation = run.look()
     replicas = {
         name: status.source
-        for name in s.others
-        if (status := s.status(name)) and status.source and s.in_replica_role(name, status)
+        for name in situation.others
+        if (status := situation.status(name)) and status.source and situation.in_replica_role(name, status)
     }
     ours = {name: source.applier_running for name, source in replicas.items() if source.receiver != "stopped"}
-    run.change(replace(s.state.channels, interrupted=ours | s.state.channels.interrupted))
+    run.change(replace(situation.state.channels, interrupted=ours | situation.state.channels.interrupted))
     await run.begin("revoke", ", ".join(replicas))
     return await stop_receivers(run, [name for name in replicas if name != but_for])
 
 
 async def stop_receivers(run: Run, names: Iterable[str]) -> dict[str, ServerStatus]:
-    stopped, s = {}, run.look()
+    stopped, situation = {}, run.look()
 
     async def stop(name: str) -> None:
         with contextlib.suppress(ServerError, TimeoutError):
             # A receiver that is trying to reach a silent host takes 2 s to stop.
-            async with asyncio.timeout(s.settings.failure_timeout + 2):
-                call = run.cluster.databases[name].stop_receiver(may_be_silent=death.source_may_be_silent(s, name))
+            async with asyncio.timeout(situation.settings.failure_timeout + 2):
+                call = run.cluster.databases[name].stop_receiver(
+                    may_be_silent=death.source_may_be_silent(situation, name)
+                )
                 stopped[name] = await run.ask(name, call)
 
     await asyncio.gather(*map(stop, names))
@@ -76,9 +78,9 @@ async def apply(
 
 
 def stop_if_primary_is_back(run: Run) -> None:
-    s, was_there_all_along = run.look(), run.operation.has_begun("fence_stalled")
-    if s.primary is not None and not was_there_all_along and not death.evidence_of_death(s):
-        raise Refused("primary_alive", f"{s.state.primary} is back, and resumes")
+    situation, was_there_all_along = run.look(), run.operation.has_begun("fence_stalled")
+    if situation.primary is not None and not was_there_all_along and not death.evidence_of_death(situation):
+        raise Refused("primary_alive", f"{situation.state.primary} is back, and resumes")
 
 
 async def obstacle_to_leading(cluster: Cluster, name: str, beside_repairs: bool = False) -> str:
@@ -90,18 +92,18 @@ async def obstacle_to_leading(cluster: Cluster, name: str, beside_repairs: bool 
 
 
 async def plan_for_one_that_can_lead(
-    cluster: Cluster, s: Situation, plan: Callable[[Situation], Plan], beside_repairs: bool = False
+    cluster: Cluster, situation: Situation, plan: Callable[[Situation], Plan], beside_repairs: bool = False
 ) -> Plan:
     """Each candidate is tried once. One that is passed over can still hand on what it has received."""
     obstacles: dict[str, str] = {}
     while True:
-        chosen = plan(s.passing_over(obstacles))
+        chosen = plan(situation.passing_over(obstacles))
         if not (obstacle := await obstacle_to_leading(cluster, chosen.candidate, beside_repairs)):
             return chosen
         obstacles = obstacles | {chosen.candidate: obstacle}
 
 
-def promoted(run: Run, s: Situation, candidate: ServerStatus, verdict: ErrantVerdict) -> Promoted:
+def promoted(run: Run, situation: Situation, candidate: ServerStatus, verdict: ErrantVerdict) -> Promoted:
     request = run.operation.request
-    lossless = not request.accept_data_loss and s.topology.is_lossless(s)
-    return Promoted(commit.promote(s, request, candidate, verdict), candidate.executed.abridged(), lossless)
+    lossless = not request.accept_data_loss and situation.topology.is_lossless(situation)
+    return Promoted(commit.promote(situation, request, candidate, verdict), candidate.executed.abridged(), lossless)

@@ -36,8 +36,10 @@ class Switchover(Promotion):
     async def _stop_scheduled_events(self) -> None:
         """On MariaDB an event writes through read_only if its definer may. Repair enables them again later."""
         database = self.cluster.databases[self.old_primary]
-        status, s = await database.read_schedule_afresh(), self.look()
-        schedule = (scheduled_events.recording(s, status) if s.primary_is_open else s).state.schedule
+        status, situation = await database.read_schedule_afresh(), self.look()
+        schedule = (
+            scheduled_events.recording(situation, status) if situation.primary_is_open else situation
+        ).state.schedule
         self.change(schedule.to_be_started() if status.schedule.running else schedule)
         await self.store()
         if status.schedule.running:
@@ -78,20 +80,20 @@ class Switchover(Promotion):
     async def _revoke_while_fed(self) -> dict[str, ServerStatus]:
         """A feed writes through read_only. So the candidate stops last, once it has all that the others received."""
         new, deadline = self.target, now() + self.cluster.settings.drain_timeout
-        stopped, s = await steps.revoke(self, but_for=new), self.look()
+        stopped, situation = await steps.revoke(self, but_for=new), self.look()
         for name in stopped:
-            await steps.apply(self, new, candidates.received(s, name), deadline)
+            await steps.apply(self, new, candidates.received(situation, name), deadline)
         if last := (await steps.stop_receivers(self, [new])).get(new):
-            stopped[new] = await steps.apply(self, new, s.clean_received(new, last), deadline)
+            stopped[new] = await steps.apply(self, new, situation.clean_received(new, last), deadline)
         return stopped
 
     async def last_checks(self, candidate: ServerStatus) -> Promoted:
         await self._check_can_lead()
         # The candidate was read first and the primary second, so the difference either way is exact.
-        primary, s = await self._make_read_only(), self.look()
-        written = primary.executed.without_origins(feeds.origins(feeds.of_primary(s)))
+        primary, situation = await self._make_read_only(), self.look()
+        written = primary.executed.without_origins(feeds.origins(feeds.of_primary(situation)))
         if primary.boot != self._closed.boot or not candidate.has_applied(written):
             message = f"{self.old_primary} restarted or took a write after it was made read-only"
             raise Refused("primary_still_written", message)
         found = errant.against_live_primary(candidate.executed, primary)
-        return steps.promoted(self, s, candidate, ErrantVerdict(self.target, candidate.executed, found))
+        return steps.promoted(self, situation, candidate, ErrantVerdict(self.target, candidate.executed, found))

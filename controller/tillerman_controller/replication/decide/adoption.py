@@ -11,37 +11,46 @@ from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus
 
 
-def plan_adoption(s: Situation, request: Request) -> Plan:
+def plan_adoption(situation: Situation, request: Request) -> Plan:
     name = request.to or ""
-    candidates.check_target(s, request)
-    permission.check_may_operate(s)
-    status = s.status(name)
-    if name == s.state.primary or status is None or status.read_only:
-        fault = "is the primary already" if name == s.state.primary else "is read-only" if status else "does not answer"
-        raise Refused("target_not_eligible", f"{name} {fault}; `adopt` is for a server that someone has made writable")
-    if not (s.primary.read_only if s.primary else grounds_for_failover(s)):
-        raise Refused(
-            "primary_alive", f"the primary, {s.state.primary}, may still take writes; make it read-only first"
+    candidates.check_target(situation, request)
+    permission.check_may_operate(situation)
+    status = situation.status(name)
+    if name == situation.state.primary or status is None or status.read_only:
+        fault = (
+            "is the primary already"
+            if name == situation.state.primary
+            else "is read-only"
+            if status
+            else "does not answer"
         )
-    commit.check_is_not_being_rebuilt(s, name)
-    verdict = check_adopted(s, name, status)
+        raise Refused("target_not_eligible", f"{name} {fault}; `adopt` is for a server that someone has made writable")
+    if not (situation.primary.read_only if situation.primary else grounds_for_failover(situation)):
+        raise Refused(
+            "primary_alive", f"the primary, {situation.state.primary}, may still take writes; make it read-only first"
+        )
+    commit.check_is_not_being_rebuilt(situation, name)
+    verdict = check_adopted(situation, name, status)
     if not assessment.accepts(request, name, verdict.errant):
-        raise candidates.errant_refusal(errant.with_verdicts(s, {name: verdict.errant}), name)
-    reasons = [f"{request.by} says that {name} was promoted by hand", check_nothing_known_is_lost(s, request, status)]
+        raise candidates.errant_refusal(errant.with_verdicts(situation, {name: verdict.errant}), name)
+    reasons = [
+        f"{request.by} says that {name} was promoted by hand",
+        check_nothing_known_is_lost(situation, request, status),
+    ]
     # It has been promoted already, so there is nothing left to allow.
-    return Plan(name, [*reasons, *filter(None, [feeds.stranding(s)])])
+    return Plan(name, [*reasons, *filter(None, [feeds.stranding(situation)])])
 
 
-def check_adopted(s: Situation, name: str, status: ServerStatus) -> ErrantVerdict:
+def check_adopted(situation: Situation, name: str, status: ServerStatus) -> ErrantVerdict:
     """What it has written itself is its history as primary, unless it was errant before."""
-    if s.primary:
-        found = errant.against_live_primary(status.executed, s.primary)
+    if situation.primary:
+        found = errant.against_live_primary(status.executed, situation.primary)
     else:
-        found = errant.check_without_primary(s, name, status).errant
-    return ErrantVerdict(name, status.executed, found.without_origins([status.origin]) | s.errant(name))
+        found = errant.check_without_primary(situation, name, status).errant
+    return ErrantVerdict(name, status.executed, found.without_origins([status.origin]) | situation.errant(name))
 
 
-def check_nothing_known_is_lost(s: Situation, request: Request, status: ServerStatus) -> str:
+def check_nothing_known_is_lost(situation: Situation, request: Request, status: ServerStatus) -> str:
     """Nobody revoked the old primary in time, so there is no proof to be had: only what can still be seen."""
     missing = []
     if status.has_backlog and (source := status.source):
@@ -49,10 +58,10 @@ def check_nothing_known_is_lost(s: Situation, request: Request, status: ServerSt
         stopped = f"its applier is stopped: {source.applier_error or assessment.how_to_start_applier(status)}"
         way_on = "wait until it is applied" if source.applier_running else stopped
         missing.append(f"{status.received - status.executed}, which waits in its own relay log ({way_on})")
-    for other, track in s.snapshot.servers.items():
-        if other == request.to or track.last is None or s.is_quarantined(other):
+    for other, track in situation.snapshot.servers.items():
+        if other == request.to or track.last is None or situation.is_quarantined(other):
             continue
-        held = s.clean_received(other, track.last.status).without_origins([status.origin])
+        held = situation.clean_received(other, track.last.status).without_origins([status.origin])
         if not status.has_applied(held):
             missing.append(f"{held - status.executed}, which {other} {'has' if track.status else 'had when last seen'}")
     if not missing:
@@ -63,13 +72,13 @@ def check_nothing_known_is_lost(s: Situation, request: Request, status: ServerSt
     return f"{request.by} accepted a loss of data: {lacks}"
 
 
-def history_before(s: Situation, name: str) -> GtidSet:
+def history_before(situation: Situation, name: str) -> GtidSet:
     """What the server's own GTIDs must go beyond to be those of its time as primary."""
-    known = s.primary_history
+    known = situation.primary_history
     if not known:
-        for _, replica in s.replicas():
+        for _, replica in situation.replicas():
             known |= replica.executed
-    return known | s.errant(name)
+    return known | situation.errant(name)
 
 
 def skipped_write_refusal(name: str, gtid: str) -> Refused:

@@ -22,23 +22,23 @@ class ReplicaAssessment:
     name: str
 
     def reads(self, writer: str | None) -> Reads:
-        s, name, status = self.situation, self.name, self.situation.status(self.name)
-        before = s.state.route.readers.get(name) if s.state.route else None
+        situation, name, status = self.situation, self.name, self.situation.status(self.name)
+        before = situation.state.route.readers.get(name) if situation.state.route else None
         # Those who read there may finish.
-        draining, full = None if before is None else 0, Reads(s.settings.servers[name].weight)
-        if name == s.state.primary:
+        draining, full = None if before is None else 0, Reads(situation.settings.servers[name].weight)
+        if name == situation.state.primary:
             # Until it opens, a new primary keeps the reads that it had.
             return Reads(None if name == writer else before, "is the primary")
-        if s.is_quarantined(name) or s.is_down(name):
-            return Reads(None, "is quarantined" if s.is_quarantined(name) else "is unreachable")
+        if situation.is_quarantined(name) or situation.is_down(name):
+            return Reads(None, "is quarantined" if situation.is_quarantined(name) else "is unreachable")
         if obstacle := self._is_out_of_service():
             return Reads(draining, obstacle)
-        if status is None or name in s.state.channels.interrupted or name in s.snapshot.changing:
-            weight = 0 if before is None and s.state.route and s.state.route.writer == name else before
+        if status is None or name in situation.state.channels.interrupted or name in situation.snapshot.changing:
+            weight = 0 if before is None and situation.state.route and situation.state.route.writer == name else before
             return Reads(weight, None if weight else "has not been seen to replicate yet")
         if status.group:
             return full if status.group.serves else Reads(None, f"is {self.member_state()} in its group")
-        if status.source is None or s.source_of(status) is None:
+        if status.source is None or situation.source_of(status) is None:
             return Reads(draining, "replicates from no member")
         if not status.source.applier_running:
             return Reads(0, "has a stopped applier")
@@ -47,54 +47,60 @@ class ReplicaAssessment:
         return Reads(0, "has errant transactions") if self._is_too_errant_for_reads() else full
 
     def obstacle_to_acknowledging(self) -> str | None:
-        s, name, status = self.situation, self.name, self.situation.status(self.name)
-        if status is None or name == s.state.primary or not s.lossless:
-            return "is unreachable" if status is None else "is the primary" if s.lossless else "uses no semi-sync"
-        if obstacle := "is quarantined" if s.is_quarantined(name) else self._is_out_of_service():
+        situation, name, status = self.situation, self.name, self.situation.status(self.name)
+        if status is None or name == situation.state.primary or not situation.lossless:
+            return (
+                "is unreachable" if status is None else "is the primary" if situation.lossless else "uses no semi-sync"
+            )
+        if obstacle := "is quarantined" if situation.is_quarantined(name) else self._is_out_of_service():
             return obstacle
-        if chains.is_chained(s, name):
-            return f"is chained to {s.settings.servers[name].source}"
-        if feeds.stays_detached(s, name, status) or status.has_running_channel:
+        if chains.is_chained(situation, name):
+            return f"is chained to {situation.settings.servers[name].source}"
+        if feeds.stays_detached(situation, name, status) or status.has_running_channel:
             return "has a channel that is not tillerman's"
         if not (status.semi_sync.installed and status.logs_updates):
             return _NO_BINLOG if status.semi_sync.installed else _NO_PLUGINS
         if (source := status.source) is None:
             return None if status.read_only else "is writable"
-        if source.receiver == "stopped" and not source.applier_running and name not in s.state.channels.interrupted:
+        if (
+            source.receiver == "stopped"
+            and not source.applier_running
+            and name not in situation.state.channels.interrupted
+        ):
             return "has been stopped by someone"
-        if s.follows_primary(status):
+        if situation.follows_primary(status):
             obstacle = "cannot get what it needs from the primary" if source.receiver_gave_up else None
         else:
-            obstacle = "has an applier that is blocked" if cannot_be_moved(s, name, status) else None
+            obstacle = "has an applier that is blocked" if cannot_be_moved(situation, name, status) else None
         return _is_incomplete_on_purpose(source) or obstacle
 
     def obstacle_to_passing_on(self, request: Request = AUTOMATIC) -> str | None:
         """Why the server's data can be neither promoted nor copied from."""
-        s, name, status = self.situation, self.name, self.situation.status(self.name)
+        situation, name, status = self.situation, self.name, self.situation.status(self.name)
         if status is None:
-            return f"is unreachable ({s.snapshot.servers[name].failure or 'not yet asked'})"
-        if name in s.state.rebuilds.running:
+            return f"is unreachable ({situation.snapshot.servers[name].failure or 'not yet asked'})"
+        if name in situation.state.rebuilds.running:
             return "is being rebuilt"
-        if name in s.state.history.strangers:
+        if name in situation.state.history.strangers:
             return "does not share the primary's history"
-        if s.is_quarantined(name):
+        if situation.is_quarantined(name):
             return "is quarantined"
         if status.binlog_closed:
             return "has stopped writing its binlog; restart it"
-        if not accepts(request, name, s.errant(name)):
-            return f"has errant transactions: {s.errant(name)}"
+        if not accepts(request, name, situation.errant(name)):
+            return f"has errant transactions: {situation.errant(name)}"
         if not status.logs_updates:
             return _NO_BINLOG
         source = status.source
-        if name in s.state.channels.stranded:
+        if name in situation.state.channels.stranded:
             return "waits for its feed to be moved"
-        if source is None and status.read_only and not s.primary_is_open:
+        if source is None and status.read_only and not situation.primary_is_open:
             # A former primary that has not been attached yet.
-            return "has not been fenced yet" if name in s.state.members.unfenced else None
-        if chains.is_chained(s, name) and not s.follows_primary(status):
-            return f"is chained to {s.settings.servers[name].source}"
-        if source is None or not s.in_replica_role(name, status):
-            return f"does not replicate from {s.state.primary}"
+            return "has not been fenced yet" if name in situation.state.members.unfenced else None
+        if chains.is_chained(situation, name) and not situation.follows_primary(status):
+            return f"is chained to {situation.settings.servers[name].source}"
+        if source is None or not situation.in_replica_role(name, status):
+            return f"does not replicate from {situation.state.primary}"
         if obstacle := _is_incomplete_on_purpose(source):
             return obstacle
         if not source.uses_gtids:
@@ -104,14 +110,14 @@ class ReplicaAssessment:
         return None
 
     def obstacle_to_promotion(self, request: Request = AUTOMATIC) -> str | None:
-        s, name, status = self.situation, self.name, self.situation.status(self.name)
-        if name == s.state.primary:
+        situation, name, status = self.situation, self.name, self.situation.status(self.name)
+        if name == situation.state.primary:
             return "is the primary already"
-        lacks_plugins = s.lossless and status is not None and not status.semi_sync.installed
+        lacks_plugins = situation.lossless and status is not None and not status.semi_sync.installed
         return (
             self.obstacle_to_passing_on(request)
-            or s.snapshot.obstacles_to_leading.get(name)
-            or permission.ruled_out(s, name, request)
+            or situation.snapshot.obstacles_to_leading.get(name)
+            or permission.ruled_out(situation, name, request)
             or (_NO_PLUGINS if lacks_plugins else None)
         )
 
@@ -119,19 +125,21 @@ class ReplicaAssessment:
         return "is stalled" if death.stall(self.situation) else None
 
     def has_caught_up(self) -> bool:
-        s, name = self.situation, self.name
-        status, primary = s.settled(name), s.primary_track.previous
+        situation, name = self.situation, self.name
+        status, primary = situation.settled(name), situation.primary_track.previous
         if status and status.group:
             return status.group.serves
-        if status is None or status.source is None or primary is None or s.primary is None:
+        if status is None or status.source is None or primary is None or situation.primary is None:
             return False
-        source, lag = status.source, s.lag_seconds(name)
-        is_replicating = chains.is_in_place(s, name, status) and source.receiver == "running" and source.applier_running
-        if not is_replicating or name in s.state.rebuilds.running:
+        source, lag = status.source, situation.lag_seconds(name)
+        is_replicating = (
+            chains.is_in_place(situation, name, status) and source.receiver == "running" and source.applier_running
+        )
+        if not is_replicating or name in situation.state.rebuilds.running:
             return False
-        if not s.compares_gtids:
-            return lag is not None and lag <= s.settings.max_lag
-        is_near = lag is not None and lag <= s.settings.max_lag / 2 + source.delay
+        if not situation.compares_gtids:
+            return lag is not None and lag <= situation.settings.max_lag
+        is_near = lag is not None and lag <= situation.settings.max_lag / 2 + source.delay
         executed = primary.status.executed
         return (is_near or status.has_applied(executed)) and status.has_received(executed)
 
@@ -149,10 +157,10 @@ class ReplicaAssessment:
         return "needs binlogs that the primary has purged" if self.situation.lacks_binlogs(self.name) else None
 
     def _is_too_errant_for_reads(self) -> bool:
-        s, name = self.situation, self.name
-        if not s.errant(name) or s.settings.errant_readers == "keep":
+        situation, name = self.situation, self.name
+        if not situation.errant(name) or situation.settings.errant_readers == "keep":
             return False
-        return s.settings.errant_readers == "drain" or errant_notes.may_have_changed_data(s, name)
+        return situation.settings.errant_readers == "drain" or errant_notes.may_have_changed_data(situation, name)
 
 
 def _is_incomplete_on_purpose(source: Source) -> str | None:
@@ -166,10 +174,10 @@ def accepts(request: Request, server: str, errant: GtidSet) -> bool:
     return not errant or (request.to == server and GtidSet.parse(request.accept_errant or "") == errant)
 
 
-def cannot_be_moved(s: Situation, name: str, status: ServerStatus) -> bool:
+def cannot_be_moved(situation: Situation, name: str, status: ServerStatus) -> bool:
     """To re-point MariaDB is to stop its applier, and one that a lock blocks is left to finish."""
     applying = status.source is not None and status.source.applier_running
-    return status.flavor == "mariadb" and applying and s.is_stuck(name)
+    return status.flavor == "mariadb" and applying and situation.is_stuck(name)
 
 
 def how_to_start_applier(status: ServerStatus) -> str:

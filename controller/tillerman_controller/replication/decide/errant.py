@@ -32,78 +32,88 @@ def against_dead_primary(replica: GtidSet, record: PrimaryRecord) -> GtidSet:
     return (replica - GtidSet.parse(record.gtids)).without_origins(record.origins)
 
 
-def check_without_primary(s: Situation, server: str, status: ServerStatus) -> ErrantVerdict:
+def check_without_primary(situation: Situation, server: str, status: ServerStatus) -> ErrantVerdict:
     """The verdict when the primary cannot be asked. A stored verdict stands."""
-    record = s.state.tenure.record
-    found = against_dead_primary(status.executed, record or _record_from_replicas(s, server, status))
-    return ErrantVerdict(server, status.executed, found | s.errant(server))
+    record = situation.state.tenure.record
+    found = against_dead_primary(status.executed, record or _record_from_replicas(situation, server, status))
+    return ErrantVerdict(server, status.executed, found | situation.errant(server))
 
 
-def _record_from_replicas(s: Situation, server: str, status: ServerStatus) -> PrimaryRecord:
+def _record_from_replicas(situation: Situation, server: str, status: ServerStatus) -> PrimaryRecord:
     """For a primary that was never seen: what another replica has too, or the source wrote, came through it."""
     shared = EMPTY
-    for name, other in s.replicas():
+    for name, other in situation.replicas():
         shared |= other.executed if name != server else EMPTY
     return PrimaryRecord(origins=[status.source.origin] if status.source else [], gtids=str(shared))
 
 
-def record_of(s: Situation, primary: ServerStatus) -> PrimaryRecord:
-    return replace(_sources_of(s, primary), gtids=str(primary.executed))
+def record_of(situation: Situation, primary: ServerStatus) -> PrimaryRecord:
+    return replace(_sources_of(situation, primary), gtids=str(primary.executed))
 
 
-def _sources_of(s: Situation, primary: ServerStatus) -> PrimaryRecord:
+def _sources_of(situation: Situation, primary: ServerStatus) -> PrimaryRecord:
     """Without the set, which takes long to print if it is large."""
-    found = feeds.found_on(s, primary)
-    inherited = s.state.tenure.record.inherited if s.state.tenure.record else ""
+    found = feeds.found_on(situation, primary)
+    inherited = situation.state.tenure.record.inherited if situation.state.tenure.record else ""
     return PrimaryRecord(origins=[primary.origin, *feeds.origins(found)], gtids="", feeds=found, inherited=inherited)
 
 
-def with_verdicts(s: Situation, verdicts: dict[str, GtidSet]) -> Situation:
-    errant = s.state.errant.sets | {name: str(gtids) for name, gtids in verdicts.items()}
-    errant = {name: gtids for name, gtids in errant.items() if gtids and name in s.others}
-    return s.storing(s.state.errant.with_sets(errant))
+def with_verdicts(situation: Situation, verdicts: dict[str, GtidSet]) -> Situation:
+    errant = situation.state.errant.sets | {name: str(gtids) for name, gtids in verdicts.items()}
+    errant = {name: gtids for name, gtids in errant.items() if gtids and name in situation.others}
+    return situation.storing(situation.state.errant.with_sets(errant))
 
 
-def review(s: Situation) -> Situation:
+def review(situation: Situation) -> Situation:
     """Bring the stored verdicts up to date. Only a live primary can clear one."""
-    if not s.compares_gtids:
-        return s.storing(s.state.errant.with_sets({}), s.state.tenure.with_record(None))
-    if promoted_by_hand(s):
-        return s  # What the stored primary lacks may be the new history.
-    if s.state.history.broken or history.gone_from_primary(s):
-        return s  # It is the primary that differs. The record is kept for a failover back to the replicas.
-    primary = s.primary if s.primary_is_open else None
-    s = _keep_record_current(s, primary) if primary else _record_last_seen(s)
+    if not situation.compares_gtids:
+        return situation.storing(situation.state.errant.with_sets({}), situation.state.tenure.with_record(None))
+    if promoted_by_hand(situation):
+        return situation  # What the stored primary lacks may be the new history.
+    if situation.state.history.broken or history.gone_from_primary(situation):
+        return situation  # It is the primary that differs. The record is kept for a failover back to the replicas.
+    primary = situation.primary if situation.primary_is_open else None
+    situation = _keep_record_current(situation, primary) if primary else _record_last_seen(situation)
     verdicts = {}
-    quarantined, missed = list(s.state.errant.quarantined), dict(s.state.errant.missed)
-    for name in s.others:
-        status = s.read_before_primary(name) if primary else s.status(name)
-        if status is None or s.cannot_be_compared(name):
+    quarantined, missed = list(situation.state.errant.quarantined), dict(situation.state.errant.missed)
+    for name in situation.others:
+        status = situation.read_before_primary(name) if primary else situation.status(name)
+        if status is None or situation.cannot_be_compared(name):
             continue
-        follows = (s.follows_primary(status) or s.follows_its_own_source(name, status)) and name not in quarantined
+        follows = (
+            situation.follows_primary(status) or situation.follows_its_own_source(name, status)
+        ) and name not in quarantined
         # The relay log of a server that follows another holds what that one sent.
         held = status.executed if follows else status.received
         if primary:
             found = against_live_primary(held, primary)
-        elif record := s.state.tenure.record:
+        elif record := situation.state.tenure.record:
             # A stranded feed may have been started on the primary since it last answered.
-            moved = map(s.stranded_origins, s.state.channels.stranded) if follows and not status.other_channels else ()
-            found = against_dead_primary(held, record).without_origins(chain(*moved)) | s.errant(name)
+            moved = (
+                map(situation.stranded_origins, situation.state.channels.stranded)
+                if follows and not status.other_channels
+                else ()
+            )
+            found = against_dead_primary(held, record).without_origins(chain(*moved)) | situation.errant(name)
         else:
             continue  # What the replicas' sets show of one another is too weak to keep.
         if name in quarantined:
             # A rebuilt server numbers its transactions again from where its copy ends. So the primary may
             # come to have these GTIDs, for other transactions.
-            found |= (s.errant(name) & held).without_origins([status.origin])
+            found |= (situation.errant(name) & held).without_origins([status.origin])
         left_behind = _left_behind(status, missed.pop(name)) if name in missed else EMPTY
         # What a stranded feed has brought is no slip: it reaches the primary when the feed is moved.
-        found, left_behind = (one.without_origins(s.stranded_origins(name)) for one in (found, left_behind))
+        found, left_behind = (gtids.without_origins(situation.stranded_origins(name)) for gtids in (found, left_behind))
         verdicts[name] = found | left_behind
-        diverged = left_behind or (_primary_lost(s, name, found) if follows else _has_diverged(s, name, status, found))
-        if diverged and s.settings.managed and name not in quarantined:
+        diverged = left_behind or (
+            _primary_lost(situation, name, found) if follows else _has_diverged(situation, name, status, found)
+        )
+        if diverged and situation.settings.managed and name not in quarantined:
             quarantined.append(name)
-    missed = {name: record for name, record in missed.items() if name in s.others}
-    return with_verdicts(s.storing(replace(s.state.errant, quarantined=quarantined, missed=missed)), verdicts)
+    missed = {name: record for name, record in missed.items() if name in situation.others}
+    return with_verdicts(
+        situation.storing(replace(situation.state.errant, quarantined=quarantined, missed=missed)), verdicts
+    )
 
 
 def _left_behind(status: ServerStatus, kept: PrimaryRecord) -> GtidSet:
@@ -112,42 +122,42 @@ def _left_behind(status: ServerStatus, kept: PrimaryRecord) -> GtidSet:
     return extra - extra.without_origins(kept.origins)
 
 
-def _has_diverged(s: Situation, name: str, status: ServerStatus, errant: GtidSet) -> bool:
+def _has_diverged(situation: Situation, name: str, status: ServerStatus, errant: GtidSet) -> bool:
     """A replica's own slips are no bar to replicating. A history that the cluster has left behind is."""
-    errant -= s.fed_directly(name, status)
-    if s.source_of(status) is None:
-        return not errant <= GtidSet.parse(s.state.errant.silenced)
-    return bool((errant - s.errant(name)).without_origins([status.origin]))
+    errant -= situation.fed_directly(name, status)
+    if situation.source_of(status) is None:
+        return not errant <= GtidSet.parse(situation.state.errant.silenced)
+    return bool((errant - situation.errant(name)).without_origins([status.origin]))
 
 
-def _primary_lost(s: Situation, name: str, errant: GtidSet) -> bool:
+def _primary_lost(situation: Situation, name: str, errant: GtidSet) -> bool:
     """For the second look running, the replica has transactions that the primary wrote and has no more."""
-    lasting = errant & s.errant(name)
-    return s.primary is not None and lasting != lasting.without_origins([s.primary.origin])
+    lasting = errant & situation.errant(name)
+    return situation.primary is not None and lasting != lasting.without_origins([situation.primary.origin])
 
 
-def _record_last_seen(s: Situation) -> Situation:
+def _record_last_seen(situation: Situation) -> Situation:
     """What the primary had when it went, for whatever comes back to be measured against."""
-    track, record = s.primary_track, s.state.tenure.record
+    track, record = situation.primary_track, situation.state.tenure.record
     for sample in (track.last, track.previous):
-        if record and sample and sample.status.boot == s.state.tenure.opened_boot:
+        if record and sample and sample.status.boot == situation.state.tenure.opened_boot:
             # If its GTIDs went back just before, the higher mark is what shows that.
             seen = sample.status.executed | GtidSet.parse(record.gtids).of_origins([sample.status.origin])
-            return s.storing(s.state.tenure.with_record(replace(record, gtids=str(seen))))
-    return s
+            return situation.storing(situation.state.tenure.with_record(replace(record, gtids=str(seen))))
+    return situation
 
 
-def _keep_record_current(s: Situation, primary: ServerStatus) -> Situation:
+def _keep_record_current(situation: Situation, primary: ServerStatus) -> Situation:
     """Store the primary's set when the part that the check relies on has changed, and now and then as a mark."""
-    old, new = s.state.tenure.record, _sources_of(s, primary)
+    old, new = situation.state.tenure.record, _sources_of(situation, primary)
     if old and (old.origins, old.feeds) == (new.origins, new.feeds) and not against_dead_primary(primary.executed, old):
         marked, reached = (
-            one.of_origins([primary.origin]).size() for one in (GtidSet.parse(old.gtids), primary.executed)
+            gtids.of_origins([primary.origin]).size() for gtids in (GtidSet.parse(old.gtids), primary.executed)
         )
         if reached <= marked * _MARK_AGAIN_AT:
-            return s
-    return s.storing(s.state.tenure.with_record(record_of(s, primary)))
+            return situation
+    return situation.storing(situation.state.tenure.with_record(record_of(situation, primary)))
 
 
-def repair_command(s: Situation, server: str) -> str:
-    return f"tillerman errant repair {s.name} {server} --gtids '{s.errant(server)}'"
+def repair_command(situation: Situation, server: str) -> str:
+    return f"tillerman errant repair {situation.name} {server} --gtids '{situation.errant(server)}'"

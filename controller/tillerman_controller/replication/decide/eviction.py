@@ -9,82 +9,97 @@ from tillerman_controller.replication.decide import protection
 from tillerman_controller.rules import consumers
 
 
-def shares_account(s: Situation, name: str) -> bool:
+def shares_account(situation: Situation, name: str) -> bool:
     """A lock would then shut another reader of the binlog out too, or miss this one."""
-    account = s.settings.replication_account(name)
-    for other, track in s.snapshot.servers.items():
+    account = situation.settings.replication_account(name)
+    for other, track in situation.snapshot.servers.items():
         in_use = track.last.status.source.user if track.last and track.last.status.source else None
         if other == name and in_use not in (account, None):
             return True
-        if other != name and account in (s.settings.replication_account(other), in_use):
+        if other != name and account in (situation.settings.replication_account(other), in_use):
             return True
-    return account in (s.settings.user, *(one.user for one in consumers.of(s, s.primary_name)))
+    return account in (
+        situation.settings.user,
+        *(reader.user for reader in consumers.of(situation, situation.primary_name)),
+    )
 
 
-def review(s: Situation) -> Situation:
+def review(situation: Situation) -> Situation:
     """A lock is stored before it is made, and forgotten only once it is lifted."""
     locks = {
         server: {
             replica: account
             for replica, account in held.items()
-            if not (_is_locked(s, server, replica) is False and s.status(replica))
+            if not (_is_locked(situation, server, replica) is False and situation.status(replica))
         }
-        for server, held in s.state.protection.locks.items()
-        if server in s.settings.servers
+        for server, held in situation.state.protection.locks.items()
+        if server in situation.settings.servers
     }
-    primary = s.state.primary
-    if primary and s.may_repair:
-        due = {name: s.settings.replication_account(name) for name in s.state.protection.ackers if _is_due(s, name)}
+    primary = situation.state.primary
+    if primary and situation.may_repair:
+        due = {
+            name: situation.settings.replication_account(name)
+            for name in situation.state.protection.ackers
+            if _is_due(situation, name)
+        }
         locks[primary] = locks.get(primary, {}) | due
-    copies = [name for name in s.others if name in s.state.rebuilds.half_done]
-    s = s.storing(replace(s.state.protection, locks=locks).with_locks_copied(primary, copies))
-    out = {name: Acker(standing="leaving") for name in _to_evict(s) if _is_locked(s, primary or "", name)}
-    out |= {name: Acker(standing="leaving") for name in s.struck if _is_given_up(s, name)}
-    return s.storing(s.state.protection.with_ackers(s.state.protection.ackers | out)) if out else s
+    copies = [name for name in situation.others if name in situation.state.rebuilds.half_done]
+    situation = situation.storing(replace(situation.state.protection, locks=locks).with_locks_copied(primary, copies))
+    out = {
+        name: Acker(standing="leaving") for name in _to_evict(situation) if _is_locked(situation, primary or "", name)
+    }
+    out |= {name: Acker(standing="leaving") for name in situation.struck if _is_given_up(situation, name)}
+    return (
+        situation.storing(situation.state.protection.with_ackers(situation.state.protection.ackers | out))
+        if out
+        else situation
+    )
 
 
-def _is_given_up(s: Situation, name: str) -> bool:
+def _is_given_up(situation: Situation, name: str) -> bool:
     """To strike a dead acker from the file is a person's word that it is gone. That counts where no lock can be had."""
-    acker = s.state.protection.ackers.get(name)
-    has_no_account = not s.settings.replication_account(name) or shares_account(s, name)
-    return acker is not None and acker.standing != "leaving" and s.is_down(name) and has_no_account
+    acker = situation.state.protection.ackers.get(name)
+    has_no_account = not situation.settings.replication_account(name) or shares_account(situation, name)
+    return acker is not None and acker.standing != "leaving" and situation.is_down(name) and has_no_account
 
 
-def next_change(s: Situation, server: str) -> SetLock | None:
-    for replica, account in s.state.protection.locks.get(server, {}).items():
-        if server == s.state.primary and replica in _to_evict(s):
-            return SetLock(server, s.state.epoch, replica, account, locked=True)
-        if _may_let_in(s, server, replica):
-            return SetLock(server, s.state.epoch, replica, account, locked=False)
+def next_change(situation: Situation, server: str) -> SetLock | None:
+    for replica, account in situation.state.protection.locks.get(server, {}).items():
+        if server == situation.state.primary and replica in _to_evict(situation):
+            return SetLock(server, situation.state.epoch, replica, account, locked=True)
+        if _may_let_in(situation, server, replica):
+            return SetLock(server, situation.state.epoch, replica, account, locked=False)
     return None
 
 
-def _is_locked(s: Situation, server: str, replica: str) -> bool | None:
-    return s.snapshot.locked.get((s.state.epoch, server, replica))
+def _is_locked(situation: Situation, server: str, replica: str) -> bool | None:
+    return situation.snapshot.locked.get((situation.state.epoch, server, replica))
 
 
-def _is_due(s: Situation, name: str) -> bool:
-    track = s.snapshot.servers.get(name)
-    if track is None or track.failure is None or s.state.protection.ackers[name].standing == "leaving":
+def _is_due(situation: Situation, name: str) -> bool:
+    track = situation.snapshot.servers.get(name)
+    if track is None or track.failure is None or situation.state.protection.ackers[name].standing == "leaving":
         return False
-    unanswered = s.snapshot.now - track.failing_since >= s.settings.evict_after
-    enough_others = s.primary_is_open and len(protection.connected_ackers(s)) >= s.settings.acks
-    return unanswered and enough_others and not shares_account(s, name)
+    unanswered = situation.snapshot.now - track.failing_since >= situation.settings.evict_after
+    enough_others = situation.primary_is_open and len(protection.connected_ackers(situation)) >= situation.settings.acks
+    return unanswered and enough_others and not shares_account(situation, name)
 
 
-def _to_evict(s: Situation) -> list[str]:
+def _to_evict(situation: Situation) -> list[str]:
     return [
         name
-        for name in s.state.protection.locks.get(s.primary_name, {})
-        if (acker := s.state.protection.ackers.get(name)) and acker.standing != "leaving" and s.status(name) is None
+        for name in situation.state.protection.locks.get(situation.primary_name, {})
+        if (acker := situation.state.protection.ackers.get(name))
+        and acker.standing != "leaving"
+        and situation.status(name) is None
     ]
 
 
-def _may_let_in(s: Situation, server: str, replica: str) -> bool:
-    status, acker = s.settled(replica), s.state.protection.ackers.get(replica)
-    if status is None or s.is_quarantined(replica):
+def _may_let_in(situation: Situation, server: str, replica: str) -> bool:
+    status, acker = situation.settled(replica), situation.state.protection.ackers.get(replica)
+    if status is None or situation.is_quarantined(replica):
         return False
-    if server != s.state.primary:
+    if server != situation.state.primary:
         # A former primary may hold transactions that the cluster has left behind.
-        return s.source_of(status) != server
+        return situation.source_of(status) != server
     return not status.can_acknowledge or (acker is not None and acker.standing != "leaving")

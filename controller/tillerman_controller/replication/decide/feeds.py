@@ -12,36 +12,45 @@ from tillerman_core.settings.values import Address
 from tillerman_core.topology import Channel
 
 
-def of_primary(s: Situation) -> list[Feed]:
+def of_primary(situation: Situation) -> list[Feed]:
     """As stored, so that they are known when it is dead."""
-    return s.state.tenure.record.feeds if s.state.tenure.record else []
+    return situation.state.tenure.record.feeds if situation.state.tenure.record else []
 
 
-def outside_channels(s: Situation, name: str, status: ServerStatus) -> list[Channel]:
+def outside_channels(situation: Situation, name: str, status: ServerStatus) -> list[Channel]:
     """The one that would be tillerman's counts too where it feeds a primary, or has."""
-    if (own := status.own_channel) is None or s.source_of(status):
+    if (own := status.own_channel) is None or situation.source_of(status):
         return list(status.other_channels)
-    is_feed = name == s.state.primary or any(
-        feed.channel == status.channel for feed in s.state.channels.stranded.get(name, ())
+    is_feed = name == situation.state.primary or any(
+        feed.channel == status.channel for feed in situation.state.channels.stranded.get(name, ())
     )
     return [*status.other_channels, *[own] * is_feed]
 
 
-def found_on(s: Situation, primary: ServerStatus) -> list[Feed]:
-    channels = [one for one in outside_channels(s, s.primary_name, primary) if s.member_at(one) is None]
-    return [_learn(s, channel, primary) for channel in channels]
+def found_on(situation: Situation, primary: ServerStatus) -> list[Feed]:
+    channels = [
+        channel
+        for channel in outside_channels(situation, situation.primary_name, primary)
+        if situation.member_at(channel) is None
+    ]
+    return [_learn(situation, channel, primary) for channel in channels]
 
 
-def _learn(s: Situation, channel: Channel, primary: ServerStatus) -> Feed:
+def _learn(situation: Situation, channel: Channel, primary: ServerStatus) -> Feed:
     """A channel may not list its origins, and forgets them in a restart. So what arrives counts too, and is kept."""
     blank = Feed(channel=channel.name, source="", origins=[])
-    known, record = next((one for one in of_primary(s) if one.channel == channel.name), blank), s.state.tenure.record
-    arrived = (primary.executed - GtidSet.parse(record.gtids)).without_origins(s.member_origins) if record else EMPTY
+    known, record = (
+        next((feed for feed in of_primary(situation) if feed.channel == channel.name), blank),
+        situation.state.tenure.record,
+    )
+    arrived = (
+        (primary.executed - GtidSet.parse(record.gtids)).without_origins(situation.member_origins) if record else EMPTY
+    )
     domains = (arrived | primary.executed.of_origins([channel.origin])).domains().union(known.domains)
     return Feed(
         channel=channel.name,
         source=str(Address(channel.host, channel.port)),
-        origins=sorted(s.origins_of(channel).union(arrived.origins(), known.origins)),
+        origins=sorted(situation.origins_of(channel).union(arrived.origins(), known.origins)),
         domains=sorted(domains),
         shares_domain=primary.domain in domains,
     )
@@ -51,36 +60,41 @@ def origins(feeds: list[Feed]) -> list[str]:
     return sorted({origin for feed in feeds for origin in feed.origins})
 
 
-def stray_channel(s: Situation, status: ServerStatus) -> str | None:
+def stray_channel(situation: Situation, status: ServerStatus) -> str | None:
     """Another channel than tillerman's, on which the server replicates from a member."""
-    return next((one.name for one in status.other_channels if s.member_at(one)), None)
+    return next((channel.name for channel in status.other_channels if situation.member_at(channel)), None)
 
 
-def stays_detached(s: Situation, name: str, status: ServerStatus) -> bool:
-    return name in s.state.channels.stranded or (status.source is None and stray_channel(s, status) is not None)
-
-
-def stranding(s: Situation) -> str | None:
-    listed = " and ".join(feed.describe() for feed in of_primary(s))
-    return f"a promotion strands {listed} on {s.state.primary}" if listed else None
-
-
-def check_may_strand(s: Situation, request: Request, kind: str) -> list[str]:
-    """Returns the line for the plan."""
-    if (effect := stranding(s)) is None:
-        return []
-    if s.settings.strand_feeds or request.strand_feeds:
-        return [f"{effect}, as {'strand_feeds allows' if s.settings.strand_feeds else f'{request.by} accepted'}"]
-    raise Refused(
-        "strands_feed",
-        f"{effect}, since tillerman moves no outside channel. To go on, run "
-        f"`tillerman {kind} {s.name} --strand-feeds`; to allow it always, set strand_feeds in [clusters.{s.name}]",
+def stays_detached(situation: Situation, name: str, status: ServerStatus) -> bool:
+    return name in situation.state.channels.stranded or (
+        status.source is None and stray_channel(situation, status) is not None
     )
 
 
-def doubt_about_order(s: Situation) -> str | None:
+def stranding(situation: Situation) -> str | None:
+    listed = " and ".join(feed.describe() for feed in of_primary(situation))
+    return f"a promotion strands {listed} on {situation.state.primary}" if listed else None
+
+
+def check_may_strand(situation: Situation, request: Request, kind: str) -> list[str]:
+    """Returns the line for the plan."""
+    if (effect := stranding(situation)) is None:
+        return []
+    if situation.settings.strand_feeds or request.strand_feeds:
+        return [
+            f"{effect}, as {'strand_feeds allows' if situation.settings.strand_feeds else f'{request.by} accepted'}"
+        ]
+    raise Refused(
+        "strands_feed",
+        f"{effect}, since tillerman moves no outside channel. To go on, run "
+        f"`tillerman {kind} {situation.name} --strand-feeds`; to allow it always, "
+        f"set strand_feeds in [clusters.{situation.name}]",
+    )
+
+
+def doubt_about_order(situation: Situation) -> str | None:
     """MariaDB's numbers tell which replica has more only while one server at a time writes in a domain."""
-    shared = [feed.describe() for feed in of_primary(s) if feed.shares_domain]
+    shared = [feed.describe() for feed in of_primary(situation) if feed.shares_domain]
     return (
         f"{shared[0]} writes in the cluster's own GTID domain; give the cluster a gtid_domain_id of its own"
         if shared
@@ -88,24 +102,26 @@ def doubt_about_order(s: Situation) -> str | None:
     )
 
 
-def review(s: Situation) -> Situation:
+def review(situation: Situation) -> Situation:
     stranded = {
-        name: feeds for name, feeds in s.state.channels.stranded.items() if name in s.others and left_to_do(s, name)
+        name: feeds
+        for name, feeds in situation.state.channels.stranded.items()
+        if name in situation.others and left_to_do(situation, name)
     }
-    return s.storing(replace(s.state.channels, stranded=stranded))
+    return situation.storing(replace(situation.state.channels, stranded=stranded))
 
 
-def left_to_do(s: Situation, name: str) -> str | None:
+def left_to_do(situation: Situation, name: str) -> str | None:
     """What a person has to do before this former primary can rejoin."""
-    status, primary = s.status(name), s.primary
-    if name in s.state.rebuilds.half_done:
+    status, primary = situation.status(name), situation.primary
+    if name in situation.state.rebuilds.half_done:
         return None
     if status is None or primary is None:
-        return f"set the feed up on {s.state.primary}, and stop it on {name}"
-    channels = outside_channels(s, name, status)
+        return f"set the feed up on {situation.state.primary}, and stop it on {name}"
+    channels = outside_channels(situation, name, status)
     removal = " and ".join(map(status.on_own_channel, ("STOP REPLICA", "RESET REPLICA ALL")))
-    steps = [f"remove it on {name} with {removal}" for one in channels if one.name == status.channel]
-    steps = steps or [f"stop it on {name}"] * any(one.running for one in channels)
-    if steps or not status.executed.of_origins(s.stranded_origins(name)) <= primary.executed:
-        return ", and ".join([f"start the feed on {s.state.primary}", *steps])
+    steps = [f"remove it on {name} with {removal}" for channel in channels if channel.name == status.channel]
+    steps = steps or [f"stop it on {name}"] * any(channel.running for channel in channels)
+    if steps or not status.executed.of_origins(situation.stranded_origins(name)) <= primary.executed:
+        return ", and ".join([f"start the feed on {situation.state.primary}", *steps])
     return None

@@ -13,50 +13,52 @@ from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerError
 
 
-def of(s: Situation, so_far: Forecast) -> Forecast:
+def of(situation: Situation, so_far: Forecast) -> Forecast:
     # A plan stops at its first obstacle, and people want to hear of them all.
-    faults, choices = [*so_far.faults, *_every_fault(s)], list(so_far.choices)
-    if not s.lossless and (doubt := promotion.doubt_about_data(s)):
+    faults, choices = [*so_far.faults, *_every_fault(situation)], list(so_far.choices)
+    if not situation.lossless and (doubt := promotion.doubt_about_data(situation)):
         choices.append(doubt.cause)
     # The replicas were read at different moments, so which of them has received most says nothing yet.
     try:
         if faults or choices:
-            return Forecast(candidates.choose(s, AUTOMATIC, by_received=False).candidate, [], faults, choices)
-        plan = promotion.plan_failover(_without_primary(s), AUTOMATIC, by_received=False)
+            return Forecast(candidates.choose(situation, AUTOMATIC, by_received=False).candidate, [], faults, choices)
+        plan = promotion.plan_failover(_without_primary(situation), AUTOMATIC, by_received=False)
     except Refused as refusal:
         return Forecast(None, [], [*faults, str(refusal)], choices)
     return Forecast(plan.candidate, [plan.proof, *plan.choice])
 
 
-def _every_fault(s: Situation) -> Iterator[str]:
-    if (effect := feeds.stranding(s)) and not s.settings.strand_feeds:
+def _every_fault(situation: Situation) -> Iterator[str]:
+    if (effect := feeds.stranding(situation)) and not situation.settings.strand_feeds:
         yield f"{effect}; to allow that, set strand_feeds"
-    if (doubt := promotion.doubt_about_data(s) if s.lossless else None) is not None:
+    if (doubt := promotion.doubt_about_data(situation) if situation.lossless else None) is not None:
         yield doubt.cause
-    for name in sorted(s.state.protection.ackers.keys() & set(s.others)):
-        if s.status(name) is None:
-            if doubt and eviction.shares_account(s, name):
+    for name in sorted(situation.state.protection.ackers.keys() & set(situation.others)):
+        if situation.status(name) is None:
+            if doubt and eviction.shares_account(situation, name):
                 yield f"{name} cannot be evicted, since it has no replication account of its own"
-        elif obstacle := ReplicaAssessment(s, name).obstacle_to_passing_on():
+        elif obstacle := ReplicaAssessment(situation, name).obstacle_to_passing_on():
             # It may not be so at this instant, and is at the next commit that it alone receives.
             yield f"{name} could be the only holder of an acknowledged write, and it {obstacle}"
 
 
-def is_lossless(s: Situation) -> bool:
-    return s.lossless and promotion.doubt_about_data(s) is None
+def is_lossless(situation: Situation) -> bool:
+    return situation.lossless and promotion.doubt_about_data(situation) is None
 
 
-def rehearse_loss(s: Situation) -> tuple[Situation, NoPromotion] | None:
-    dead = _without_primary(s)
-    answer = None if s.state.foreign else review.answer_to_loss(dead)
+def rehearse_loss(situation: Situation) -> tuple[Situation, NoPromotion] | None:
+    dead = _without_primary(situation)
+    answer = None if situation.state.foreign else review.answer_to_loss(dead)
     return (dead, answer) if isinstance(answer, NoPromotion) else None
 
 
-def _without_primary(s: Situation) -> Situation:
-    name, now = s.primary_name, s.snapshot.now
-    tracks = dict(s.snapshot.servers) | {other: _orphaned(s.snapshot.servers[other]) for other, _ in s.replicas()}
+def _without_primary(situation: Situation) -> Situation:
+    name, now = situation.primary_name, situation.snapshot.now
+    tracks = dict(situation.snapshot.servers) | {
+        other: _orphaned(situation.snapshot.servers[other]) for other, _ in situation.replicas()
+    }
     tracks[name] = tracks[name].failed(now, ServerError("refused", "it refuses connections"), now)
-    return replace(s, snapshot=replace(s.snapshot, servers=tracks, agents={}))
+    return replace(situation, snapshot=replace(situation.snapshot, servers=tracks, agents={}))
 
 
 def _orphaned(track: Track) -> Track:

@@ -16,76 +16,97 @@ from tillerman_core.observation import ServerStatus
 _A_LOGIN_HOLDS_FOR = 3
 
 
-def review(s: Situation) -> Situation:
-    if not s.settings.manages_replication:
-        return s
+def review(situation: Situation) -> Situation:
+    if not situation.settings.manages_replication:
+        return situation
     given = {}
-    for name in s.others:
-        account, wanted = s.settings.replication_account(name), s.settings.password_fingerprint(name)
-        if s.snapshot.passwords_given.get(name) == wanted:
+    for name in situation.others:
+        account, wanted = situation.settings.replication_account(name), situation.settings.password_fingerprint(name)
+        if situation.snapshot.passwords_given.get(name) == wanted:
             given[name] = GivenPassword(account=account, fingerprint=wanted)
         else:
-            given[name] = s.state.channels.passwords.get(name) or GivenPassword(
+            given[name] = situation.state.channels.passwords.get(name) or GivenPassword(
                 account=account, fingerprint=wanted, assumed=True
             )
-    return s.storing(replace(s.state.channels, passwords=given))
+    return situation.storing(replace(situation.state.channels, passwords=given))
 
 
-def is_due(s: Situation, name: str, status: ServerStatus) -> bool:
+def is_due(situation: Situation, name: str, status: ServerStatus) -> bool:
     """Whether to give this replica the password now."""
-    if not _is_next(s, name, status):
+    if not _is_next(situation, name, status):
         return False
-    login = _login(s, name)
+    login = _login(situation, name)
     is_cut_off = status.source is not None and status.source.receiver != "running"
-    others = [other for other in _connected(s) if other != name and other in s.state.protection.ackers]
-    can_be_spared = name not in s.state.protection.ackers or len(others) >= s.settings.acks
+    others = [other for other in _connected(situation) if other != name and other in situation.state.protection.ackers]
+    can_be_spared = name not in situation.state.protection.ackers or len(others) >= situation.settings.acks
     return login == "accepted" or (login == "unknown" and (is_cut_off or can_be_spared))
 
 
-def next_change(s: Situation, name: str, status: ServerStatus) -> TryLogin | None:
+def next_change(situation: Situation, name: str, status: ServerStatus) -> TryLogin | None:
     """A replica that works is not given a password which the primary is known to refuse."""
-    is_untried = _is_next(s, name, status) and _login(s, name) is None
-    return TryLogin(name, s.primary_name) if is_untried else None
+    is_untried = _is_next(situation, name, status) and _login(situation, name) is None
+    return TryLogin(name, situation.primary_name) if is_untried else None
 
 
-def refused(s: Situation) -> Iterator[str]:
-    for name, (_, result) in s.snapshot.logins.items():
-        if result == "refused" and name in s.others and (status := s.status(name)) and _is_outdated(s, name, status):
+def refused(situation: Situation) -> Iterator[str]:
+    for name, (_, result) in situation.snapshot.logins.items():
+        if (
+            result == "refused"
+            and name in situation.others
+            and (status := situation.status(name))
+            and _is_outdated(situation, name, status)
+        ):
             yield name
 
 
-def _login(s: Situation, name: str) -> str | None:
-    tried_at, result = s.snapshot.logins.get(name, (None, None))
-    is_fresh = tried_at is not None and s.snapshot.now - tried_at < _A_LOGIN_HOLDS_FOR * s.settings.failure_timeout
+def _login(situation: Situation, name: str) -> str | None:
+    tried_at, result = situation.snapshot.logins.get(name, (None, None))
+    is_fresh = (
+        tried_at is not None
+        and situation.snapshot.now - tried_at < _A_LOGIN_HOLDS_FOR * situation.settings.failure_timeout
+    )
     return result if is_fresh else None
 
 
-def _is_outdated(s: Situation, name: str, status: ServerStatus) -> bool:
-    given = s.state.channels.passwords.get(name)
-    if given is None or status.source is None or name in s.struck:
+def _is_outdated(situation: Situation, name: str, status: ServerStatus) -> bool:
+    given = situation.state.channels.passwords.get(name)
+    if given is None or status.source is None or name in situation.struck:
         return False
-    return given.fingerprint != s.settings.password_fingerprint(name) or (
+    return given.fingerprint != situation.settings.password_fingerprint(name) or (
         given.assumed and status.source.password_refused
     )
 
 
-def _connected(s: Situation) -> list[str]:
-    return [name for name, status in s.replicas() if status.source and status.source.receiver == "running"]
+def _connected(situation: Situation) -> list[str]:
+    return [name for name, status in situation.replicas() if status.source and status.source.receiver == "running"]
 
 
-def _is_next(s: Situation, name: str, status: ServerStatus) -> bool:
-    if status.source is None or not _is_outdated(s, name, status) or s.primary is None or s.state.operation:
+def _is_next(situation: Situation, name: str, status: ServerStatus) -> bool:
+    if (
+        status.source is None
+        or not _is_outdated(situation, name, status)
+        or situation.primary is None
+        or situation.state.operation
+    ):
         return False
-    if status.flavor == "mariadb" and not status.has_applied(s.primary.purged):
+    if status.flavor == "mariadb" and not status.has_applied(situation.primary.purged):
         return False  # It would discard its relay log, and could not fetch that again.
     if status.source.receiver != "running":
         return True
-    in_service = [(other, one) for other, one in s.replicas() if not (s.is_away(other) or s.is_quarantined(other))]
-    waiting = [other for other, one in in_service if _is_outdated(s, other, one) and other in _connected(s)]
-    one_failed = any(one.source and one.source.password_refused for _, one in in_service)
+    in_service = [
+        (other, answer)
+        for other, answer in situation.replicas()
+        if not (situation.is_away(other) or situation.is_quarantined(other))
+    ]
+    waiting = [
+        other
+        for other, answer in in_service
+        if _is_outdated(situation, other, answer) and other in _connected(situation)
+    ]
+    one_failed = any(answer.source and answer.source.password_refused for _, answer in in_service)
     is_settling = any(
-        other in s.state.channels.interrupted
-        or ((acker := s.state.protection.ackers.get(other)) and acker.standing != "proven")
+        other in situation.state.channels.interrupted
+        or ((acker := situation.state.protection.ackers.get(other)) and acker.standing != "proven")
         for other, _ in in_service
     )
     return not (one_failed or is_settling) and waiting[:1] in ([name], [])

@@ -9,18 +9,20 @@ from tillerman_controller.rules import membership
 from tillerman_core.observation import ServerStatus
 
 
-def find(s: Situation) -> Situation:
-    s = membership.forget_renamed(foreign.review(s))
-    if membership.identity_clash(s):
-        return s
-    s = _take_the_writable_one(s)
-    if s.state.primary not in s.settings.servers:
-        return s
-    s = _note_opening(membership.note_identities(history.review(s)))
-    return membership.overtake_agents(s) if writable_roots(s) == [s.state.primary] else s
+def find(situation: Situation) -> Situation:
+    situation = membership.forget_renamed(foreign.review(situation))
+    if membership.identity_clash(situation):
+        return situation
+    situation = _take_the_writable_one(situation)
+    if situation.state.primary not in situation.settings.servers:
+        return situation
+    situation = _note_opening(membership.note_identities(history.review(situation)))
+    return (
+        membership.overtake_agents(situation) if writable_roots(situation) == [situation.state.primary] else situation
+    )
 
 
-def writable_roots(s: Situation) -> list[str]:
+def writable_roots(situation: Situation) -> list[str]:
     """The writable servers that replicate from no other member."""
 
     def is_root(status: ServerStatus) -> bool:
@@ -28,86 +30,97 @@ def writable_roots(s: Situation) -> list[str]:
         if status.group:
             return status.group.serves
         # Another tool may promote a server and leave its old source set.
-        stopped = not s.settings.managed and status.source is not None and status.source.receiver == "stopped"
-        return stopped or s.source_of(status) is None
+        stopped = not situation.settings.managed and status.source is not None and status.source.receiver == "stopped"
+        return stopped or situation.source_of(status) is None
 
     return [
-        name for name in s.settings.servers if (status := s.status(name)) and not status.read_only and is_root(status)
+        name
+        for name in situation.settings.servers
+        if (status := situation.status(name)) and not status.read_only and is_root(status)
     ]
 
 
-def is_zombie(s: Situation, name: str) -> bool:
+def is_zombie(situation: Situation, name: str) -> bool:
     """A replaced primary that is still the process which was replaced, and was never fenced."""
-    status = s.status(name)
-    if status is None or name not in s.state.members.unfenced:
+    status = situation.status(name)
+    if status is None or name not in situation.state.members.unfenced:
         return False
     # Servers boot with semi-sync off, so that tells it too where the start time is not known.
-    boot = s.state.members.unfenced[name]
+    boot = situation.state.members.unfenced[name]
     return status.semi_sync.source_on if boot is None else boot == status.boot
 
 
-def promoted_by_hand(s: Situation) -> list[str]:
+def promoted_by_hand(situation: Situation) -> list[str]:
     """The servers that are writable while the stored primary is not."""
-    if not s.settings.manages_replication or s.state.operation or (s.primary and not s.primary.read_only):
+    if (
+        not situation.settings.manages_replication
+        or situation.state.operation
+        or (situation.primary and not situation.primary.read_only)
+    ):
         return []
     return [
         name
-        for name in s.others
-        if (status := s.status(name)) and not (status.read_only or is_zombie(s, name) or s.is_left_alone(name))
+        for name in situation.others
+        if (status := situation.status(name))
+        and not (status.read_only or is_zombie(situation, name) or situation.is_left_alone(name))
     ]
 
 
-def doubt_about(s: Situation, root: str) -> str | None:
+def doubt_about(situation: Situation, root: str) -> str | None:
     """Why the one writable server is not taken. With no store to say so, it may be a primary that was replaced."""
-    journal, status = membership.newest_journal_epoch(s), s.status(root)
-    if status is None or not s.settings.managed:
+    journal, status = membership.newest_journal_epoch(situation), situation.status(root)
+    if status is None or not situation.settings.managed:
         return None
-    if s.errant(root) and journal <= s.state.epoch:
+    if situation.errant(root) and journal <= situation.state.epoch:
         return "has errant transactions"
     if status.journal_epoch < journal:
         return f"lacks epoch {journal} of the journal, so it has been replaced"
-    unseen = [name for name in s.settings.servers if not s.status(name)]
-    is_followed = any(s.source_of(other) == root for name in s.settings.servers if (other := s.status(name)))
+    unseen = [name for name in situation.settings.servers if not situation.status(name)]
+    is_followed = any(
+        situation.source_of(other) == root for name in situation.settings.servers if (other := situation.status(name))
+    )
     if journal and unseen and not is_followed:
         return f"no replica follows it, and {' or '.join(unseen)} may have replaced it"
     return None
 
 
-def adoption_advice(s: Situation, by_hand: list[str]) -> str:
+def adoption_advice(situation: Situation, by_hand: list[str]) -> str:
     return (
-        f"{' and '.join(by_hand)} is writable and the primary, {s.state.primary}, is not, so someone may have "
-        f"promoted it. If so, run `tillerman adopt {s.name} {by_hand[0]}`; if not, make it read-only"
+        f"{' and '.join(by_hand)} is writable and the primary, {situation.state.primary}, is not, so someone may have "
+        f"promoted it. If so, run `tillerman adopt {situation.name} {by_hand[0]}`; if not, make it read-only"
     )
 
 
-def _take_the_writable_one(s: Situation) -> Situation:
+def _take_the_writable_one(situation: Situation) -> Situation:
     """At first sight, or whenever another tool leads."""
-    journal = membership.newest_journal_epoch(s)
+    journal = membership.newest_journal_epoch(situation)
     # A journal that is ahead shows that the store is an old copy.
-    if s.state.primary not in s.settings.servers or journal > s.state.epoch:
-        s = s.with_state(s.state.without_primary())
-    if s.settings.managed and s.state.primary is not None:
-        return s
-    roots = writable_roots(s)
-    if len(roots) != 1 or roots[0] == s.state.primary or doubt_about(s, roots[0]):
-        return s
-    state = s.state.with_primary(roots[0], max(s.state.epoch, journal) + 1, Tenure())
-    return s.with_state(replace(state, journal_epoch=0, operation=None)).storing(
+    if situation.state.primary not in situation.settings.servers or journal > situation.state.epoch:
+        situation = situation.with_state(situation.state.without_primary())
+    if situation.settings.managed and situation.state.primary is not None:
+        return situation
+    roots = writable_roots(situation)
+    if len(roots) != 1 or roots[0] == situation.state.primary or doubt_about(situation, roots[0]):
+        return situation
+    state = situation.state.with_primary(roots[0], max(situation.state.epoch, journal) + 1, Tenure())
+    return situation.with_state(replace(state, journal_epoch=0, operation=None)).storing(
         state.protection.left_alone(), replace(state.errant, quarantined=[]), replace(state.channels, interrupted={})
     )
 
 
-def _note_opening(s: Situation) -> Situation:
+def _note_opening(situation: Situation) -> Situation:
     unfenced = {
         name: boot
-        for name, boot in s.state.members.unfenced.items()
+        for name, boot in situation.state.members.unfenced.items()
         # MySQL shows read_only as on while a SET of it still waits for commits.
-        if name in s.others
-        and not ((status := s.settled(name)) and status.read_only and not status.semi_sync.source_on)
+        if name in situation.others
+        and not ((status := situation.settled(name)) and status.read_only and not status.semi_sync.source_on)
     }
-    s, tenure = s.storing(replace(s.state.members, unfenced=unfenced)), s.state.tenure
-    is_back_online = (status := s.settled(s.state.primary)) is not None and not status.offline
-    is_meant = s.may_repair and not (promoted_by_hand(s) or history.bars_writes(s))
-    is_being_opened = s.primary is not None and not s.primary_is_open and is_meant
-    closed_since = (tenure.closed_since or s.snapshot.wall) if is_being_opened else None
-    return s.storing(replace(tenure, closed_since=closed_since, fence_begun=tenure.fence_begun and not is_back_online))
+    situation, tenure = situation.storing(replace(situation.state.members, unfenced=unfenced)), situation.state.tenure
+    is_back_online = (status := situation.settled(situation.state.primary)) is not None and not status.offline
+    is_meant = situation.may_repair and not (promoted_by_hand(situation) or history.bars_writes(situation))
+    is_being_opened = situation.primary is not None and not situation.primary_is_open and is_meant
+    closed_since = (tenure.closed_since or situation.snapshot.wall) if is_being_opened else None
+    return situation.storing(
+        replace(tenure, closed_since=closed_since, fence_begun=tenure.fence_begun and not is_back_online)
+    )

@@ -15,112 +15,124 @@ from tillerman_core.observation import ServerStatus
 _REBUILD_AGAIN_AFTER = 10
 
 
-def why_it_needs_a_rebuild(s: Situation, name: str) -> str | None:
+def why_it_needs_a_rebuild(situation: Situation, name: str) -> str | None:
     """Apart from errant transactions."""
-    status = s.status(name)
-    if why := s.state.history.strangers.get(name):
+    status = situation.status(name)
+    if why := situation.state.history.strangers.get(name):
         return why
-    if name in s.state.rebuilds.half_done:
+    if name in situation.state.rebuilds.half_done:
         return "a rebuild has begun to replace its data, and has not finished"
-    if missing := s.lacks_binlogs(name):
-        return f"it needs {missing}, which {s.state.primary} has purged from its binlogs"
-    if status and status.source and status.source.receiver_gave_up and s.follows_primary(status):
-        return f"{s.state.primary} cannot send what it needs: {status.source.receiver_error}"
+    if missing := situation.lacks_binlogs(name):
+        return f"it needs {missing}, which {situation.state.primary} has purged from its binlogs"
+    if status and status.source and status.source.receiver_gave_up and situation.follows_primary(status):
+        return f"{situation.state.primary} cannot send what it needs: {status.source.receiver_error}"
     return None
 
 
-def plan(s: Situation, request: Request) -> Plan:
+def plan(situation: Situation, request: Request) -> Plan:
     name = request.to or ""
-    permission.check_may_operate(s)
-    check_rebuild(s, name, request)
-    if s.state.controls.pause:
-        raise Refused("paused", f"a rebuild needs repair to be on; run `tillerman resume {s.name}`")
-    saved = [f"{s.errant(name)} is saved to a file first"] if s.errant(name) else []
-    return Plan(name, [f"all data on {name} is replaced with a copy of {s.state.primary}", *saved])
+    permission.check_may_operate(situation)
+    check_rebuild(situation, name, request)
+    if situation.state.controls.pause:
+        raise Refused("paused", f"a rebuild needs repair to be on; run `tillerman resume {situation.name}`")
+    saved = [f"{situation.errant(name)} is saved to a file first"] if situation.errant(name) else []
+    return Plan(name, [f"all data on {name} is replaced with a copy of {situation.state.primary}", *saved])
 
 
-def check_rebuild(s: Situation, name: str, request: Request) -> None:
-    status, primary = s.status(name), s.primary
-    if name == s.state.primary:
+def check_rebuild(situation: Situation, name: str, request: Request) -> None:
+    status, primary = situation.status(name), situation.primary
+    if name == situation.state.primary:
         raise Refused("server_is_primary", f"{name} is the primary; switch over first")
-    if rebuild := s.state.rebuilds.running.get(name):
+    if rebuild := situation.state.rebuilds.running.get(name):
         raise Refused("rebuild_in_progress", f"{name} is being rebuilt; see operation {rebuild.id}")
-    if primary is None or not s.primary_can_be_copied:
+    if primary is None or not situation.primary_can_be_copied:
         raise Refused("primary_unavailable", "a rebuild needs a working primary to copy from")
     if status is None:
         raise Refused("server_unreachable", f"{name} does not answer; start it first")
-    history.check_may_erase(s, name, request)
-    check_can_copy(s, name, status, primary)
-    protection.check_can_spare(s, name, request)
+    history.check_may_erase(situation, name, request)
+    check_can_copy(situation, name, status, primary)
+    protection.check_can_spare(situation, name, request)
 
 
-def check_can_copy(s: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> None:
-    for channel in feeds.outside_channels(s, name, status) if name not in s.state.rebuilds.half_done else ():
+def check_can_copy(situation: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> None:
+    for channel in (
+        feeds.outside_channels(situation, name, status) if name not in situation.state.rebuilds.half_done else ()
+    ):
         message = f"a rebuild would erase the channel of {name} from {channel.host}, and all that it has brought"
         raise Refused("has_outside_channel", f"{message}; remove that channel first")
-    if s.settings.rebuild_command:
+    if situation.settings.rebuild_command:
         return
     if status.flavor == "mariadb":
-        raise Refused("no_rebuild_command", f"MariaDB has no clone plugin; set rebuild_command in [clusters.{s.name}]")
-    if ":" in s.settings.servers[s.primary_name].replication_address.host:
-        message = f"MySQL cannot clone from an IPv6 address; give {s.state.primary} a name as its replication_host"
+        raise Refused(
+            "no_rebuild_command", f"MariaDB has no clone plugin; set rebuild_command in [clusters.{situation.name}]"
+        )
+    if ":" in situation.settings.servers[situation.primary_name].replication_address.host:
+        message = (
+            f"MySQL cannot clone from an IPv6 address; give {situation.state.primary} a name as its replication_host"
+        )
         raise Refused("no_rebuild_command", f"{message}, or set rebuild_command")
     if status.version[:2] != primary.version[:2]:
-        ours, theirs = (".".join(map(str, one.version[:2])) for one in (status, primary))
+        ours, theirs = (".".join(map(str, answer.version[:2])) for answer in (status, primary))
         message = f"{name} runs MySQL {ours} and the primary {theirs}, and a clone cannot cross release series"
         raise Refused("release_series_differ", f"{message}; start {name} on {theirs} first")
 
 
-def next_rebuild(s: Situation, request: Request) -> tuple[str, str] | None:
+def next_rebuild(situation: Situation, request: Request) -> tuple[str, str] | None:
     """The server that `rejoin = "rebuild"` rebuilds now, and why. One at a time spares the primary."""
-    if s.settings.rejoin != "rebuild" or s.state.controls.pause or s.state.operation or s.state.rebuilds.running:
+    if (
+        situation.settings.rejoin != "rebuild"
+        or situation.state.controls.pause
+        or situation.state.operation
+        or situation.state.rebuilds.running
+    ):
         return None
-    for name in s.others:
-        failed_at, found = s.state.rebuilds.failed_at.get(name), errant_notes.finding(s, name)
-        if not s.may_heal(name) or (
-            failed_at and s.seconds_since(failed_at) < _REBUILD_AGAIN_AFTER * s.settings.failure_timeout
+    for name in situation.others:
+        failed_at, found = situation.state.rebuilds.failed_at.get(name), errant_notes.finding(situation, name)
+        if not situation.may_heal(name) or (
+            failed_at and situation.seconds_since(failed_at) < _REBUILD_AGAIN_AFTER * situation.settings.failure_timeout
         ):
             continue
-        reason = why_it_needs_a_rebuild(s, name)
-        if s.errant(name) and name not in s.state.rebuilds.half_done:
+        reason = why_it_needs_a_rebuild(situation, name)
+        if situation.errant(name) and name not in situation.state.rebuilds.half_done:
             # Nothing that only this server has is erased unasked, unless it is safe in a file.
             is_safe = (
                 found
                 and found.saved_to
                 and not found.incomplete
-                and not (healing.will_heal(s, name) and s.primary_is_open)
+                and not (healing.will_heal(situation, name) and situation.primary_is_open)
             )
-            reason = f"it has {s.errant(name)}, which {s.state.primary} lacks" if is_safe else None
-        if reason and s.settled(name):
+            reason = f"it has {situation.errant(name)}, which {situation.state.primary} lacks" if is_safe else None
+        if reason and situation.settled(name):
             try:
-                check_rebuild(s, name, request)
+                check_rebuild(situation, name, request)
             except Refused:
                 continue
             return name, reason
     return None
 
 
-def about_to_be_erased(s: Situation, name: str, request: Request) -> Situation:
+def about_to_be_erased(situation: Situation, name: str, request: Request) -> Situation:
     """From here on, only a whole rebuild puts the server right."""
     # The primary may have begun a new history since the last pass.
-    s = history.review(s)
-    history.check_may_erase(s, name, request)
-    return history.joining(s, name).storing(
-        s.state.rebuilds.erasing(name), s.state.protection.with_locks_copied(s.state.primary, [name])
+    situation = history.review(situation)
+    history.check_may_erase(situation, name, request)
+    return history.joining(situation, name).storing(
+        situation.state.rebuilds.erasing(name),
+        situation.state.protection.with_locks_copied(situation.state.primary, [name]),
     )
 
 
-def ended(s: Situation, rebuild: Operation) -> Situation:
+def ended(situation: Situation, rebuild: Operation) -> Situation:
     """After a success, the server is in service once it has caught up."""
-    name, wall, rebuilds = rebuild.target or "", s.snapshot.wall, s.state.rebuilds.recording(rebuild)
-    failures = {other: at for other, at in rebuilds.failed_at.items() if other in s.others and other != name}
+    name, wall, rebuilds = rebuild.target or "", situation.snapshot.wall, situation.state.rebuilds.recording(rebuild)
+    failures = {other: at for other, at in rebuilds.failed_at.items() if other in situation.others and other != name}
     if rebuild.state != "succeeded":
-        return s.storing(replace(rebuilds, failed_at=failures | {name: wall}))
-    s = history.accept(errant.with_verdicts(s, {name: EMPTY}), name)
+        return situation.storing(replace(rebuilds, failed_at=failures | {name: wall}))
+    situation = history.accept(errant.with_verdicts(situation, {name: EMPTY}), name)
     returning = Maintenance(by="tillerman", reason="it has been rebuilt", until=wall, phase="returning")
-    return s.storing(
+    return situation.storing(
         replace(rebuilds.not_half_done(name), failed_at=failures),
-        replace(s.state.errant, missed=without(s.state.errant.missed, name)),
-        s.state.members.in_maintenance(name, s.state.members.maintenance.get(name, returning)),
-        s.state.channels.to_be_started(name),
+        replace(situation.state.errant, missed=without(situation.state.errant.missed, name)),
+        situation.state.members.in_maintenance(name, situation.state.members.maintenance.get(name, returning)),
+        situation.state.channels.to_be_started(name),
     )

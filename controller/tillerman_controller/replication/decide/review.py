@@ -28,77 +28,83 @@ from tillerman_controller.rules.conditions import not_promoted
 from tillerman_core.errors import Refused
 
 
-def review(s: Situation, verdict: Verdict) -> Situation:
-    s = errant_notes.review(errant.review(feeds.review(channel_tls.review(s))))
-    s = _route(protection.review(eviction.review(passwords.review(s))))
-    s, missed_events = scheduled_events.review(s)
+def review(situation: Situation, verdict: Verdict) -> Situation:
+    situation = errant_notes.review(errant.review(feeds.review(channel_tls.review(situation))))
+    situation = _route(protection.review(eviction.review(passwords.review(situation))))
+    situation, missed_events = scheduled_events.review(situation)
     verdict.events += missed_events
-    if s.state.operation:
-        s = outcomes.follow(s, verdict, _sign_of_loss(s), death.will_not_open(s))
-    verdict.inspections, verdict.changes = errant_notes.inspections(s), repair.fences(s)
-    if not _sign_of_loss(s):
-        return _repair(s, verdict)
-    answer = answer_to_loss(s)
+    if situation.state.operation:
+        situation = outcomes.follow(situation, verdict, _sign_of_loss(situation), death.will_not_open(situation))
+    verdict.inspections, verdict.changes = errant_notes.inspections(situation), repair.fences(situation)
+    if not _sign_of_loss(situation):
+        return _repair(situation, verdict)
+    answer = answer_to_loss(situation)
     if isinstance(answer, NoPromotion):
         verdict.wrong.append(answer.page)
     else:
         verdict.failover = answer
-    return s
+    return situation
 
 
-def _route(s: Situation) -> Situation:
+def _route(situation: Situation) -> Situation:
     """A primary becomes the writer once it takes writes. Until then the route's writer stays."""
-    old = s.state.route
-    if s.primary and s.primary.group and not s.primary.group.has_majority:
-        return routes.publish(s, None)
-    if s.primary and s.primary_is_open and not s.primary.read_only:
-        return routes.publish(s, s.state.primary)
-    return routes.publish(s, old.writer if old.writer in s.settings.servers else None, old.hold) if old else s
+    old = situation.state.route
+    if situation.primary and situation.primary.group and not situation.primary.group.has_majority:
+        return routes.publish(situation, None)
+    if situation.primary and situation.primary_is_open and not situation.primary.read_only:
+        return routes.publish(situation, situation.state.primary)
+    return (
+        routes.publish(situation, old.writer if old.writer in situation.settings.servers else None, old.hold)
+        if old
+        else situation
+    )
 
 
-def _sign_of_loss(s: Situation) -> str | None:
-    return death.evidence_of_death(s) or death.unconfirmed_silence(s)
+def _sign_of_loss(situation: Situation) -> str | None:
+    return death.evidence_of_death(situation) or death.unconfirmed_silence(situation)
 
 
-def _repair(s: Situation, verdict: Verdict) -> Situation:
-    if s.may_repair:
-        s, verdict.changes = repair.plan(s)
-        verdict.row = None if promoted_by_hand(s) else protection.row_to_commit(s)
-        if due := rebuilds.next_rebuild(s, AUTOMATIC):
+def _repair(situation: Situation, verdict: Verdict) -> Situation:
+    if situation.may_repair:
+        situation, verdict.changes = repair.plan(situation)
+        verdict.row = None if promoted_by_hand(situation) else protection.row_to_commit(situation)
+        if due := rebuilds.next_rebuild(situation, AUTOMATIC):
             verdict.rebuild = Plan(due[0], [f"{due[1]}, and rejoin is rebuild"])
-        verdict.switchover = promotion.replace_closed_primary(s)
-    verdict.row = verdict.row or protection.probe_to_commit(s)
-    return s
+        verdict.switchover = promotion.replace_closed_primary(situation)
+    verdict.row = verdict.row or protection.probe_to_commit(situation)
+    return situation
 
 
-def answer_to_loss(s: Situation) -> Plan | NoPromotion | None:
+def answer_to_loss(situation: Situation) -> Plan | NoPromotion | None:
     """None if someone has promoted a server by hand, which has a page of its own."""
-    if promoted_by_hand(s):
+    if promoted_by_hand(situation):
         return None
-    evidence = death.evidence_of_death(s)
-    if s.state.foreign and s.state.foreign.kind == "group_replication":
+    evidence = death.evidence_of_death(situation)
+    if situation.state.foreign and situation.state.foreign.kind == "group_replication":
         outlook = "If the group has a majority it elects another primary, which is followed"
     elif evidence is None:
-        advice = f". If it is, run `tillerman failover {s.name}`" if s.settings.managed else ""
+        advice = f". If it is, run `tillerman failover {situation.name}`" if situation.settings.managed else ""
         outlook = f"No replica is placed to confirm that it is dead, so nothing is promoted{advice}"
-    elif s.settings.mode != "auto":
-        return not_promoted(s, Refused("mode_forbids", _what_auto_would_do(s)), evidence)
+    elif situation.settings.mode != "auto":
+        return not_promoted(situation, Refused("mode_forbids", _what_auto_would_do(situation)), evidence)
     else:
         try:
-            return promotion.plan_failover(s, AUTOMATIC)
+            return promotion.plan_failover(situation, AUTOMATIC)
         except Refused as refusal:
-            return not_promoted(s, refusal, evidence)
-    message = f"{_sign_of_loss(s)}. {outlook}"
-    return NoPromotion(condition("primary_unreachable", "page", message, s.state.primary), message)
+            return not_promoted(situation, refusal, evidence)
+    message = f"{_sign_of_loss(situation)}. {outlook}"
+    return NoPromotion(condition("primary_unreachable", "page", message, situation.state.primary), message)
 
 
-def _what_auto_would_do(s: Situation) -> str:
-    if unmanaged := permission.why_unmanaged(s):
+def _what_auto_would_do(situation: Situation) -> str:
+    if unmanaged := permission.why_unmanaged(situation):
         return unmanaged
-    mode = f"the mode is {s.settings.mode}"
+    mode = f"the mode is {situation.settings.mode}"
     try:
-        plan = promotion.choose_successor(s, replace(AUTOMATIC, accept_data_loss=not s.settings.managed))
+        plan = promotion.choose_successor(
+            situation, replace(AUTOMATIC, accept_data_loss=not situation.settings.managed)
+        )
     except Refused as refusal:
         return f"{mode}, and {refusal}"
-    command = f"; to do so, run `tillerman failover {s.name}`" if s.settings.managed else ""
+    command = f"; to do so, run `tillerman failover {situation.name}`" if situation.settings.managed else ""
     return f"{mode}. The replica to promote is {plan.candidate}{command}"

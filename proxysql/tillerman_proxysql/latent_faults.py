@@ -61,10 +61,12 @@ def _as_number(value: str) -> str:
 
 def _was_started_with_initial(port: int) -> bool:
     pids = {
-        one.pid
-        for one in psutil.net_connections("tcp")
-        if one.status == "LISTEN" and one.laddr and one.laddr.port == port
+        connection.pid
+        for connection in psutil.net_connections("tcp")
+        if connection.status == "LISTEN" and connection.laddr and connection.laddr.port == port
     }
     return any(
-        "--initial" in (one.info["cmdline"] or ()) for one in psutil.process_iter(["cmdline"]) if one.pid in pids
+        "--initial" in (process.info["cmdline"] or ())
+        for process in psutil.process_iter(["cmdline"])
+        if process.pid in pids
     )
