@@ -77,7 +77,8 @@ def test_old_transaction_is_named_and_a_switchover_can_wait_for_its_end(make_lab
         with session(lab) as writer:
             access.execute(writer, "BEGIN", INSERT)
             wait_for("that one too", lambda: "primary_busy" in post(lab, "switchover", dry_run=True).text)
-            assert post(lab, "switchover", dry_run=True).text.count("app@10.77.0.41:") == 2
+            detail = post(lab, "switchover", dry_run=True).json()["detail"]
+            assert "app@10.77.0.41:" in detail and "as does 1 more from app@10.77.0.41" in detail, detail
         command = ["switchover", "lab", "--yes", "--wait-until-quiet"]
         assert "sessions_in_the_way" in one_message(cli(lab, *command, "1s"), 3)
         waiting = pool.submit(run, lab, *command, "2m", "--cut-clients")

@@ -135,5 +135,7 @@ def subclasses_of(kind):
 
 
 def test_the_manual_names_every_setting():
-    keys = {key for section in subclasses_of(Section) for key in section.model_fields}
+    # The REST API has a body that is a section too.
+    sections = [section for section in subclasses_of(Section) if section.__module__.startswith("tillerman_core")]
+    keys = {key for section in sections for key in section.model_fields}
     assert [key for key in sorted(keys) if not re.search(rf"[`.\[]{key}[`.\]]", MANUAL())] == []
