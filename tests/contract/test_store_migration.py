@@ -6,12 +6,15 @@ import sqlite3
 from contextlib import closing
 from functools import reduce
 from operator import getitem
+from typing import get_args
 
 import pytest
 
 from tests.contract.test_stores import etcd_url, open_etcd  # noqa: F401
 from tests.support import DATA
 from tests.unit.clusters import PLACES, WALL, cluster
+from tillerman_agent.state import state_file
+from tillerman_controller.model.operation import OperationKind
 from tillerman_controller.model.protection import Acker
 from tillerman_controller.store import backup, sqlite
 from tillerman_controller.store.etcd_client import delete, end_of, put
@@ -163,3 +166,28 @@ async def test_newer_etcd_is_neither_read_nor_filled(old_etcd):
         with pytest.raises(StoreError, match="format 3, from a newer"):
             await attempt
     assert await everything(store) == before
+
+
+async def test_store_and_export_from_the_middle_of_each_operation_open_whole(tmp_path):
+    """That release wrote them while it ran on modelled servers. Each cluster is named for an operation and its step."""
+    path = tmp_path / "store.db"
+    path.write_bytes(gzip.decompress((DATA / "store-1.in-operations.db.gz").read_bytes()))
+    export = gzip.decompress((DATA / "store-1.in-operations.export.json.gz").read_bytes())
+    old = json.loads(export)["contents"]
+    with closing(SqliteStore(path)) as store:
+        contents = await backup.read(store)
+    assert contents == backup.parse(export, "file")
+    assert {name.partition("-")[0] for name in contents.states} == set(get_args(OperationKind))
+    assert holds([json.loads(to_json(operation)) for operation in contents.operations], old["operations"])
+    for name, state in contents.states.items():
+        assert_has_every_field(state, old["states"][name])
+        running = filter(None, [state.operation, *state.rebuilds.running.values()])
+        [operation] = [found for found in running if f"{found.kind}-{found.steps[-1].name}" == name]
+        assert operation.request.automatic == (operation.request.by == "tillerman")
+        assert (state.phase == "after_commit") == bool(state.operation and state.operation.has_begun("commit"))
+
+
+def test_agents_state_from_the_middle_of_each_operation_opens_whole(tmp_path):
+    (tmp_path / "agent.json").write_text(old := (DATA / "agent-1.in-operations.json").read_text())
+    state = state_file(tmp_path).load()
+    assert holds(state.model_dump(mode="json"), json.loads(old)) and state.routes["switchover-read_only"].route.hold
