@@ -82,3 +82,9 @@ def test_manual_has_each_code_that_the_controller_refuses_with():
     manual = " ".join((ROOT / "docs" / page).read_text() for page in ("api.md", "controllers.md"))
     assert len(codes) > 40
     assert {code for code in codes if f"`{code}`" not in manual} == set()
+
+
+def test_each_condition_of_the_controller_has_advice():
+    sources = " ".join(path.read_text() for path in (ROOT / "controller").rglob("*.py"))
+    kinds = set(re.findall(r'(?:\bcondition\(\s*|troubles\[)"(\w+)"', sources))
+    assert len(kinds) > 25 and kinds - advice.ADVICE.keys() == set()

@@ -246,7 +246,7 @@ def needs_closing(incident: Incident) -> bool:
 def _lasting(situation: Situation) -> set[str]:
     """The keys of the conditions that hold."""
     holds = {
-        DEGRADED: situation.state.protection.degraded and situation.lossless,
+        DEGRADED: situation.state.protection.degraded and situation.wants_semi_sync,
         OUTAGE: not situation.primary_is_open
         or (situation.state.operation is not None and situation.state.operation.kind == "failover"),
     }

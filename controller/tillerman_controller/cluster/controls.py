@@ -18,13 +18,13 @@ def hold_for(situation: Situation, by: str, reason: str, seconds: float) -> Hold
 
 def pause(situation: Situation, by: str, reason: str, seconds: float) -> Outcome:
     hold = hold_for(situation, by, reason, seconds)
-    return situation.storing(replace(situation.state.controls, pause=hold)), notice(
+    return situation.with_parts(replace(situation.state.controls, pause=hold)), notice(
         "paused", f"{by} has paused failover and repair {hold.describe()}"
     )
 
 
 def resume(situation: Situation, by: str) -> Outcome:
-    situation = situation.storing(
+    situation = situation.with_parts(
         replace(situation.state.controls, pause=None), replace(situation.state.tenure, cancelled_by=None)
     )
     return situation, notice("resumed", f"{by} has resumed failover and repair")
@@ -33,19 +33,19 @@ def resume(situation: Situation, by: str) -> Outcome:
 def silence(situation: Situation, by: str, reason: str, seconds: float, pages: bool) -> Outcome:
     entry = Silence(**vars(hold_for(situation, by, reason, seconds)), pages=pages)
     what = "every alert" if pages else "the alerts, except pages,"
-    return situation.storing(replace(situation.state.controls, silence=entry)), notice(
+    return situation.with_parts(replace(situation.state.controls, silence=entry)), notice(
         "silenced", f"{by} has silenced {what} {entry.describe()}"
     )
 
 
 def end_silence(situation: Situation, by: str) -> Outcome:
-    return situation.storing(replace(situation.state.controls, silence=None)), notice(
+    return situation.with_parts(replace(situation.state.controls, silence=None)), notice(
         "silence_ended", f"{by} has ended the silence"
     )
 
 
 def clear_cooldown(situation: Situation, by: str) -> Outcome:
-    return situation.storing(replace(situation.state.controls, last_failover_at=None)), notice(
+    return situation.with_parts(replace(situation.state.controls, last_failover_at=None)), notice(
         "cooldown_cleared", f"{by} has cleared the failover cooldown"
     )
 
@@ -63,7 +63,7 @@ def silence_errant(situation: Situation, by: str, gtids: GtidSet) -> Outcome:
         raise Refused("errant_set_differs", f"no server has the errant set '{gtids}': {found}")
     message = f"{by} has acknowledged {gtids} on {', '.join(holders)}: no more alerts, and still no promotion"
     silenced = GtidSet.parse(situation.state.errant.silenced) | gtids
-    return situation.storing(replace(situation.state.errant, silenced=str(silenced))), notice(
+    return situation.with_parts(replace(situation.state.errant, silenced=str(silenced))), notice(
         "errant_acknowledged", message
     )
 
@@ -72,9 +72,9 @@ def review(situation: Situation) -> tuple[Situation, list[Event]]:
     """End what has run out."""
     events = []
     if situation.state.controls.pause and situation.seconds_since(situation.state.controls.pause.until) >= 0:
-        situation = situation.storing(replace(situation.state.controls, pause=None))
+        situation = situation.with_parts(replace(situation.state.controls, pause=None))
         events.append(notice("resumed", "the pause has run out, so failover and repair are back on"))
     if situation.state.controls.silence and situation.seconds_since(situation.state.controls.silence.until) >= 0:
-        situation = situation.storing(replace(situation.state.controls, silence=None))
+        situation = situation.with_parts(replace(situation.state.controls, silence=None))
         events.append(notice("silence_ended", "the silence has run out"))
     return situation, events

@@ -25,7 +25,7 @@ def _send_away(situation: Situation, request: Request, entry: Maintenance) -> Si
     if situation.state.controls.pause and (name in situation.state.protection.ackers or entry.phase == "removing"):
         raise Refused("paused", f"{name} cannot leave during a pause; run `tillerman resume {situation.name}`")
     protection.check_can_spare(situation, name, request)
-    return situation.storing(situation.state.members.in_maintenance(name, entry))
+    return situation.with_parts(situation.state.members.in_maintenance(name, entry))
 
 
 def begin_maintenance(situation: Situation, request: Request, reason: str, seconds: float) -> Outcome:
@@ -41,7 +41,7 @@ def end_maintenance(situation: Situation, by: str, name: str) -> Outcome:
         name, replace(situation.state.members.maintenance[name], phase="returning")
     )
     message = f"{by} has ended the maintenance of {name}; it returns once it has caught up"
-    return situation.storing(members), notice("maintenance_ended", message, name)
+    return situation.with_parts(members), notice("maintenance_ended", message, name)
 
 
 def remove_server(situation: Situation, request: Request) -> Outcome:
@@ -130,12 +130,12 @@ def add_server(
     joining = Maintenance(by=by, reason="it is being added", until=situation.snapshot.wall, phase="returning")
     before = situation.state.members.faults_at_removal.get(status.server_id, FaultsAtRemoval())
     members = situation.state.members.adding(name, entry, status.server_id).in_maintenance(name, joining)
-    situation = situation.storing(members, situation.state.channels.to_be_started(name))
+    situation = situation.with_parts(members, situation.state.channels.to_be_started(name))
     if before.half_rebuilt or before.other_history or (to_rebuild and situation.state.history.broken):
-        situation = situation.storing(situation.state.rebuilds.erasing(name))
+        situation = situation.with_parts(situation.state.rebuilds.erasing(name))
     situation = situation if to_rebuild else history.accept(situation, name)
     if held := _still_held(before, status):
-        situation = situation.storing(situation.state.errant.quarantining({name: str(held)}))
+        situation = situation.with_parts(situation.state.errant.quarantining({name: str(held)}))
     return situation, notice("server_added", f"{by} has added {name} at {entry.host}:{entry.port}", name)
 
 
@@ -152,7 +152,7 @@ def review(situation: Situation) -> tuple[Situation, list[Event]]:
             entry = Maintenance(
                 by="tillerman", reason=reason, until=situation.snapshot.wall, phase="removing", struck=True
             )
-            situation = situation.storing(situation.state.members.in_maintenance(name, entry))
+            situation = situation.with_parts(situation.state.members.in_maintenance(name, entry))
             events.append(notice("removing", f"{name} is being removed, since {reason}", name))
     maintenance = {
         name: entry for name, entry in situation.state.members.maintenance.items() if name in situation.others
@@ -175,7 +175,7 @@ def review(situation: Situation) -> tuple[Situation, list[Event]]:
             del maintenance[name]
             situation = _out_of_sight(_without(situation, name), name)
             events.append(notice("server_removed", f"{name} is no longer part of the cluster", name))
-    return situation.storing(replace(situation.state.members, maintenance=maintenance)), events
+    return situation.with_parts(replace(situation.state.members, maintenance=maintenance)), events
 
 
 def _still_receives(situation: Situation, name: str) -> bool:
@@ -201,4 +201,6 @@ def _without(situation: Situation, name: str) -> Situation:
             half_rebuilt=name in rebuilds.half_done, errant=situation.state.errant.sets.get(name, "")
         )
         members = members.with_faults(members.faults_at_removal | {members.server_ids[name]: faults})
-    return situation.storing(members.removing(name, is_struck=name in situation.struck), rebuilds.not_half_done(name))
+    return situation.with_parts(
+        members.removing(name, is_struck=name in situation.struck), rebuilds.not_half_done(name)
+    )

@@ -39,7 +39,9 @@ def of_limits(after: Situation, group: str) -> str:
 
 def consequences(before: Situation, after: Situation) -> list[str]:
     found = []
-    if before.lossless and len(protection.staying(after)) < after.settings.acks <= len(protection.staying(before)):
+    if before.wants_semi_sync and len(protection.staying(after)) < after.settings.acks <= len(
+        protection.staying(before)
+    ):
         found.append("Too few ackers stay, so the cluster is unprotected meanwhile")
     was, will = readiness.forecast(before), readiness.forecast(after)
     if will.obstacles and not was.obstacles:

@@ -100,6 +100,6 @@ class Runner:
             await undo(cluster, str(error), error.code if isinstance(error, Refused) else "server_error")
             if operation.kind == "failover" or operation.request.automatic:
                 self._no_failover_before = now() + 2 * cluster.settings.failure_timeout
-        cluster.repairs.claim_all(but_for=run.settled if writes_wait else ())
+        cluster.repairs.claim_all(but_for=run.answered if writes_wait else ())
         cluster.observer.put_off_routine_looks(_PUT_OFF_LOOKS_FOR * writes_wait)
         cluster.observer.look_often(cluster.settings.poll_interval * 3)

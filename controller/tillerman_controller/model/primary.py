@@ -51,7 +51,7 @@ class Tenure:
     fence_begun: bool = False
     # Who cancelled the last failover. No automatic one follows until the primary takes writes again.
     cancelled_by: str | None = None
-    # The servers that could not be opened, since a primary last was.
+    # These servers could not be promoted, or made writable. The list is emptied when a primary takes writes.
     tried: list[str] = field(default_factory=list)
 
     def seen_writable(self, boot: int, at: datetime) -> Self:
@@ -87,7 +87,7 @@ class History:
     silent_between_binlogs: int | None = None
     # Servers whose GTIDs went back while they were the primary, until they replicate again.
     reset_as_primary: list[str] = field(default_factory=list)
-    # Servers whose GTIDs are of another history than the primary's, and why.
+    # The servers whose GTIDs cannot be compared with the primary's, each with the reason. They need a rebuild.
     strangers: dict[str, str] = field(default_factory=dict)
 
     def setting_aside(self, reasons: dict[str, str]) -> Self:

@@ -29,7 +29,8 @@ class Situation:
     # Members that are no longer in the settings file, and stay until they have left in the proper way.
     struck: frozenset[str] = frozenset()
 
-    def storing(self, *parts: Part) -> "Situation":
+    def with_parts(self, *parts: Part) -> "Situation":
+        """A situation in which these parts of the state are replaced. Nothing is written to the store."""
         return self.with_state(self.state.with_parts(*parts))
 
     def with_state(self, state: ClusterState) -> "Situation":
@@ -50,8 +51,8 @@ class Situation:
         return replace(self, snapshot=replace(self.snapshot, servers=tracks))
 
     @property
-    def lossless(self) -> bool:
-        """By semi-sync."""
+    def wants_semi_sync(self) -> bool:
+        """Whether the settings ask for lossless semi-sync. That does not say that the cluster is protected now."""
         return self.settings.durability == "lossless" and self.topology.replicates_binlogs
 
     @property
@@ -224,7 +225,10 @@ class Situation:
         return applied | (status.source.fetched - apart) if status.source else applied
 
     def has_got(self, server: str, status: ServerStatus, gtids: GtidSet) -> bool:
-        """Of the primary's history. MariaDB's numbers alone would take a write of the server's own for that."""
+        """Whether the server has received `gtids` from the primary's history.
+
+        Its errant transactions are left out, since on MariaDB a local write can advance the same sequence number.
+        """
         return status.has_received(gtids) and self.clean_received(server, status).reaches(gtids)
 
     def origins_of(self, channel: Channel) -> set[str]:

@@ -27,7 +27,7 @@ class Foreign:
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterState:
-    # It rises with each new primary. The journal on the servers has caught up with it once that has committed a row.
+    # `epoch` rises with each new primary. `journal_epoch` equals it once that primary has committed its journal row.
     epoch: int = 0
     journal_epoch: int = 0
     primary: str | None = None

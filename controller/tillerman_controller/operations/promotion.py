@@ -34,7 +34,7 @@ class Promotion(Run):
         await self._commit(await self.last_checks(candidate))
 
     async def isolate_lost_primary(self) -> None:
-        """See that a primary which cannot be told anything acknowledges no more writes, and choose its successor."""
+        """Stop a dead, unreachable or stalled primary from acknowledging writes, and choose its successor."""
 
     async def close_working_primary(self) -> None:
         """End the writes of a primary that still does as it is told."""

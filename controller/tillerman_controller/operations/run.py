@@ -1,4 +1,4 @@
-"""An operation at work. It holds the cluster's turn, so nothing else changes the state meanwhile."""
+"""Runs an operation. The lock `Cluster.turn` is held meanwhile, so nothing else changes the state."""
 
 import uuid
 from abc import ABC, abstractmethod
@@ -17,13 +17,14 @@ from tillerman_service.tasks import now
 class Run(ABC):
     """`state` is the one copy that its steps read and change. It is ahead of the store until `store` is called.
 
-    A write to the store takes milliseconds of an outage. So a change that no server is told of waits for the next.
+    Each write to the store lengthens an outage by milliseconds. So a change on which no call to a server depends is
+    kept in memory, and is saved with the next write.
     """
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self.state = cluster, cluster.state
-        # The servers that have answered its last call to them, so that no change can still be on its way there.
-        self.settled: set[str] = set()
+        # These servers have answered the last call made through `ask`, so that call is no longer running on them.
+        self.answered: set[str] = set()
 
     @abstractmethod
     async def carry_out(self) -> None:
@@ -70,14 +71,14 @@ class Run(ABC):
     async def ask(self, server: str, call: Awaitable[ServerStatus]) -> ServerStatus:
         """Make a call whose answer is also the newest knowledge of the server."""
         observer = self.cluster.observer
-        self.settled.discard(server)
+        self.answered.discard(server)
         try:
             status = observer.completed(server, await call)
         except ServerError as error:
             observer.report(server, now(), error)
             raise ServerError(error.kind, f"{server}: {error}", error.number) from None
         observer.report(server, now(), status)
-        self.settled.add(server)
+        self.answered.add(server)
         return status
 
 

@@ -44,7 +44,7 @@ def _holders(situation: Situation) -> dict[str, list[str]]:
 def note_holders(situation: Situation) -> Situation:
     sole = {vip: names[0] for vip, names in _holders(situation).items() if len(names) == 1}
     newest = list((situation.state.announced.vip_holders | sole).items())[-_KEPT_ADDRESSES:]
-    return situation.storing(replace(situation.state.announced, vip_holders=dict(newest)))
+    return situation.with_parts(replace(situation.state.announced, vip_holders=dict(newest)))
 
 
 def address_moves(old: ClusterState, situation: Situation) -> Iterator[Event]:

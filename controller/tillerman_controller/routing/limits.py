@@ -38,14 +38,14 @@ def change(
         raise Refused("limits_inconsistent", message)
     message = f"{by} has set {describe(given)} for reader group {group}"
     limits = situation.state.controls.limits | {group: override}
-    return situation.storing(replace(situation.state.controls, limits=limits)), notice("limits_changed", message)
+    return situation.with_parts(replace(situation.state.controls, limits=limits)), notice("limits_changed", message)
 
 
 def reset(situation: Situation, by: str, group: str) -> tuple[Situation, Event]:
     _check_group(situation, group)
     message = f"{by} has put the limits of reader group {group} back to those of the settings file"
     limits = {name: override for name, override in situation.state.controls.limits.items() if name != group}
-    return situation.storing(replace(situation.state.controls, limits=limits)), notice("limits_changed", message)
+    return situation.with_parts(replace(situation.state.controls, limits=limits)), notice("limits_changed", message)
 
 
 def describe(limits: LimitSettings) -> str:

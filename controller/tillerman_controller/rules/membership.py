@@ -46,7 +46,7 @@ def forget_renamed(situation: Situation) -> Situation:
     if not renamed:
         return situation
     stored = situation.state.protection
-    return situation.storing(
+    return situation.with_parts(
         stored.with_ackers(without(stored.ackers, *renamed)).unprotected(), situation.state.members.in_service(*renamed)
     )
 
@@ -86,4 +86,4 @@ def note_identities(situation: Situation) -> Situation:
     primary, tenure = situation.settled(situation.state.primary), situation.state.tenure
     if primary and not primary.read_only:
         tenure = tenure.seen_writable(primary.boot, situation.snapshot.wall)
-    return situation.storing(replace(situation.state.members, server_ids=ids), tenure)
+    return situation.with_parts(replace(situation.state.members, server_ids=ids), tenure)

@@ -33,7 +33,7 @@ def review(situation: Situation) -> tuple[Situation, list[Event]]:
     """A fault is a condition only once it has lasted."""
     faults = forecast(situation).faults
     since = (situation.state.announced.not_ready_since or situation.snapshot.wall) if faults else None
-    situation = situation.storing(replace(situation.state.announced, not_ready_since=since))
+    situation = situation.with_parts(replace(situation.state.announced, not_ready_since=since))
     if since is None or situation.seconds_since(since) < _ALERT_WHEN_NOT_READY_FOR * situation.settings.failure_timeout:
         return situation, []
     return situation, [condition("not_ready", "warning", f"the cluster could not fail over now: {'; '.join(faults)}")]

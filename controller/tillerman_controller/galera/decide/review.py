@@ -18,7 +18,7 @@ def find_primary(situation: Situation) -> Situation:
     # The settings may have had the other topology until now.
     situation = situation.with_state(replace(situation.state, foreign=None)) if situation.state.foreign else situation
     situation = membership.forget_renamed(
-        situation.storing(History(), replace(situation.state.tenure, closed_since=None))
+        situation.with_parts(History(), replace(situation.state.tenure, closed_since=None))
     )
     if membership.identity_clash(situation):
         return situation
@@ -36,7 +36,7 @@ def review(situation: Situation, verdict: Verdict) -> Situation:
         component = replace(component, history_doubt=None, member_boots=writer.member_boots(situation))
     else:
         component = replace(component, history_doubt=component.history_doubt or writer.doubt_about_history(situation))
-    situation = situation.storing(
+    situation = situation.with_parts(
         component, replace(situation.state.protection, protected=health.is_protected(situation))
     )
     situation = (

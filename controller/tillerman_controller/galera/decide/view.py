@@ -47,7 +47,7 @@ def is_split(situation: Situation) -> bool:
 
 def note_split(situation: Situation) -> Situation:
     since = (situation.state.component.split_since or situation.snapshot.wall) if is_split(situation) else None
-    return situation.storing(replace(situation.state.component, split_since=since))
+    return situation.with_parts(replace(situation.state.component, split_since=since))
 
 
 def split_may_pass(situation: Situation) -> bool:
@@ -106,7 +106,7 @@ def note_transfers(situation: Situation) -> Situation:
             and (begins or name in situation.state.component.transfers)
         ):
             transfers[name] = situation.state.component.transfers.get(name, situation.snapshot.wall)
-    return situation.storing(replace(situation.state.component, transfers=transfers))
+    return situation.with_parts(replace(situation.state.component, transfers=transfers))
 
 
 def commits_without(situation: Situation, name: str) -> bool:

@@ -2,7 +2,8 @@
 
 Why it loses no acknowledged write:
 1. The primary tells a client OK only once `acks` of the stored ackers have the write (`decide/protection.py`).
-2. The receivers are stopped. With enough ackers stopped, the old primary can tell nobody OK again, dead or alive.
+2. The receivers are stopped. Once all but `acks - 1` of the ackers have stopped, the old primary cannot acknowledge
+   a write, even if it is alive. `promotion.doubt_about_data` counts them, in the view that `Situation.among` gives.
 3. Between them, the stopped ackers hold every acknowledged write. The successor is given all that the fullest of them
    has, or the failover is refused (`decide/promotion.py`).
 4. It applies that, and is checked for errant transactions. Only then is it stored as the primary (`decide/commit.py`).
@@ -26,14 +27,15 @@ from tillerman_core.observation import ServerStatus
 from tillerman_service.commands import CommandError
 from tillerman_service.tasks import now
 
-# The errant check rests on no answer that is older than this, in seconds.
+# The candidate is not asked again if it has shown, within this many seconds, that it has applied everything.
 _FRESH_FOR = 0.02
 
 
 class Failover(Promotion):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
-        # Each replica as it was when its receiver had stopped. No later answer can add to what it acknowledged.
+        # Each replica's status from when its receiver stopped, after which it acknowledges nothing. `catch_up` replaces
+        # the candidate's with its status once it has applied everything.
         self._stopped: dict[str, ServerStatus] = {}
         self._donor: str | None = None
 
@@ -51,7 +53,10 @@ class Failover(Promotion):
         self.note_step("bar_writes")
 
     async def _fence(self) -> None:
-        """A primary that still answers is closed to clients. That only spares them a wait: `_revoke` is the guard."""
+        """Begin to fence the old primary if it still answers, so that its clients fail at once and do not hang.
+
+        In a protected cluster it is `_revoke` that prevents a loss. In any other, the settings' `fence` is run.
+        """
         if self.look().primary:
             self.stop_if_cancelled()
             await self.store()
@@ -92,7 +97,10 @@ class Failover(Promotion):
         self.state = errant.with_verdicts(situation, found).state
 
     async def _choose_successor(self) -> None:
-        """If every candidate is locked, the best one's backlog is waited for, and the first to come free is taken."""
+        """Choose the best replica that nothing, such as a backup's lock, keeps from becoming the primary.
+
+        If there is none, wait until one is free or the best has applied its relay log. Then choose again, or refuse.
+        """
         situation, choose = (
             self._look_at_the_stopped(),
             partial(promotion.choose_successor, request=self.operation.request),
@@ -126,7 +134,10 @@ class Failover(Promotion):
         return self._stopped[name]
 
     def _has_just_shown_all_applied(self, situation: Situation) -> bool:
-        """A command, however short, may have written to the candidate. So after one, it is always asked again."""
+        """Whether the candidate has just reported that it has applied all that it received.
+
+        That does not count after the `fence` command or the `before_promotion` hook, since either may write to it.
+        """
         last, status = self.cluster.observer.tracks[self.target].last, self._stopped.get(self.target)
         if last is None or last.status is not status or self.operation.has_begun("fence", "before_promotion"):
             return False
@@ -157,7 +168,7 @@ class Failover(Promotion):
             await self.store()
             raise
         cooling_down = replace(situation.state.controls, last_failover_at=situation.snapshot.wall)
-        return promoted._replace(situation=promoted.situation.storing(cooling_down))
+        return promoted._replace(situation=promoted.situation.with_parts(cooling_down))
 
     def _look_at_the_stopped(self) -> Situation:
         return self.look().among(self._stopped)

@@ -48,9 +48,13 @@ class ReplicaAssessment:
 
     def obstacle_to_acknowledging(self) -> str | None:
         situation, name, status = self.situation, self.name, self.situation.status(self.name)
-        if status is None or name == situation.state.primary or not situation.lossless:
+        if status is None or name == situation.state.primary or not situation.wants_semi_sync:
             return (
-                "is unreachable" if status is None else "is the primary" if situation.lossless else "uses no semi-sync"
+                "is unreachable"
+                if status is None
+                else "is the primary"
+                if situation.wants_semi_sync
+                else "uses no semi-sync"
             )
         if obstacle := "is quarantined" if situation.is_quarantined(name) else self._is_out_of_service():
             return obstacle
@@ -113,7 +117,7 @@ class ReplicaAssessment:
         situation, name, status = self.situation, self.name, self.situation.status(self.name)
         if name == situation.state.primary:
             return "is the primary already"
-        lacks_plugins = situation.lossless and status is not None and not status.semi_sync.installed
+        lacks_plugins = situation.wants_semi_sync and status is not None and not status.semi_sync.installed
         return (
             self.obstacle_to_passing_on(request)
             or situation.snapshot.obstacles_to_leading.get(name)

@@ -12,7 +12,9 @@ def review(situation: Situation) -> Situation:
         name: status.source.tls for name in situation.others if (status := situation.status(name)) and status.source
     }
     known = {name: shown.get(name, situation.state.channels.tls.get(name)) for name in situation.settings.servers}
-    return situation.storing(replace(situation.state.channels, tls={name: tls for name, tls in known.items() if tls}))
+    return situation.with_parts(
+        replace(situation.state.channels, tls={name: tls for name, tls in known.items() if tls})
+    )
 
 
 def to_set(situation: Situation, name: str, source: Source | None) -> ChannelTls | None:

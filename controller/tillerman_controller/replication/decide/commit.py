@@ -1,4 +1,4 @@
-"""The commit point: the one place where tillerman makes a replica the primary, and its last checks."""
+"""A promotion's last checks, and the state with its new primary. The checklist stores that, as its commit point."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ def promote(situation: Situation, request: Request, status: ServerStatus, verdic
         raise candidates.errant_refusal(errant.with_verdicts(situation, {name: verdict.errant}), name)
     check_is_not_being_rebuilt(situation, name)
     _check_all_is_applied(situation, request, status)
-    nothing_is_lost = situation.lossless and status.read_only and promotion.doubt_about_data(situation) is None
+    nothing_is_lost = situation.wants_semi_sync and status.read_only and promotion.doubt_about_data(situation) is None
 
     inherited, fed = _inherited_by(situation, status), feeds.of_primary(situation)
     record = PrimaryRecord(origins=[status.origin], gtids=str(status.executed | inherited), inherited=str(inherited))
@@ -35,19 +35,22 @@ def promote(situation: Situation, request: Request, status: ServerStatus, verdic
     )
     state = before.with_parts(
         before.schedule.to_be_started(),
-        replace(before.errant, missed=_who_missed_it(situation, status) | before.errant.missed),
+        replace(before.errant, missed=_records_for_absent_servers(situation, status) | before.errant.missed),
         replace(before.channels, stranded=before.channels.stranded | ({old: fed} if fed else {})),
         replace(before.members, unfenced=before.members.unfenced | {old: before.tenure.opened_boot}),
     )
     situation = situation.with_state(state.with_primary(name, before.epoch + 1, Tenure(record=record, tried=tried)))
     situation = _quarantine_those_ahead(errant.with_verdicts(history.after_promotion(situation, old), {}), status)
-    return situation.storing(
+    return situation.with_parts(
         _noting_unacknowledged(before.errant, situation.state.errant, nothing_is_lost), _first_ackers(situation, status)
     )
 
 
 def _noting_unacknowledged(before: Errant, after: Errant, nothing_is_lost: bool) -> Errant:
-    """The new primary has every acknowledged write, so a replica that is ahead of it has only others."""
+    """Note which quarantined replicas are ahead of the new primary only by writes that were never acknowledged.
+
+    That is known only if the promotion is proved to lose nothing. Otherwise the list is emptied.
+    """
     still_ahead = [name for name in before.ahead_unacknowledged if name in before.quarantined]
     newly_ahead = [name for name in after.quarantined if name not in before.quarantined]
     return replace(after, ahead_unacknowledged=still_ahead + newly_ahead if nothing_is_lost else [])
@@ -62,8 +65,8 @@ def _first_ackers(situation: Situation, primary: ServerStatus) -> Protection:
         for name in stored.locks.get(situation.primary_name, {})
         if name in situation.others and not situation.status(name)
     }
-    ackers = (wanted | unsure | stored.ackers.keys()) - {situation.primary_name} if situation.lossless else set()
-    can_wait = situation.lossless and not too_few and protection.can_wait_for_acks(situation, primary)
+    ackers = (wanted | unsure | stored.ackers.keys()) - {situation.primary_name} if situation.wants_semi_sync else set()
+    can_wait = situation.wants_semi_sync and not too_few and protection.can_wait_for_acks(situation, primary)
     return stored.starting_over(sorted(ackers), "strict" if can_wait else "off")
 
 
@@ -90,7 +93,10 @@ def check_is_not_being_rebuilt(situation: Situation, name: str) -> None:
 
 
 def _check_all_is_applied(situation: Situation, request: Request, status: ServerStatus) -> None:
-    """The last line of defence, whatever the steps before have done."""
+    """Refuse unless the candidate has applied all that each proven acker outside quarantine has received.
+
+    The plan has already checked that there are enough such ackers.
+    """
     for name in situation.state.protection.ackers:
         counts = (
             protection.is_proven(situation, name)
@@ -102,7 +108,11 @@ def _check_all_is_applied(situation: Situation, request: Request, status: Server
             raise Refused("writes_out_of_reach", f"the candidate has not applied {missing}, which {name} received")
 
 
-def _who_missed_it(situation: Situation, leader: ServerStatus) -> dict[str, PrimaryRecord]:
+def _records_for_absent_servers(situation: Situation, leader: ServerStatus) -> dict[str, PrimaryRecord]:
+    """Record how much of the old primary's history was kept, for that server and for each unreachable one.
+
+    The errant check compares each with this record when it returns. A clean switchover needs no record.
+    """
     old = situation.state.tenure.record
     if old is None or (
         situation.primary and situation.primary.read_only and leader.has_applied(situation.primary.executed)
@@ -129,4 +139,4 @@ def _quarantine_those_ahead(situation: Situation, leader: ServerStatus) -> Situa
             extra = extra if leader.read_only else extra.without_origins([leader.origin])
             if not leader.has_applied(extra):
                 ahead[name] = str(extra | situation.errant(name))
-    return situation.storing(situation.state.errant.quarantining(ahead))
+    return situation.with_parts(situation.state.errant.quarantining(ahead))

@@ -84,7 +84,11 @@ def _of_primary(situation: Situation) -> Iterator[Event]:
             f"To go on unprotected, run `tillerman server remove {situation.name} {struck} --accept-data-loss`"
         )
         yield condition("last_acker", "warning", message, struck)
-    if situation.primary and situation.lossless and not protection.can_wait_for_acks(situation, situation.primary):
+    if (
+        situation.primary
+        and situation.wants_semi_sync
+        and not protection.can_wait_for_acks(situation, situation.primary)
+    ):
         fault = "is MariaDB, which waits for one replica only; set acks = 1"
         if not situation.primary.semi_sync.installed:
             fault = "lacks the semi-sync plugins; load semisync_source.so and semisync_replica.so"
@@ -111,7 +115,7 @@ def _of_writes(situation: Situation) -> Iterator[Event]:
 
 
 def _why_commits_stay_waiting(situation: Situation, primary: ServerStatus) -> str | None:
-    if not (situation.settings.managed and situation.lossless):
+    if not (situation.settings.managed and situation.wants_semi_sync):
         return (
             "tillerman does not manage semi-sync in this cluster. Bring a replica back. Failing that, run "
             f"SET GLOBAL {primary.semi_sync.source_switch} = 0 on the primary, and writes go on without one"
@@ -175,7 +179,7 @@ def _of_channels(situation: Situation) -> Iterator[Event]:
         if (
             replica.has_running_channel
             and replica.semi_sync.replica_on
-            and situation.lossless
+            and situation.wants_semi_sync
             and situation.settings.managed
         ):
             message = (

@@ -61,13 +61,13 @@ def _sources_of(situation: Situation, primary: ServerStatus) -> PrimaryRecord:
 def with_verdicts(situation: Situation, verdicts: dict[str, GtidSet]) -> Situation:
     errant = situation.state.errant.sets | {name: str(gtids) for name, gtids in verdicts.items()}
     errant = {name: gtids for name, gtids in errant.items() if gtids and name in situation.others}
-    return situation.storing(situation.state.errant.with_sets(errant))
+    return situation.with_parts(situation.state.errant.with_sets(errant))
 
 
 def review(situation: Situation) -> Situation:
     """Bring the stored verdicts up to date. Only a live primary can clear one."""
     if not situation.compares_gtids:
-        return situation.storing(situation.state.errant.with_sets({}), situation.state.tenure.with_record(None))
+        return situation.with_parts(situation.state.errant.with_sets({}), situation.state.tenure.with_record(None))
     if promoted_by_hand(situation):
         return situation  # What the stored primary lacks may be the new history.
     if situation.state.history.broken or history.gone_from_primary(situation):
@@ -112,7 +112,7 @@ def review(situation: Situation) -> Situation:
             quarantined.append(name)
     missed = {name: record for name, record in missed.items() if name in situation.others}
     return with_verdicts(
-        situation.storing(replace(situation.state.errant, quarantined=quarantined, missed=missed)), verdicts
+        situation.with_parts(replace(situation.state.errant, quarantined=quarantined, missed=missed)), verdicts
     )
 
 
@@ -143,7 +143,7 @@ def _record_last_seen(situation: Situation) -> Situation:
         if record and sample and sample.status.boot == situation.state.tenure.opened_boot:
             # If its GTIDs went back just before, the higher mark is what shows that.
             seen = sample.status.executed | GtidSet.parse(record.gtids).of_origins([sample.status.origin])
-            return situation.storing(situation.state.tenure.with_record(replace(record, gtids=str(seen))))
+            return situation.with_parts(situation.state.tenure.with_record(replace(record, gtids=str(seen))))
     return situation
 
 
@@ -156,7 +156,7 @@ def _keep_record_current(situation: Situation, primary: ServerStatus) -> Situati
         )
         if reached <= marked * _MARK_AGAIN_AT:
             return situation
-    return situation.storing(situation.state.tenure.with_record(record_of(situation, primary)))
+    return situation.with_parts(situation.state.tenure.with_record(record_of(situation, primary)))
 
 
 def repair_command(situation: Situation, server: str) -> str:

@@ -27,7 +27,7 @@ def review(situation: Situation) -> Situation:
         notes[name] = replace(note, finding=None) if _has_applied_more(situation, name, note.finding) else note
     silenced = GtidSet.parse(situation.state.errant.silenced)
     in_use = any(silenced.in_streams_of(situation.errant(name)) for name in situation.state.errant.sets)
-    return situation.storing(
+    return situation.with_parts(
         replace(situation.state.errant, notes=notes, silenced=situation.state.errant.silenced if in_use else "")
     )
 

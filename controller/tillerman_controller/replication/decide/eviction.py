@@ -44,13 +44,15 @@ def review(situation: Situation) -> Situation:
         }
         locks[primary] = locks.get(primary, {}) | due
     copies = [name for name in situation.others if name in situation.state.rebuilds.half_done]
-    situation = situation.storing(replace(situation.state.protection, locks=locks).with_locks_copied(primary, copies))
+    situation = situation.with_parts(
+        replace(situation.state.protection, locks=locks).with_locks_copied(primary, copies)
+    )
     out = {
         name: Acker(standing="leaving") for name in _to_evict(situation) if _is_locked(situation, primary or "", name)
     }
     out |= {name: Acker(standing="leaving") for name in situation.struck if _is_given_up(situation, name)}
     return (
-        situation.storing(situation.state.protection.with_ackers(situation.state.protection.ackers | out))
+        situation.with_parts(situation.state.protection.with_ackers(situation.state.protection.ackers | out))
         if out
         else situation
     )

@@ -108,7 +108,7 @@ def review(situation: Situation) -> Situation:
         for name, feeds in situation.state.channels.stranded.items()
         if name in situation.others and left_to_do(situation, name)
     }
-    return situation.storing(replace(situation.state.channels, stranded=stranded))
+    return situation.with_parts(replace(situation.state.channels, stranded=stranded))
 
 
 def left_to_do(situation: Situation, name: str) -> str | None:

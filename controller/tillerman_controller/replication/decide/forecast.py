@@ -16,7 +16,7 @@ from tillerman_core.observation import ServerError
 def of(situation: Situation, so_far: Forecast) -> Forecast:
     # A plan stops at its first obstacle, and people want to hear of them all.
     faults, choices = [*so_far.faults, *_every_fault(situation)], list(so_far.choices)
-    if not situation.lossless and (doubt := promotion.doubt_about_data(situation)):
+    if not situation.wants_semi_sync and (doubt := promotion.doubt_about_data(situation)):
         choices.append(doubt.cause)
     # The replicas were read at different moments, so which of them has received most says nothing yet.
     try:
@@ -31,7 +31,7 @@ def of(situation: Situation, so_far: Forecast) -> Forecast:
 def _every_fault(situation: Situation) -> Iterator[str]:
     if (effect := feeds.stranding(situation)) and not situation.settings.strand_feeds:
         yield f"{effect}; to allow that, set strand_feeds"
-    if (doubt := promotion.doubt_about_data(situation) if situation.lossless else None) is not None:
+    if (doubt := promotion.doubt_about_data(situation) if situation.wants_semi_sync else None) is not None:
         yield doubt.cause
     for name in sorted(situation.state.protection.ackers.keys() & set(situation.others)):
         if situation.status(name) is None:
@@ -43,7 +43,7 @@ def _every_fault(situation: Situation) -> Iterator[str]:
 
 
 def is_lossless(situation: Situation) -> bool:
-    return situation.lossless and promotion.doubt_about_data(situation) is None
+    return situation.wants_semi_sync and promotion.doubt_about_data(situation) is None
 
 
 def rehearse_loss(situation: Situation) -> tuple[Situation, NoPromotion] | None:

@@ -23,7 +23,7 @@ _START_OF_A_BINLOG = 4
 
 def review(situation: Situation) -> Situation:
     if not (situation.settings.manages_replication and situation.compares_gtids):
-        return situation.storing(History(reset_as_primary=situation.state.history.reset_as_primary))
+        return situation.with_parts(History(reset_as_primary=situation.state.history.reset_as_primary))
     if (standing := situation.state.history.broken) and standing.server != situation.state.primary:
         situation = after_promotion(situation, standing.server)
     situation = _forget_resets_that_are_over(_keep_marks_across_the_settings_file(situation))
@@ -47,7 +47,7 @@ def _keep_marks_across_the_settings_file(situation: Situation) -> Situation:
     for name in situation.others:
         if (status := situation.status(name)) and (found := faults.get(status.server_id)) and found.other_history:
             marks[name] = faults.pop(status.server_id).other_history
-    return situation.storing(
+    return situation.with_parts(
         replace(situation.state.history, strangers=marks), situation.state.members.with_faults(faults)
     )
 
@@ -58,7 +58,7 @@ def _forget_resets_that_are_over(situation: Situation) -> Situation:
         name for name in situation.others if (status := situation.settled(name)) and situation.source_of(status)
     }
     still_reset = [name for name in situation.state.history.reset_as_primary if name not in following]
-    return situation.storing(replace(situation.state.history, reset_as_primary=still_reset))
+    return situation.with_parts(replace(situation.state.history, reset_as_primary=still_reset))
 
 
 def gone_from_primary(situation: Situation) -> GtidSet:
@@ -131,14 +131,14 @@ def _note_silence_between_binlogs(situation: Situation) -> Situation:
     """Its restart would wipe that trace out. If the same process answers again, a row shows whether it logs."""
     boot, last = situation.state.history.silent_between_binlogs, situation.primary_track.last
     if situation.state.history.broken or (situation.primary and situation.primary.boot == boot):
-        return situation.storing(replace(situation.state.history, silent_between_binlogs=None))
+        return situation.with_parts(replace(situation.state.history, silent_between_binlogs=None))
     if (
         boot is None
         and died_between_binlogs(situation)
         and (death.evidence_of_death(situation) or death.unconfirmed_silence(situation))
     ):
         boot = situation.state.tenure.opened_boot or (last.status.boot if last else 0)
-        return situation.storing(replace(situation.state.history, silent_between_binlogs=boot))
+        return situation.with_parts(replace(situation.state.history, silent_between_binlogs=boot))
     return situation
 
 
@@ -157,7 +157,7 @@ def _set_the_others_aside(situation: Situation, found: HistoryBreak) -> Situatio
         situation.state.protection,
     )
     stops_waiting = protection.degraded or situation.settings.without_ackers == "degrade"
-    return situation.storing(
+    return situation.with_parts(
         replace(aside, broken=replace(found, heirs=heirs), reset_as_primary=list(dict.fromkeys(reset))[-MAX_SERVERS:]),
         protection.starting_over(list(protection.ackers), "off" if stops_waiting else "strict"),
     )
@@ -177,16 +177,16 @@ def _follow(situation: Situation, standing: HistoryBreak) -> Situation:
     aside = situation.state.history.setting_aside(
         dict.fromkeys(not_copied, f"{standing.server} has begun a new history")
     )
-    return situation.storing(replace(aside, broken=replace(standing, heirs=heirs, writes=writes)))
+    return situation.with_parts(replace(aside, broken=replace(standing, heirs=heirs, writes=writes)))
 
 
 def _note_primary_that_came_back_with_less(situation: Situation) -> Situation:
     """It is about to be replaced."""
     name = situation.primary_name
     if (evidence := death.lost_transactions(situation)) and situation.primary and _was_reset(name, situation.primary):
-        return situation.storing(situation.state.history.setting_aside({name: evidence}))
+        return situation.with_parts(situation.state.history.setting_aside({name: evidence}))
     if situation.primary and not situation.primary.read_only:
-        return situation.storing(situation.state.history.letting_in(name))
+        return situation.with_parts(situation.state.history.letting_in(name))
     return situation
 
 
@@ -211,7 +211,7 @@ def _note_those_that_left_it(situation: Situation) -> Situation:
             found[name] = "it stopped writing its binlog, which now has a gap. First restart its mysqld"
         elif (gone := own - (status.executed | status.in_flight)) and _was_reset(name, status):
             found[name] = f"its GTIDs were reset: it no longer lists {gone.abridged()}, which it wrote"
-    return situation.storing(situation.state.history.setting_aside(found))
+    return situation.with_parts(situation.state.history.setting_aside(found))
 
 
 def bars_writes(situation: Situation) -> bool:
@@ -221,7 +221,7 @@ def bars_writes(situation: Situation) -> bool:
 def for_failover(situation: Situation) -> Situation:
     """To replace a primary that has begun a new history is to go back to the replicas'."""
     heirs = situation.state.history.broken.heirs if situation.state.history.broken else []
-    return situation.storing(situation.state.history.letting_in(*heirs))
+    return situation.with_parts(situation.state.history.letting_in(*heirs))
 
 
 def after_promotion(situation: Situation, old: str) -> Situation:
@@ -233,7 +233,7 @@ def after_promotion(situation: Situation, old: str) -> Situation:
         aside[old] = f"it began a history of its own while it was the primary: {describe(standing)}"
     elif situation.state.history.silent_between_binlogs is not None:
         aside[old] = "it may have committed without a binlog while it was the primary"
-    return situation.storing(
+    return situation.with_parts(
         History(
             reset_as_primary=situation.state.history.reset_as_primary,
             strangers=situation.state.history.strangers | aside,
@@ -245,7 +245,7 @@ def accept(situation: Situation, joined: str) -> Situation:
     """Once a second server has the new history, that is the cluster's, and there is no way back to the old one."""
     if situation.state.history.broken is None or joined in situation.state.history.strangers:
         return situation
-    return situation.storing(replace(situation.state.history, broken=None), situation.state.tenure.with_record(None))
+    return situation.with_parts(replace(situation.state.history, broken=None), situation.state.tenure.with_record(None))
 
 
 def check_may_erase(situation: Situation, name: str, request: Request) -> None:
@@ -260,7 +260,7 @@ def joining(situation: Situation, name: str) -> Situation:
     """A copy of the primary is about to replace the server's data."""
     standing = situation.state.history.broken
     standing = standing and replace(standing, heirs=[other for other in standing.heirs if other != name])
-    return situation.storing(replace(situation.state.history.letting_in(name), broken=standing))
+    return situation.with_parts(replace(situation.state.history.letting_in(name), broken=standing))
 
 
 def describe(found: HistoryBreak) -> str:

@@ -28,7 +28,7 @@ def _errant_changes(old: ClusterState, situation: Situation) -> Iterator[Event]:
 
 def _protection_changes(old: ClusterState, situation: Situation) -> Iterator[Event]:
     new = situation.state
-    if not (situation.settings.managed and situation.lossless) or new.epoch != old.epoch or new.history.broken:
+    if not (situation.settings.managed and situation.wants_semi_sync) or new.epoch != old.epoch or new.history.broken:
         return
     if new.protection.degraded and not old.protection.degraded:
         planned = any(map(situation.is_away, new.protection.ackers))

@@ -28,7 +28,7 @@ def review(situation: Situation) -> Situation:
             given[name] = situation.state.channels.passwords.get(name) or GivenPassword(
                 account=account, fingerprint=wanted, assumed=True
             )
-    return situation.storing(replace(situation.state.channels, passwords=given))
+    return situation.with_parts(replace(situation.state.channels, passwords=given))
 
 
 def is_due(situation: Situation, name: str, status: ServerStatus) -> bool:

@@ -103,7 +103,7 @@ def _take_the_writable_one(situation: Situation) -> Situation:
     if len(roots) != 1 or roots[0] == situation.state.primary or doubt_about(situation, roots[0]):
         return situation
     state = situation.state.with_primary(roots[0], max(situation.state.epoch, journal) + 1, Tenure())
-    return situation.with_state(replace(state, journal_epoch=0, operation=None)).storing(
+    return situation.with_state(replace(state, journal_epoch=0, operation=None)).with_parts(
         state.protection.left_alone(), replace(state.errant, quarantined=[]), replace(state.channels, interrupted={})
     )
 
@@ -116,11 +116,14 @@ def _note_opening(situation: Situation) -> Situation:
         if name in situation.others
         and not ((status := situation.settled(name)) and status.read_only and not status.semi_sync.source_on)
     }
-    situation, tenure = situation.storing(replace(situation.state.members, unfenced=unfenced)), situation.state.tenure
+    situation, tenure = (
+        situation.with_parts(replace(situation.state.members, unfenced=unfenced)),
+        situation.state.tenure,
+    )
     is_back_online = (status := situation.settled(situation.state.primary)) is not None and not status.offline
     is_meant = situation.may_repair and not (promoted_by_hand(situation) or history.bars_writes(situation))
     is_being_opened = situation.primary is not None and not situation.primary_is_open and is_meant
     closed_since = (tenure.closed_since or situation.snapshot.wall) if is_being_opened else None
-    return situation.storing(
+    return situation.with_parts(
         replace(tenure, closed_since=closed_since, fence_begun=tenure.fence_begun and not is_back_online)
     )

@@ -93,10 +93,13 @@ def _check_histories_can_be_judged(situation: Situation, request: Request) -> No
 
 
 def doubt_about_data(situation: Situation) -> Refused | None:
-    """Why it cannot be proved that the replicas hold every acknowledged write."""
+    """Why an acknowledged write could be lost. None if none can be, or if `allow_data_loss` waives the proof.
+
+    Each write reached `protected_acks` ackers, so any `len(ackers) - protected_acks + 1` proven ones hold every write.
+    """
     if situation.state.history.broken:
         return Refused("unprotected", history.describe(situation.state.history.broken))
-    if not situation.lossless:
+    if not situation.wants_semi_sync:
         return None if situation.settings.allow_data_loss else Refused("unprotected", "replication is asynchronous")
     if disorder := feeds.doubt_about_order(situation):
         return Refused("unprotected", disorder)
@@ -130,7 +133,7 @@ def _why_it_proves_nothing(situation: Situation, acker: str) -> str:
 
 def _prove_nothing_is_lost(situation: Situation, request: Request) -> str:
     doubt = doubt_about_data(situation)
-    if doubt is None and not situation.lossless:
+    if doubt is None and not situation.wants_semi_sync:
         return "replication is asynchronous, and allow_data_loss is set"
     if doubt is None:
         holders = [name for name in situation.state.protection.ackers if protection.is_proven(situation, name)]

@@ -26,7 +26,7 @@ _PROBE_AFTER, _RUNS_OUT_AFTER = 0.5, 2
 
 def wanted_ackers(situation: Situation) -> set[str]:
     """The reachable replicas that should acknowledge."""
-    if not situation.lossless:
+    if not situation.wants_semi_sync:
         return set()
     able = {name for name in situation.others if not ReplicaAssessment(situation, name).obstacle_to_acknowledging()}
     clean = {name for name in able if not situation.errant(name)}
@@ -60,8 +60,8 @@ def is_proven(situation: Situation, name: str) -> bool:
 
 
 def review(situation: Situation) -> Situation:
-    if not (situation.settings.managed and situation.lossless):
-        return situation.storing(situation.state.protection.left_alone())
+    if not (situation.settings.managed and situation.wants_semi_sync):
+        return situation.with_parts(situation.state.protection.left_alone())
     situation = note_relay_logs(_review_members(situation))
     primary = situation.settled(situation.state.primary)
     if primary is None:
@@ -70,22 +70,22 @@ def review(situation: Situation) -> Situation:
         if primary.semi_sync.source_on:
             # Nothing more in this pass, so that a degrade that follows is a change, and is paged.
             return (
-                situation.storing(situation.state.protection.with_semi_sync("strict"))
+                situation.with_parts(situation.state.protection.with_semi_sync("strict"))
                 if _may_make_strict(situation, primary)
                 else situation
             )
-        situation = situation.storing(replace(situation.state.protection, semi_sync="off"))
+        situation = situation.with_parts(replace(situation.state.protection, semi_sync="off"))
     situation = _review_semi_sync(situation, primary)
     situation = _review_degrade(situation, primary)
     barrier = current_barrier(situation)
-    can_pass = is_lossless(situation, primary) and not evidence_has_run_out(situation)
+    can_pass = semi_sync_is_strict(situation, primary) and not evidence_has_run_out(situation)
     return _pass_barrier(situation, primary, barrier) if barrier and can_pass else situation
 
 
 def _may_make_strict(situation: Situation, primary: ServerStatus) -> bool:
     """Semi-sync that is found on stays on, since to turn it off releases the commits that wait.
 
-    A laxer one is left as it is while to make it strict would stop writes that flow.
+    Laxer settings stay if strict ones would block commits that now succeed, unless `without_ackers` is block.
     """
     found = primary.semi_sync
     is_as_strict = found.source_lossless and found.wait_count >= situation.settings.acks
@@ -126,7 +126,8 @@ def probe_to_commit(situation: Situation) -> CommitRow | None:
     )
 
 
-def is_lossless(situation: Situation, primary: ServerStatus) -> bool:
+def semi_sync_is_strict(situation: Situation, primary: ServerStatus) -> bool:
+    """Whether the cluster is not degraded, and the primary waits for `acks` replicas with no timeout."""
     semi_sync = primary.semi_sync
     return (
         not situation.state.protection.degraded
@@ -143,7 +144,7 @@ def without_proof(situation: Situation, names: Iterable[str]) -> Situation:
     return (
         situation
         if ackers == situation.state.protection.ackers
-        else situation.storing(situation.state.protection.with_ackers(ackers))
+        else situation.with_parts(situation.state.protection.with_ackers(ackers))
     )
 
 
@@ -176,7 +177,7 @@ def _review_members(situation: Situation) -> Situation:
         ackers = {name: acker for name, acker in ackers.items() if acker.standing != "leaving"}
     if ackers == situation.state.protection.ackers:
         return situation
-    return situation.storing(replace(situation.state.protection.with_ackers(ackers), protected=protected))
+    return situation.with_parts(replace(situation.state.protection.with_ackers(ackers), protected=protected))
 
 
 def note_relay_logs(situation: Situation) -> Situation:
@@ -188,37 +189,40 @@ def note_relay_logs(situation: Situation) -> Situation:
         and (marks := sorted(situation.snapshot.servers[name].relay_log_marks)) != acker.relay_log_marks
         and is_proven(situation, name)
     }
-    return situation.storing(situation.state.protection.with_marks(changed)) if changed else situation
+    return situation.with_parts(situation.state.protection.with_marks(changed)) if changed else situation
 
 
 def _review_semi_sync(situation: Situation, primary: ServerStatus) -> Situation:
-    """Protection is observed, not believed."""
+    """Mark the cluster unprotected if the primary may have acknowledged a write that the ackers lack.
+
+    The signs are a lax semi-sync, a commit with no acknowledgement, an unknown acker, and no recent proof of a commit.
+    """
     semi_sync = primary.semi_sync
     counter_moved = semi_sync.unacknowledged_commits != situation.state.protection.unacknowledged_commits
     if primary.read_only and not situation.primary_is_open:
         # It has taken no client's write since it started, so the ackers still hold them all.
         return (
-            situation.storing(situation.state.protection.counting_from(semi_sync.unacknowledged_commits))
+            situation.with_parts(situation.state.protection.counting_from(semi_sync.unacknowledged_commits))
             if counter_moved
             else situation
         )
     # A replica that reconnects is counted twice for a moment, so one look is not enough.
     before = situation.primary_track.previous
     stranger = all(
-        _has_strangers(situation, status, situation.state.protection.ackers)
+        _has_unknown_ackers(situation, status, situation.state.protection.ackers)
         for status in (primary, before.status if before else primary)
     )
-    doubt = not is_lossless(situation, primary) or stranger or evidence_has_run_out(situation)
+    doubt = not semi_sync_is_strict(situation, primary) or stranger or evidence_has_run_out(situation)
     if (counter_moved and not doubt) or (
         doubt and (situation.state.protection.protected or current_barrier(situation))
     ):
-        return situation.storing(
+        return situation.with_parts(
             situation.state.protection.counting_from(semi_sync.unacknowledged_commits).unprotected()
         )
     return situation
 
 
-def _has_strangers(situation: Situation, primary: ServerStatus, members: Iterable[str]) -> bool:
+def _has_unknown_ackers(situation: Situation, primary: ServerStatus, members: Iterable[str]) -> bool:
     """More replicas acknowledge than there are members connected."""
     ids = {situation.state.members.server_ids.get(name) for name in members}
     return primary.semi_sync.clients > sum(follower in ids for follower in primary.followers)
@@ -230,7 +234,9 @@ def _review_degrade(situation: Situation, primary: ServerStatus) -> Situation:
     if situation.state.protection.degraded:
         blocks = situation.settings.without_ackers == "block" and situation.state.journal_epoch > 0
         may_wait_again = can_wait_for_acks(situation, primary) and (_enough_keep_up(situation) or blocks)
-        return situation.storing(situation.state.protection.with_semi_sync("strict")) if may_wait_again else situation
+        return (
+            situation.with_parts(situation.state.protection.with_semi_sync("strict")) if may_wait_again else situation
+        )
     waited_out = commits_have_waited(situation) >= situation.settings.degrade_after and not ackers_are_receiving(
         situation
     )
@@ -239,7 +245,7 @@ def _review_degrade(situation: Situation, primary: ServerStatus) -> Situation:
         and len(staying(situation)) < situation.settings.acks
     )
     if situation.settings.without_ackers == "degrade" and (waited_out or sent_away):
-        return situation.storing(situation.state.protection.with_semi_sync("off"))
+        return situation.with_parts(situation.state.protection.with_semi_sync("off"))
     return situation
 
 
@@ -251,7 +257,10 @@ def _enough_keep_up(situation: Situation) -> bool:
 
 
 def ackers_are_receiving(situation: Situation) -> bool:
-    """A large transaction takes its time to arrive. It is an acker that receives nothing which is missing."""
+    """Whether data still reaches an acker, and `acks` of them are receiving or have all the waiting commits.
+
+    A large transaction takes time to arrive, so a long wait alone is no reason to turn semi-sync off.
+    """
     arriving = [
         name
         for name in connected_ackers(situation)
@@ -354,9 +363,9 @@ def _pass_barrier(situation: Situation, primary: ServerStatus, barrier: Barrier)
         for name, status in holders.items()
     }
     kept = {name: acker for name, acker in ackers.items() if acker.standing != "leaving"}
-    if _has_strangers(situation, primary, kept):
-        return situation.storing(replace(situation.state.protection, ackers=ackers))
-    return situation.storing(
+    if _has_unknown_ackers(situation, primary, kept):
+        return situation.with_parts(replace(situation.state.protection, ackers=ackers))
+    return situation.with_parts(
         replace(situation.state.protection, ackers=kept, protected=True, protected_acks=situation.settings.acks)
     )
 
@@ -367,9 +376,11 @@ def row_to_commit(situation: Situation) -> CommitRow | None:
     if primary is None or name is None or (primary.read_only and has_old_source(situation, primary)):
         return None
     is_as_meant = (
-        not primary.semi_sync.source_on if situation.state.protection.degraded else is_lossless(situation, primary)
+        not primary.semi_sync.source_on
+        if situation.state.protection.degraded
+        else semi_sync_is_strict(situation, primary)
     )
-    if situation.lossless and not (is_as_meant or situation.state.protection.semi_sync == "as_found"):
+    if situation.wants_semi_sync and not (is_as_meant or situation.state.protection.semi_sync == "as_found"):
         return None
     row = CommitRow(name, situation.state.epoch, situation.state.protection.barrier_round, is_journal=False)
     can_pass = not situation.state.protection.degraded and len(connected_ackers(situation)) >= situation.settings.acks
@@ -384,7 +395,7 @@ def row_to_commit(situation: Situation) -> CommitRow | None:
         unsettled
         or not situation.state.protection.protected
         or situation.state.protection.protected_acks != situation.settings.acks
-    ) and not _has_strangers(situation, primary, situation.state.protection.ackers)
+    ) and not _has_unknown_ackers(situation, primary, situation.state.protection.ackers)
     return row if can_pass and wanted and not primary.read_only and current_barrier(situation) is None else None
 
 
@@ -393,7 +404,7 @@ def why_unprotected(situation: Situation) -> str:
         return "semi-sync is off for want of ackers"
     if evidence_has_run_out(situation):
         return f"no commit on {situation.state.primary} is seen to be logged and acknowledged, not even tillerman's own"
-    if situation.primary and _has_strangers(
+    if situation.primary and _has_unknown_ackers(
         situation, situation.primary, situation.state.protection.ackers.keys() & set(situation.others)
     ):
         return "a replica that is no member acknowledges commits; turn its semi-sync off, and restart its receiver"

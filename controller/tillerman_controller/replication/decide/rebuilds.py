@@ -116,7 +116,7 @@ def about_to_be_erased(situation: Situation, name: str, request: Request) -> Sit
     # The primary may have begun a new history since the last pass.
     situation = history.review(situation)
     history.check_may_erase(situation, name, request)
-    return history.joining(situation, name).storing(
+    return history.joining(situation, name).with_parts(
         situation.state.rebuilds.erasing(name),
         situation.state.protection.with_locks_copied(situation.state.primary, [name]),
     )
@@ -127,10 +127,10 @@ def ended(situation: Situation, rebuild: Operation) -> Situation:
     name, wall, rebuilds = rebuild.target or "", situation.snapshot.wall, situation.state.rebuilds.recording(rebuild)
     failures = {other: at for other, at in rebuilds.failed_at.items() if other in situation.others and other != name}
     if rebuild.state != "succeeded":
-        return situation.storing(replace(rebuilds, failed_at=failures | {name: wall}))
+        return situation.with_parts(replace(rebuilds, failed_at=failures | {name: wall}))
     situation = history.accept(errant.with_verdicts(situation, {name: EMPTY}), name)
     returning = Maintenance(by="tillerman", reason="it has been rebuilt", until=wall, phase="returning")
-    return situation.storing(
+    return situation.with_parts(
         replace(rebuilds.not_half_done(name), failed_at=failures),
         replace(situation.state.errant, missed=without(situation.state.errant.missed, name)),
         situation.state.members.in_maintenance(name, situation.state.members.maintenance.get(name, returning)),

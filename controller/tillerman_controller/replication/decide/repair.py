@@ -93,7 +93,7 @@ def plan(situation: Situation) -> tuple[Situation, list[AnyChange]]:
     finished = situation.primary_is_open and (overdue or not busy)
     if finished and situation.state.phase == "finishing":
         situation = situation.with_state(replace(situation.state, unfinished=False))
-    return situation.storing(replace(situation.state.channels, interrupted=interrupted)), wanted
+    return situation.with_parts(replace(situation.state.channels, interrupted=interrupted)), wanted
 
 
 def _can_wait_for_the_opening(situation: Situation, name: str, ackers: set[str]) -> bool:
@@ -157,9 +157,9 @@ def _for_primary(situation: Situation, name: str, primary: ServerStatus) -> AnyC
         return Lead(name, acks, forget_source=not later, disarm_channel=later)
     if primary.semi_sync.replica_on:
         return Lead(name, acks)
-    if acks and not protection.is_lossless(situation, primary):
+    if acks and not protection.semi_sync_is_strict(situation, primary):
         return Lead(name, acks)
-    if situation.lossless and situation.state.protection.semi_sync == "off" and primary.semi_sync.source_on:
+    if situation.wants_semi_sync and situation.state.protection.semi_sync == "off" and primary.semi_sync.source_on:
         return Degrade(name)
     ready = situation.state.journal_epoch == situation.state.epoch and _replicas_were_compared(situation)
     is_closed = primary.read_only or (primary.offline and situation.state.tenure.fence_begun)
@@ -167,7 +167,7 @@ def _for_primary(situation: Situation, name: str, primary: ServerStatus) -> AnyC
 
 
 def _acks(situation: Situation) -> int:
-    return situation.settings.acks if situation.lossless and not situation.state.protection.degraded else 0
+    return situation.settings.acks if situation.wants_semi_sync and not situation.state.protection.degraded else 0
 
 
 def _late_reset(situation: Situation, name: str, primary: ServerStatus) -> AnyChange | None:
@@ -206,7 +206,7 @@ def _for_other(
         if not must_leave or not _primary_has_all_of(situation, name, status, primary):
             return None
         return RestartReceiver(name, False) if source and source.receiver != "stopped" else StopAcknowledging(name)
-    if status.semi_sync.source_on and (situation.lossless or source is None):
+    if status.semi_sync.source_on and (situation.wants_semi_sync or source is None):
         return Fence(name)
     if not status.read_only:
         return MakeReadOnly(name) if source else Fence(name)
@@ -215,7 +215,7 @@ def _for_other(
     maintenance = situation.state.members.maintenance.get(name)
     parting = name in situation.state.rebuilds.running or (maintenance is not None and maintenance.phase == "removing")
     if parting or situation.is_quarantined(name) or situation.lacks_binlogs(name):
-        if (source and source.receiver != "stopped") or (situation.lossless and status.semi_sync.replica_on):
+        if (source and source.receiver != "stopped") or (situation.wants_semi_sync and status.semi_sync.replica_on):
             return StopAcknowledging(name)
         is_diverged = name in situation.state.errant.quarantined and not situation.cannot_be_compared(name)
         return healing.next_change(situation, name, status) if is_diverged else None
@@ -243,7 +243,7 @@ def _for_replica(
     source = status.source
     acker = situation.state.protection.ackers.get(name)
     acknowledge = name in ackers and acker is not None and acker.standing != "leaving"
-    may_switch = situation.lossless and not status.has_running_channel
+    may_switch = situation.wants_semi_sync and not status.has_running_channel
     if not may_switch:
         acknowledge = status.semi_sync.replica_on
     silence = StopAcknowledging(name) if status.semi_sync.replica_on and may_switch else None

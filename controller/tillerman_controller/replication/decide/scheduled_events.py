@@ -25,7 +25,7 @@ _MOST_NAMED = 10
 def review(situation: Situation) -> tuple[Situation, list[Event]]:
     primary = situation.settled(situation.state.primary)
     if not situation.settings.manages_replication:
-        return situation.storing(Schedule()), []
+        return situation.with_parts(Schedule()), []
     if primary is None or primary.read_only or not situation.primary_is_open or situation.state.operation:
         return situation, []
     if not situation.state.schedule.to_start:
@@ -34,7 +34,7 @@ def review(situation: Situation) -> tuple[Situation, list[Event]]:
         return situation, []
     running = {str(event) for event in primary.schedule.running}
     passed_over = [event for event in situation.state.schedule.events if event.due_at and str(event) not in running]
-    situation = recording(situation.storing(replace(situation.state.schedule, to_start=False)), primary)
+    situation = recording(situation.with_parts(replace(situation.state.schedule, to_start=False)), primary)
     if not passed_over:
         return situation, []
     message = (
@@ -74,7 +74,7 @@ def recording(situation: Situation, primary: ServerStatus) -> Situation:
         known = stored.get(str(event))
         is_unchanged = known and known.due_at and event.due_at and abs(known.due_at - event.due_at) < _SAME_TIME
         events[str(event)] = known if known and is_unchanged else event
-    return situation.storing(replace(situation.state.schedule, events=list(events.values())))
+    return situation.with_parts(replace(situation.state.schedule, events=list(events.values())))
 
 
 def next_change(situation: Situation, name: str, status: ServerStatus) -> SwitchEvents | None:
