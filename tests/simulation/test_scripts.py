@@ -161,3 +161,22 @@ def test_replica_is_put_right_though_its_source_has_never_answered():
         await moment(lambda: last.channel.heartbeat_period < 30)
 
     played(script, size=4)
+
+
+def test_candidate_with_no_source_that_goes_silent_once_it_is_chosen_has_the_failover_undone():
+    async def script(world):
+        async def hook(*_):
+            cut(world, "db2", "ctl")
+            await asyncio.sleep(2 * FAILURE_TIMEOUT)
+
+        world.run_command = hook
+        await start(world, before_promotion=["hook"])
+        await requests.control(world.cluster, lambda s: controls.pause(s, "dba", "", 3600))
+        world.primary.crash()
+        await asyncio.sleep(FAILURE_TIMEOUT)
+        world.servers["db2"].disconnect()
+        world.servers["db2"].channel = None
+        await requests.operate(world.cluster, "failover", Request(by="dba", to="db2", accept_data_loss=True), False)
+        await moment(lambda: any("failover_rolled_back" in line for line in world.story))
+
+    played(script)

@@ -7,6 +7,7 @@ from tests.unit.clusters import (
     NOW,
     A,
     C,
+    bereaved,
     cluster,
     failing,
     gtids,
@@ -302,3 +303,14 @@ def test_writer_of_an_old_backup_is_not_published_under_the_new_epoch():
     old = s.state.route.model_copy(update={"writer": "db2"})
     state = decide(storing(s, primary=None, route=old)).state
     assert (state.primary, state.epoch, state.route) == ("db1", 5, None)
+
+
+@pytest.mark.parametrize(
+    "s",
+    [bereaved(db2=track(replace(orphan("db2").status, journal_epoch=2))), storing(bereaved(), primary="gone")],
+    ids=["the store is an old copy", "it has left the settings"],
+)
+def test_protected_cluster_that_loses_its_stored_primary_is_paged(s):
+    verdict = decide(s)
+    assert (verdict.state.primary, verdict.state.protection.protected) == (None, False)
+    assert "no_primary" in [event.kind for event in verdict.wrong]

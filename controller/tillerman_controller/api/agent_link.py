@@ -126,10 +126,8 @@ class AgentLinks:
         while True:
             await link.wake_up.wait()
             led = self._led(link.serves)
-            routes, leads = (
-                [cluster.state.route for cluster in led if cluster.state.route],
-                [cluster.name for cluster in led],
-            )
+            routes = [cluster.state.route for cluster in led if cluster.state.route]
+            leads = [cluster.name for cluster in led]
             orders = [message for message in link.unsent if isinstance(message, Order)]
             questions, link.unsent = [question for question in link.unsent if isinstance(question, Question)], []
             push = RoutePush(routes=routes, orders=orders, questions=questions, leads=leads)

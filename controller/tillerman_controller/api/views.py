@@ -267,11 +267,9 @@ def describe_errant(situation: Situation, name: str, gtids: str, extract: Extrac
 
 
 def _describe_server(situation: Situation, name: str) -> ServerDocument:
-    status, failure, assessment = (
-        situation.status(name),
-        situation.snapshot.servers[name].failure,
-        situation.topology.assess(situation, name),
-    )
+    status = situation.status(name)
+    failure = situation.snapshot.servers[name].failure
+    assessment = situation.topology.assess(situation, name)
     role: Literal["primary", "replica", "quarantined", "unknown"] = "unknown"
     if name == situation.state.primary:
         role = "primary"

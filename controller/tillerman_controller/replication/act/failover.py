@@ -38,6 +38,8 @@ class Failover(Promotion):
         # the candidate's with its status once it has applied everything.
         self._stopped: dict[str, ServerStatus] = {}
         self._donor: str | None = None
+        # What the candidate and its donor had received when they were chosen.
+        self._received: dict[str, GtidSet] = {}
 
     async def isolate_lost_primary(self) -> None:
         self._bar_writes()
@@ -101,10 +103,8 @@ class Failover(Promotion):
 
         If there is none, wait until one is free or the best has applied its relay log. Then choose again, or refuse.
         """
-        situation, choose = (
-            self._look_at_the_stopped(),
-            partial(promotion.choose_successor, request=self.operation.request),
-        )
+        situation = self._look_at_the_stopped()
+        choose = partial(promotion.choose_successor, request=self.operation.request)
 
         async def plan_for_a_free_one() -> Plan | None:
             with contextlib.suppress(Refused):
@@ -116,24 +116,25 @@ class Failover(Promotion):
             await self.begin("apply", best)
             await steps.apply(self, best, candidates.received(situation, best), unless=plan_for_a_free_one)
             plan = await steps.plan_for_one_that_can_lead(self.cluster, situation, choose)
+        self._received = {name: candidates.received(situation, name) for name in (plan.candidate, plan.donor) if name}
         reasons, self._donor = [self.operation.reasons[0], *plan.reasons], plan.donor
         self.state = self.state.recording(replace(self.operation, target=plan.candidate, reasons=reasons))
 
     async def catch_up(self) -> ServerStatus:
         if self.operation.has_begun("before_promotion"):
             steps.stop_if_primary_is_back(self)
-        situation, name = self._look_at_the_stopped(), self.target
+        name = self.target
         self.note_step("apply", name)
-        if self._donor or not self._has_just_shown_all_applied(situation):
+        if self._donor or not self._has_just_shown_all_applied():
             self.stop_if_cancelled()
             await self.store()
-            status = await steps.apply(self, name, candidates.received(situation, name))
+            status = await steps.apply(self, name, self._received[name])
             if self._donor:
-                status = await self._fetch_the_rest_from(self._donor, candidates.received(situation, self._donor))
+                status = await self._fetch_the_rest_from(self._donor, self._received[self._donor])
             self._stopped[name] = status
         return self._stopped[name]
 
-    def _has_just_shown_all_applied(self, situation: Situation) -> bool:
+    def _has_just_shown_all_applied(self) -> bool:
         """Whether the candidate has just reported that it has applied all that it received.
 
         That does not count after the `fence` command or the `before_promotion` hook, since either may write to it.
@@ -141,9 +142,7 @@ class Failover(Promotion):
         last, status = self.cluster.observer.tracks[self.target].last, self._stopped.get(self.target)
         if last is None or last.status is not status or self.operation.has_begun("fence", "before_promotion"):
             return False
-        return now() - last.answered_at < _FRESH_FOR and last.status.has_applied(
-            candidates.received(situation, self.target)
-        )
+        return now() - last.answered_at < _FRESH_FOR and last.status.has_applied(self._received[self.target])
 
     async def _fetch_the_rest_from(self, donor: str, gtids: GtidSet) -> ServerStatus:
         name, database = self.target, self.cluster.databases[self.target]

@@ -39,10 +39,8 @@ def found_on(situation: Situation, primary: ServerStatus) -> list[Feed]:
 def _learn(situation: Situation, channel: Channel, primary: ServerStatus) -> Feed:
     """A channel may not list its origins, and forgets them in a restart. So what arrives counts too, and is kept."""
     blank = Feed(channel=channel.name, source="", origins=[])
-    known, record = (
-        next((feed for feed in of_primary(situation) if feed.channel == channel.name), blank),
-        situation.state.tenure.record,
-    )
+    known = next((feed for feed in of_primary(situation) if feed.channel == channel.name), blank)
+    record = situation.state.tenure.record
     arrived = (
         (primary.executed - GtidSet.parse(record.gtids)).without_origins(situation.member_origins) if record else EMPTY
     )

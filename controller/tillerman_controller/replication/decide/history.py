@@ -152,10 +152,8 @@ def _set_the_others_aside(situation: Situation, found: HistoryBreak) -> Situatio
     in_sight = [name for name in situation.others if situation.status(name) and not situation.cannot_be_compared(name)]
     heirs = situation.state.history.broken.heirs if situation.state.history.broken else in_sight
     reset = situation.state.history.reset_as_primary + [found.server] * (found.cause != "unlogged")
-    aside, protection = (
-        situation.state.history.setting_aside(dict.fromkeys(situation.others, why)),
-        situation.state.protection,
-    )
+    aside = situation.state.history.setting_aside(dict.fromkeys(situation.others, why))
+    protection = situation.state.protection
     stops_waiting = protection.degraded or situation.settings.without_ackers == "degrade"
     return situation.with_parts(
         replace(aside, broken=replace(found, heirs=heirs), reset_as_primary=list(dict.fromkeys(reset))[-MAX_SERVERS:]),

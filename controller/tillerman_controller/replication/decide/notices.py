@@ -28,7 +28,8 @@ def _errant_changes(old: ClusterState, situation: Situation) -> Iterator[Event]:
 
 def _protection_changes(old: ClusterState, situation: Situation) -> Iterator[Event]:
     new = situation.state
-    if not (situation.settings.managed and situation.wants_semi_sync) or new.epoch != old.epoch or new.history.broken:
+    has_the_same_primary = new.primary is not None and new.epoch == old.epoch
+    if not (situation.settings.managed and situation.wants_semi_sync and has_the_same_primary) or new.history.broken:
         return
     if new.protection.degraded and not old.protection.degraded:
         planned = any(map(situation.is_away, new.protection.ackers))

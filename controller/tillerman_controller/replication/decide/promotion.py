@@ -203,10 +203,8 @@ def plan_switchover(situation: Situation, request: Request) -> Plan:
 
 def replace_closed_primary(situation: Situation) -> Plan | None:
     """A primary that cannot be opened is alive, and has every write. So it hands over, whatever the cooldown says."""
-    cause, is_free = (
-        will_not_open(situation),
-        not (situation.state.operation or situation.state.controls.pause or situation.state.tenure.cancelled_by),
-    )
+    cause = will_not_open(situation)
+    is_free = not (situation.state.operation or situation.state.controls.pause or situation.state.tenure.cancelled_by)
     if not (
         cause
         and is_free
