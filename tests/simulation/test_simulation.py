@@ -17,7 +17,14 @@ SEEDS, DEPOSING_SEEDS = range(800), range(-200, 0)
 # Each of these has shown a fault that the others miss.
 RARE_SEEDS = [1227, 1532, 6580, 9697, 17743]
 # Where a search for a fault is likely to end. They only save time.
-LIKELY_SEEDS = {"barriers": [285], "the lease's check": [-33]}
+LIKELY_SEEDS = {
+    "revocation": [64],
+    "barriers": [285],
+    "the errant check": [10],
+    "a true forecast": [35],
+    "the lease's check": [-33],
+    "ousting its connections": [-167],
+}
 
 
 def breaks(promise, safeguard, seeds):
