@@ -214,12 +214,16 @@ def test_lost_store_is_rebuilt_from_the_journal(lab):
 def test_primary_with_too_many_connections_is_alive(lab):
     access.sql(lab, "db1", "SET GLOBAL max_connections = 30")
     with ExitStack() as clients:
+        witness = clients.enter_context(access.as_admin(lab, "db1"))
         # An administrator takes the one connection that is kept for them.
         with pytest.raises(TillermanError, match="Too many connections"):
             for _ in range(40):
                 clients.enter_context(access.as_admin(lab, "db1"))
         assert "db1 is alive" in event(lab, "too_many_connections")["message"]
         stop(lab, "ctl1", "controller")
+        # A place that came free after the second filling would let the next controller in.
+        left = f"SELECT 1 FROM information_schema.PROCESSLIST WHERE HOST LIKE '{lab.nodes['ctl1'].address}:%'"
+        wait_for("its connections to end", lambda: not access.execute(witness, left))
         wait_for("its place", lambda: clients.enter_context(access.as_admin(lab, "db1")))
         with pytest.raises(TillermanError, match="Too many connections"):
             for _ in range(40):
