@@ -52,7 +52,7 @@ class ClusterAgent:
         self._seen: dict[str, ServerReading] = {}
         self._primary: str | None = None
         self._primary_since = self._writable_at = now()
-        # None for a route from the disk, until the servers or a controller bear it out.
+        # None for a route loaded from disk, until the servers or a controller confirm it.
         self._writer_seen_at: float | None = None
         self._choice = Choice()
         self._has_read_proxy = False
@@ -69,7 +69,7 @@ class ClusterAgent:
 
     @property
     def is_changing_writer(self) -> bool:
-        """For as long as that usually takes."""
+        """Whether the writer or the hold changed so recently that the change is probably still under way."""
         return now() - self._writer_changed_at < WAIT_UNDISTURBED_FOR
 
     def offer(self, route: Route, boot: str) -> None:
@@ -126,7 +126,7 @@ class ClusterAgent:
         last_reading = self._seen.get(self._primary or "", ServerReading())
         if last_reading.writable:
             self._writable_at = now()
-        # With a controller, a route with no writer is every host's lot, and counts for nothing.
+        # While a controller answers, a hold or a missing writer affects all hosts, so it does not count as a loss.
         waits_like_all = (route.writer is None or route.hold) and self._writer_seen_at and not self._cut_off(route)
         if waits_like_all or (
             last_reading.writable and last_reading.waiting_since is None and not self._is_behind(route)
@@ -137,7 +137,7 @@ class ClusterAgent:
         return self.pin is None and following.is_behind(route, self._primary, self._seen)
 
     def writer_lost_for(self, holds_address: bool) -> float:
-        """In units of `failure_timeout`."""
+        """How long this host has been without a usable writer, in units of `failure_timeout`."""
         if self.route is None:
             return 0.0
         if self._writer_seen_at is None and not holds_address:
@@ -164,7 +164,7 @@ class ClusterAgent:
             await self._route_changed.wait()
 
     async def reconcile(self, driver: ProxyDriver | None) -> None:
-        """With no proxy to drive, the readers are still chosen, for the HTTP checks."""
+        """Choose the readers and update the proxy. With no driver, still choose them, for the HTTP checks."""
         self.review()
         if (route := self.route) is None:
             return
@@ -181,7 +181,7 @@ class ClusterAgent:
             if self._proxy_seconds is None and route is self.route and self.proxy.live.writers == (route.writer,):
                 self._proxy_seconds = round(now() - self._writer_changed_at, 4)
             if driver and due and self.may_change_proxy:
-                # The grace counts from when the limit was passed. That shows a beat and a reading later.
+                # The grace counts from when the limit was passed, so allow for the time to notice that and to act.
                 lateness = route.tightest_lag / 10 + servers.reading_interval(route) + COMPARE_EVERY + _CLOSING_TAKES
                 await self.proxy.disconnect(
                     driver, route, readers.past_their_grace(route, self._choice, now() + lateness)
@@ -217,7 +217,7 @@ class ClusterAgent:
         return Look(now(), route, self._primary, self._primary_since, self._seen)
 
     def knowledge(self) -> Knowledge | None:
-        """Chosen afresh, since the last choice may be waiting on a slow proxy."""
+        """What the HTTP checks need. Readers are chosen again, as `reconcile` may be waiting on a slow proxy."""
         if (route := self.route) is None:
             return None
         routing = readers.choose(route, self._evidence(route), self._choice).routing

@@ -32,7 +32,7 @@ TICK = 0.1
 TICK_DURING_DRAIN = 0.005
 REPORT_EVERY = 0.2
 CHECK_SETUP_EVERY = 10.0
-# Longer than a controller's restart.
+# Seconds without a leader before the agent sends its own alerts. A controller's restart takes less.
 CUT_OFF_AFTER = 5.0
 
 
@@ -128,7 +128,7 @@ class Agent:
             self._save_bell.wake()
 
     async def _save(self) -> None:
-        """Apart from the rest: a slow or full disk must not keep a route from the proxy."""
+        """Save the state in a loop of its own, so that a slow or full disk never delays a route."""
         while True:
             await self._save_bell.wait()
             try:
@@ -152,7 +152,7 @@ class Agent:
             await first_of(self._driver.idle(), timeout=min(self._settings.probe_timeout / 4, 0.25))
 
     async def _probe_fairly(self) -> None:
-        """The proxy gets a second chance if it was the agent that used up much of the time."""
+        """Probe the proxy, and retry a failure once if the agent's own delay used up much of the timeout."""
         try:
             with Lateness() as own:
                 await self._driver.probe()
@@ -204,7 +204,7 @@ class Agent:
                 pause = min(CHECK_SETUP_EVERY, max(pause, 2 * last_pause))
 
     async def _tell(self) -> None:
-        """Tells keepalived, and the controller: at once when something that they act on has changed."""
+        """Update keepalived and report to the controllers, at once if something that they act on has changed."""
         told: tuple[object, float] = (None, 0.0)
         while True:
             await self._tell_bell.wait(REPORT_EVERY)
@@ -279,7 +279,7 @@ class Agent:
             log.info(f"fitness for the address: {claim.fitness.value}")
         self._claim = claim
         if self._floating_ip:
-            # For as long as keepalived on another host would put up with a silent agent.
+            # The bonus for a new epoch lasts as long as keepalived on another host tolerates a silent agent.
             new_epoch = any(now() - cluster.new_epoch_at < LONG_SILENCE + 5 for cluster in enforced)
             self._floating_ip.claim(claim.fitness, new_epoch)
 

@@ -1,4 +1,4 @@
-"""The driver that the settings name. Only that one is imported, since each costs memory."""
+"""Creates the proxy driver that the settings name. The others are not imported, to save memory."""
 
 from functools import partial
 

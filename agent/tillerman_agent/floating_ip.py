@@ -21,7 +21,7 @@ _LOOK_EVERY = 0.25
 # A reload closes keepalived's sockets for a moment, and at boot it may start after the agent.
 _ALERT_AFTER, _ALERT_AT_START_AFTER = 2.0, 20.0
 _FROZEN_AFTER = _SETTLED_AFTER = 1.0
-# The first pause lets the new holder announce itself. A client's kernel answers once in half a second.
+# Pauses before each prompt. The first lets the new holder announce itself; a client's kernel answers once per 0.5 s.
 _PROMPT_AFTER = (0.03, 0.55, 1.0)
 
 
@@ -60,7 +60,7 @@ class FloatingIp:
     async def _see_clients_off(self) -> None:
         await self._left.wait()
         while True:
-            # If the address leaves again meanwhile, its newer clients do not wait for the last prompts.
+            # If the address leaves again meanwhile, start over, so that the newly stranded clients do not wait.
             await first_of(self._end_stranded_connections(), self._left.wait())
 
     async def _end_stranded_connections(self) -> None:
@@ -71,7 +71,7 @@ class FloatingIp:
         await asyncio.Event().wait()
 
     async def _close_and_prompt(self) -> None:
-        """The proxy's ends first: once a client is told, the proxy must not go on to deliver what it had sent."""
+        """Close the proxy's sockets, then prompt the clients, so no statement runs after its client's error."""
         last_at = now()
         stranded = await asyncio.to_thread(connections.established, self.ips)
         if self.holds or not stranded:
@@ -105,7 +105,7 @@ class FloatingIp:
         return works
 
     async def _yield_to_a_peer(self) -> None:
-        """A dead keepalived leaves the address behind. It stays until another host has it, as all may be dead."""
+        """Remove the address that a dead keepalived left, but only once another host has it: all may be dead."""
         with contextlib.closing(vrrp.Adverts(self._settings)) as adverts:
             own_inode = os.fstat(adverts.fileno()).st_ino
             while self.holds and not self._keepalived_works(own_inode):
@@ -132,12 +132,12 @@ class FloatingIp:
 
     def claim(self, fitness: Fitness, new_epoch: bool) -> None:
         calling = self.preferred or self.called_by is not None
-        # The old holder's last advert still carries its bonus. A tie with that would leave the address with nobody.
+        # A calling host delays its holder's bonus: a tie with the old holder's last advert would leave no holder.
         is_settled = not calling or fitness is not Fitness.FIT or now() - self._moved_at > _SETTLED_AFTER
         self._write(track.offset(fitness, holds=self.holds and is_settled, calling=calling, new_epoch=new_epoch))
 
     def keep_last_claim(self) -> None:
-        """After a change to observe mode: keepalived would take silence for the agent's death."""
+        """Write the last claim again in observe mode, or keepalived would conclude that the agent has died."""
         if self._written:
             self._write(self._written[0])
 

@@ -18,12 +18,12 @@ log = structlog.get_logger()
 
 
 class Originals(Versioned):
-    # Format 1 never has kills.VARIABLE, and its release could not hand that back.
+    # A format 1 file never holds kills.VARIABLE, and a release that reads only format 1 could not restore it.
     format_version: int = 2
     clusters: dict[str, Found] = {}
-    # They hold for the whole proxy, and go back with the last cluster.
+    # The original values of variables. They apply to the whole proxy, so they are restored with the last cluster.
     variables: dict[str, str] = {}
-    # As they were before `doctor --fix`. They go back only with `release`.
+    # The values of variables before `doctor --fix`. Only `release` restores them.
     fixed: dict[str, str] = {}
 
 
@@ -32,7 +32,7 @@ def _originals_file(settings: AgentSettings) -> StateFile[Originals]:
 
 
 async def note_originals(settings: AgentSettings, admin: Admin, cluster: str) -> Found:
-    """The first note of the servers and the variables stands, since a later one would show the agent's own work."""
+    """Record ProxySQL's servers and variables. The first record is kept, as later ones show the agent's changes."""
     found = await handover.find(admin, rows.hostgroups(settings.places()[cluster]))
     variables = await admin.variables()
 
@@ -54,7 +54,7 @@ async def note_variables(settings: AgentSettings, admin: Admin, names: Sequence[
 
 
 async def note_originals_if_possible(settings: AgentSettings, admin: Admin, cluster: str) -> None:
-    """A full disk must not keep a route from the proxy."""
+    """Like `note_originals`, but only log a failure to write the file: a full disk must not block routing."""
     try:
         await note_originals(settings, admin, cluster)
     except ProxyError:
@@ -64,7 +64,7 @@ async def note_originals_if_possible(settings: AgentSettings, admin: Admin, clus
 
 
 async def note_variable_if_possible(settings: AgentSettings, name: str, value: str) -> None:
-    """Only once the agent is about to change it, so that `hand-back` leaves a value that it never touched."""
+    """Record a variable just before the agent changes it, so that `hand-back` restores only what was changed."""
 
     def store() -> None:
         with _originals_file(settings).editing() as originals:
@@ -109,10 +109,10 @@ class Handover:
         hostgroups = rows.hostgroups(self._settings.places()[cluster])
         with contextlib.closing(self._admin) as admin:
             await note_originals(self._settings, admin, cluster)
-            # First, or this host would copy the row back from a peer.
+            # Stop the sync first, or this host would copy the mysql_replication_hostgroups row back from a peer.
             if await handover.stop_copying_servers(admin):
                 yield "ProxySQL Cluster no longer syncs any hostgroup to this host. Users and rules still sync."
-            # The last copy may have brought the row.
+            # Record again, because the last sync may have brought that row.
             found = await note_originals(self._settings, admin, cluster)
             await handover.take_over(admin, hostgroups)
             if found.pairs:
@@ -131,7 +131,7 @@ class Handover:
             view = self._settings.proxysql.heartbeat_view if self._settings.proxysql else False
             ours = {setup.HEARTBEAT_VARIABLE: view, setup.SERVER_SYNC_VARIABLE: "0", kills.VARIABLE: "false"}
             for name, value in kept.variables.items():
-                # A value that someone else has set since is theirs.
+                # Leave a value that someone else has set since.
                 if is_last and value != variables[name] == ours[name]:
                     await admin.set_variable(name, value)
                     yield f"{name} is {value!r} again."

@@ -47,12 +47,12 @@ class Link:
         return min(self.unled_since.values(), default=None)
 
     def expiries(self) -> Expiries:
-        """A controller tells of its own certificate only in the clusters that it leads."""
+        """When the certificates of controllers that lead nothing expire. A leader warns of its own."""
         idle = (url for url in self._certificate_ends if not self._leads.get(url))
         return {f"the certificate of the controller at {url}": self._certificate_ends[url] for url in idle}
 
     def send(self, report: Report) -> None:
-        """Only the newest report waits to be sent."""
+        """Queue the report for every controller, replacing any report that has not been sent yet."""
         self._report = report.model_dump_json()
         for wake_up in self._wake_ups.values():
             wake_up.wake()

@@ -75,7 +75,7 @@ class Host:
 
     @contextlib.contextmanager
     def paused_for(self, clusters: list[str], command: Command) -> Iterator[None]:
-        """If the work fails, the pauses are as they were."""
+        """Pause the clusters. If the block raises, restore the earlier pauses; otherwise stay paused."""
         before = self._controls.load().paused
         self.pause(clusters, REASONS[command], command)
         try:

@@ -46,7 +46,7 @@ class Questions:
 
 
 def name_by_user_and_host(sessions: Iterable[TiedSession]) -> list[str]:
-    """A pool's sessions are alike, so they share a line. One large pool then hides no other client."""
+    """Describe the sessions, one line for similar ones of a user and host, so a large pool hides no other client."""
     alike: dict[object, list[TiedSession]] = {}
     for session in sorted(sessions, key=lambda session: -session.age):
         alike.setdefault((session.user_and_host, session.passes or session.state), []).append(session)
@@ -61,7 +61,7 @@ def name_by_user_and_host(sessions: Iterable[TiedSession]) -> list[str]:
 
 
 async def in_the_way(driver: ProxyDriver, route: Route, patience: float) -> list[TiedSession]:
-    """New state may end by itself, as that of a web request does. So it is watched until it is no longer new."""
+    """The sessions that would block a switchover. New state may end by itself, so it gets `patience` seconds."""
     found = [session for session in await driver.tied_sessions(route) if session.age >= patience or not session.passes]
     old_at = {session.id: now() + patience - session.age for session in found}
     while found and (left := min(old_at[session.id] for session in found) - now()) > 0:

@@ -16,14 +16,14 @@ log = structlog.get_logger()
 COMPARE_EVERY = 0.5
 WAIT_UNDISTURBED_FOR = 0.3
 ADMIN_PORT_GRACE = 2.0
-# So that edits which keep coming make one alert.
+# Seconds for which a reverted edit is reported, so that repeated edits make one alert.
 _REVERT_SHOWN_FOR = 10.0
 
 
 class Reconciler:
     def __init__(self) -> None:
         self.live = LiveRouting()
-        # Of the route that the proxy has.
+        # The epoch and revision of the route that the proxy has.
         self.version = (0, 0)
         # The proxy has been compared with a routing since it last started.
         self.in_line = False
@@ -35,7 +35,7 @@ class Reconciler:
         self._reverted = ("", -_REVERT_SHOWN_FOR)
 
     def forget_proxy(self) -> None:
-        """The proxy may have restarted, with any routing."""
+        """Forget what was applied, because the proxy may have restarted with any routing."""
         self.in_line, self._applied = False, None
         self.version, self._read_at, self._worked_at = (0, 0), -COMPARE_EVERY, now()
 
@@ -45,7 +45,7 @@ class Reconciler:
         return self._error is not None and now() - self._worked_at > ADMIN_PORT_GRACE
 
     def is_draining(self, route: Route) -> bool:
-        """A switchover waits for this count. Once it is 0, looking often would only take time from the switchover."""
+        """Whether a hold may still be waiting for the writer's sessions. Only then is the proxy polled rapidly."""
         return (
             route.hold and self.version == route.version and (self.live.writer_busy > 0 or self.live.hides_transactions)
         )
@@ -86,7 +86,7 @@ class Reconciler:
         applied, edits = self._applied, []
         if (routing, route.version) == (applied, self.version) and not routing.cut:
             return await self._revert_edits(driver, route, routing)
-        # A change would hide someone's edit. There is time to look first, unless writes wait for that change.
+        # Applying a change would hide someone's manual edit, so check for edits first, unless writes are waiting.
         writes_flow = routing.writer is not None and not routing.hold
         if writes_flow and applied and self._applied_for and replace(routing, readers=applied.readers) == applied:
             edits = await self._revert_edits(driver, self._applied_for, applied)
@@ -103,7 +103,7 @@ class Reconciler:
         return waiting and now() - self._waiting_since < WAIT_UNDISTURBED_FOR
 
     def _only_readers_differ_while_writes_wait(self, routing: Routing) -> bool:
-        """Each call to the proxy lengthens the outage, so a change of readers waits a moment for its end."""
+        """Whether to postpone a change of readers: writes have just stopped, and each call prolongs the outage."""
         applied = self._applied
         is_alike = applied is not None and replace(routing, readers=applied.readers) == applied
         return is_alike and self._writes_began_to_wait_lately

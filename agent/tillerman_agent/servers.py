@@ -26,7 +26,7 @@ def reading_interval(route: Route) -> float:
 
 
 def what_is_watched(route: Route) -> object:
-    """When this changes, the watchers have to start afresh."""
+    """The parts of a route that the watchers depend on. When these change, the watchers are restarted."""
     servers = {name: (server.host, server.port, server.channel) for name, server in route.servers.items()}
     return servers, route.topology, route.heartbeat_table, reading_interval(route), route.failure_timeout
 

@@ -61,7 +61,7 @@ class Pin(Instruction):
 
 
 class Controls(Versioned):
-    """In a file of their own, which a command can write while the agent is down."""
+    """Pauses, pins and the drain. They have their own file, which a command can write while the agent is down."""
 
     serial: int = 0
     paused: dict[str, Instruction] = {}
@@ -103,7 +103,7 @@ class StateFile(Generic[Stored]):
             raise TillermanError(f"cannot write {self.path}: {error.strerror}") from None
 
     def stamp(self) -> tuple[int, int] | None:
-        """Changes with every save, and with the file's owner or mode."""
+        """A value that changes with every save, and with the file's owner or mode. None if there is no file."""
         try:
             stat = self.path.stat()
         except OSError:
@@ -112,7 +112,7 @@ class StateFile(Generic[Stored]):
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[Stored]:
-        """One editor at a time, in any process."""
+        """Load the file, yield its contents and save them, under a lock that excludes editors in any process."""
         self.load()
         folder = os.open(self.path.parent, os.O_RDONLY)
         try:

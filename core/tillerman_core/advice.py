@@ -189,7 +189,7 @@ ADVICE = {
 }
 # Writes have stopped, and no controller can tell of it.
 PAGES_OF_AN_AGENT = ("writes_blocked", "no_writer", "no_server")
-# These follow from another trouble, and say little beside it.
+# These are side effects of another problem, and add little to its alert.
 ECHOES = ("not_ready", "heartbeat_stale", "heartbeat_too_slow", "receiver_error", "no_fit_reader", "backstop_off")
 
 
@@ -200,5 +200,5 @@ def entry_of(kind: str) -> str:
 
 
 def of(kind: str) -> Advice:
-    """A newer agent may report a kind that is not known here."""
+    """The advice for a kind of alert, or general advice for an unknown kind, such as a newer agent may report."""
     return ADVICE.get(entry_of(kind), _mend(""))

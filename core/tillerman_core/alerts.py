@@ -20,7 +20,7 @@ class Alert(BaseModel):
     # A cluster, or a proxy host.
     about: str
     kind: str
-    # A closing message has its incident's, so that it goes to whoever got the opening.
+    # A closing message has its incident's severity, so that it goes to whoever got the opening.
     severity: Severity
     body: str
     time: datetime
@@ -37,19 +37,19 @@ class QueuedAlert(BaseModel):
     alert: Alert
     # The targets that have yet to take it.
     to: list[str]
-    # By target. They are not stored, so a corrected URL starts afresh.
+    # How often each target has refused it. Not stored, so that a corrected URL starts afresh.
     refusals: dict[str, int] = Field(default={}, exclude=True)
 
 
 def one_too_many(letters: Sequence[QueuedAlert]) -> QueuedAlert | None:
-    """The oldest notice gives way first, then the oldest warning."""
+    """The alert to drop if too many wait: the oldest notice, or else the oldest warning, or else the oldest page."""
     if len(letters) <= MOST_WAITING:
         return None
     return min(letters, key=lambda letter: (letter.alert.severity == "page", letter.alert.severity == "warning"))
 
 
 def line(label: str, text: str) -> list[str]:
-    """What a person or a server wrote cannot start a line of its own."""
+    """Format a labelled line. Control characters become spaces, so that quoted text cannot start another line."""
     text = "".join(char if char.isprintable() else " " for char in text).removesuffix(".")
     text = text if len(text) <= _LONGEST_LINE else text[:_LONGEST_LINE] + ".."
     return [f"{label}: {text}."] if text else []

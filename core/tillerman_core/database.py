@@ -24,9 +24,9 @@ class Upstream:
     user: str
     password: str = field(repr=False)
     heartbeat_period: float
-    # With it, the connection has TLS, and the source is verified.
+    # A CA file. If set, the connection uses TLS and verifies the source.
     ca: str | None = None
-    # For a server whose channel has no TLS, or that has no channel. Any other keeps its own options.
+    # TLS options for a server whose channel has no TLS, or that has no channel. Any other keeps its own.
     tls: ChannelTls | None = None
 
 
@@ -44,10 +44,10 @@ class LeaderLease(Protocol):
     """A controller's right to change a cluster, where there are several. Each method raises if that has ended."""
 
     def check(self) -> None:
-        """By this host's own clock."""
+        """Check the lease by this host's own clock."""
 
     async def confirm(self) -> None:
-        """By asking the store."""
+        """Check the lease by asking the store."""
 
 
 class Database(Protocol):
@@ -81,7 +81,7 @@ class Database(Protocol):
     ) -> None:
         """Replicate from `upstream`, which has executed `history`. This may discard the relay log.
 
-        `was_reset` is for the former primary that began that history. Only its binlog says where it stands in it.
+        `was_reset` marks the former primary whose reset began that history. Only its binlog gives its position.
         """
 
     async def drop_relay_log(self) -> None:
@@ -94,7 +94,7 @@ class Database(Protocol):
         """Stop the receiver, and turn replica-side semi-sync off."""
 
     async def lock_out(self, account: str) -> None:
-        """Lock a replication account on this server alone, and see its connections gone."""
+        """Lock a replication account on this server alone, and kill its connections."""
 
     async def let_in(self, account: str) -> None: ...
 
@@ -105,7 +105,7 @@ class Database(Protocol):
         """Whether this server takes a replica's password."""
 
     async def obstacle_to_leading(self, *, beside_changes: bool) -> str:
-        """Try what a promotion will need of this replica, and change nothing. Returns what would fail."""
+        """Try what a promotion will need of this replica, changing nothing. Returns the obstacle, or "" if none."""
 
     async def lead(self, acks: int, *, forget_source: bool) -> None:
         """Have commits wait for `acks` replicas. With 0 they wait for none. No waiting commit is released."""
@@ -114,7 +114,7 @@ class Database(Protocol):
         """MariaDB: let the oldest waiting commits succeed, if all that is logged is in `received`."""
 
     async def catch_up_with_galera(self, seconds: float) -> ServerStatus:
-        """Wait until it has applied all that any member has committed. That fails outside a primary component."""
+        """Wait until this member has applied all that any has committed. Fails outside a primary component."""
 
     async def stop_waiting_for_acks(self) -> None:
         """Turn source-side semi-sync off. Waiting commits succeed."""
@@ -129,19 +129,19 @@ class Database(Protocol):
         """Commit a row, unless the server is read-only. A closed binlog shows in the next status."""
 
     async def make_writable(self, boot: int) -> None:
-        """Only the process that started at `boot`: a later one has semi-sync off."""
+        """Make the server writable, unless it has restarted since `boot`, which turns semi-sync off."""
 
     async def make_read_only(self) -> ServerStatus:
-        """Bar writes gently: only clients that could write through `read_only` are closed. A closed binlog shows."""
+        """Turn read_only on, closing only clients that could bypass it. The status shows a closed binlog."""
 
     async def has_closed_its_binlog(self) -> bool:
-        """Of a stalled primary, which the watcher does not ask. No answer counts as no."""
+        """Whether a stalled primary has closed its binlog, which the watcher does not ask. False if no answer."""
 
     async def fence(self) -> None:
         """Bar writes at once, in an order that acknowledges no waiting commit."""
 
     async def close_clients(self) -> ServerStatus:
-        """Of a read-only server. Returns once the end of each session is in the binlog."""
+        """Close a read-only server's clients, and return once the end of each session is in the binlog."""
 
     async def switch_events(self, events: Collection[ScheduledEvent], *, on: bool) -> None:
         """Enable or disable scheduled events on this server alone. Each keeps its definer."""
@@ -149,16 +149,16 @@ class Database(Protocol):
     async def read_schedule_afresh(self) -> ServerStatus: ...
 
     async def rotate_binlog(self) -> None:
-        """Start a new file. It takes no GTID."""
+        """Start a new binlog file, without taking a GTID."""
 
     async def online_schema_changes(self) -> list[OnlineSchemaChange]:
-        """It may take seconds on a server with very many tables."""
+        """Find runs of pt-online-schema-change and gh-ost. This may take seconds with very many tables."""
 
     async def certificates(self) -> list[str]:
-        """Those that it shows to a new connection, as PEM."""
+        """The certificate chain that the server presents to a new connection, as PEM."""
 
     async def open_transactions(self) -> list[str]:
-        """Describes those that have changed or locked a row."""
+        """Describe the idle clients whose open transaction has changed or locked a row."""
 
     async def switchover_blockers(self, longer_than: float) -> list[str]:
         """Schema changes, and long or prepared transactions, each described for a person."""
@@ -175,7 +175,7 @@ class Database(Protocol):
         """Read `gtids` from the binlogs. MariaDB names only the last of a stream, so `known` says where they begin."""
 
     async def first_overtaken_write(self, status: ServerStatus, known: GtidSet, heartbeat_table: str) -> str | None:
-        """MariaDB: the first change of data of its own, beyond `known`, that it logged before a replicated one."""
+        """MariaDB: the GTID of its first local data change beyond `known` that a replicated transaction followed."""
 
     async def read_housekeeping(self, heartbeat_table: str, server_id: int) -> Housekeeping: ...
 

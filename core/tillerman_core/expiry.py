@@ -12,7 +12,7 @@ Expiries = Mapping[str, datetime]
 
 
 def ends_of(pem: bytes) -> list[datetime]:
-    """OpenSSL accepts some odd certificates that cannot be parsed here. They work, and raise no alert."""
+    """When each certificate in `pem` expires. Empty for odd certificates that OpenSSL accepts but this cannot parse."""
     try:
         return [certificate.not_valid_after_utc for certificate in x509.load_pem_x509_certificates(pem)]
     except (ValueError, x509.InvalidVersion):
@@ -20,7 +20,7 @@ def ends_of(pem: bytes) -> list[datetime]:
 
 
 def warnings(expiries: Expiries, now: datetime) -> dict[str, str]:
-    """By description, the trouble and its cure for each that runs out within a month."""
+    """A warning with its fix for each certificate that expires within a month, by the certificate's description."""
     return {what: f"{text}. {ADVICE[0].upper()}{ADVICE[1:]}" for what, text in running_out(expiries, now).items()}
 
 

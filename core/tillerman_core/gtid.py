@@ -36,7 +36,7 @@ class GtidError(UsageError):
 
 
 class Ranges(tuple[tuple[int, int], ...]):
-    """In order, and with a gap between each two."""
+    """Intervals of transaction numbers, sorted, and neither overlapping nor adjacent."""
 
     @cached_property
     def text(self) -> str:
@@ -77,7 +77,7 @@ class GtidSet:
         return self._text
 
     def abridged(self, length: int = 500) -> str:
-        """For a record that people read."""
+        """The set as text, cut short at `length` characters, for a record that people read."""
         return self._text if len(self._text) <= length else f"{self._text[:length]}... ({self.size():,} transactions)"
 
     @cached_property
@@ -195,7 +195,7 @@ EMPTY = GtidSet()
 
 
 class _Elements:
-    """Remembers what the text between two commas meant, and forgets what has not been seen for a generation."""
+    """Caches each parsed comma-separated element of a GTID set, and forgets those unused for a generation."""
 
     def __init__(self, read: Callable[[str], Iterator[tuple[Stream, tuple[int, int]]]]) -> None:
         self._read = read

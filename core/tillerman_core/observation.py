@@ -28,7 +28,7 @@ class ServerError(TillermanError):
 
     @property
     def rejects_queries(self) -> bool:
-        """Under wsrep_reject_queries, a member of Galera does not even tell its status."""
+        """Whether the error is that of a Galera member under wsrep_reject_queries, which refuses even its status."""
         return self.number == 1047
 
 
@@ -48,7 +48,7 @@ class ChannelTls:
 
 @dataclass(frozen=True)
 class Source:
-    """The replication channel that is tillerman's."""
+    """The state of the replication channel that tillerman manages."""
 
     host: str
     port: int
@@ -70,9 +70,9 @@ class Source:
     read_to: tuple[str, int] = ("", 0)
     # MariaDB: the applier's place in the relay log.
     applying_at: tuple[str, int] = ("", 0)
-    # Marks that are all lost when the relay log is discarded. So one that lasts shows that it was not.
+    # Values that all change when the relay log is discarded. If any is still there, the relay log was kept.
     relay_log_marks: frozenset[str] = frozenset()
-    # The source turned its login away for a wrong password.
+    # The source refused the replica's login because of a wrong password.
     password_refused: bool = False
     heartbeat_period: float = 0.0
     uses_gtids: bool = True
@@ -85,7 +85,7 @@ class Source:
 
     @property
     def verified_by(self) -> str | None:
-        """The file against which it verifies its source, if it does."""
+        """The CA file against which the replica verifies its source, or None if it does not verify."""
         return self.tls.ca if self.tls and self.tls.verifies_source else None
 
 
@@ -136,7 +136,7 @@ class ServerStatus:
     has_binlog: bool = True
     # It could not write its binlog, and commits without one until it is restarted.
     binlog_closed: bool = False
-    # Those that it keeps for sessions of its source, which logs them under statement-based replication.
+    # The temporary tables that it holds open for its source's sessions, under statement-based replication.
     replicated_temporary_tables: int = 0
     schedule: Schedule = field(default_factory=Schedule)
     # What holds commits up. Looked for only once a writable server has committed nothing for a while.
@@ -149,7 +149,7 @@ class ServerStatus:
     journal_primary: str = ""
     # The name of the channel that `source` describes.
     channel: str = ""
-    # What is left of its source, after a promotion that had no time to reset the channel.
+    # A promotion had no time to reset the channel, so it still exists, with a user that cannot log in.
     has_disarmed_channel: bool = False
     other_channels: tuple[Channel, ...] = ()
     binlog_readers: tuple[BinlogReader, ...] = ()
@@ -163,7 +163,7 @@ class ServerStatus:
 
     @property
     def position(self) -> object:
-        """It changes with each commit."""
+        """A value that changes with each commit."""
         return self.galera.committed if self.galera else self.executed
 
     @cached_property
@@ -182,7 +182,7 @@ class ServerStatus:
 
     @cached_property
     def setup(self) -> tuple[object, ...]:
-        """What stays the same while all is well, however much is written."""
+        """The parts of the status that stay the same while all is well, however much is written."""
         source, sync = self.source, self.semi_sync
         channel = source and (source.host, source.port, source.receiver, source.applier_running)
         switches = (sync.source_on, sync.source_lossless, sync.wait_count, sync.clients, self.can_acknowledge)
@@ -199,13 +199,13 @@ class ServerStatus:
         return Channel(self.channel, source.host, source.port, source.origin, running, source.fetched)
 
     def on_own_channel(self, statement: str) -> str:
-        """For a person to type. With no channel named, a statement of MySQL's is for them all."""
+        """Add FOR CHANNEL to a statement for a person to type, since without it MySQL acts on every channel."""
         name = self.channel.replace("\\", "\\\\").replace("'", "''")
         return f"{statement} FOR CHANNEL '{name}'" if name or self.other_channels else statement
 
     @property
     def has_running_channel(self) -> bool:
-        """Beside tillerman's. A server has one semi-sync switch for all, and a change of it breaks such a one."""
+        """Whether another channel runs. All share one semi-sync switch, and changing it would break that channel."""
         return any(channel.running for channel in self.other_channels)
 
     @property
@@ -232,8 +232,8 @@ class HeartbeatReading:
     problem: str = ""
     journal: JournalRow | None = None
     journal_problem: str = ""
-    # While commits wait for an acknowledgement: the variable that makes them. Looked for as `reported_lag` is.
+    # While commits wait for an acknowledgement: the semi-sync variable behind that. Read only if the heartbeat is late.
     commits_wait_under: str = ""
-    # What a writable server has logged, or another has applied. Looked for as `reported_lag` is.
+    # The GTIDs that a writable server has logged, or a read-only one has applied. Read only if the heartbeat is late.
     gtids: GtidSet | None = None
     galera: MemberState | None = None

@@ -28,7 +28,7 @@ class Reader:
 
 @dataclass(frozen=True)
 class Routing:
-    """Servers by the names that the route gives them. A group that is not named is left alone."""
+    """The wanted routing, with servers named as in the route. A reader group that is not listed is left alone."""
 
     writer: str | None = None
     hold: bool = False
@@ -54,7 +54,7 @@ class LiveRouting:
     writer_clients: tuple[str, ...] = ()
     # `writer_busy` counts statements, and misses a transaction between two of them.
     hides_transactions: bool = False
-    # The proxy's own latest measure of each reader, and the seconds between two of them.
+    # The proxy's own latest lag reading of each reader, and the seconds between two readings.
     lag_readings: dict[str, LagReading] = field(default_factory=dict)
     lag_interval: float = 0.0
 
@@ -67,9 +67,9 @@ class TiedSession:
     client: str
     # Such as "a named lock".
     state: tuple[str, ...]
-    # For how many seconds it may have had that, as far as the proxy can tell.
+    # For how many seconds the session may have had that state, as far as the proxy can tell.
     age: float
-    # A transaction or a statement, which ends while its session goes on.
+    # The state is only a transaction or a statement, which ends while the session goes on.
     passes: bool = False
 
     @property
@@ -81,7 +81,7 @@ class TiedSession:
 
 
 class LocksUnknown(ProxyError):
-    """The proxy would move a session without its locks, and there is no telling which have any."""
+    """The proxy would move sessions without their locks, and the agent cannot tell which sessions hold any."""
 
 
 class ProxyDriver(Protocol):
@@ -102,7 +102,7 @@ class ProxyDriver(Protocol):
         """Move or close that group's sessions on a replica that is draining. Its other sessions stay."""
 
     async def tied_sessions(self, route: Route) -> list[TiedSession]:
-        """Those of the writer. It may run beside the rest."""
+        """List the sessions that are tied to the writer. This may run concurrently with the other methods."""
 
     async def check(self, routes: Sequence[Route], may_change: bool) -> dict[str, list[str]]:
         """By cluster: what is wrong with the proxy's set-up, each with its fix."""

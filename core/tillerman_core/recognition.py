@@ -22,7 +22,7 @@ def member_at(
     for name, server in members.items():
         if source.port == server.port and source.host in (server.host, server.replication_host):
             return name
-    # Under another spelling. The origin is that of the last connection, so it may be out of date.
+    # The host may be spelled differently, so match by origin. That is from the last connection, and may be stale.
     return next((name for name, status in answers if status.origin == source.origin), None)
 
 
@@ -32,7 +32,7 @@ def mixture(servers: Mapping[str, ServerStatus]) -> str | None:
 
 
 def twins_among(statuses: dict[str, ServerStatus]) -> str | None:
-    """The members of Galera may share a server id."""
+    """Describe two servers with the same server id or UUID, if there are any. Galera members may share an id."""
     seen: dict[object, str] = {}
     for name, status in statuses.items():
         if status.galera:
@@ -46,7 +46,7 @@ def twins_among(statuses: dict[str, ServerStatus]) -> str | None:
 def recognise(
     servers: Mapping[str, ServerStatus], primary: str | None, replicas: Collection[str]
 ) -> tuple[ForeignKind, str] | None:
-    """The kind, and the evidence. `replicas` are those that replicate from another of the servers."""
+    """The unmanaged kind of topology, if any, and the evidence. `replicas` replicate from another of `servers`."""
     for name, status in servers.items():
         if status.shell_topology:
             return status.shell_topology, f"{name} has MySQL Shell's metadata"

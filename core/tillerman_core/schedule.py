@@ -10,7 +10,7 @@ MOST_EVENTS = 1000
 class ScheduledEvent:
     schema: str
     name: str
-    # Of an event that runs once: when, by the clock of the host that asked.
+    # When a one-time event is due, by the clock of the host that asked.
     due_at: datetime | None = None
 
     def __str__(self) -> str:

@@ -14,12 +14,12 @@ class OnlineSchemaChange:
     tool: str
     # The table into which it copies.
     copy: str
-    # Otherwise it pauses, or that table is left over from a run that was killed.
+    # If False, the tool is paused, or the table is left over from a run that was killed.
     seen_at_work: bool = False
 
 
 def by_their_tables(tables: Collection[tuple[str, str]]) -> list[OnlineSchemaChange]:
-    """`tables` are pairs of a schema and a name."""
+    """The schema changes that these tables point to by their names. Each table is a pair of schema and name."""
     return [
         OnlineSchemaChange(tool, f"`{schema}`.`{name}`")
         for schema, name in sorted(tables)
@@ -29,7 +29,7 @@ def by_their_tables(tables: Collection[tuple[str, str]]) -> list[OnlineSchemaCha
 
 
 def with_those_at_work(changes: list[OnlineSchemaChange], statements: Collection[str]) -> list[OnlineSchemaChange]:
-    """Both tools name their copy with its schema, in backquotes."""
+    """Mark the changes whose copy table a statement names. Both tools write it with its schema, in backquotes."""
     return [
         replace(change, seen_at_work=change.seen_at_work or any(change.copy in statement for statement in statements))
         for change in changes

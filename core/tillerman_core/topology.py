@@ -36,13 +36,13 @@ class GaleraMember:
 
     @property
     def members(self) -> int:
-        """Those with data."""
+        """The number of members that hold data, which leaves out arbitrators."""
         return sum(map(bool, self.addresses))
 
 
 @dataclass(frozen=True)
 class GroupMember:
-    """Of Group Replication."""
+    """A server's state in Group Replication."""
 
     state: str
     has_majority: bool
@@ -65,7 +65,7 @@ class Channel:
 
     @property
     def origins(self) -> set[str]:
-        """Of what has come through it. MariaDB lists the server's whole position there."""
+        """The origins of what has come through this channel. MariaDB includes the server's whole position."""
         return {self.origin, *self.fetched.origins()} - {""}
 
 

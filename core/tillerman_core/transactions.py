@@ -35,7 +35,7 @@ class Transaction:
 class Extract:
     """What a server's binlogs say about a set of transactions."""
 
-    # The first few, of `count`.
+    # The first transactions, of `count` in all.
     transactions: tuple[Transaction, ...] = ()
     count: int = 0
     # The worst of all of them. What cannot be read counts as a change of data.
@@ -45,14 +45,14 @@ class Extract:
 
 
 def effect_of(tables: list[str], statements: list[str], heartbeat_table: str) -> Effect:
-    """`tables` are those with row events, and `statements` those that were logged in place of rows."""
+    """Classify a transaction by the `tables` with row events and the `statements` logged in place of rows."""
     if not all(map(_CHANGES_NO_DATA.match, statements)) or set(tables) - {heartbeat_table, *OWN_TABLES}:
         return "data"
     return "housekeeping" if tables else "no_data"
 
 
 def safe_to_show(statement: str) -> str:
-    """A binlog holds passwords as they were typed, so a statement ends where one could begin."""
+    """Shorten a statement, and cut it where a password could begin, since a binlog holds passwords as typed."""
     secret = _SECRET_FOLLOWS.search(statement)
     end = min(secret.end() if secret else len(statement), LONGEST_STATEMENT)
     shown = " ".join("".join(char if char.isprintable() else " " for char in statement[:end]).split())
@@ -60,7 +60,7 @@ def safe_to_show(statement: str) -> str:
 
 
 def summarise(extract: Extract) -> str:
-    """In one line, and without a statement's text: this goes to chat."""
+    """Summarise the transactions in one line for chat, without the text of any statement."""
     tables = sorted({table for transaction in extract.transactions for table in transaction.tables})
     verbs = sorted(
         {

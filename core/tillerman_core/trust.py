@@ -1,4 +1,4 @@
-"""How every client of tillerman's verifies the other side."""
+"""TLS contexts for tillerman's outgoing connections."""
 
 import ssl
 from functools import cache
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def client_context(ca: Path | str | None, verify_identity: bool = True) -> ssl.SSLContext:
-    """With no `ca`, the system's authorities are trusted."""
+    """A context that verifies the server against `ca`, or against the system's authorities if that is None."""
     context = ssl.create_default_context(cafile=ca)
     # From Python 3.13 on the default refuses a CA with no key-usage extension, as many private ones are.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
@@ -18,7 +18,7 @@ def client_context(ca: Path | str | None, verify_identity: bool = True) -> ssl.S
 
 @cache
 def if_offered() -> ssl.SSLContext:
-    """MySQL's PREFERRED: it encrypts where the server can, and verifies nothing."""
+    """A context like MySQL's ssl-mode=PREFERRED: it encrypts if the server can, and verifies nothing."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context

@@ -1,4 +1,4 @@
-"""How HAProxy's files have it connect to a backend's servers. The runtime API does not show that."""
+"""Reads a backend's connection options from HAProxy's configuration files. The runtime API does not show them."""
 
 import re
 import shlex
@@ -17,7 +17,7 @@ _SECTIONS = ("global", "defaults", "frontend", "backend", "listen", "peers", "ri
 
 
 def read(files: str) -> str:
-    """`files` is as HAPROXY_CFGFILES lists them."""
+    """Return the text of the configuration files. `files` is the value of HAPROXY_CFGFILES."""
     paths = [Path(name) for name in files.split(";")]
     if not all(path.is_absolute() for path in paths):
         raise ProxyError("HAProxy was started with a relative path to its settings")

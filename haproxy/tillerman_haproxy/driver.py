@@ -79,7 +79,7 @@ class HaproxyDriver:
         wanted = {backends.writer: {routing.writer: 1} if routing.writer and not routing.hold else {}}
         wanted |= {backends.readers[group]: _weights(readers) for group, readers in routing.readers.items()}
         changes: list[str] = []
-        # The writer's comes first, so that no fault of a reader's backend keeps it from moving.
+        # The writer's backend comes first, so that a fault in a readers' backend cannot keep the writer from moving.
         for backend, weights in wanted.items():
             present = await _servers(self._admin, backend)
             weights = {name: weight for name, weight in weights.items() if weight or name in present}
@@ -87,7 +87,7 @@ class HaproxyDriver:
             for command in _commands(backend, present, weights, may_park=backend != backends.writer):
                 await self._change(command)
                 changes.append(command)
-            # HAProxy counts a session for a while after its end, so this is no sign that someone has made an edit.
+            # Not listed as a change: HAProxy counts a session for a while after its end, which would look like an edit.
             for name in present.keys() - weights.keys():
                 if present[name].sessions and not present[name].enabled:
                     await self._change(f"shutdown sessions server {backend}/{name}")
@@ -97,7 +97,7 @@ class HaproxyDriver:
         await self._change(f"shutdown sessions server {self._backends[route.cluster].readers[group]}/{server}")
 
     async def tied_sessions(self, route: Route) -> list[TiedSession]:
-        """A switchover disconnects every client, so none holds it up, and none goes on without its state."""
+        """Always empty: a switchover disconnects every client, so none can block it or lose state unnoticed."""
         return []
 
     async def _change(self, command: str) -> None:
@@ -160,7 +160,7 @@ class HaproxyDriver:
 
 
 async def _addition(api: RuntimeApi, route: Route, backend: str, name: str) -> str:
-    """The command that adds a server. HAProxy gives such a one no option of its files, not even `default-server`'s."""
+    """The `add server` command, with options copied from the files, since not even `default-server` applies to it."""
     server = route.servers[name]
     try:
         if not _is_ip(server.host):

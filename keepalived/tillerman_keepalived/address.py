@@ -27,7 +27,7 @@ class AddressWatch:
 
     async def changed(self) -> None:
         """Return when any address of this host has been added or removed."""
-        # An overflow of notices is a notice too.
+        # A buffer overflow also means that something has changed.
         with contextlib.suppress(OSError):
             await asyncio.get_running_loop().sock_recv(self._changes, 65536)
 
@@ -36,13 +36,13 @@ class AddressWatch:
 
 
 async def remove(addresses: Sequence[str], interface: str) -> None:
-    """Each address with its prefix. One that is gone already is no error."""
+    """Remove the addresses, each given with its prefix length. An address that is already gone is no error."""
     for address in addresses:
         await _run("ip", "address", "delete", address, "dev", interface)
 
 
 async def close_sockets(ips: Sequence[str]) -> None:
-    """A proxy does not learn that its address has left, and would keep its lost clients' transactions open."""
+    """Close the connections on these addresses, or the proxy would keep its lost clients' transactions open."""
     for ip in ips:
         await _run("ss", "--kill", "--tcp", "--numeric", "state", "established", "src", f"[{ip}]" if ":" in ip else ip)
 

@@ -68,7 +68,7 @@ def read(path: Path, follow_includes: bool = True) -> Entry:
 
 
 def test(path: Path) -> list[str]:
-    """What keepalived itself finds wrong."""
+    """Run `keepalived --config-test`, and return its complaints."""
     program = shutil.which("keepalived") or "/usr/sbin/keepalived"
     try:
         done = subprocess.run(

@@ -24,7 +24,7 @@ class Connection:
 
 
 def established(ips: Sequence[str]) -> list[Connection]:
-    """It reads the kernel's whole table, so it is slow."""
+    """List the established TCP connections on these addresses. This reads the kernel's whole table, and is slow."""
     wanted, found = set(map(ip_address, ips)), []
     for table in filter(Path.exists, (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))):
         with table.open() as lines:
@@ -42,9 +42,10 @@ def _read_end(text: str) -> tuple[Ip, int]:
 
 
 def prompt(connections: Sequence[Connection]) -> None:
-    """A client that awaits an answer sends nothing, so it would never meet the new holder.
+    """Send each client a stray TCP ACK, so that it learns that its connection is gone.
 
-    An acknowledgement that is out of step makes its kernel send a right one, and the new holder resets that.
+    A client that awaits an answer sends nothing, so it would never reach the new holder. An ACK that is out of sequence
+    makes its kernel send a correct one, which the new holder answers with a reset.
     """
     for version, family in ((4, socket.AF_INET), (6, socket.AF_INET6)):
         if own := [connection for connection in connections if connection.own_ip.version == version]:

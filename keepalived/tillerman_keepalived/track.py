@@ -9,16 +9,16 @@ from tillerman_core.fitness import Fitness
 # keepalived adds the track file's number to this. The nearer a priority is to 255, the sooner it takes over.
 BASE_PRIORITY = 240
 _OFFSETS = {Fitness.FIT: 10, Fitness.DRAINED: 0, Fitness.NO_WRITER: -10, Fitness.UNCONFIRMED: -90, Fitness.DEAD: -190}
-# It outbids a holder. Dropped once the address is here, so that a file left by a dead host takes nothing back.
+# Outbids a holder. It is dropped once the address is here, so that a file left by a dead host takes nothing back.
 _CALLING_BONUS = 4
 HOLDER_BONUS = 2
 # Decides between two holders after a split, and against a holder whose agent has stopped.
 _NEW_EPOCH_BONUS = 1
 # Puts the instance into FAULT, which hands the address over without waiting for an election.
 _FAULT = -254
-# What each of keepalived's checks takes off: for an agent long silent, and for a dead proxy beside a silent one.
+# What each keepalived check subtracts: one when the agent is long silent, one when it is silent and the proxy dead.
 SILENT_AGENT_PENALTY = 100
-# In seconds. The first is longer than the agent's pauses, and the second than any restart.
+# In seconds. BRIEF_SILENCE is longer than the agent's pauses, and LONG_SILENCE than any restart of the agent.
 BRIEF_SILENCE, LONG_SILENCE = 2, 30
 FIT_OFFSET, UNKNOWN_OFFSET = _OFFSETS[Fitness.FIT], _OFFSETS[Fitness.UNCONFIRMED]
 
@@ -44,7 +44,7 @@ class TrackFile:
         self._run_dir = run_dir
 
     def write(self, value: int) -> None:
-        """Also shows that the agent lives, so it is called at least once a second."""
+        """Write the priority offset, and touch the file that shows the agent alive. Call at least once a second."""
         path = track_path(self._run_dir)
         try:
             self._run_dir.mkdir(parents=True, exist_ok=True)

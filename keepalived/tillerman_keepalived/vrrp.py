@@ -19,7 +19,7 @@ def unread_by_keepalived(ipv6: bool, own_inode: int = 0) -> int | None:
 
 
 def _is_vrrp(local_address: str) -> bool:
-    """A raw socket's protocol stands where a port would."""
+    """Whether a socket in /proc/net/raw is for VRRP. The protocol number stands where a port would."""
     return int(local_address.split(":")[1], 16) == _VRRP
 
 
@@ -50,7 +50,7 @@ class Adverts:
         """Return when another host says that it holds our address."""
         while True:
             packet = await asyncio.get_running_loop().sock_recv(self._socket, 2048)
-            # Only IPv4 hands over its own header too.
+            # Only an IPv4 raw socket includes the IP header.
             advert = packet if self._settings.is_ipv6 else packet[(packet[0] & 0x0F) * 4 :]
             # Priority 0 gives the address up.
             if len(advert) >= 8 and advert[1] == self._settings.router_id and advert[2] > 0:

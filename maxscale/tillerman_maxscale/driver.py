@@ -39,7 +39,7 @@ class MaxscaleDriver:
         self._spellings = Spellings()
         self._probed: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._just_read: tuple[Route, Present, float] | None = None
-        # By cluster.
+        # These are all keyed by cluster.
         self._guards = {
             name: SessionGuard(self._rest, place.writer, lock_readers[name]) for name, place in places.items()
         }
@@ -53,7 +53,7 @@ class MaxscaleDriver:
         self._lag_limits: dict[str, dict[str, float | None]] = {}
 
     async def probe(self) -> None:
-        """Only the greeting: a login fails with no backend, and failed ones get this address blocked."""
+        """Read only the greeting. A login fails with no backend, and failed logins get this address blocked."""
         self._hang_up()
         try:
             async with asyncio.timeout(self._probe_timeout):
@@ -106,7 +106,7 @@ class MaxscaleDriver:
     async def _draining(
         self, route: Route, present: Present, serving: Mapping[str, Sequence[str]]
     ) -> dict[str, frozenset[str]]:
-        """The list of sessions may be long, so it is not read again for a reader that has been seen without any."""
+        """By group: the drained readers with sessions. The long session list is not read again once all are empty."""
         replicas = {server.id: server.name for server in present.servers if server.name and server.name != route.writer}
         out = {
             (group, replica)
@@ -141,11 +141,11 @@ class MaxscaleDriver:
         if refusal := setup.unsafe_pairing(route):
             raise ProxyError(refusal)
         changes = await self._guard_sessions(route, routing) + await self._apply_once(route, routing)
-        # A server joins the monitor only once that runs. Left to the next comparison, it would pass for someone's edit.
+        # Apply twice: a server joins only a running monitor, and the next comparison would report that as an edit.
         return changes + await self._apply_once(route, routing) if changes and not routing.hold else changes
 
     async def _guard_sessions(self, route: Route, routing: Routing) -> list[str]:
-        """No session that may have lost its state is left for the next writer."""
+        """When the writer or the hold changes, close the sessions that could lose their state unnoticed."""
         wanted = (routing.writer, routing.hold)
         if (before := self._locks_on.get(route.cluster)) == wanted:
             return []
@@ -193,7 +193,7 @@ class MaxscaleDriver:
         return [call.effect for call in added + calls]
 
     def _with_usurpers(self, route: Route, routing: Routing, present: Present) -> Present:
-        """Out of the monitor a server shows no role, so it is remembered until the route changes."""
+        """Add the servers wrongly seen as Master. Unmonitored they show no role, so remember them for this route."""
         under = (route.version, routing.writer)
         noted_under, known = self._usurpers.get(route.cluster, (under, frozenset[str]()))
         found = {server.id for server in present.servers if server.is_master and server.name != routing.writer}
@@ -229,7 +229,7 @@ class MaxscaleDriver:
         places, monitor = self._places[route.cluster], self._monitors[route.cluster]
         services = {places.readers[group] for group in route.groups}
         with making_sense():
-            # A change of routing forgets them, and may come while a question about sessions is being answered.
+            # Use a local copy: a change of routing clears the cached limits, and may run beside `tied_sessions`.
             limits = self._lag_limits.get(route.cluster, {})
             if (afresh and not route.hold) or limits.keys() != services:
                 limits = self._lag_limits[route.cluster] = {

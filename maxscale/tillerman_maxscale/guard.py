@@ -28,7 +28,7 @@ class _Hold:
 
 
 class SessionGuard:
-    """For one cluster's writer service. `server_id` is MaxScale's name for the writer."""
+    """Guards the sessions of one cluster's writer service. `server_id` is MaxScale's name for the writer."""
 
     def __init__(self, rest: Rest, service: str, reader: LockReader) -> None:
         self._rest, self._service, self._reader = rest, service, reader
@@ -45,7 +45,7 @@ class SessionGuard:
         return found
 
     async def look(self, route: Route, server_id: str) -> None:
-        """Just before a hold, and during it."""
+        """Record which sessions hold a lock on the writer. Called just before a hold, and during it."""
         is_first, self._hold = self._hold is None, self._hold or _Hold()
         try:
             if is_first:
@@ -59,7 +59,7 @@ class SessionGuard:
             self._hold.holders = None
 
     async def close_tied(self, stays: str | None) -> list[str]:
-        """`stays` is the writer, if that has only been held. A session that is still connected there has its state."""
+        """Close the sessions that may lose state, except those still connected to `stays`, an unchanged writer."""
         holders = self._hold.holders if self._hold else None
         doomed = [
             session.id

@@ -14,7 +14,7 @@ from tillerman_core.route import Route
 from tillerman_maxscale.rest import Call
 from tillerman_maxscale.sessions import Session
 
-# MaxScale has no limit that only measures.
+# A backstop above this is sent as no limit, because MaxScale needs no limit in order to measure lag.
 _LONGEST_LIMIT = 30 * 86400
 
 
@@ -72,7 +72,7 @@ def additions(route: Route, present: Present) -> Iterator[Call]:
         {entry.name for entry in present.servers},
         {entry.id for entry in present.servers if entry.name is None},
     )
-    # A newcomer is treated as the others are, so that it is not reached without TLS.
+    # A new server copies the others' connection parameters, so that it is not reached without TLS.
     like_the_others = max((dict(entry.connection) for entry in present.servers), key=len, default={})
     for name, server in route.servers.items():
         if name in known:
@@ -86,7 +86,7 @@ def additions(route: Route, present: Present) -> Iterator[Call]:
 def calls(
     route: Route, routing: Routing, present: Present, closed: frozenset[str]
 ) -> tuple[list[Call], frozenset[str]]:
-    """`closed` holds the servers out of service whose connections have been closed. Returns it anew too."""
+    """Return the calls that apply `routing`, and the new `closed`: the unused servers whose connections are closed."""
     inside = [server for server in present.servers if _is_monitored(route, routing, present, server)]
     outside = [server for server in present.servers if server not in inside]
     # Open transactions may end on a writer that is only held.
@@ -101,7 +101,7 @@ def calls(
             # A session whose connection merely goes out of use would lose its temporary tables unnoticed.
             if server.id not in closed and server.name != routing.writer:
                 result.append(_state(server, "set", "maintenance", force=True))
-            # Unmonitored, it has kept the role that it last had.
+            # While unmonitored, the server has kept its last role, so clear that.
             result += [_state(server, "clear", "master"), _state(server, "clear", "maintenance")]
         elif server.in_maintenance and server.name == routing.writer:
             result.append(_state(server, "clear", "maintenance"))
@@ -138,7 +138,7 @@ def _is_monitored(route: Route, routing: Routing, present: Present, server: Serv
         return not routing.hold
     if not (present.monitoring or server.monitors):
         return False  # Started with its old list, the monitor would for an instant restore its old Master.
-    # One that only drains may finish, but does not come back before it is a working replica.
+    # A draining replica stays monitored, but one that has left returns only when it is a working replica.
     weight = route.readers.get(server.name)
     replicates = present.monitor in server.monitors and "Slave" in server.states
     return server.parked or (server.id not in present.usurpers and (bool(weight) or (weight == 0 and replicates)))
@@ -166,7 +166,7 @@ def _serves(readers: Mapping[str, Reader], server: Server) -> bool:
 
 
 def _drain(routing: Routing, server: Server) -> Iterator[Call]:
-    """The state holds for every service, so it is for a server that no group wants."""
+    """Set or clear the drain state. It applies to every service, so it is set only if no group uses the server."""
     wanted = server.name != routing.writer and not any(_serves(readers, server) for readers in routing.readers.values())
     # MaxScale refuses to drain its Master, and may know of a new one before the route does.
     if wanted != server.drained and not (wanted and server.is_master and server.monitors):

@@ -1,4 +1,4 @@
-"""MaxScale's client sessions, and the state that one would lose unnoticed if it were moved to another writer."""
+"""MaxScale's client sessions, and the state that a session would lose unnoticed if it moved to another writer."""
 
 import re
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ class Session:
     connections: frozenset[tuple[str, int]]
     # How many session commands MaxScale has kept, to run them again on another server.
     kept_commands: int
-    # The last few, oldest first.
+    # The session's last few statements, oldest first.
     statements: tuple[str, ...]
 
     def connections_to(self, server_id: str) -> set[int]:
@@ -38,7 +38,7 @@ async def read(rest: Rest, with_statements: bool = False) -> list[Session]:
             Session(
                 id=int(entry["id"]),
                 service=entry["relationships"]["services"]["data"][0]["id"],
-                # One that has not logged in yet has no user.
+                # A session that has not logged in yet has no user.
                 client="{user:.80}@{remote}:{port}".format_map({"user": ""} | entry["attributes"]),
                 connections=frozenset(
                     (connection["server"], connection["connection_id"])
@@ -52,7 +52,7 @@ async def read(rest: Rest, with_statements: bool = False) -> list[Session]:
 
 
 def cannot_be_set_again(session: Session, most_commands: int) -> tuple[str, ...]:
-    """MaxScale restores variables by running their statements again, and keeps each different one only once."""
+    """Describe the session's state that MaxScale could not restore by replaying its history of session commands."""
     found = []
     if session.kept_commands >= most_commands:
         found.append(f"run more different session commands than the {most_commands} of max_sescmd_history")
@@ -62,12 +62,12 @@ def cannot_be_set_again(session: Session, most_commands: int) -> tuple[str, ...]
 
 
 def computes_a_user_variable(statements: Iterable[str]) -> bool:
-    """Run again, `SET @id = UUID()` gives another value."""
+    """Whether a statement gives a user variable a value that a replay may change, as `SET @id = UUID()` does."""
     return any(_COMPUTING.search(_STRING.sub("''", statement)) for statement in statements if "@" in statement)
 
 
 def may_hold_a_lock(statements: Iterable[str]) -> bool:
-    """Whether these, oldest first, take a lock and do not give it up again."""
+    """Whether the statements, oldest first, take a named lock or a table lock and do not release it."""
     named, tables = 0, False
     for match in _LOCKING.finditer("\n".join(statements)):
         word = (match[1] or match[2]).upper()

@@ -20,7 +20,7 @@ _OF_THE_WRITER_SERVICE = {
     "transaction_replay": (True, "its clients would get errors in a switchover"),
     "transaction_replay_safe_commit": (True, "it could commit a transaction twice"),
     "strict_tmp_tables": (True, "a session could lose its temporary tables unnoticed"),
-    # Only with it does a command that is repeated, such as SET autocommit, count once.
+    # Only with this does a repeated command, such as SET autocommit, count once in the history.
     "prune_sescmd_history": (True, "a pooled session would hang in a switchover, and then get an error"),
 }
 

@@ -1,1 +1,1 @@
-"""Talks to MySQL and MariaDB servers. All that the daemons send them is here. Internal."""
+"""Talks to MySQL and MariaDB servers, and holds the SQL for both. Internal."""

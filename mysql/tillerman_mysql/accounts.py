@@ -1,4 +1,4 @@
-"""A server's accounts, and the least that each of tillerman's needs."""
+"""Reads a server's accounts, and lists the least privileges that each of tillerman's accounts needs."""
 
 import re
 from collections.abc import Iterable
@@ -79,7 +79,7 @@ def of_heartbeat(heartbeat_table: str) -> list[Grant]:
 
 
 def of_stock_heartbeat(flavor: Flavor) -> list[Grant]:
-    """pt-heartbeat fills its stock table's further columns from the binlog's and the replica's status."""
+    """The extra privileges that pt-heartbeat needs to fill its standard table's binlog and replication columns."""
     return _on(EVERYTHING, "REPLICATION CLIENT" if flavor == "mysql" else "BINLOG MONITOR, SLAVE MONITOR")
 
 
@@ -155,7 +155,7 @@ async def read(connection: Connection, is_mysql: bool) -> list[Account]:
 
 
 async def _global_grants_of_role(connection: Connection, role: str) -> list[Grant]:
-    """MariaDB leaves them out of information_schema."""
+    """Read a role's global privileges from SHOW GRANTS, because MariaDB leaves them out of information_schema."""
     lines = (str(next(iter(row.values()))) for row in await connection.query(f"SHOW GRANTS FOR {identifier(role)}"))
     found = (re.match(r"GRANT ([A-Z_, ]+) ON \*\.\* TO ", line) for line in lines)
     return [grant for match in found if match for grant in _on(EVERYTHING, match[1])]

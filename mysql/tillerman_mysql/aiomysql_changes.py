@@ -1,4 +1,4 @@
-"""Where aiomysql has to behave otherwise than it does."""
+"""Subclasses that change aiomysql's behaviour, for speed and for strict TLS."""
 
 import ssl
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from pymysql.constants import CLIENT
 from pymysql.protocol import MysqlPacket
 
 _KEPT_LAYOUTS = 256
-# As the first byte of a value, and of a packet. Above NULL, a longer length follows.
+# First bytes: _NULL of a value, the others of a packet. A value that begins above _NULL has a multi-byte length.
 _NULL, _END, _ERROR = 0xFB, 0xFE, 0xFF
 _SMALL_PACKET = 4096
 
@@ -22,13 +22,13 @@ class _Columns:
     converters: Any
 
 
-# By the number of columns, and how their packets begin. Shared, so that a connection's first use is quick too.
+# Parsed column definitions, by column count and first packet. Shared, so that a new connection is quick too.
 _layouts: dict[tuple[int, bytes], _Columns] = {}
 
 
 class _Result(MySQLResult):  # type: ignore[misc]
     async def _get_descriptions(self) -> None:
-        """Most of a status describes its columns. Bytes that have been parsed before are not parsed again."""
+        """Read the column definitions, from a cache if possible: they are most of the bytes of a status result."""
         raw, first = self.connection, self.connection._next_seq_id
         buffer = raw._reader._buffer
         known = _layouts.get((self.field_count, bytes(buffer[: 4 + int.from_bytes(buffer[:3], "little")])))
@@ -46,7 +46,7 @@ class _Result(MySQLResult):  # type: ignore[misc]
         _layouts[self.field_count, packets[0]] = _Columns(b"".join(packets), self.description, self.converters)
 
     def _read_row_from_packet(self, packet: Any) -> tuple[object, ...]:
-        """Nearly every value is short, and aiomysql spends three calls on each."""
+        """Parse a row of short values inline, because aiomysql spends three calls on each value."""
         data, at, row = packet.get_all_data(), 0, []
         for encoding, converter in self.converters:
             if at >= len(data) or data[at] > _NULL:
@@ -76,7 +76,7 @@ class Raw(aiomysql.Connection):  # type: ignore[misc]
 
     async def _request_authentication(self) -> None:
         if self._ssl_context and not self.server_capabilities & CLIENT.SSL:
-            # aiomysql would go on without it.
+            # aiomysql would go on without TLS.
             if self._ssl_context.verify_mode != ssl.CERT_NONE:
                 raise ssl.SSLError("the server does not offer it")
             self._ssl_context = None
@@ -84,7 +84,7 @@ class Raw(aiomysql.Connection):  # type: ignore[misc]
         await super()._request_authentication()
 
     async def _read_packet(self, packet_type: Any = MysqlPacket) -> Any:
-        """A small packet that has arrived whole, and in turn, is taken straight from the buffer."""
+        """Read a packet. A small one that has arrived whole and in sequence is taken straight from the buffer."""
         buffer = self._reader._buffer if self._reader else b""
         end = 4 + int.from_bytes(buffer[:3], "little")
         if not 4 < end <= min(len(buffer), _SMALL_PACKET) or buffer[3] != self._next_seq_id or buffer[4] == _ERROR:
@@ -95,7 +95,7 @@ class Raw(aiomysql.Connection):  # type: ignore[misc]
         return packet_type(payload, self._encoding)
 
     def take_arrived_packets(self) -> list[bytes]:
-        """All that are whole, up to the first that is large, out of turn, the end or an error."""
+        """Take the complete packets from the buffer, up to one that is large, out of sequence, EOF or an error."""
         buffer, at, turn, payloads = bytes(self._reader._buffer), 0, self._next_seq_id, []
         while at + 4 < len(buffer):
             end = at + 4 + (buffer[at] | buffer[at + 1] << 8)

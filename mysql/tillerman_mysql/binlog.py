@@ -67,7 +67,7 @@ async def first_overtaken_write(
         contextlib.aclosing(_drafts(session, first_file, own | last, known | all_before, lambda _: None)) as drafts,
     ):
         async for draft in drafts:
-            # A server numbers its write one above all that it has, so a higher one came after the last.
+            # A server numbers its own write above all that it has, so a higher number was logged after `last`.
             if draft.gtid == str(last) or (is_first and not last.reaches(GtidSet.parse(draft.gtid))):
                 break
             is_first = False
@@ -85,7 +85,7 @@ async def _deadline() -> AsyncIterator[None]:
 
 
 async def _where_to_begin(session: Dialect, gtids: GtidSet, known: GtidSet) -> tuple[str, GtidSet]:
-    """The file that holds the first of them, and those that are purged."""
+    """Return the binlog file that holds the first of `gtids`, and the part of `gtids` that has been purged."""
 
     def part_in(before: GtidSet) -> GtidSet:
         return before.in_streams_of(gtids) - known if gtids.flavor == "mariadb" else before & gtids
@@ -110,7 +110,7 @@ async def _drafts(
     async for raw in session.connection.stream(_COM_BINLOG_DUMP, request):
         if (seen := seen + 1) % _EVENTS_BETWEEN_PAUSES == 0:
             await asyncio.sleep(0)  # Buffered packets arrive without a pause, and the watchers must not starve.
-        # The wanted few may come after millions of others, so those are not decoded.
+        # The wanted transactions may follow millions of others, so the others are not decoded.
         kind = events.kind_of(raw)
         if kind in events.BEGINS_TRANSACTION:
             if draft:
@@ -130,7 +130,7 @@ async def _drafts(
 
 @contextlib.contextmanager
 def _file(path: Path | None) -> Iterator[Callable[[bytes], None]]:
-    """A binlog file that `mysqlbinlog` reads. It gets its name only once it is whole."""
+    """Yield a function that appends to a file for `mysqlbinlog`. The file gets its name only once it is complete."""
     if path is None:
         yield lambda _: None
         return

@@ -45,7 +45,7 @@ def kind_of(raw: bytes) -> int:
 
 
 def gtid_of(raw: bytes) -> tuple[Stream, int]:
-    """Of an event that begins a transaction."""
+    """Return the stream and the transaction number of a GTID event."""
     if kind_of(raw) == _GTID:
         source, number = struct.unpack_from("<x16sq", raw, _HEADER.size)
         return (_uuid(source), ""), number

@@ -24,7 +24,7 @@ async def before_the_hold(session: Dialect, longer_than: float) -> list[str]:
         " FROM information_schema.INNODB_TRX WHERE trx_rows_modified > 0 AND trx_mysql_thread_id > 0"
     ):
         if row["age"] > longer_than:
-            # One that is being rolled back after a KILL, or a feed's, is no client's.
+            # A transaction that is rolling back after a KILL, or a feed's applier's, is not in the list of clients.
             name = names.get(row["id"], f"connection {row['id']}")
             blockers.append(f"{name} has had a write transaction open for {row['age']} s")
     if prepared := await session.connection.query("XA RECOVER"):
@@ -40,6 +40,6 @@ async def open_transactions(session: Dialect) -> list[str]:
         " WHERE trx_rows_modified > 0 OR trx_rows_locked > 0"
     )
     ids = {row["id"] for row in rows}
-    # One in the middle of a statement is the proxy's to count, or is pt-heartbeat's.
+    # A connection in the middle of a statement is counted by the proxy, or belongs to pt-heartbeat.
     idle = [client for client in await session.clients() if client.id in ids and client.command == "Sleep"]
     return [f"{client.user}@{client.host} (connection {client.id}, idle in a transaction)" for client in idle]

@@ -13,7 +13,7 @@ _TLS_COLUMNS = {"ca": "CA_File", "capath": "CA_Path"} | {
 
 
 def tls_options(word: str, upstream: Upstream) -> str:
-    """An option that is not named keeps its value."""
+    """The TLS options for CHANGE REPLICATION SOURCE or CHANGE MASTER. An option left out keeps its value."""
     tls = upstream.tls
     if upstream.ca:
         tls = replace(tls or ChannelTls(), ca=upstream.ca, verifies_source=True)

@@ -59,9 +59,9 @@ class Connection:
     def __init__(self, raw: Any, timeout: float) -> None:
         self._raw = raw
         self._timeout = timeout
-        # It is called before each batch, and may raise.
+        # Called before each batch. It may raise to stop the batch.
         self.guard: Callable[[], None] = lambda: None
-        # A new connection might fare better: only that sees a new global grant, or knows that a plugin has gone.
+        # Set when reconnecting may help: only a new connection sees a new global grant, or that a plugin has gone.
         self.is_outdated = False
 
     @classmethod
@@ -102,7 +102,7 @@ class Connection:
 
     @property
     def id(self) -> int:
-        """As the server's process list has it."""
+        """The connection's id in the server's process list."""
         return int(self._raw.thread_id())
 
     @property
@@ -114,7 +114,7 @@ class Connection:
         return self._raw._ssl_context is not None
 
     async def certificates(self) -> list[str]:
-        """As PEM, the server's own first. Empty without TLS, and for one that MariaDB makes anew at each start."""
+        """The server's certificate chain as PEM, its own first. Empty without TLS, or if MariaDB generated it."""
         if not (self.is_encrypted and await self.value("SELECT @@ssl_cert")):
             return []
         # Python has had this call since 3.10, and makes it public only in 3.13.
@@ -168,11 +168,11 @@ class Connection:
             raise _classify(error, self._timeout) from None
 
     async def until_closed(self) -> None:
-        """Return when the other side hangs up. A server sends nothing else unasked."""
+        """Return when the server closes the connection. A server sends nothing else unasked."""
         try:
             if not self.closed:
                 await self._raw._reader.read(1)
-        except (OSError, RuntimeError):  # The second is uvloop's, when TLS answers a peer that has gone.
+        except (OSError, RuntimeError):  # uvloop raises RuntimeError when TLS answers a peer that has gone.
             pass
         self.close()
 
@@ -187,7 +187,7 @@ class Connection:
 
 
 def _keep_alive(sock: socket.socket) -> None:
-    """A connection may idle for months before the failover that needs it. No firewall may forget it."""
+    """Tune TCP keepalive, so that no firewall drops a connection that idles for months before a failover."""
     for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 3)):
         with contextlib.suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
@@ -208,7 +208,7 @@ def _classify(error: Exception, timeout: float) -> ServerError:
     if number == 2003:
         cause = error.__cause__
         if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError | ssl.SSLZeroReturnError):
-            # Something answers there, so this must not pass for a death.
+            # Something answers on that port, so this must not be taken for a dead server.
             why = getattr(cause, "verify_message", None) or getattr(cause, "reason", None) or cause.args[-1]
             return ServerError("denied", f"TLS failed: {why}", TLS_FAILED)
         if isinstance(cause, ConnectionRefusedError):

@@ -48,7 +48,7 @@ FILTERS = (
     "Replicate_Do_Domain_Ids",
     "Replicate_Ignore_Domain_Ids",
 )
-# By a part of the waiting thread's state, the most telling first.
+# What a commit waits for, by a substring of its thread's state. The most specific come first.
 _COMMIT_OBSTACLES = {
     "disk space": "space on its disk, which is full",
     "free space": "space on its disk, which is full",
@@ -66,14 +66,14 @@ _KILL_ROUNDS, _KILL_PAUSE = 200, 0.01
 
 @dataclass(frozen=True)
 class Facts:
-    """What holds for as long as a connection lasts."""
+    """Facts about a server that are read once, when the connection opens."""
 
     version: tuple[int, ...]
     boot: int
     journal: JournalRow
     # The semi-sync variables' words for the two roles, or None without the plugins.
     role_words: tuple[str, str] | None
-    # None unless it is a member of Galera.
+    # Galera's evs.inactive_timeout in seconds. None unless the server is a Galera member.
     view_timeout: float | None
 
     @property
@@ -99,13 +99,13 @@ class Dialect(ABC):
     # Under AFTER_COMMIT a row shows before any replica has it. A client that retries is then told OK at once.
     wait_point = "AFTER_SYNC"
     is_mariadb = False
-    # MySQL's may be large, and only the watcher needs it.
+    # Whether to read gtid_purged. On MySQL it may be large, and only the watcher needs it.
     reads_purged = True
 
     def __init__(self, connection: Connection, facts: Facts, channel: str = "") -> None:
         self.connection = connection
         self.channel = channel
-        # Without it, a statement of MySQL's is for every channel.
+        # Without FOR CHANNEL, a MySQL replication statement applies to every channel.
         self.own = for_channel(channel)
         self.facts = facts
         source, replica = facts.role_words or ("source", "replica")
@@ -123,7 +123,7 @@ class Dialect(ABC):
 
     @abstractmethod
     async def stop_replication(self, *then: str) -> None:
-        """`then` follow on the same channel."""
+        """Stop the receiver and the applier, and run the statements in `then` on the same channel."""
 
     @abstractmethod
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> None: ...
@@ -138,7 +138,7 @@ class Dialect(ABC):
 
     @abstractmethod
     async def start_of(self, binlog: str) -> GtidSet:
-        """What had been logged before this file."""
+        """The GTIDs that had been logged before this binlog file."""
 
     @abstractmethod
     async def hosts_of(self, account: str) -> list[str]: ...
@@ -148,7 +148,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def holding_commits(self) -> contextlib.AbstractAsyncContextManager[None]:
-        """Those under way have ended, and new ones wait."""
+        """Wait for the commits under way to end, and make new commits wait until the block is left."""
 
     @abstractmethod
     async def obstacle_to_leading(self) -> str: ...
@@ -176,7 +176,7 @@ class Dialect(ABC):
             return status if timeout is None else replace(status, galera=await galera.read(self.connection, timeout))
 
     async def on_own_channel(self, *statements: str) -> None:
-        """A channel that does not exist is stopped and reset already."""
+        """Run statements on tillerman's channel. If they only STOP or RESET it, a missing channel is no error."""
         try:
             await self.connection.batch(*(f"{statement} {self.own}" for statement in statements))
         except ServerError as error:
@@ -188,7 +188,7 @@ class Dialect(ABC):
         return None
 
     async def binlog_readers(self) -> tuple[BinlogReader, ...]:
-        """Not all of them register as replicas."""
+        """List the binlog dump threads from the process list, since not every reader registers as a replica."""
         dumps = [thread for thread in await self.threads() if thread.command in _DUMPS]
         return tuple(
             BinlogReader(thread.user, thread.host.rpartition(":")[0] or thread.host) for thread in dumps[:_MOST_READERS]
@@ -210,8 +210,8 @@ class Dialect(ABC):
         if not is_on(found["is_on"]) or (found["wait_point"] == self.wait_point and not await self._has_fallen_back()):
             await self.turn_semi_sync_on(acks)
             return
-        # A commit could slip between two wait points. And only a fresh start ends a fall-back at once,
-        # which would release a commit that waits.
+        # Hold commits, or one could slip between the old wait point and the new. Only turning semi-sync off and on ends
+        # a fall-back to asynchronous replication at once, and that would release a waiting commit.
         async with self.holding_commits():
             if (await self.status()).semi_sync.waiting_commits:
                 raise ServerError("error", "commits wait for an acknowledgement, so semi-sync is left as it is")
@@ -243,7 +243,7 @@ class Dialect(ABC):
         await self.run_unlogged(*(f"ALTER USER {quote(account)}@{quote(host)} ACCOUNT {action}" for host in hosts))
 
     async def threads(self, whole_statements: bool = False) -> list[Thread]:
-        """Not from information_schema: that needs a temporary table, and so fails on a full disk."""
+        """List the other threads. information_schema would need a temporary table, which fails on a full disk."""
         own, rows = await self.connection.batch(
             "SELECT CONNECTION_ID() AS id", f"SHOW {'FULL ' * whole_statements}PROCESSLIST"
         )
@@ -269,7 +269,7 @@ class Dialect(ABC):
         return commit_obstacle_among(await self.threads())
 
     async def applier_obstacle(self) -> str:
-        """The replica status shows the coordinator's state, and a lock holds up one of its workers."""
+        """The state of a replication thread that waits for a lock. Replica status shows only the coordinator's."""
         return next(
             (thread.state for thread in await self.threads() if thread.user == SERVERS_OWN and " lock" in thread.state),
             "",
@@ -281,7 +281,7 @@ class Dialect(ABC):
             return [(name, await self.start_of(name)) for name in names]
 
     async def is_binlog_closed(self) -> bool:
-        """`log_bin` stays on when a server gives its binlog up."""
+        """Whether the server has stopped writing its binlog. `log_bin` does not show that: it stays on."""
         try:
             await self.connection.query("SHOW BINARY LOGS")
         except ServerError as error:
@@ -314,7 +314,7 @@ class Dialect(ABC):
         return str(await self.connection.value("SELECT SUBSTRING_INDEX(USER(), '@', 1)"))
 
     async def until_gone(self, connection_ids: set[int]) -> None:
-        """A session's last act is to log the end of its temporary tables."""
+        """Wait until these connections have ended, and so have logged the DROP of their temporary tables."""
         for _ in range(_KILL_ROUNDS):
             if not (connection_ids := connection_ids & {thread.id for thread in await self.threads()}):
                 return
@@ -322,7 +322,7 @@ class Dialect(ABC):
         raise ServerError("error", f"connection {min(connection_ids)} does not end")
 
     async def others_clients(self) -> list[Thread]:
-        """tillerman's own connections write no application's data."""
+        """The logged-in clients of accounts other than tillerman's, which writes no application data."""
         spared = (await self.own_user(), "unauthenticated user")
         return [client for client in await self.clients() if client.user not in spared]
 
@@ -371,7 +371,7 @@ AnotherSession = Callable[[], contextlib.AbstractAsyncContextManager[Dialect]]
 
 @contextlib.contextmanager
 def making_sense() -> Iterator[None]:
-    """An answer in a form that nobody foresaw is that server's failure, and never the whole controller's."""
+    """Turn an answer that cannot be parsed into a `ServerError`, so that it does not crash the controller."""
     try:
         yield
     except (GtidError, LookupError, TypeError, ValueError, struct.error) as error:
@@ -409,7 +409,7 @@ def is_filtered(row: Row) -> bool:
 
 
 def describe_error(number: int, text: str) -> str:
-    """The server quotes the statement that failed, and that may hold a password."""
+    """Format a replication error without the statement that it quotes, which may hold a password."""
     cause = re.split(r" on query|\bQuery:| near '", text)[0]
     return f"{cause[:300]} ({number})" if number else ""
 

@@ -1,4 +1,4 @@
-"""A Galera member's own account of itself. MariaDB and Percona XtraDB Cluster have the same variables."""
+"""Reads a Galera member's state. MariaDB and Percona XtraDB Cluster have the same variables."""
 
 import re
 
@@ -15,7 +15,7 @@ _DONOR, _SYNCED = "2", "4"
 
 
 def view_timeout(provider_options: str) -> float | None:
-    """None for a server that is no member."""
+    """Read evs.inactive_timeout, in seconds, from wsrep_provider_options. None if the server is not a member."""
     if not provider_options:
         return None
     found = re.search(r"evs\.inactive_timeout = PT(?:(\d+)M)?(?:(\d+(?:\.\d+)?)S)?", provider_options)
@@ -31,7 +31,7 @@ def member_of(values: dict[str, str], timeout: float) -> GaleraMember:
     addresses = tuple(values.get("wsrep_incoming_addresses", "").split(","))
     size = int(values.get("wsrep_cluster_size", len(addresses)))
     if size != len(addresses):
-        # A member that has joined lately can go on showing the addresses of the view before.
+        # A member that has just joined can go on showing the addresses of the previous view.
         addresses = ("AUTO",) * size
     index = int(values.get("wsrep_local_index", len(addresses)))
     return GaleraMember(

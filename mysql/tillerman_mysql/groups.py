@@ -1,4 +1,4 @@
-"""How MySQL shows that Group Replication, or MySQL Shell, is in charge of it."""
+"""Detects that Group Replication or MySQL Shell manages a server."""
 
 from tillerman_core.observation import ServerError
 from tillerman_core.topology import ForeignKind, GroupMember
@@ -10,14 +10,14 @@ MEMBERS = "SELECT MEMBER_ID AS uuid, MEMBER_STATE AS state FROM performance_sche
 
 
 def member_of(rows: list[Row], uuid: str) -> GroupMember | None:
-    """The plugin alone gives a row with no UUID. One that has been in a group, and has left it, keeps its own."""
+    """The server's state in its group, or None if it was never in one: the plugin alone gives a row with no UUID."""
     own = next((row["state"] for row in rows if row["uuid"] == uuid), None)
     heard = sum(row["state"] in ("ONLINE", "RECOVERING") for row in rows)
     return GroupMember(own.lower(), 2 * heard > len(rows)) if own else None
 
 
 async def shell_topology(connection: Connection) -> ForeignKind | None:
-    """MySQL Shell leaves the schema behind when it dissolves something, so the rows decide."""
+    """The topology in MySQL Shell's metadata, or None. Rows decide, since dissolving leaves the schema behind."""
     if not await connection.query(f"SHOW DATABASES LIKE '{METADATA}'"):
         return None
     if await _rows(connection, f"SELECT 1 FROM {METADATA}.clustersets LIMIT 1"):

@@ -54,7 +54,7 @@ class HeartbeatReader:
         with making_sense():
             member = await galera.read(connection) if self._is_galera else None
         writable = server["read_only"] in (0, "OFF") and (member is None or member.can_commit)
-        # A new primary writes its row before it opens.
+        # Read the journal as soon as a server becomes writable: a new primary writes its row just before that.
         if writable != self._was_writable or time.monotonic() - self._journal_read_at >= _JOURNAL_EVERY:
             self._journal = await self._read_journal(connection)
             self._was_writable, self._journal_read_at = writable, time.monotonic()
@@ -88,7 +88,7 @@ class HeartbeatReader:
 
     async def _reported_lag(self, connection: Connection) -> float | None:
         if self._is_galera:
-            return 0.0  # Flow control keeps a synced member close, and no other one takes reads.
+            return 0.0  # Flow control keeps a synced member close, and only synced members take reads.
         try:
             rows = await connection.query(f"SHOW REPLICA STATUS {for_channel(self._channel)}")
         except ServerError as error:
@@ -115,5 +115,5 @@ def read_beats(rows: list[Row]) -> dict[int, datetime]:
         try:
             beats[row["server_id"]] = datetime.fromisoformat(str(row["ts"])).replace(tzinfo=None)
         except ValueError:
-            continue  # A row that is no beat counts as missing.
+            continue  # A row whose timestamp cannot be parsed counts as missing.
     return beats

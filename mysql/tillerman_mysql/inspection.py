@@ -1,4 +1,4 @@
-"""One thorough look at a server, by an administrator's account: all that `init`, `doctor` and `release` judge by."""
+"""Reads, with an administrator's account, all that `init`, `doctor` and `release` need to know about a server."""
 
 import asyncio
 import time
@@ -44,7 +44,7 @@ _SERVERS_OWN_SCHEMAS = "('mysql', 'information_schema', 'performance_schema', 's
 
 @dataclass(frozen=True)
 class Variable:
-    # As this server spells it.
+    # The variable's name as this server spells it.
     name: str
     value: str
     # Nobody has set it since the server started.
@@ -76,12 +76,12 @@ class Inspection:
     # By the names that MySQL 8.4 gives them.
     variables: dict[str, Variable]
     channel: Channel | None
-    # The option that sets each, and its value.
+    # The replication and binlog filters: each option, and its value.
     filters: dict[str, str]
     plugins: frozenset[str]
     accounts: list[Account]
     threads: list[Thread]
-    # With the number of tables and views in each.
+    # Each schema, with the number of tables and views in it.
     schemas: dict[str, int]
     # Schema, table and engine. The MEMORY tables come first, so that no others crowd them out.
     tables_not_innodb: list[tuple[str, str, str]]
@@ -91,7 +91,7 @@ class Inspection:
     follower_ports: frozenset[int]
     # MariaDB's init_rpl_role is SLAVE.
     truncates_binlog: bool
-    # Those that it shows, as PEM.
+    # The certificate chain that the server presents, as PEM.
     certificates: tuple[str, ...] = ()
     # Looked for only in Galera.
     tables_without_a_key: tuple[str, ...] = ()
@@ -113,7 +113,7 @@ def modern(name: str) -> str:
 
 
 async def status_in_full(session: Dialect) -> ServerStatus:
-    """With what the controller finds out at leisure."""
+    """The server's status, with the binlog readers and MySQL Shell's topology, which a plain status leaves out."""
     readers, shell_topology = await session.binlog_readers(), await session.shell_topology()
     return replace(await session.status(), binlog_readers=readers, shell_topology=shell_topology)
 
@@ -231,7 +231,7 @@ async def beat_interval(connection: Connection, table: str, server_id: int, pati
     while time.monotonic() < deadline:
         beat = read_beats(await connection.query(query)).get(server_id)
         seen += [beat] if beat not in seen else []
-        # The first may be from long ago.
+        # The first beat may be from long ago, so measure between the second and the third.
         if len(seen) == 3 and seen[1] and seen[2]:
             return abs((seen[2] - seen[1]).total_seconds())
         await asyncio.sleep(0.02)

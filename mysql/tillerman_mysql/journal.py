@@ -54,7 +54,7 @@ async def write_journal(
     if epoch > KEPT_EPOCHS and is_galera:
         await connection.query(trim, timeout)
     elif epoch > KEPT_EPOCHS:
-        # As a statement, so that it stops no replica that lacks one of the rows.
+        # Log the DELETE as a statement, so that it does not stop a replica that lacks one of the rows.
         await connection.batch(
             "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ",
             "SET SESSION binlog_format = STATEMENT",
@@ -74,7 +74,7 @@ async def write_barrier(connection: Connection, turn: int, timeout: float) -> No
 
 
 async def write_probe(connection: Connection, turn: int, timeout: float) -> None:
-    """tillerman's account could write through read_only, and must not on a server that someone has just closed."""
+    """Write a barrier row unless read_only is on. The SQL checks that, since tillerman's account bypasses it."""
     await _write(
         connection,
         "REPLACE INTO tillerman.barrier (server_id, slot, written_at)"

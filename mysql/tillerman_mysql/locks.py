@@ -1,4 +1,4 @@
-"""Who holds a lock that outlasts a transaction. MariaDB tells that only with its metadata_lock_info plugin."""
+"""Finds who holds named locks or table locks. MariaDB shows that only with its metadata_lock_info plugin."""
 
 import asyncio
 from collections import defaultdict
@@ -18,7 +18,7 @@ _HOLDERS = (
 
 
 class LockReader:
-    """It keeps a connection to each server, so that a switchover does not wait for a login."""
+    """Reads the lock holders. It keeps a connection to each server, so that a switchover waits for no login."""
 
     def __init__(self, login_to: Callable[[Address], Login]) -> None:
         self._login_to = login_to
@@ -26,7 +26,7 @@ class LockReader:
         self._in_use: defaultdict[Address, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def holders(self, address: Address) -> dict[int, tuple[str, ...]]:
-        """By connection id: the kinds of lock."""
+        """The kinds of lock that each connection holds, by connection id."""
         async with self._in_use[address]:
             if address not in self._connections or self._connections[address].closed:
                 self._connections[address] = await Connection.open(self._login_to(address), _TIMEOUT)

@@ -79,10 +79,10 @@ class Mariadb(Dialect):
         await self.on_own_channel("STOP SLAVE IO_THREAD")
 
     async def _hang_up_on_source(self) -> None:
-        """A plain STOP first tries to say goodbye to the source, which takes 2 s if that is silent."""
+        """Kill the idle receiver. STOP SLAVE first contacts the source, which takes 2 s if the source is silent."""
         waiting = ("Slave_IO", "Waiting for master to send event")
         receivers = [thread for thread in await self.threads() if (thread.command, thread.state) == waiting]
-        # Nothing tells which channel a thread belongs to.
+        # The process list does not show which channel a thread belongs to.
         if len(receivers) == 1 and await self._has_no_other_receiver():
             await self.kill(receivers[0].id)
             await asyncio.sleep(0.02)
@@ -107,7 +107,7 @@ class Mariadb(Dialect):
         if own := [row for row in channels if row["Connection_name"].lower() == self.channel.lower()]:
             await (self.on_own_channel("STOP SLAVE") if own[0]["Slave_IO_Running"] == "No" else self.stop_replication())
         elif (status := await self.status()).restored_at and not status.executed:
-            # As a primary it would take the past for errant, and send a replica on from a gap.
+            # Record the restored history, or as a primary it would take that for errant, and let a replica skip a gap.
             past = history.reached_by(status.restored_at) | status.restored_at
             await self.connection.query(f"SET GLOBAL gtid_binlog_state = {quote(str(past))}")
         elif was_reset:
@@ -126,7 +126,7 @@ class Mariadb(Dialect):
         await self.on_own_channel("START SLAVE" if start_applier else "START SLAVE IO_THREAD")
 
     async def _go_on_from_its_last_write(self, status: ServerStatus) -> None:
-        """gtid_current_pos also has the domains that it applied and never logged, such as those of its first backup."""
+        """Set gtid_slave_pos to gtid_current_pos, which includes domains that were applied but never logged."""
         [row] = await self.connection.query("SELECT @@gtid_binlog_pos AS logged, @@gtid_current_pos AS current")
         logged, current = (GtidSet.parse(row[key], "mariadb") for key in ("logged", "current"))
         if status.logs_updates and not logged.of_origins([status.origin]) <= current:
@@ -180,7 +180,7 @@ class Mariadb(Dialect):
         return ""
 
     async def purged(self) -> GtidSet:
-        """A replica that was restored from a backup has a past that its first binlog does not mention."""
+        """The GTIDs that are in no binlog here, including those from a backup, which the first binlog omits."""
         files = [row["Log_name"] for row in await self.connection.query("SHOW BINARY LOGS")]
         if listed := await self.start_of(files[0]):
             return listed
@@ -192,13 +192,13 @@ class Mariadb(Dialect):
         return GtidSet.parse(replicated, "mariadb")
 
     async def replication_threads(self) -> frozenset[str]:
-        """The relay log can be discarded only while both are stopped, and each start makes a new thread."""
+        """The ids of the replication threads. Discarding the relay log needs both stopped, so it changes them."""
         own = [thread for thread in await self.threads() if thread.command in ("Slave_IO", "Slave_SQL")]
         return frozenset(f"thread {thread.id}" for thread in own)
 
     async def drop_relay_log(self) -> None:
         await self.stop_replication()
-        # Only a reset takes Gtid_IO_Pos back too, and it forgets the delay.
+        # Only RESET SLAVE also rewinds Gtid_IO_Pos. It clears the delay, so that is set again.
         if source := (await self.status()).source:
             await self.connection.batch(
                 f"RESET SLAVE {self.own}", f"CHANGE MASTER TO MASTER_DELAY = {source.delay:d} {self.own}"
@@ -218,7 +218,7 @@ class Mariadb(Dialect):
         await self.connection.query("SET GLOBAL read_only = 0")
 
     async def make_read_only(self) -> None:
-        # There is no super_read_only: the clients that could write regardless have to go.
+        # MariaDB has no super_read_only, so close the clients that could write in spite of read_only.
         _, rows, [own] = await self.connection.batch(
             "SET GLOBAL read_only = 1",
             "SELECT GRANTEE AS account FROM information_schema.USER_PRIVILEGES"

@@ -15,7 +15,7 @@ _WAITS_FOR_ACK = "semi-sync ACK"
 _ROUNDS = 200
 # Long enough for commits that are being acknowledged to end by themselves.
 _DRAIN = 0.02
-# For how many seconds the SET waits for its lock, and how long before its end no leader is killed any more.
+# In seconds: how long SET GLOBAL read_only waits for its lock, and how long before that timeout the killing stops.
 _PATIENCE, _MARGIN = 8, 1
 _NO_SUCH_QUERY = 1957
 
@@ -23,7 +23,7 @@ _NO_SUCH_QUERY = 1957
 async def close_in_order(
     session: Dialect, is_doomed: Callable[[Thread], bool], writes_are_barred: Callable[[], bool] = lambda: True
 ) -> None:
-    """A group's leader is spared while anyone else could be in its group, or could still join one."""
+    """Kill the clients that `is_doomed` picks, and a commit group's leader only when no other could be in it."""
     for _ in range(_ROUNDS):
         doomed = [client for client in await session.clients() if is_doomed(client)]
         followers = [client for client in doomed if _WAITS_FOR_ACK not in client.state]
@@ -37,13 +37,13 @@ async def close_in_order(
 
 
 async def fence(session: Dialect, killer: Dialect) -> None:
-    """While SET GLOBAL read_only waits for its lock, every new write waits behind it. Meanwhile `killer` works."""
+    """Set read_only while `killer` closes the clients. New writes queue behind the SET as it waits for its lock."""
     own_user = await session.own_user()
 
     def is_doomed(client: Thread) -> bool:
         if client.user == own_user:
             return _WAITS_FOR_ACK in client.state
-        # One that has only just connected, and then waits for the lock, is in no group.
+        # Spare a client that has only just connected and waits for the lock: it is in no commit group.
         return client.user != "unauthenticated user" and (client.id <= newest or "lock" not in client.state)
 
     def writes_are_barred() -> bool:
@@ -65,7 +65,7 @@ async def fence(session: Dialect, killer: Dialect) -> None:
                 closing.result()
             await close_in_order(killer, is_doomed, writes_are_barred)
             waiting = [thread for thread in await killer.threads() if _WAITS_FOR_ACK in thread.state]
-            # An outside channel's applier waits like a client, but tells nobody of its success.
+            # Another channel's applier waits like a client, but reports its success to nobody, so it may be released.
             if all(thread.user == SERVERS_OWN for thread in waiting) and (is_closed or waiting):
                 await killer.stop_waiting_for_acks()
                 await closing
@@ -88,7 +88,7 @@ async def release_received(session: Dialect, received: GtidSet) -> None:
     leaders = await session.connection.query(
         f"SELECT QUERY_ID AS id FROM information_schema.PROCESSLIST WHERE STATE LIKE '%{_WAITS_FOR_ACK}%'"
     )
-    # Read second, so it includes the group. If that has ended since, so has its query.
+    # Read after the leaders, so the set includes their group. If the group has ended since, the KILL finds no query.
     if received.reaches(await session.executed()):
         for leader in leaders:
             try:

@@ -32,11 +32,11 @@ from tillerman_mysql.dialect import (
 
 _SOURCE_CANNOT_SEND = {1236, 13114}
 _CLOSE_ROUNDS = 50
-# Characters, and seconds.
+# A gtid_purged of more than this many characters is cached for this many seconds.
 _LARGE_SET, _LARGE_PURGED_SET_HOLDS = 10_000, 5.0
 # The clone succeeded, and the server stops because it has no supervisor.
 _NOBODY_RESTARTS_IT = 3707
-# No such account exists, so a channel with it fetches nothing, whoever starts it.
+# No such account exists, so a channel with this user fetches nothing, whoever starts it.
 _DISARMED = "tillerman: source forgotten"
 _LOCKED_FOR_BACKUP, _BACKUP_PAUSE = 3857, 0.5
 
@@ -50,7 +50,7 @@ class Mysql(Dialect):
         return f"{self.source}_wait_for_{self.replica.rsplit('_', 1)[1]}_count"
 
     async def read_status(self) -> ServerStatus:
-        # The server needs 13 ms to print a set of 100,000 intervals, so none is asked for twice, or without need.
+        # The server needs 13 ms to print a GTID set of 100,000 intervals, so ask for each only once, and if needed.
         executed = "NULL" if self._lists_a_channel else "@@global.gtid_executed"
         wants_purged = self.reads_purged and time.monotonic() >= self._purged_holds_until
         purged = "@@global.gtid_purged" if wants_purged else "NULL"
@@ -83,7 +83,7 @@ class Mysql(Dialect):
         default = [row for row in channels if row["Channel_Name"].lower() == self.channel.lower()]
         others = [row for row in channels if row not in default and row["Channel_Name"] not in groups.OWN_CHANNELS]
         is_disarmed = bool(default) and default[0]["Source_User"] == _DISARMED
-        # A restart starts its applier again, which would pass half a transaction off as one in flight.
+        # A restart starts a disarmed channel's applier again, and half a transaction would then look in flight.
         is_at_rest = is_disarmed and default[0]["Replica_SQL_Running"] == "No"
         return ServerStatus(
             flavor="mysql",
@@ -178,7 +178,7 @@ class Mysql(Dialect):
         await self.run_with_password(f"CHANGE REPLICATION SOURCE TO {options} {self.own}", upstream)
         await self.on_own_channel("START REPLICA" if start_applier else "START REPLICA IO_THREAD")
         if by_gtid is None:
-            # A fence that was cut short leaves it on.
+            # An interrupted fence leaves offline_mode on.
             await self.connection.query("SET GLOBAL offline_mode = 0")
 
     async def turn_semi_sync_on(self, acks: int) -> None:
@@ -205,7 +205,7 @@ class Mysql(Dialect):
                 await self.connection.query("UNLOCK TABLES")
 
     async def obstacle_to_leading(self) -> str:
-        # The server asks for each lock before it finds that there is no such channel, or that it is read-only.
+        # Both statements are harmless. Each asks for its lock before it fails on the missing channel or read_only.
         trials = {
             "STOP REPLICA SQL_THREAD FOR CHANNEL 'tillerman: trial'": (_LOCKED_FOR_BACKUP, "is locked for a backup"),
             "SELECT 1 FROM tillerman.journal WHERE FALSE FOR UPDATE": (LOCK_WAIT_TIMEOUT, journal.LOCKED),
@@ -221,7 +221,7 @@ class Mysql(Dialect):
         return ""
 
     async def drop_relay_log(self) -> None:
-        # With both threads stopped, any change does it.
+        # With both threads stopped, any CHANGE REPLICATION SOURCE discards the relay log.
         await self.on_own_channel("STOP REPLICA")
         await self.on_own_channel("CHANGE REPLICATION SOURCE TO SOURCE_CONNECT_RETRY = 1")
 
@@ -250,12 +250,12 @@ class Mysql(Dialect):
         if await self._may_have_commits_under_way():
             await self.connection.query("SET GLOBAL offline_mode = 1")
             await self.close_clients()
-        # Nobody is left to hear that the waiting commits succeeded.
+        # No client is left to be told that the waiting commits succeeded.
         await self.stop_waiting_for_acks()
         await self.connection.batch("SET GLOBAL super_read_only = 1", "SET GLOBAL offline_mode = 0")
 
     async def _may_have_commits_under_way(self) -> bool:
-        """super_read_only shows as on from the moment it is asked for, also while that waits for those commits."""
+        """Whether commits may be under way. super_read_only reads as ON even while its SET still waits for them."""
         if not is_on(await self.connection.value("SELECT @@super_read_only")):
             return True
         return bool(commit_obstacle_among(await self.clients()) or (await self.status()).semi_sync.waiting_commits)
@@ -297,14 +297,14 @@ class Mysql(Dialect):
             clients = await self.others_clients()
             for client in clients:
                 await self.kill(client.id)
-            # One that has connected since cannot write, unless it is privileged.
+            # Under offline_mode, only a privileged client can have connected since. Repeat until there is none.
             if not clients or not is_on(await self.connection.value("SELECT @@offline_mode")):
                 return
         raise ServerError("error", "privileged clients keep connecting, so semi-sync stays on")
 
 
 def read_owned(text: str) -> GtidSet:
-    """`gtid_owned` has a thread id after each number, and nothing between that and the next UUID."""
+    """Parse `gtid_owned`, which has a thread id after each number, and no separator before the next UUID."""
     apart = re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-", r",\g<0>", text)
     return GtidSet.parse(re.sub(r"#\d+", "", apart), "mysql")
 
@@ -336,7 +336,7 @@ def _read_source(row: Row, heartbeat: Row) -> Source:
         applier_state=row["Replica_SQL_Running_State"],
         fetched=fetched,
         read_to=(row["Source_Log_File"], row["Read_Source_Log_Pos"]),
-        # The set outlasts the files that have been applied, and begins anew when the relay log is discarded.
+        # Retrieved_Gtid_Set outlasts the applied relay log files, and begins anew when the relay log is discarded.
         relay_log_marks=fetched.first_of_each_stream(),
         password_refused=row["Last_IO_Errno"] == WRONG_PASSWORD,
         progress=f"{row['Source_Log_File']}:{row['Read_Source_Log_Pos']}:{heartbeat['count']}",

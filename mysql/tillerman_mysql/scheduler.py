@@ -22,7 +22,7 @@ async def read(connection: Connection) -> Schedule:
     if await connection.value("SELECT @@event_scheduler") != "ON":
         return Schedule()
     try:
-        # information_schema hides the events that the account has no privilege for, and this statement says so.
+        # information_schema silently hides events without the EVENT privilege, whereas SHOW EVENTS fails.
         _, rows = await connection.batch(
             "SHOW EVENTS FROM mysql", f"{_EVENTS} WHERE STATUS = 'ENABLED' ORDER BY 1, 2 LIMIT {MOST_EVENTS + 1}"
         )
@@ -40,7 +40,7 @@ async def read(connection: Connection) -> Schedule:
 
 
 async def enable(session: Dialect, events: Collection[ScheduledEvent]) -> None:
-    """One that has been dropped, or whose one time has passed, is left out."""
+    """Enable the events and the scheduler. Skip a dropped event, and a one-time event whose time has passed."""
     rows = await _rows_of(session.connection, events, "STATUS != 'ENABLED'")
     await _alter(session, [row for row in rows if row["due_in"] is None or row["due_in"] > 0], "ENABLE")
     if not is_on(await session.connection.value("SELECT @@event_scheduler")):
@@ -48,13 +48,13 @@ async def enable(session: Dialect, events: Collection[ScheduledEvent]) -> None:
 
 
 async def disable(session: Dialect, events: Collection[ScheduledEvent]) -> None:
-    """They get the status that an event has on a replica."""
+    """Give the events the status that they have on a replica, with DISABLE ON REPLICA."""
     replica = "REPLICA" if session.facts.version >= (8, 2) and not session.is_mariadb else "SLAVE"
     await _alter(session, await _rows_of(session.connection, events, "STATUS = 'ENABLED'"), f"DISABLE ON {replica}")
 
 
 def alter_statement(schema: str, name: str, definer: str, status: str) -> str:
-    # Left out, the definer would become whoever runs this.
+    # Without a DEFINER clause, the definer would become whoever runs the statement.
     user, _, host = definer.rpartition("@")
     return f"ALTER DEFINER = {Account(user, host or None)} EVENT {identifier(schema)}.{identifier(name)} {status}"
 
@@ -70,7 +70,7 @@ async def _rows_of(connection: Connection, events: Collection[ScheduledEvent], c
 
 
 async def _alter(session: Dialect, rows: list[Row], status: str) -> None:
-    """One event that cannot be altered holds up no other."""
+    """Set each event's status, unlogged. If the server refuses one, try the rest, and then raise the first error."""
     failures = []
     for row in rows:
         try:

@@ -12,7 +12,7 @@ _MOST_LISTED = 10
 
 
 async def find(session: Dialect) -> list[OnlineSchemaChange]:
-    """From InnoDB's own list of tables, which needs no privilege on them."""
+    """Find online schema changes by their copy tables in InnoDB's own list, which needs no privilege on them."""
     table = "INNODB_SYS_TABLES" if session.is_mariadb else "INNODB_TABLESPACES_BRIEF"
     rows = await session.connection.query(
         f"SELECT NAME AS name FROM information_schema.{table} WHERE NAME LIKE '%/!_%' ESCAPE '!'"
@@ -28,7 +28,7 @@ async def find(session: Dialect) -> list[OnlineSchemaChange]:
 
 
 def _table_of(file_name: str) -> tuple[str, str]:
-    """A partition's name follows a #, and a sign such as the hyphen is written @002d."""
+    """Decode InnoDB's name into schema and table. A partition follows a #, and a hyphen, say, is written @002d."""
     schema, _, name = file_name.partition("#")[0].partition("/")
     schema, name = (re.sub(r"@([0-9a-f]{4})", lambda code: chr(int(code[1], 16)), part) for part in (schema, name))
     return schema, name

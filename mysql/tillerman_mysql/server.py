@@ -74,7 +74,7 @@ class Server:
         await self._warm_up()
 
     async def _warm_up(self) -> None:
-        """So that a promotion finds its connections open. If this fails, so will the row, which is reported."""
+        """Open the commit connection before a promotion needs it. A failure is reported by the first write."""
         with contextlib.suppress(ServerError):
             await self._session("commit")
 
@@ -211,7 +211,7 @@ class Server:
         session = await self._session("change")
         await session.make_read_only()
         status = await session.status()
-        # The watcher may not have noticed yet. MySQL ends itself instead.
+        # The watcher may not have noticed a closed binlog yet. Only MariaDB runs on without one; MySQL shuts down.
         if session.is_mariadb and status.has_binlog and not await session.connection.query("SHOW MASTER STATUS"):
             self._watch.binlog_closed_in = status.boot
         return self._watch.completed(status)
@@ -223,7 +223,7 @@ class Server:
                     self._watch.binlog_closed_in = session.facts.boot
                     return True
         except ServerError:
-            pass  # The question waits for a write to the binlog that hangs, and a closed one has none.
+            pass  # SHOW BINARY LOGS waits behind a hung binlog write, and a closed binlog has no writes.
         return False
 
     async def fence(self) -> None:
@@ -320,7 +320,7 @@ class Server:
     async def start_afresh(self) -> None:
         async with self._own_session() as session:
             await session.stop_replication("RESET REPLICA ALL")
-            # A server with a channel of its own is not rebuilt, so any other is a clone's copy of the donor's.
+            # A server with another channel is never rebuilt, so any other channel here was cloned from the donor.
             last = ["RESET MASTER"] if isinstance(session, Mariadb) else ["STOP REPLICA", "RESET REPLICA ALL"]
             await session.connection.batch(*last)
 
@@ -359,7 +359,7 @@ class Server:
             session.connection.quit()
 
     async def _open_watcher(self) -> Dialect:
-        """It changes nothing, so it needs no lease. The lock keeps it from being taken for an older leader's."""
+        """Open the read-only watch connection, with no lease. The lock keeps `_oust_others` from killing it."""
         async with self._first_contact:
             session = await open_session(
                 self._login, self._cluster, self._watch_timeout, self._watch_timeout, self._channel
@@ -374,7 +374,7 @@ class Server:
             return await self._open_confirmed(timeout, lock)
 
     async def _open_confirmed(self, timeout: float, lock: str | None) -> Dialect:
-        """The lease is confirmed once the connection is open. So any later leader finds it, and ends it."""
+        """Connect, and only then confirm the lease, so that any later leader finds this connection and kills it."""
         session = await open_session(self._login, self._cluster, timeout, self._watch_timeout, self._channel)
         try:
             if self._leader_lease:
@@ -391,11 +391,11 @@ class Server:
         return session
 
     async def _oust_others(self, session: Dialect) -> None:
-        """A commit that waits for its acknowledgement stays listed as killed, and can send nothing more."""
+        """Kill earlier controllers' connections. One that stays listed as Killed can send nothing more."""
         own = {dialect.connection.id for dialect in self._sessions.values() if not dialect.connection.closed}
         threads = [thread for thread in await session.threads() if thread.user == self._login.user]
-        # On MariaDB, to kill a commit that waits is to acknowledge its neighbours. Its controller is waiting for the
-        # answer, and checks its lease before it sends anything more.
+        # Spare commits on MariaDB: killing a waiting commit acknowledges the rest of its commit group. Its controller
+        # is waiting for the answer, and checks its lease before it sends anything more.
         others = {thread.id for thread in threads if not (session.is_mariadb and thread.is_committing)} - own
         for _ in range(_OUST_ROUNDS):
             if not others:

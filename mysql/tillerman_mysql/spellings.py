@@ -1,4 +1,4 @@
-"""Which server a proxy means by a host and a port, however it spells the host."""
+"""Matches a proxy's host and port to a server of the route, however the proxy spells the host."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ class Spellings:
         self._first_tried: dict[str, float] = {}
 
     async def learn(self, route: Route, hosts: Collection[str], again: bool = False) -> None:
-        """Names are looked up only where the spellings differ, and a failover waits for no name that is known."""
+        """Resolve host names, only if the proxy's spellings differ. Known names are cached, unless `again`."""
         ours = {server.host for server in route.servers.values()}
         if strange := set(hosts) - ours:
             if len(self._first_tried) > _MAX_HOSTS:
@@ -29,7 +29,7 @@ class Spellings:
                 *(self._look_up(name) for name in strange | ours if again or name not in self._addresses)
             )
 
-            # Taken for strangers, the servers would be replaced, and their clients cut.
+            # Fail, or the proxy's servers would be taken for unknown ones and replaced, which cuts their clients off.
             if (unknown := (strange | ours) - self._addresses.keys()) and not ours & set(hosts):
                 raise ProxyError(f"the name {min(unknown)} cannot be looked up")
 
@@ -47,5 +47,5 @@ class Spellings:
         alike = [name for name, ours in on_port.items() if ours.lower().rstrip(".") == host.lower().rstrip(".")]
         addresses = self._addresses.get(host, frozenset())
         alike = alike or [name for name, ours in on_port.items() if addresses & self._addresses.get(ours, frozenset())]
-        # A name that leads to several servers is none of them.
+        # A name that resolves to several servers matches none of them.
         return alike[0] if len(alike) == 1 else None

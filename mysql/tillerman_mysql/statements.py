@@ -9,7 +9,7 @@ from tillerman_mysql.connection import identifier, quote, table_name
 from tillerman_mysql.dialect import for_channel
 from tillerman_mysql.inspection import Inspection, ScheduledEvent
 
-# By plugin: its library, without the ending.
+# Each plugin's library, without the file extension.
 PLUGINS = {
     "rpl_semi_sync_source": "semisync_source",
     "rpl_semi_sync_replica": "semisync_replica",
@@ -29,7 +29,7 @@ RESTART_RECEIVER = ("STOP REPLICA IO_THREAD", "START REPLICA IO_THREAD")
 
 
 def on_channel(server: Inspection, *statements: str) -> list[str]:
-    """For tillerman's channel alone. A server that has no other needs no name."""
+    """Add FOR CHANNEL for tillerman's channel, unless that is the default channel and the server has no other."""
     status = server.status
     return [
         f"{statement} {for_channel(status.channel)}" if status.channel or status.other_channels else statement
@@ -47,7 +47,7 @@ def forget_persisted(server: Inspection, name: str) -> str:
 
 
 def unlogged(server: Inspection, *statements: str) -> list[str]:
-    """For this server alone, and without a GTID."""
+    """Wrap the statements so that they stay out of the binlog and take no GTID, lifting super_read_only if set."""
     inner = ["SET sql_log_bin = 0", *statements, "SET sql_log_bin = 1"]
     if server.value("super_read_only") != "ON":
         return inner
@@ -55,7 +55,7 @@ def unlogged(server: Inspection, *statements: str) -> list[str]:
 
 
 def change_source(server: Inspection, options: Mapping[str, str | float]) -> list[str]:
-    """The options are without their SOURCE_ or MASTER_. Each thread ends up running if it was."""
+    """Statements that change channel options, named without SOURCE_ or MASTER_. Running threads are restarted."""
     source = server.status.source
     assert source is not None
     prefix, change = ("SOURCE", "CHANGE REPLICATION SOURCE TO") if server.is_mysql else ("MASTER", "CHANGE MASTER TO")
@@ -110,7 +110,7 @@ def create_heartbeat_table(table: str) -> list[str]:
 
 
 def create_heartbeat_view(view: str, table: str, definer: Account) -> str:
-    """ProxySQL takes the oldest row of a table, and reads it as local time."""
+    """A view of the newest beat in local time, since ProxySQL takes a table's oldest row and reads it as local."""
     return (
         f"CREATE OR REPLACE DEFINER = {definer} VIEW {table_name(view)} AS SELECT CAST(MAX(ts) AS DATETIME(6))"
         f" + INTERVAL TIMESTAMPDIFF(SECOND, UTC_TIMESTAMP(), NOW()) SECOND AS ts FROM {table_name(table)}"

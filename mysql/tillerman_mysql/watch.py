@@ -1,4 +1,4 @@
-"""A look at a server, with what is too costly to ask at each look, and so is asked at leisure."""
+"""Reads a server's status, and adds facts that are too costly to read each time, and so are cached."""
 
 import math
 import time
@@ -22,7 +22,7 @@ class Watch:
         self._timeout = timeout
         # When the controller last sent a change.
         self.changed_at = -math.inf
-        # The start time of the process that has given its binlog up.
+        # The start time of the server process that has stopped writing its binlog.
         self.binlog_closed_in: int | None = None
         self._looked_at = self._surveyed_at = self._schedule_read_at = -math.inf
         self._boot: int | None = None
@@ -50,7 +50,7 @@ class Watch:
         # Listing the threads is costly on a busy server, and a busy one is not stalled.
         obstacle = await self._commit_obstacle(session, now) if quiet and not status.read_only else ""
         self._applier_obstacle = await session.applier_obstacle() if quiet and status.has_backlog else ""
-        # Writes may be waiting for a look that follows a change.
+        # Put costly queries off just after a change, because writes may be waiting for this status.
         put_off = _PUT_OFF_BY * (now - self.changed_at < _PUT_OFF_BY and self._surveyed_at > -math.inf)
         survey_is_due = now - self._surveyed_at >= _SURVEY_EVERY * self._timeout + put_off
         if isinstance(session, Mariadb):
@@ -71,7 +71,7 @@ class Watch:
         return replace(self.completed(status), commits_wait_for=obstacle)
 
     def completed(self, status: ServerStatus) -> ServerStatus:
-        """Add what has been found out at leisure."""
+        """Add the cached facts to a status."""
         if source := status.source:
             marks = self._relay_log_marks(source) if status.flavor == "mariadb" else source.relay_log_marks
             source = replace(
@@ -98,7 +98,7 @@ class Watch:
         self._schedule_read_at = -math.inf
 
     async def _commit_obstacle(self, session: Dialect, now: float) -> str:
-        """A server may be idle for good, so one that was found clear is left alone for a while."""
+        """What commits wait for, if anything. After finding nothing, wait a while: the server may just be idle."""
         if now - self._clear_at < self._timeout / 2:
             return ""
         obstacle = await session.commit_obstacle()
@@ -106,11 +106,11 @@ class Watch:
         return obstacle
 
     def _may_list_binlogs(self, status: ServerStatus, now: float) -> bool:
-        """That waits for as long as a write to them does, and one does behind a commit that is not acknowledged."""
+        """Whether SHOW BINARY LOGS is due and safe. It blocks while a binlog write waits behind a waiting commit."""
         timeouts = (now - self._purged_at) / self._timeout
         if not status.semi_sync.waiting_commits:
             return status.logs_updates and timeouts >= 1
-        # On a busy primary one always waits. So now and then it is enough that they are being acknowledged.
+        # On a busy primary some commit is always waiting, so now and then it is enough that they are acknowledged.
         are_flowing = self._acknowledged not in (None, status.semi_sync.acknowledged_commits)
         return status.logs_updates and are_flowing and timeouts >= _LIST_BINLOGS_AT_LEAST_EVERY
 
@@ -134,7 +134,7 @@ class Watch:
         return has_started or lacks_one or source.applying_at < before.applying_at
 
     def _relay_log_marks(self, source: Source) -> frozenset[str]:
-        """MariaDB's. With no thread running nothing moves, so the position is the mark."""
+        """MariaDB's relay log marks: the ids of the replication threads, or the position if both are stopped."""
         return self._replication_threads if any(_threads(source)) else frozenset([f"stopped at {source.fetched}"])
 
 

@@ -20,7 +20,7 @@ from tillerman_proxysql.unloaded import Swap
 log = structlog.get_logger()
 
 TIMEOUT = 3.0
-# Those in which ProxySQL's own monitor is given hostgroups to move servers between.
+# The tables that give ProxySQL's own monitor hostgroups to move servers between.
 MONITORED_TABLES = tuple(
     f"mysql_{kind}_hostgroups" for kind in ("replication", "group_replication", "galera", "aws_aurora")
 )
@@ -42,7 +42,7 @@ class OwnRows:
 
 
 def login_to(address: Address, user: str, password: str) -> Login:
-    """ProxySQL's certificate names no host, and on loopback a handshake would only cost time."""
+    """A login with unverified TLS, since ProxySQL's certificate names no host. On loopback, with no TLS."""
     return Login(address, user, password, None if is_loopback(address.host) else if_offered())
 
 
@@ -52,7 +52,7 @@ class Admin:
     def __init__(self, settings: ProxysqlSettings) -> None:
         self._login = login_to(settings.admin, settings.admin_user, settings.admin_password.get_secret_value())
         self._connection: Connection | None = None
-        # Those that this connection's release has.
+        # The admin tables that this release of ProxySQL has.
         self._tables: frozenset[str] = frozenset()
         self.port = settings.admin.port
 
@@ -84,7 +84,7 @@ class Admin:
         return str((await self.query(f"SELECT {await self._list_if_filled(tables)} AS names"))[0]["names"]).split()
 
     async def _list_if_filled(self, tables: Sequence[str]) -> str:
-        """An expression for the names of those with a row in memory or in the runtime. Older releases lack some."""
+        """SQL that names the `tables` with a row in memory or at runtime. Tables this release lacks are skipped."""
         if not self._tables:
             self._tables = frozenset(row["name"] for row in await self.query("SELECT name FROM sqlite_master"))
         has_rows = "EXISTS (SELECT 1 FROM {0}) OR EXISTS (SELECT 1 FROM runtime_{0})".format
@@ -102,7 +102,7 @@ class Admin:
         return await self.query(f"{memory} EXCEPT {runtime}"), await self.query(f"{runtime} EXCEPT {memory}")
 
     async def own_rows(self, hostgroups: Sequence[int]) -> OwnRows:
-        """In one query, since ProxySQL builds all of these runtime tables anew for each that names one."""
+        """Read the servers in one query, since ProxySQL rebuilds its runtime tables for each query that names one."""
         filled = await self._list_if_filled(_LOADED_WITH_SERVERS)
         both = "SELECT 'memory' AS copy, * FROM mysql_servers UNION ALL SELECT 'runtime', * FROM runtime_mysql_servers"
         # The join gives a row even where there is no server.
@@ -126,7 +126,7 @@ class Admin:
             await self.run([*statements, "LOAD MYSQL SERVERS TO RUNTIME"])
 
     async def save_servers(self, hostgroups: Sequence[int]) -> None:
-        """SAVE would write every hostgroup, loaded or not."""
+        """Save only these hostgroups to disk. SAVE MYSQL SERVERS would write every hostgroup, loaded or not."""
         ours, key = among(hostgroups), "hostgroup_id, hostname, port"
         await self.query(
             f"DELETE FROM disk.mysql_servers WHERE {ours} AND ({key}) NOT IN (SELECT {key} FROM main.mysql_servers)"
@@ -138,7 +138,7 @@ class Admin:
         await self.query(f"REPLACE INTO disk.global_variables VALUES ({quote(name)}, {quote(value)})")
 
     async def load_variable(self, name: str, value: str) -> None:
-        """Until the next restart."""
+        """Set a variable at runtime without saving it, so that it lasts until ProxySQL restarts."""
         module = name.split("-")[0]
         others = f"variable_name LIKE '{module}-%' AND variable_name != {quote(name)}"
         memory, runtime = await self.both_copies("global_variables", others)

@@ -100,7 +100,7 @@ class ProxysqlDriver:
         places = self._places[route.cluster]
         if route.cluster not in self._met:
             await self._meet(route)
-        # A LOAD needs every hostgroup's rows. They are read at once only where one is likely to follow.
+        # A LOAD needs every hostgroup's rows. Read them now only if the routing is new, so that a LOAD is likely.
         is_new, self._last_routing[route.cluster] = self._last_routing.get(route.cluster) != routing, routing
         own = await self._own_rows(route) if is_new else None
         live = (
@@ -120,7 +120,7 @@ class ProxysqlDriver:
         return changes
 
     async def disconnect_reader(self, route: Route, group: str, server: str) -> None:
-        """Only a session that is tied to the server is there at all. The others have moved at their next query."""
+        """Close the sessions that are tied to this reader. The others move by themselves at their next query."""
         clients = await self._clients_of(self._places[route.cluster].readers[group])
         await self._disconnect(
             [
@@ -145,13 +145,16 @@ class ProxysqlDriver:
         return frozenset(drained[key] for key in in_use & drained.keys())
 
     async def _disconnect(self, clients: Sequence[Row]) -> None:
-        """For a client in a statement, ProxySQL sends KILL QUERY to the server, whatever its variables say."""
+        """Kill client sessions. If one is in a statement, ProxySQL always sends KILL QUERY to the server too."""
         for client in clients:
             with contextlib.suppress(ProxyError):  # It may have left by now.
                 await self._admin.query(f"KILL CONNECTION {int(client['SessionID'])}")
 
     async def _cut_without_killing(self, route: Route, routing: Routing) -> None:
-        """With the writer's row out, ProxySQL drops the clients in a statement, and no idle one can begin a commit."""
+        """Cut the writer's clients off without a KILL on the server, by taking the writer's row out for a moment.
+
+        ProxySQL then drops the clients that are in a statement, and no idle client can begin a commit.
+        """
         writer, deadline = self._places[route.cluster].writer, time.monotonic() + _LET_GO_WITHIN
         await self._load(route, replace(routing, writer=None), await self._own_rows(route))
         try:
@@ -185,7 +188,7 @@ class ProxysqlDriver:
         wanted = rows.wanted_rows(route, routing, places, await self._named(route, own.live + own.shelved))
         await self._admin.load_servers(rows.statements(own.memory, wanted), own)
         if routing.hold:
-            # Clients wait, and most holds are over before the next comparison would save them.
+            # Do not save now: clients are waiting, and most holds end before the next comparison would save the rows.
             self._unsaved.setdefault(route.cluster, "")
         else:
             await self._save(route)
@@ -193,14 +196,14 @@ class ProxysqlDriver:
         self._to_load.discard(route.cluster)
 
     async def _save_late(self, route: Route, own: OwnRows) -> None:
-        """Someone's unloaded edits are back in memory by now, and must not reach the disk."""
+        """Save rows that were loaded earlier, keeping someone else's unloaded edits off the disk."""
         edits = unloaded.of_own_rows(own.memory, own.live)
         await self._admin.run(rows.statements(own.memory, own.live + own.shelved) if edits else [])
         await self._save(route)
         await self._admin.run(edits)
 
     async def _save(self, route: Route) -> None:
-        """A full disk must not count as a proxy that cannot be driven."""
+        """Save our rows to disk. A failure is only reported, since a full disk does not stop the routing."""
         try:
             await self._admin.save_servers(rows.hostgroups(self._places[route.cluster], route.groups))
             self._unsaved.pop(route.cluster, None)
@@ -226,7 +229,7 @@ class ProxysqlDriver:
         return problems
 
     async def _stop_killing(self, variables: Mapping[str, str], may_change: bool) -> list[str]:
-        """Unlike the backstop's variable, this one is set again whenever someone has changed it."""
+        """Turn `kills.VARIABLE` off, again whenever someone turns it on. Returns the faults that remain."""
         faults = await kills.on_disconnect(self._checker, variables)
         if not (faults and may_change):
             return list(map(str, faults))
@@ -240,7 +243,7 @@ class ProxysqlDriver:
         return []
 
     async def _feed_the_backstop(self, variables: Mapping[str, str]) -> list[str]:
-        """A value that someone has set is left."""
+        """Point ProxySQL's lag check at the heartbeat view, unless the variable is set. Returns any problem."""
         view = self._heartbeat_view
         if not view or variables[setup.HEARTBEAT_VARIABLE]:
             return []
@@ -279,7 +282,7 @@ class ProxysqlDriver:
         return sum(int(pool["ConnUsed"]) for pool in pools)
 
     async def _clients_of(self, hostgroup: int) -> list[Row]:
-        """Those that have a connection to a server, and so are not merely held. No statement: it may hold a secret."""
+        """The clients with a backend connection, so not the held ones. Statements are left out as possibly secret."""
         return await self._admin.query(
             "SELECT SessionID, user, cli_host, cli_port, srv_host, srv_port, command FROM stats_mysql_processlist"
             f" WHERE hostgroup = {hostgroup} AND srv_host != ''"

@@ -15,7 +15,7 @@ _MOST_LOOKS_AT_THE_SYNC = 4
 
 
 class Found(BaseModel):
-    """A cluster's rows as they were before."""
+    """A cluster's rows in ProxySQL as they were before the take-over."""
 
     pairs: list[dict[str, str | None]]
     servers: list[dict[str, str]]
@@ -29,7 +29,10 @@ async def find(admin: Admin, hostgroups: Sequence[int]) -> Found:
 
 
 async def stop_copying_servers(admin: Admin) -> bool:
-    """Whether it did copy. A copy under way outlives the variable, and one of a peer's variables can set it again."""
+    """Turn off ProxySQL Cluster's sync of servers, and return whether it was on.
+
+    Check again each time: a sync under way still finishes, and a sync of a peer's variables can turn it back on.
+    """
     for look in range(_MOST_LOOKS_AT_THE_SYNC):
         await _wait_for_copy_under_way(admin)
         if not await setup.copies_servers_from_peers(admin, await admin.variables()):
@@ -39,7 +42,7 @@ async def stop_copying_servers(admin: Admin) -> bool:
 
 
 async def _wait_for_copy_under_way(admin: Admin) -> None:
-    """ProxySQL holds the lock on its list of peers from before it reads the variable until the copy is loaded."""
+    """Wait for a running sync by reading the list of peers, which ProxySQL keeps locked until the sync is loaded."""
     try:
         await admin.query("SELECT 1 FROM runtime_proxysql_servers")
     except ProxyError as error:
@@ -48,7 +51,7 @@ async def _wait_for_copy_under_way(admin: Admin) -> None:
 
 
 async def take_over(admin: Admin, hostgroups: Sequence[int]) -> None:
-    """The servers stay where the monitor has put them, which only the runtime shows."""
+    """Remove the cluster's mysql_replication_hostgroups row, and keep the servers where they are at runtime."""
     own = await admin.own_rows(hostgroups)
     removal = f"{_PAIRS} WHERE {setup.naming(hostgroups)}"
     await admin.load_servers([*rows.statements(own.memory, own.live + own.shelved), f"DELETE FROM main.{removal}"], own)
@@ -67,7 +70,7 @@ async def hand_back(admin: Admin, hostgroups: Sequence[int], found: Found) -> No
 
 
 def as_found(live: Sequence[ServerRow], before: Sequence[ServerRow], writer_hostgroup: int) -> list[ServerRow]:
-    """Today's roles, with the weights and limits of before, and without the agent's drains."""
+    """The rows to hand back: the current roles, with the original weights and limits, and no drain by the agent."""
     writers = {row.key[1:] for row in live if row.hostgroup == writer_hostgroup}
     result = []
     for row in live:

@@ -21,7 +21,7 @@ def could_lose_writes(route: Route) -> bool:
 
 
 def must_be_prevented(route: Route) -> bool:
-    """In the other modes tillerman keeps no commit waiting."""
+    """Whether ProxySQL must send no KILL. Only in manual and auto mode does tillerman keep commits waiting."""
     return could_lose_writes(route) and route.mode in ("manual", "auto")
 
 
@@ -48,7 +48,7 @@ def on_timeouts(variables: Mapping[str, str]) -> list[Fault]:
 
 
 async def by_rules(admin: Admin, writer_hostgroup: int) -> list[Fault]:
-    """A rule for another hostgroup, or one that plainly matches only reads, kills no commit."""
+    """Find query rules whose timeout could kill a commit. Skip those for other hostgroups, or plainly for reads."""
     only_reads = " OR ".join(
         f"IFNULL({column}, '') LIKE '^SELECT%' AND {column} NOT LIKE '%|%'"
         for column in ("match_digest", "match_pattern")

@@ -1,4 +1,4 @@
-"""What does no harm while ProxySQL and the agent run, and shows at a restart or a slow switchover. For `doctor`."""
+"""For `doctor`: faults that do no harm while ProxySQL and the agent run, but show at a restart or a slow switchover."""
 
 from collections.abc import Mapping
 
@@ -38,7 +38,7 @@ async def faults(admin: Admin, variables: Mapping[str, str], view: str | None, t
 
 
 async def _statements_that_need_the_last_one(admin: Admin) -> list[Fault]:
-    """ProxySQL answers a bare SELECT LAST_INSERT_ID() itself. Any other may reach another client's connection."""
+    """Find uses of LAST_INSERT_ID() or ROW_COUNT() that reach a server, maybe on another client's connection."""
     found = await admin.query(
         "SELECT username, MIN(digest_text) AS text FROM stats_mysql_query_digest WHERE hostgroup >= 0"
         " AND (digest_text LIKE '%LAST_INSERT_ID()%' OR digest_text LIKE '%ROW_COUNT()%') AND username NOT IN"

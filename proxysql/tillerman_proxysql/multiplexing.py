@@ -43,7 +43,7 @@ _COLUMNS = ("match_digest", "match_pattern", "replace_pattern", "multiplex", "co
 
 
 def rules(before: int = 1) -> list[Row]:
-    """With ids below `before`. People count from 1, and ProxySQL takes any whole number."""
+    """tillerman's rules, with ids below `before`. Users' ids usually start at 1, and ProxySQL takes negative ids."""
     numbered = enumerate(_RULES, before - len(_RULES))
     return [{"rule_id": number, "active": 1, **dict.fromkeys(_COLUMNS), **rule} for number, rule in numbered]
 
@@ -66,7 +66,7 @@ async def _are_first_in(admin: Admin, table: str) -> bool:
 
 
 async def install(admin: Admin) -> bool:
-    """Whether anything had to change."""
+    """Install tillerman's query rules, and return whether anything had to change."""
     if not await faults(admin):
         return False
     lowest = [await admin.query(f"SELECT MIN(rule_id) AS id FROM {table} WHERE NOT {_OURS}") for table in _COPIES]
@@ -75,7 +75,7 @@ async def install(admin: Admin) -> bool:
 
 
 async def remove(admin: Admin) -> bool:
-    """Whether there were any."""
+    """Remove tillerman's query rules, and return whether there were any."""
     if not any([await admin.query(f"SELECT 1 FROM {table} WHERE {_OURS}") for table in _COPIES]):
         return False
     await _replace_ours(admin, [])
@@ -83,7 +83,7 @@ async def remove(admin: Admin) -> bool:
 
 
 async def _replace_ours(admin: Admin, wanted: list[Row]) -> None:
-    """LOAD publishes both tables whole, and SAVE would write them whole. So others' edits are kept out of both."""
+    """Replace tillerman's rules in memory, at runtime and on disk, without loading or saving others' edits."""
 
     def edits(table: str) -> list[str]:
         return [f"DELETE FROM {table} WHERE {_OURS}", *([insert(table, *wanted)] if wanted else [])]

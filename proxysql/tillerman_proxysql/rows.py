@@ -9,7 +9,7 @@ from tillerman_core.route import Route
 
 # Tells a reader that the agent drained from one that a person did.
 DRAINED_MARK = "[drained by tillerman]"
-# The columns that are the DBA's. A server takes them along into another hostgroup.
+# The columns that the DBA sets. A server keeps their values when it moves to another hostgroup.
 CARRIED_COLUMNS = ("gtid_port", "compression", "max_connections", "use_ssl", "max_latency_ms")
 
 Key = tuple[int, str, int]
@@ -51,7 +51,7 @@ class ServerRow:
 
 
 def quote(text: str) -> str:
-    """SQLite's quoting. The admin port takes a backslash literally."""
+    """Quote a string as SQLite does. The admin port takes a backslash literally."""
     return "'" + text.replace("'", "''") + "'"
 
 
@@ -60,7 +60,7 @@ def literal(value: object) -> str:
 
 
 def insert(table: str, *rows: Mapping[str, object]) -> str:
-    """The rows have the same columns."""
+    """One REPLACE statement for the rows, which must all have the same columns."""
     values = ", ".join(f"({', '.join(map(literal, row.values()))})" for row in rows)
     return f"REPLACE INTO {table} ({', '.join(rows[0])}) VALUES {values}"
 
@@ -91,7 +91,7 @@ def read_row(row: dict[str, str]) -> ServerRow:
 
 
 def _number(text: str) -> int:
-    """As LOAD reads it: SQLite lets anything into a column."""
+    """Parse a number as LOAD does, since SQLite lets any value into a column."""
     try:
         return int(float(text))
     except (ValueError, OverflowError):
@@ -99,7 +99,7 @@ def _number(text: str) -> int:
 
 
 def as_configured(runtime: Iterable[ServerRow]) -> list[ServerRow]:
-    """Take the monitor's work, and the traces of removed servers, out of the runtime's rows."""
+    """The runtime's rows with SHUNNED read as ONLINE, and without the OFFLINE_HARD rows of removed servers."""
     return [
         replace(row, status="ONLINE") if row.status == "SHUNNED" else row
         for row in runtime
@@ -108,7 +108,7 @@ def as_configured(runtime: Iterable[ServerRow]) -> list[ServerRow]:
 
 
 def wanted_rows(route: Route, routing: Routing, places: Places[int], present: Sequence[ServerRow]) -> list[ServerRow]:
-    """A member keeps a row that is out of use as OFFLINE_HARD, and so its columns and its spelling."""
+    """The rows for a routing. A member's unused row stays as OFFLINE_HARD, to keep its columns and host name."""
 
     def start_from(hostgroup: int, name: str) -> ServerRow:
         own = [row for row in present if row.server == name]
@@ -116,7 +116,7 @@ def wanted_rows(route: Route, routing: Routing, places: Places[int], present: Se
             return in_place[0]
         if own:
             return ServerRow(hostgroup, own[0].host, own[0].port, carried=own[0].carried, server=name)
-        # A newcomer is treated as the others are, so that it is not reached without TLS.
+        # A new server copies another's columns, so that it is not reached without TLS.
         server, like_the_others = route.servers[name], present[0].carried if present else ()
         return ServerRow(hostgroup, server.host, server.port, carried=like_the_others, server=name)
 
@@ -150,7 +150,7 @@ def _as_reader(row: ServerRow, reader: Reader) -> ServerRow:
 
 
 def statements(present: Sequence[ServerRow], wanted: Sequence[ServerRow]) -> list[str]:
-    """Removals come first: anyone's LOAD may publish a half-made edit, and that must not have two writers."""
+    """SQL that turns `present` into `wanted`. Removals come first, so a LOAD halfway never has two writers."""
     keep = {row.key for row in wanted}
     result = [f"DELETE FROM mysql_servers WHERE {where(row)}" for row in present if row.key not in keep]
     changed = sorted((row for row in wanted if row not in present), key=lambda row: row.status != "OFFLINE_HARD")

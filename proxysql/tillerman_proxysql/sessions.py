@@ -23,7 +23,7 @@ _STATE = {
 
 
 async def tied(admin: Admin, hostgroup: int) -> list[TiedSession]:
-    """ProxySQL is slow to say why, so it is asked only if a session keeps its connection for a few glances."""
+    """List the sessions that keep their backend connection over a few polls. Only then run the slow query for why."""
     listing = f"FROM stats_mysql_processlist WHERE hostgroup = {hostgroup} AND srv_host != ''"
     kept: set[tuple[str, str]] | None = None
     for _ in range(_GLANCES):
@@ -31,7 +31,7 @@ async def tied(admin: Admin, hostgroup: int) -> list[TiedSession]:
         found = set(map(_link_of, await admin.query(f"SELECT SessionID, l_srv_port {listing}")))
         if not (kept := found if kept is None else kept & found):
             return []
-    # While it is on, every reading of the list is slow, also those of a switchover.
+    # While this variable is on, every read of the process list is slow, including a switchover's.
     was_off = (await admin.variables())[_EXTENDED] == "0"
     try:
         if was_off:
@@ -58,7 +58,7 @@ def _read(row: Row) -> TiedSession:
     flags = [backend.get("conn", {}).get("status", {}) for backend in info.get("backends", ())]
     words = _STATE
     if info.get("locked_on_hostgroup", -1) >= 0:
-        # That sets both flags.
+        # A lock on a hostgroup sets both flags.
         untracked = "a user variable, or a session variable that ProxySQL does not track"
         words = words | {"user_variable": untracked, "no_multiplex": untracked}
     if state := tuple(dict.fromkeys(text for flag, text in words.items() if any(own.get(flag) for own in flags))):

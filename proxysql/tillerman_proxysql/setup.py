@@ -100,9 +100,10 @@ def naming(hostgroups: Sequence[int]) -> str:
 async def obstacles_to_heartbeat(
     admin: Admin, variables: Mapping[str, str], view: str, ours: Sequence[int]
 ) -> list[str] | None:
-    """The variable holds for every server with a lag limit, in any cluster. So each is asked as the monitor would.
+    """Why the monitor could not use `view` on some server. None if none of our own servers answers.
 
-    A dead server of our own is no fault of the set-up, and the others speak for it. With no other, this returns None.
+    The variable applies to every server with a lag limit, in any cluster, so each is queried as the monitor would. A
+    dead server of our own is no obstacle: the others show whether the set-up works.
     """
     found = await admin.query(f"SELECT * FROM runtime_mysql_servers WHERE max_replication_lag > 0 OR {among(ours)}")
     rows = as_configured(map(read_row, found))

@@ -1,4 +1,4 @@
-"""Someone's edits that are in memory and not in the runtime: the statements that take them out, and put them back."""
+"""Statements that set aside, and then restore, someone's edits that are in memory but not loaded to runtime."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ def of_table(table: str, memory: Sequence[Row], runtime: Sequence[Row]) -> Swap:
 
 
 def of_servers(memory: Sequence[Row], runtime: Sequence[Row]) -> Swap:
-    """The runtime counts, also where ProxySQL's monitor has moved a server: a LOAD must not move it back."""
+    """Make memory match the runtime, so that a LOAD does not move back a server that ProxySQL's monitor has moved."""
     loaded = {row.key: row for row in as_configured(map(read_row, runtime))}
     stated = {row.key: row for row in as_configured(map(read_row, memory))}
     differing = {key for key in loaded.keys() | stated.keys() if loaded.get(key) != stated.get(key)}
@@ -30,7 +30,7 @@ def of_servers(memory: Sequence[Row], runtime: Sequence[Row]) -> Swap:
 
 
 def of_own_rows(memory: Sequence[ServerRow], live: Sequence[ServerRow]) -> list[str]:
-    """Restores the unloaded edits of the columns that are the DBA's."""
+    """Statements that restore unloaded edits to the columns that the DBA sets."""
     loaded = {row.key: row.carried for row in live}
     return [
         f"UPDATE mysql_servers SET {column} = {value} WHERE {where(row)}"

@@ -27,7 +27,7 @@ def _service(url: str) -> Any:
 
 @functools.cache
 def _watch_responses() -> list[Any]:
-    """Apprise passes on neither the status nor Retry-After."""
+    """Record HTTP responses in the returned list, since Apprise passes on neither the status nor Retry-After."""
     import requests
 
     responses, send = [], requests.Session.send
@@ -85,7 +85,7 @@ def _main() -> None:
         if "check" in job:
             print(json.dumps([name for name, url in job["check"].items() if _service(url) is None]), file=answers)
         else:
-            # A failover goes first. Much lower, and on a saturated host no page would get out.
+            # Lower the priority so that a failover goes first, but only a little, or a busy host would send no page.
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, 0, 5)
             print(json.dumps(_send(job["url"], job["alert"])), file=answers, flush=True)

@@ -30,7 +30,7 @@ async def _keep_nothing() -> None:
 
 @dataclass
 class Outbox:
-    """`keep` stores the letters, each time that one has been delivered."""
+    """Alerts that wait to be sent. `keep` stores them, and is called after each delivery."""
 
     letters: list[QueuedAlert] = field(default_factory=list)
     keep: Callable[[], Awaitable[None]] = _keep_nothing
@@ -56,7 +56,7 @@ class Chat:
         self._outboxes: list[Outbox] = []
 
     def open(self, outbox: Outbox) -> Outbox:
-        """What waits for a target that has left the settings is dropped."""
+        """Start delivering from this outbox. Drop what waits for a target that is no longer in the settings."""
         for letter in outbox.letters:
             letter.to = [name for name in letter.to if name in self.targets]
         outbox.letters = [letter for letter in outbox.letters if letter.to]
@@ -81,11 +81,11 @@ class Chat:
         return sum(name in letter.to for outbox in self._outboxes for letter in outbox.letters)
 
     async def run(self) -> None:
-        """Each target has a loop of its own, so that a dead service delays no other."""
+        """Deliver until cancelled. Each target has its own loop, so that a dead service delays no other."""
         await first_of(asyncio.Event().wait(), *map(self._serve, self.targets.values()))
 
     async def test(self, about: str, names: Collection[str]) -> dict[str, Failure | None]:
-        """Opens and closes an incident at each of those targets, past the queue."""
+        """Open and close a test incident at each named target, bypassing the queue."""
         time = datetime.now(UTC)
         body = "This is a test, and nothing is wrong."
         opening = Alert(about=about, kind="test", severity="notice", body=body, time=time, incident=f"test {time}")
@@ -118,14 +118,14 @@ class Chat:
             await target.wake_up.wait()
 
     def _queue_of(self, name: str) -> list[tuple[Outbox, QueuedAlert]]:
-        """Each outbox in its own order, and the oldest of their first letters first."""
+        """The alerts that wait for a target, merged by time, with each outbox's own order kept."""
         queues = ([(outbox, letter) for letter in outbox.letters if name in letter.to] for outbox in self._outboxes)
         return list(heapq.merge(*queues, key=lambda waiting: waiting[1].alert.time))
 
     async def _try(
         self, target: Target, notifier: Notifier, outbox: Outbox, letter: QueuedAlert, service_works: bool
     ) -> Failure | None:
-        """None if the letter is done with: taken, or dropped."""
+        """Try to send one alert. Return the failure, or None if the alert was delivered or dropped."""
         age = datetime.now(UTC) - letter.alert.time
         if age > alerts.OLDEST_SENT:
             self._drop(target, outbox, letter, "it has waited for a day")

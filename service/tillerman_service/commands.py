@@ -22,7 +22,7 @@ class CommandError(TillermanError):
 async def run_command(
     arguments: Sequence[str], variables: Mapping[str, str], seconds: float, lock: Path, on_line: Callable[[str], None]
 ) -> None:
-    """The command inherits `lock`, so one that has outlived a killed controller is waited for."""
+    """Run a command under the file `lock`. It inherits the lock, so a run that outlived its controller is awaited."""
     said = [""]
 
     def hear(line: str) -> None:
@@ -67,7 +67,7 @@ async def _run(arguments: Sequence[str], variables: Mapping[str, str], lock: int
     )
     assert process.stdout is not None
     try:
-        # Not until the output ends: a server that the command has started may hold that open.
+        # Wait for the exit, not the end of the output: a server that the command started may hold the pipe open.
         while True:
             status, chunk = process.returncode, b""
             with contextlib.suppress(TimeoutError):

@@ -26,13 +26,13 @@ _POLL = 0.02
 
 class Daemon(Protocol):
     async def run(self) -> None:
-        """Until it is cancelled. It then leaves nothing open, so that another can follow."""
+        """Run until cancelled, and then close everything, so that a reloaded daemon can take over."""
 
     def turned_at(self) -> float | None:
-        """When the slowest of its main loops last came round. None until each has."""
+        """When the slowest main loop last ran. None until each has run once."""
 
     def is_busy(self) -> bool:
-        """A reload now would undo something."""
+        """Whether a reload must wait, because it would undo work in progress."""
 
 
 def run_daemon(load: Callable[[], Settings], create: Callable[[Settings], Daemon], log_format: LogFormat) -> None:
@@ -47,13 +47,13 @@ def run_daemon(load: Callable[[], Settings], create: Callable[[Settings], Daemon
         await first_of(life.run(), stop.wait())
 
     configure_logging(log_format)
-    # A thread that stores something asks for the interpreter at each statement, and by default waits 5 ms for it.
+    # A thread that stores something needs the GIL after each statement, and by default waits 5 ms for it.
     sys.setswitchinterval(0.0002)
     uvloop.run(until_signalled())
 
 
 def _report_unless_a_peer_has_gone(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """uvloop calls it fatal when TLS answers a peer that has just been killed. The connection's user is told anyway."""
+    """Report loop errors, except uvloop's for TLS to a peer that has gone: the connection's user hears of that."""
     if not ("protocol" in context and "the handler is closed" in str(context.get("exception"))):
         loop.default_exception_handler(context)
 

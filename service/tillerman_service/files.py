@@ -13,14 +13,14 @@ class Versioned(BaseModel):
 
 
 def format_of(text: bytes, name: object, newest: int) -> int:
-    """Of a JSON file of ours. Raises `ValueError` if it is damaged."""
+    """Return the format version of one of tillerman's JSON files. Raises `ValueError` if the file is damaged."""
     if (version := Versioned.model_validate_json(text).format_version) > newest:
         raise UsageError(f"{name} has format {version}, from a newer tillerman; upgrade")
     return version
 
 
 def replace_durably(path: Path, text: str, mode: int = 0o644) -> None:
-    """A reader, or a loss of power, finds either the old text or the new."""
+    """Replace a file atomically, so that a reader, even after a power loss, finds the old text or the new."""
     fresh = path.with_suffix(".new")
     fresh.unlink(missing_ok=True)
     with fresh.open("w") as file:

@@ -33,7 +33,7 @@ def _as_text(_logger: WrappedLogger, _method: str, record: EventDict) -> str:
 
 
 def _for_journald(_logger: WrappedLogger, _method: str, record: EventDict) -> str:
-    """It adds the time itself, and takes the prefix as the line's syslog priority."""
+    """Format a record for journald, which adds the time itself, and reads the prefix as the syslog priority."""
     del record["timestamp"]
     priority = _PRIORITIES[record.pop("level")]
     return "\n".join(f"<{priority}>{line}" for line in _lines(record))

@@ -24,7 +24,7 @@ class Scrape(Collector):
             self.add("alerts_dropped_total", "Alerts that were given up", target.dropped, target=name)
 
     def add(self, name: str, meaning: str, value: float | None, /, **labels: str) -> None:
-        """A name that ends in _total is a counter's. A value that is not known is left out."""
+        """Add a sample, unless `value` is None. A name that ends in _total is a counter, and any other a gauge."""
         name = f"tillerman_{name}"
         if name not in self._families:
             kind = "counter" if name.endswith("_total") else "gauge"

@@ -1,4 +1,4 @@
-"""Apprise, in a process of its own: there it can be killed at a deadline, and takes no memory of the daemon's."""
+"""Runs Apprise in a separate process, which can be killed at a deadline and uses none of the daemon's memory."""
 
 import asyncio
 import json
@@ -29,7 +29,7 @@ Settings = TypeVar("Settings", bound=_HasAlerts)
 
 @dataclass(frozen=True)
 class Failure:
-    """It never holds the URL, nor what the service answered."""
+    """Why an alert was not sent. It never holds the URL, nor the body of the service's answer."""
 
     cause: str
     status: int | None = None
@@ -58,7 +58,7 @@ def unusable(urls: Mapping[str, str]) -> list[str]:
 
 
 class Notifier:
-    """Its process stays until it is closed, so that a retry costs next to nothing."""
+    """Sends alerts through one Apprise process, which runs until `aclose`, so that a retry is cheap."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -78,7 +78,7 @@ class Notifier:
             return Failure(f"it did not answer within {PATIENCE:g} s" if hangs else "Apprise's process has ended")
 
     async def _start(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        """Not as a subprocess of the event loop: that forks, and the daemon then pays for each page that it writes."""
+        """Start Apprise with Popen. The event loop would fork, and the daemon would then pay for copy-on-write."""
         ours, theirs = socket.socketpair()
         with theirs:
             channel = self._channel = await asyncio.open_connection(sock=ours)

@@ -40,7 +40,7 @@ class WakeUp:
 
 
 class BackgroundJobs:
-    """One at a time under each key, such as a server's name. A job's error is raised at the next use."""
+    """Runs at most one job for each key, such as a server's name. A job's error is raised at the next use."""
 
     def __init__(self, on_end: Callable[[], None]) -> None:
         self._on_end = on_end
@@ -53,7 +53,7 @@ class BackgroundJobs:
         return set(self._tasks)
 
     def start(self, key: str, job: Job) -> None:
-        """Does nothing while a job runs under that key."""
+        """Start the job, or discard it if a job is already running under that key."""
         if key in self.busy():
             job.close()
         else:
@@ -72,7 +72,7 @@ class BackgroundJobs:
 
 
 class Lateness:
-    """For how long, within a `with` block, this process was kept from running."""
+    """Measures for how long this process was kept from running within a `with` block."""
 
     _TICK = 0.02
 

@@ -12,13 +12,13 @@ from tillerman_core.settings.values import parse_duration
 
 Answer = tuple[int, str]
 _PATHS = "/metrics, /host, /host/writer, /clusters/C/lag, and /clusters/C/servers/S/ with writer, reader or synced"
-# As clustercheck's, with its defaults.
+# The query parameters of the `clustercheck` script, with its defaults.
 _CLUSTERCHECK = {"available_when_donor": "0", "available_when_readonly": "1"}
 
 
 @dataclass(frozen=True)
 class Knowledge:
-    """Of one cluster."""
+    """What the agent knows about one cluster."""
 
     look: Look
     routing: Routing
@@ -85,7 +85,7 @@ def _of_member(look: Look, server: str, query: Mapping[str, str]) -> Answer:
 
 
 def _of_lag(known: Knowledge, group: str, limit: float) -> Answer:
-    """Every replica in service counts, also one that its lag has taken out of the readers."""
+    """Check the worst lag among the group's replicas in service, including those drained for their lag."""
     look = known.look
     age = lag.heartbeat_age(look.route, look.primary, look.seen, look.now)
     if lag.is_stale(look.route, age) or not _is_fresh(look, look.primary):

@@ -18,7 +18,7 @@ _BEST_FIRST = list(Fitness)
 class Condition:
     now: float
     holds: bool
-    # False too from a restart of the proxy until its routing has been put right.
+    # Also False after a restart of the proxy, until its routing has been corrected.
     proxy_serves: bool
     route_in_force: bool
     # In units of the cluster's failure_timeout: a failover takes care of anything shorter.

@@ -12,7 +12,10 @@ Readings = Mapping[str, ServerReading]
 def row_to_follow(
     route: Route, last_writer: str | None, followed: JournalRow | None, seen: Readings
 ) -> JournalRow | None:
-    """A promotion that the route has missed, once its server has opened. It stays followed if that then fails."""
+    """The journal row of a promotion that the route has missed, or None.
+
+    A row counts once its server is writable, and is still followed if that server then fails.
+    """
     opened = [row for name, row in _rows(seen) if row.primary == name and seen[name].writable]
     newest = max(opened, key=lambda row: row.epoch, default=None)
     outdated = newest is None or any(row.epoch > newest.epoch for _, row in _rows(seen))
@@ -31,7 +34,7 @@ def _is_news(route: Route, last_writer: str | None, row: JournalRow, seen: Readi
 
 
 def is_behind(route: Route, primary: str | None, seen: Readings) -> bool:
-    """Some server knows of a later primary."""
+    """Whether some server's journal names another primary, in the route's epoch or a later one."""
     return route.mode in ("manual", "auto") and any(
         row.epoch >= route.epoch and row.primary != primary for _, row in _rows(seen)
     )
@@ -61,7 +64,10 @@ def in_force(
 
 
 def _may_lapse(route: Route, last_writer: str, seen: Readings) -> bool:
-    """Nobody is left to end the wait. Routing is no fence, so this risks no write."""
+    """Whether writes may go back to the last writer when no controller is left to end the wait.
+
+    This puts no write at risk, because routing is not what fences a replaced primary.
+    """
     waiting = route.hold or route.writer is None
     return waiting and seen.get(last_writer, ServerReading()).writable and not is_behind(route, last_writer, seen)
 

@@ -17,16 +17,16 @@ class Look:
     host: str
     wall: datetime
     problems: Mapping[Key, str]
-    # Between these two lies a controller's restart, after which it tells what is new.
+    # Both are False for the length of a controller's restart. The controller reports new problems when it is back.
     linked: bool
     cut_off: bool
 
 
 @dataclass(frozen=True)
 class Told:
-    # By a controller, or by this agent.
+    # The problems that a controller or this agent has already reported.
     known: frozenset[Key] = frozenset()
-    # The agent's own openings, and when each trouble was last seen.
+    # The alerts that this agent has opened, and when each problem was last seen.
     open: Mapping[Key, tuple[Alert, datetime]] = field(default_factory=dict)
 
 
@@ -42,7 +42,7 @@ def review(told: Told, look: Look) -> tuple[Told, list[Alert]]:
     new = sorted(look.problems.keys() - known - still_open.keys()) if look.cut_off else []
     echoes = [key for key in new if _kind(key) in advice.ECHOES]
     for key in new:
-        # The page that may follow says more than they do.
+        # Side effects get no alert of their own, except no_fit_reader: the page that may follow says more.
         if _kind(key) not in advice.ECHOES or key[1].startswith("no_fit_reader"):
             still_open[key] = (_opening(key, [echo for echo in echoes if echo != key], look), look.wall)
             alerts.append(still_open[key][0])

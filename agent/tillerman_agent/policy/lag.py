@@ -36,9 +36,9 @@ class ServerReading:
     waiting_since: float | None = None
     # The seconds between the last few beats that were seen.
     gaps: tuple[float, ...] = ()
-    # Those that it has had as a writable server since the heartbeat was last on time, oldest first.
+    # The GTID sets that it has had while writable, since the heartbeat was last on time, oldest first.
     positions: tuple[Position, ...] = ()
-    # It outlasts a change of primary, after which the replica's copy of the new one's row may be months old.
+    # When it was last current. Kept across a promotion, since its copy of the new primary's row may be months old.
     current_at: float | None = None
 
     @property
@@ -97,7 +97,7 @@ class ServerReading:
 
 
 def heartbeat_age(route: Route, primary: str | None, readings: Mapping[str, ServerReading], now: float) -> float | None:
-    """Seconds since the primary's own row advanced on the primary. None if it was never seen to."""
+    """Seconds since the primary's heartbeat row last advanced on the primary. None if it was never seen to."""
     at = _last_beat_at(route, primary, readings)
     return None if at is None else now - at
 
@@ -108,12 +108,12 @@ def unreachable(route: Route, readings: Mapping[str, ServerReading], now: float)
 
 
 def is_late(route: Route, age: float | None) -> bool:
-    """From then on the GTIDs are read too, so that they have something to show once the heartbeat is stale."""
+    """Whether the heartbeat is late. GTIDs are then read too, so that they can measure lag once it is stale."""
     return age is None or age > route.tightest_lag / 2
 
 
 def is_stale(route: Route, age: float | None) -> bool:
-    """`max_lag` spans at least two beats, so this is two beats missed."""
+    """Whether the heartbeat is older than the smallest `max_lag`, which means at least two missed beats."""
     return age is None or age > route.tightest_lag
 
 
@@ -161,7 +161,7 @@ def _by_heartbeat(source: ServerReading, replica: ServerReading, row: int, slack
         return None
     beat_at = source.advanced_at[row]
     current_at = beat_at - (source.reading.beats[row] - replica.reading.beats[row]).total_seconds()
-    # A copy from the future was made before the primary's clock was set back.
+    # A replica's row that lies in the future was written before the primary's clock was set back. Ignore it.
     return current_at if current_at <= max(beat_at, replica.read_at) + slack else None
 
 

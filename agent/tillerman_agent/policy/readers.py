@@ -17,7 +17,7 @@ BACKSTOP_MARGIN = 2
 # The largest limit that ProxySQL takes. It measures a reader only while the reader has a limit,
 # and with this one it shuns nothing before its reading has been compared with ours.
 TRIAL_BACKSTOP = 126_144_000
-# For a reader that was serving before the agent started.
+# The "fit since" time of a reader that was serving before the agent started.
 ALWAYS = -math.inf
 _READING_OVERDUE = 30.0
 
@@ -32,10 +32,10 @@ class Evidence:
     settling: bool
     live: LiveRouting
     unreachable: frozenset[str] = frozenset()
-    # Of Galera's members, as the agent itself sees them.
+    # The state of each Galera member, as the agent itself sees it.
     member_states: Mapping[str, MemberState] = field(default_factory=dict)
     site: str | None = None
-    # So lag is measured without the heartbeat too.
+    # The primary's GTIDs are being read, so lag can be measured without the heartbeat.
     primary_shows_gtids: bool = False
 
 
@@ -75,7 +75,7 @@ def choose(route: Route, evidence: Evidence, before: Choice) -> Choice:
 
 
 def past_their_grace(route: Route, choice: Choice, now: float) -> dict[str, set[str]]:
-    """By group: the replicas whose sessions are to be closed. A pool would keep them for hours."""
+    """By group: the replicas unfit for `reader_grace`. Their sessions are closed, or a pool would keep them."""
     return {
         group: {name for name, since in unfit.items() if now - since >= route.reader_grace}
         for group, unfit in choice.unfit_since.items()
@@ -85,7 +85,7 @@ def past_their_grace(route: Route, choice: Choice, now: float) -> dict[str, set[
 def _unfit_for_sessions(
     route: Route, group: str, evidence: Evidence, fit_since: dict[str, float], limit: float
 ) -> list[str]:
-    """The primary is never stale. Nor is a replica that a person has parked, for as long as it keeps up."""
+    """The replicas whose sessions must end. Spares the primary, and a parked replica for as long as it keeps up."""
     members, parked = route.members(group), evidence.live.parked.get(group, frozenset())
     keeping_up = {name for name in parked if (lag := evidence.lags.get(name)) is not None and lag <= limit}
     spared = {evidence.primary, *fit_since, *(name for name in keeping_up if members.get(name))}
@@ -96,7 +96,7 @@ def _unfit_for_sessions(
 def _fit_readers(
     route: Route, group: str, evidence: Evidence, before: dict[str, float]
 ) -> tuple[dict[str, float], float]:
-    """Since when each is fit, and the limit in force."""
+    """Return the readers that are fit, each with the time since when, and the lag limit in force."""
     limits, parked = route.groups[group], evidence.live.parked.get(group, frozenset())
     out = parked | evidence.unreachable | {name for name, state in evidence.member_states.items() if state != "synced"}
     eligible = [name for name, weight in route.members(group).items() if weight and name not in out]
@@ -107,7 +107,7 @@ def _fit_readers(
         for name in eligible
         if name not in fit and (lag := evidence.lags.get(name)) is not None and lag <= limits.hard_max_lag
     }
-    # One that serves already has a head start, so that two equally late readers do not take turns.
+    # A reader that already serves has a head start, so that two equally late readers do not take turns.
     order = sorted(spare, key=lambda name: spare[name] - (limits.max_lag if name in before else 0))
     kept = order[: max(0, limits.min_readers - len(fit))]
     limit = limits.hard_max_lag if any(spare[name] > limits.max_lag for name in kept) else limits.max_lag
@@ -119,7 +119,7 @@ def _is_fit(limits: ReaderGroup, evidence: Evidence, name: str, was_fit: bool) -
     if was_fit and evidence.settling:
         return True
     if lag is None:
-        # Where there is a way to show that it keeps up, a replica that shows nothing has fallen behind.
+        # While the heartbeat or the GTIDs can measure lag, a replica with no measurement counts as lagging.
         return was_fit and evidence.heartbeat_stale and not evidence.primary_shows_gtids
     return lag <= limits.max_lag * (1 if was_fit else RETURN_FRACTION)
 
@@ -132,7 +132,7 @@ def _readers(
     limit: float,
     within_since: dict[str, float],
 ) -> dict[str, Reader]:
-    # A step is a write to the proxy, and must not stand in the way of the one that ends a hold.
+    # Do not ramp during a hold: each step is a write to the proxy, and could delay the write that ends the hold.
     serving = _nearest(route, group, evidence, fit_since)
     shares = _ramp(route.ramp, evidence.now, serving) if route.writer and not route.hold else {}
     readers = {
@@ -149,13 +149,13 @@ def _readers(
 
 
 def _nearest(route: Route, group: str, evidence: Evidence, fit_since: dict[str, float]) -> dict[str, float]:
-    """Those of this host's own site, if they are enough."""
+    """The fit readers in this host's site if there are enough of them, and otherwise all fit readers."""
     local = {name: since for name, since in fit_since.items() if route.servers[name].site == evidence.site}
     return local if len(local) >= max(1, route.groups[group].min_readers) else fit_since
 
 
 def _may_fall_back(route: Route, group: str) -> bool:
-    """With no writer, the last one may have been replaced, and hold rows that the cluster has left behind."""
+    """Whether reads may go to the primary. Not without a writer: a replaced primary may hold discarded rows."""
     return route.groups[group].read_from_primary == "fallback" and route.writer is not None
 
 
@@ -173,7 +173,7 @@ def _backstop(evidence: Evidence, limit: float, reading: LagReading | None, with
         return 0
     if reading is None:
         return TRIAL_BACKSTOP
-    # A shun lasts until the proxy's next reading, so it must not follow from less lag than that.
+    # A shun lasts until the proxy's next lag check, so the limit is at least the interval between checks.
     backstop = max(math.ceil(limit) + BACKSTOP_MARGIN, math.ceil(evidence.live.lag_interval))
     if within_since is None or abs(reading.seconds) <= backstop:
         return backstop
@@ -186,7 +186,7 @@ def _problems(
 ) -> dict[str, str]:
     problems = {}
     unguarded = [name for name in route.members(group) if readers[name].backstop == 0]
-    # ProxySQL does not measure a reader without a limit, so a reading that disagreed also runs out.
+    # ProxySQL does not measure a reader that has no limit, so a reading that disagreed eventually goes missing.
     patience = max(_READING_OVERDUE, 3 * evidence.live.lag_interval)
     unguarded += [
         name

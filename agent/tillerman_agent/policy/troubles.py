@@ -1,4 +1,4 @@
-"""What the agent's own look at the servers says is wrong, by a stable key."""
+"""The problems that the agent sees on the database servers, each under a stable key."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -57,7 +57,7 @@ def of_servers(look: Look) -> dict[str, str]:
 
 
 def without_controller(look: Look, closed_for: float) -> dict[str, str]:
-    """`closed_for` is how long the primary has not been seen writable."""
+    """The problems to page when no controller answers. The primary was last writable `closed_for` seconds ago."""
     route, name, primary = look.route, look.primary, look.of_primary
     patience = _PAGE_AFTER * route.failure_timeout
     if route.mode == "observe" or name is None or (primary.error and primary.error.answered):

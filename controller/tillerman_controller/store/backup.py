@@ -32,7 +32,7 @@ async def _every(read: Callable[[Page], Awaitable[list[Item]]], id_of: Callable[
 
 
 async def read(store: Store) -> Contents:
-    """It may be in use meanwhile. The states are read first, so the history has all that they name."""
+    """Read a whole store, which may be in use. The states come first, so the history has all that they name."""
     names = await store.clusters()
     return Contents(
         states={name: (await store.load(name))[0] for name in names},
@@ -59,7 +59,7 @@ def parse(text: bytes, name: str) -> Contents:
 
 
 def distrusted(state: ClusterState) -> ClusterState:
-    """The primary and the ackers may have changed since, so both are found afresh. Nothing under way is resumed."""
+    """A backup's state without its primary, ackers and work under way, all of which may have changed since."""
     state = replace(state, primary=None, operation=None, hooks_due=[])
     return state.with_parts(replace(state.protection.unprotected(), ackers={}), replace(state.rebuilds, running={}))
 

@@ -25,13 +25,13 @@ class Elections(Protocol):
     standing: Standing
 
     async def session(self, on_change: Callable[[], None], on_event: Callable[[], None]) -> None:
-        """Take part, until it is cancelled or raises `StoreError`."""
+        """Take part in the elections until cancelled, or until a `StoreError` is raised."""
 
     async def leave(self) -> None:
-        """Once nothing is led any more: let the others take over at once."""
+        """Give up the lease, so that the others take over at once. Call it only when no cluster is led any more."""
 
     async def stand(self, cluster: str) -> LeaderLease | None:
-        """Raises `Deposed` if another controller was quicker. With no other controller, no lease is needed."""
+        """Become the cluster's leader, or raise `Deposed` if another was quicker. A sole controller gets no lease."""
 
     async def resign(self, cluster: str) -> None: ...
 
@@ -57,7 +57,7 @@ class NoElections:
 @dataclass
 class _Lease:
     id: int
-    # etcd counts from a later moment, so it never ends sooner there.
+    # Counted from before the request was sent, so the lease never ends sooner in etcd than here.
     ends_at: float
 
 
@@ -122,7 +122,7 @@ class EtcdElections:
 
     async def resign(self, cluster: str) -> None:
         key, created = self._store.key("leader", cluster), self._store.terms.get(cluster, -1)
-        # No key was created then, so nothing more is written in its name.
+        # No key has the revision -1, so every later write as this cluster's leader fails.
         self._store.terms[cluster] = -1
         if created > 0:
             await self._client.transact([etcd.delete(key)], [etcd.was_created(key, created)])

@@ -45,10 +45,10 @@ _TIDYINGS_BEFORE_COMPACTION = 5
 class _State:
     # In the shape of its format.
     state: Any
-    # By this a writer knows its own write, after an answer that was lost.
+    # A random id, by which a writer recognises its own write after etcd's answer was lost.
     write: str = ""
-    # Each state names its own, and is upgraded as it is read. So one key migrates any number of clusters at once, and
-    # what an older controller has written, however late, is never taken for today's format.
+    # Each state records its own format, and is upgraded as it is read. So raising the format key migrates all clusters
+    # at once, and a late write by an older controller is never taken for the current format.
     format: int = 1
 
 
@@ -82,7 +82,7 @@ class EtcdStore:
         return self._events.counter
 
     async def prepare(self) -> None:
-        """A controller looks at the format only when it takes a lease, so that is raised only while none has one."""
+        """Set the store's format. Controllers check it only on taking a lease, so raise it only while none has one."""
         stored = await self.stored_format()
         if stored and stored.value == str(FORMAT_VERSION):
             return
@@ -97,7 +97,7 @@ class EtcdStore:
             )
 
     async def stored_format(self) -> Entry | None:
-        """Raises `StoreError` for one that this release cannot read."""
+        """The format key's entry, if any. Raises `StoreError` for a format that this release cannot read."""
         found = await self.client.read(self._format_key)
         if found and found[0].value not in map(str, range(1, FORMAT_VERSION + 1)):
             raise self._too_new(found[0].value)
@@ -174,7 +174,7 @@ class EtcdStore:
         additions: Sequence[Addition] = (),
         unchanged: tuple[str, int, Callable[[list[Entry]], bool]] | None = None,
     ) -> None:
-        """All or nothing, if `led` is still led from here. Another writer's additions only make it try again."""
+        """Write atomically, if this controller still leads `led`. Retry if another writer has added to a log."""
         term, leader = self.terms.get(led or ""), self.key("leader", led or "")
         when = [etcd.was_created(leader, term)] if term else []
         when += [etcd.has_version(*unchanged[:2])] if unchanged else []

@@ -28,7 +28,7 @@ _ADVICE = {
     "CommonName": "use a client certificate with no common name, and a password",
 }
 DAMAGED = "a record in etcd is damaged; stop the controllers, remove the prefix, and import a backup if you have one"
-# The byte that marks a compressed value, and the length from which one is.
+# The byte that marks a compressed value, and the length from which values are compressed.
 _PACKED, _PACKED_FROM = b"\0", 1 << 16
 
 
@@ -46,7 +46,7 @@ def _encoded(text: str) -> str:
 
 
 def _packed(value: str) -> str:
-    """Any record may quote a GTID set, and a set may be larger than a request."""
+    """Encode a value, compressed if large: any record may quote a GTID set that exceeds etcd's request limit."""
     raw = value.encode()
     return base64.b64encode(raw if len(raw) < _PACKED_FROM else _PACKED + zlib.compress(raw, level=1)).decode()
 
@@ -84,7 +84,7 @@ def has_version(key: str, version: int) -> Message:
 
 
 def was_created(key: str, revision: int) -> Message:
-    """With 0: it does not exist."""
+    """A comparison that holds if the key was created at `revision`. With 0, it holds if the key does not exist."""
     return {"key": _encoded(key), "target": "CREATE", "create_revision": str(revision)}
 
 
@@ -150,7 +150,7 @@ class Etcd:
             await asyncio.sleep(_RETRY_PAUSE)
 
     async def stay_logged_in(self, key: str) -> None:
-        """A member forgets an unused token in five minutes. Without a quorum it gives no new one, but can be read."""
+        """Use each member's token, which expires after five idle minutes and cannot be renewed without a quorum."""
         for url in list(self._urls) if self._settings.password else ():
             with contextlib.suppress(httpx.HTTPError, OSError, _Passing, StoreError):
                 async with asyncio.timeout(self._patience / 4):
@@ -188,7 +188,7 @@ class Etcd:
         if password and url not in self._tokens and path != "auth/authenticate":
             given = {"name": user, "password": password.get_secret_value()}
             token: str = (await self._post(url, "auth/authenticate", given))["token"]
-            # Every member knows it.
+            # A token from one member is valid on all of them.
             self._tokens = {**dict.fromkeys(self._urls, token), **self._tokens}
         response = await self._client.post(f"{url}/v3/{path}", json=body, headers=self._login(url))
         try:

@@ -46,7 +46,7 @@ class Log:
         return [(_number(entry), entry.value) for entry in await client.read(start, end, limit=page.limit, **order)]
 
     async def older_than(self, client: Etcd, number: int, limit: int) -> list[tuple[int, str]]:
-        """The oldest of them, oldest first."""
+        """Up to `limit` of the oldest records that are numbered below `number`, oldest first."""
         return await self.read(client, Page(limit=limit, before=number, after=0)) if number > 1 else []
 
     def drop_up_to(self, number: int, clusters: list[str]) -> list[Message]:

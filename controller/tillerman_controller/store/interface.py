@@ -39,13 +39,13 @@ class Contents:
 
 @dataclass(frozen=True)
 class Page:
-    """Which records, by their ids. They come newest first; with `after`, oldest first."""
+    """Selects a range of records by id. They come newest first; with `after`, oldest first."""
 
     cluster: str | None = None
     limit: int = 100
     before: int | None = None
     after: int | None = None
-    # It does not wait behind people's long pages.
+    # An urgent read does not queue behind the long pages that people ask for.
     urgent: bool = False
 
 
@@ -67,7 +67,7 @@ class Store(Protocol):
     async def operation(self, operation_id: str) -> Operation | None: ...
 
     async def operations(self, page: Page) -> list[tuple[int, Operation]]:
-        """Without the dry runs, and each with its place in the order."""
+        """A page of operations, without the dry runs, each with its sequence number."""
 
     async def events(self, page: Page) -> list[StoredEvent]: ...
 
@@ -92,7 +92,7 @@ class Store(Protocol):
     async def clusters(self) -> list[str]: ...
 
     async def fill(self, contents: Contents) -> None:
-        """For an empty store. The states come last, so one that has them has everything."""
+        """Fill an empty store. The states are written last, so a store that has them has everything."""
 
     async def tidy(self) -> None:
-        """Drop what is beyond the bounds."""
+        """Delete the oldest records beyond the numbers that are kept."""

@@ -34,7 +34,7 @@ _RENAMED = {
 
 
 def read_state(text: str, stored_format: int) -> ClusterState:
-    """Raises `ValueError` for a damaged one."""
+    """Parse a state, and upgrade it from `stored_format`. Raises `ValueError` if it is damaged."""
     if stored_format >= 2:
         return from_json(ClusterState, text)
     old = from_json(dict[str, Any], text)

@@ -27,7 +27,7 @@ async def opened(settings: ControllerSettings, only_to_read: bool = False) -> As
 
 
 def hand_to_the_service(settings: ControllerSettings) -> None:
-    """Files that root has made belong to whoever owns their folder."""
+    """When run as root, give the SQLite store's files to the owner of their folder."""
     path = settings.store.path
     if os.geteuid() == 0 and not settings.store.etcd:
         owner = path.parent.stat()

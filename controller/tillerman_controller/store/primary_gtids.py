@@ -10,7 +10,7 @@ def gtids_of(state: ClusterState) -> str:
 
 
 def with_gtids(state: ClusterState, gtids: str | None) -> ClusterState:
-    """With None, the state has its own."""
+    """The state with `gtids` as the primary's recorded set. With None, the state is returned unchanged."""
     record = state.tenure.record
     return (
         state
@@ -20,7 +20,7 @@ def with_gtids(state: ClusterState, gtids: str | None) -> ClusterState:
 
 
 class SavedGtids:
-    """What this process last saved. It holds only while nobody else has saved a later version."""
+    """The GTID sets that this process last saved. Each is valid only until someone saves a later version."""
 
     def __init__(self) -> None:
         self._by_cluster: dict[str, tuple[int, str]] = {}

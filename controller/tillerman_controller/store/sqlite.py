@@ -76,7 +76,7 @@ class SqliteStore:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._db = sqlite3.connect(path, check_same_thread=False)
             self._prepare(only_to_read)
-            # Apart, so that no crowd of readers holds up a failover's writes, and no long page a short look-up.
+            # Separate connections, so that readers never delay a failover's writes, nor a long page a short look-up.
             self._quick, self._slow = _Reader(path), _Reader(path)
         except BlockingIOError:
             raise StoreError(f"another controller is using the store {path}; stop it first") from None
@@ -94,7 +94,7 @@ class SqliteStore:
         self._db.execute("PRAGMA synchronous = FULL")
         with self._db:
             self._db.executescript(f"BEGIN; {_SCHEMA}")
-            # Without the lock, a controller of the older release may be at work on it.
+            # A reader holds no lock, so it does not migrate: a controller of the older release may be using the file.
             if version == 0 or (version < FORMAT_VERSION and not only_to_read):
                 self._migrate(version)
 
@@ -103,7 +103,7 @@ class SqliteStore:
             try:
                 state = read_state(text, stored_format)
             except ValueError:
-                continue  # `load` says so, and the other clusters go on.
+                continue  # `load` reports the damage, and the other clusters go on.
             self._db.execute(
                 "UPDATE clusters SET version = version + 1, state = ? WHERE name = ?", (to_json(state), name)
             )
@@ -254,7 +254,7 @@ class SqliteStore:
         await self._run(write)
 
     async def tidy(self) -> None:
-        """Each write does that."""
+        """Do nothing, because each write already deletes the oldest records."""
 
     def close(self) -> None:
         for reader in (self._quick, self._slow):
