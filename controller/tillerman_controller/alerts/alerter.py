@@ -1,4 +1,4 @@
-"""Turns each cluster's stored events into incidents and alerts, beside its loop and never in its way."""
+"""Turns each cluster's stored events into incidents and alerts. This runs beside the loop, and never delays it."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -21,7 +21,7 @@ from tillerman_service.tasks import WakeUp
 log = structlog.get_logger()
 
 _BATCH = 200
-# For an event that another controller has added.
+# Poll this often, in seconds, for events that another controller has stored.
 _LOOK_EVERY = 10.0
 
 
@@ -29,7 +29,7 @@ class EventFeed:
     """Hears of each event once it is stored: logs it, counts it, and wakes whoever follows the history."""
 
     def __init__(self) -> None:
-        # Each with the one cluster that it cares for, or None.
+        # Each follower, with the cluster that it follows, or None for all clusters.
         self._followers: dict[WakeUp, str | None] = {}
         self.counts: Counter[tuple[str, str]] = Counter()
 
@@ -43,7 +43,7 @@ class EventFeed:
                 follower.wake()
 
     def wake(self) -> None:
-        """Another controller has stored an event."""
+        """Wake the followers of all clusters, because another controller has stored an event."""
         for follower in (wake_up for wake_up, wanted in self._followers.items() if wanted is None):
             follower.wake()
 
@@ -90,7 +90,7 @@ class Alerter:
         return {operation.id: operation for operation in found if operation}
 
     async def turn(self, situation: Situation, events: list[StoredEvent], operations: messages.Operations) -> None:
-        """Nothing is awaited before the end, so whatever is stored has the cursor and the outbox in step."""
+        """Process events and review incidents. Only the last line awaits, so cursor and outbox are stored in step."""
         before = self.incidents
         for event in events:
             self._take(situation, event, operations.get(event.operation or ""))
@@ -132,11 +132,11 @@ class Alerter:
         self._chat.post(self._outbox, alert, [self._cluster.name])
 
     def close(self) -> None:
-        """The next leader sends what still waits."""
+        """Stop sending. The next leader sends the alerts that are still queued."""
         self._chat.close(self._outbox)
 
     async def _keep_what_waits(self) -> None:
-        # If it is not stored, an alert may be sent twice. That is no reason to stop sending.
+        # If the outbox cannot be stored, an alert may be sent twice. That is no reason to stop sending.
         with suppress(StoreError):
             await self._keep()
 
@@ -146,7 +146,7 @@ class Alerter:
 
 
 def _alert(incident: Incident, body: str, situation: Situation, closes: bool) -> Alert:
-    # The time tells it from an incident of the same number in a store that was lost.
+    # The time tells this incident apart from one with the same id in a store that was lost.
     key = f"{incident.cluster}/{incident.id}/{incident.began_at:%Y%m%dT%H%M%S}"
     return Alert(
         about=incident.cluster,

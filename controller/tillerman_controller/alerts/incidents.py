@@ -13,7 +13,7 @@ from tillerman_core.settings.values import Severity
 
 # In units of failure_timeout. A warning waits for what may follow from it, such as a failover.
 _GATHER_FOR = 2
-# A trouble that is back so soon is the same one.
+# A trouble that returns within this time counts as the same trouble.
 _SETTLE_FOR = 6
 _ECHOES_FOR = 12
 _MOST_TROUBLES, _MOST_REMEDIES = 100, 6
@@ -50,7 +50,7 @@ _REMEDIES = (
 def take(
     incidents: Sequence[Incident], event: StoredEvent, operation: Operation | None, situation: Situation
 ) -> list[Incident] | None:
-    """The open incidents with this event in its place. None if it is a notice that belongs to none."""
+    """Return the open incidents with this event added, or None if it is a notice that belongs to no incident."""
     promotion = operation if event.kind in _NEW_WRITER else None
     if promotion and (outages := [incident for incident in incidents if _is_ended_by(incident, promotion, situation)]):
         return [_remedied(incident, event) if incident in outages else incident for incident in incidents]
@@ -107,7 +107,7 @@ def _home_of(incidents: Sequence[Incident], event: StoredEvent, situation: Situa
 
 
 def _key(event: StoredEvent) -> tuple[str | None, ...]:
-    """Each failover is news, though each attempt at one is not."""
+    """Return the key by which repeats are merged. Each completed failover has its own key; failed attempts do not."""
     return (event.condition or event.kind, event.operation if event.kind == "failover" else event.server)
 
 
@@ -116,7 +116,7 @@ def _servers(incident: Incident) -> set[str | None]:
 
 
 def _is_ended_by(incident: Incident, promotion: Operation, situation: Situation) -> bool:
-    """It has paged for want of a writer, and that lasted until this promotion began."""
+    """Whether the incident paged for a missing writer, and that trouble lasted until this promotion began."""
     since = promotion.started_at - timedelta(seconds=situation.settings.failure_timeout)
     return incident.opened_at is not None and any(
         trouble.event.severity == "page" and trouble.event.kind in _NO_WRITES and (trouble.ended_at or since) >= since
@@ -134,7 +134,7 @@ def _joined(incident: Incident, trouble: Trouble) -> Incident:
 
 
 def _led(incident: Incident, troubles: Iterable[Trouble]) -> Incident:
-    """Until it is told, the weightiest trouble leads it."""
+    """Set the incident's troubles. Until it is announced, the most important one gives its kind and summary."""
     kept = sorted(troubles, key=lambda trouble: _weight(trouble.event), reverse=True)[:_MOST_TROUBLES]
     if incident.opened_at:
         return replace(incident, troubles=kept)
@@ -152,7 +152,7 @@ def lead(incident: Incident) -> StoredEvent:
 
 
 def _lasting_while_down(incident: Incident, failover: StoredEvent, old_primary: str) -> Incident:
-    """A failover's incident lasts until the old primary is back, even if its silence was told of earlier."""
+    """Keep a failover's incident open until the old primary is back, even if its outage was announced earlier."""
     key = f"server_unreachable:{old_primary}"
     if any(trouble.event.condition == key for trouble in incident.troubles):
         return incident
@@ -171,7 +171,7 @@ def with_endings(incident: Incident, situation: Situation) -> Incident:
     incident = replace(
         incident, troubles=[replace(trouble, ended_at=ended_at(trouble)) for trouble in incident.troubles]
     )
-    # After a silence, only what is still wrong is told.
+    # While the incident is held back, drop the troubles that have ended, so that only current ones are announced.
     lasting = [trouble for trouble in incident.troubles if trouble.ended_at is None and trouble.event.message]
     return (
         _led(incident, lasting)
@@ -190,7 +190,7 @@ def is_silenced(situation: Situation, severity: Severity) -> bool:
 
 
 def _is_held_back(incident: Incident, situation: Situation) -> bool:
-    """What only follows from taking a server out of service is known to whoever did that."""
+    """Whether the incident is silenced, or is only an expected effect of taking a server out of service."""
     events = [trouble.event for trouble in incident.troubles]
     planned = all(event.kind in ("not_ready", "no_fit_reader") or event.condition == DEGRADED for event in events)
     in_maintenance = any(map(situation.is_away, situation.others)) and planned and incident.severity != "page"
@@ -202,14 +202,14 @@ def is_due(incident: Incident, situation: Situation) -> bool:
     if incident.opened_at or _is_held_back(incident, situation):
         return False
     failing_over = situation.state.operation is not None and situation.state.operation.kind == "failover"
-    # Servers that come back together are often refused for a moment, and that page would advise a loss of data.
+    # Delay this page: servers that restart together cause brief refusals, and the page would advise losing data.
     if incident.kind == "promotion_refused" and incident.severity == "page":
         return _has_passed(situation, lead(incident).time, 1) and not failing_over
     return incident.severity == "page" or (_has_passed(situation, incident.began_at, _GATHER_FOR) and not failing_over)
 
 
 def _deciding(incident: Incident) -> list[Trouble]:
-    """A page is over when its cause is, whatever lesser thing is still wrong."""
+    """Return the troubles that must end for the incident to close. A page does not wait for lesser troubles."""
     pages = [trouble for trouble in incident.troubles if trouble.event.severity == "page" and trouble.event.condition]
     pages = [] if incident.kind == "failover" else pages
     return pages or [trouble for trouble in incident.troubles if trouble.event.kind not in ECHOES] or incident.troubles
@@ -233,13 +233,13 @@ def over_since(incident: Incident, situation: Situation) -> datetime | None:
     last = max(filter(None, endings))
     # Nobody needs to hear of what came and went during a silence.
     unheard = incident.opened_at is None and _is_held_back(incident, situation)
-    # A server that is just back has yet to pass a barrier, and the closing would call the cluster not ready.
+    # Let things settle: a server that is just back has yet to pass a barrier, and the closing would say not ready.
     calm_since = max([last, *(event.time for event in incident.remedies)])
     return last if unheard or _has_passed(situation, calm_since, _SETTLE_FOR) else None
 
 
 def needs_closing(incident: Incident) -> bool:
-    """A warning that left nothing wrong, such as a refused request, is one message."""
+    """Whether to send a closing message. A warning with no lasting condition, such as a refused request, gets none."""
     return incident.severity == "page" or any(trouble.event.condition for trouble in incident.troubles)
 
 

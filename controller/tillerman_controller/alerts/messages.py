@@ -30,7 +30,7 @@ def opening(incident: Incident, situation: Situation, operations: Operations, pa
     moved = next((trouble.event for trouble in incident.troubles if trouble.event.kind == "address_moved"), None)
     if moved and lead.kind in ("proxy_down", "agent_silent"):
         done, cost = moved.message, advice.of(moved.kind).cost
-    # The failover's evidence tells of the old primary, and a refusal before it is past.
+    # A page leaves out the server's outage and any earlier refusal: its own text covers the one, and the other is past.
     told = (f"server_unreachable:{names['server']}", "refused:") if lead.severity == "page" else ()
     others = [trouble.event for trouble in incident.troubles if not (trouble.event.condition or "").startswith(told)]
     lasts = lead.condition is None or any(
@@ -62,7 +62,7 @@ def closing(
     promoted = incidents.new_writer(incident)
     operation = operations.get(promoted.operation or "") if promoted else None
     lasted = show_duration((ended_at - incident.began_at).total_seconds())
-    # The line about the present has the first two. The last is news only where an errant set was.
+    # The "Now" line covers the first two. The last matters only in an incident about errant transactions.
     left_out = [
         "ready",
         "protected",

@@ -1,4 +1,4 @@
-"""Tells of a store that fails. These alerts wait in memory, since the store cannot keep them."""
+"""Alerts about a failing store. These alerts are queued in memory, since the store cannot keep them."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -24,7 +24,7 @@ class _Fault:
 
 
 class StoreAlarm:
-    """A fault is one cluster's, or with None the whole store's. Each controller tells, as it may be the last."""
+    """Tracks faults by cluster, with None for the whole store. Every controller alerts, as it may be the last left."""
 
     def __init__(self, settings: ControllerSettings, chat: Chat) -> None:
         self._settings, self._chat = settings, chat
@@ -53,7 +53,7 @@ class StoreAlarm:
 
     def review(self) -> None:
         for cluster, fault in self._faults.items():
-            # The whole store's fault has lasted a lease by the time that it shows, and speaks for the clusters' too.
+            # A fault of the whole store has already lasted a lease when it shows, and its alert covers every cluster.
             is_due = cluster is None or (None not in self._faults and now() - fault.since >= 2 * self._settings.lease)
             if is_due and not fault.opening:
                 fault.opening = self._opening(cluster, fault.cause)

@@ -1,4 +1,4 @@
-"""A person's controls: a pause, a silence, the cooldown, and errant sets that are meant."""
+"""An operator's controls: a pause, a silence, the cooldown, and acknowledged errant sets."""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -51,7 +51,7 @@ def clear_cooldown(situation: Situation, by: str) -> Outcome:
 
 
 def silence_errant(situation: Situation, by: str, gtids: GtidSet) -> Outcome:
-    # A MariaDB GTID stands for all before it, so an earlier one would silence nothing.
+    # On MariaDB the set must name the latest errant GTID of its stream. An earlier one would silence nothing.
     exact = [
         name
         for name in situation.state.errant.sets
@@ -69,7 +69,7 @@ def silence_errant(situation: Situation, by: str, gtids: GtidSet) -> Outcome:
 
 
 def review(situation: Situation) -> tuple[Situation, list[Event]]:
-    """End what has run out."""
+    """End a pause or a silence that has expired."""
     events = []
     if situation.state.controls.pause and situation.seconds_since(situation.state.controls.pause.until) >= 0:
         situation = situation.with_parts(replace(situation.state.controls, pause=None))

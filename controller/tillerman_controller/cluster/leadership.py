@@ -1,4 +1,4 @@
-"""The clusters that this controller leads: taking them up, giving them up, and saying when the store is in the way."""
+"""The clusters that this controller leads: taking them up, giving them up, and reporting store failures."""
 
 import asyncio
 import contextlib
@@ -57,7 +57,7 @@ class Leadership:
         self._turned_at = 0.0
 
     def turned_at(self) -> float | None:
-        """A cluster that has just been taken up counts from then."""
+        """Return the oldest of the loops' last run times. A cluster that was just taken up counts from then."""
         return (
             min(
                 [
@@ -86,7 +86,7 @@ class Leadership:
 
     async def _share_out(self) -> None:
         vacant_since: dict[str, float] = {}
-        # By another. One that meets the same fault gives the cluster up again at once.
+        # Since when another controller has led each cluster. One with the same store fault would give it up at once.
         led_since: dict[str, float] = {}
         while True:
             await self._wake_up.wait(_LOOK_EVERY)
@@ -118,7 +118,7 @@ class Leadership:
             led_cluster.hand_over.set()
 
     async def _serve_a_term(self, name: str) -> None:
-        """A store that fails for one cluster ends that one's term, and no other's."""
+        """Lead one cluster until the term ends. A store failure here does not affect the other clusters."""
         pause = 0.0
         try:
             await self._lead(name, await self.elections.stand(name))
@@ -166,7 +166,7 @@ class Leadership:
 
     @contextlib.asynccontextmanager
     async def glance(self, name: str) -> AsyncIterator[Cluster]:
-        """One look at a cluster that nobody leads, with whatever the store can still say. It changes nothing."""
+        """Poll a cluster that nobody leads once, with whatever state the store can still give. This changes nothing."""
         cluster = self._cluster(name, None)
         try:
             with contextlib.suppress(StoreError, TimeoutError):
@@ -197,5 +197,5 @@ class Leadership:
 
 def connect(name: str, cluster: ClusterSettings, leader_lease: LeaderLease | None, address: Address) -> Server:
     login = Login(address, cluster.user, cluster.password.get_secret_value(), context_for_servers(cluster.tls))
-    # A silent primary has to count as unreachable by the time that the replicas' silence is evidence.
+    # The timeout is below failure_timeout, so a silent primary is unreachable by the time that the replicas confirm it.
     return Server(name, login, cluster.failure_timeout * 0.8, leader_lease, cluster.channel_at(address))

@@ -54,7 +54,7 @@ def remove_server(situation: Situation, request: Request) -> Outcome:
 
 
 def check_new_server(situation: Situation, name: str, entry: AddedServer, listed: ServerSettings | None) -> None:
-    """What can be told without asking it. `listed` is the settings file's entry of that name."""
+    """Run the checks that need no connection to the server. `listed` is its entry in the settings file, if any."""
     permission.check_may_operate(situation)
     situation.topology.check_offers(situation, "adding a server")
     defaults = vars(AddedServer(host=""))
@@ -81,7 +81,7 @@ def check_new_server(situation: Situation, name: str, entry: AddedServer, listed
 
 
 def plan_addition(situation: Situation, name: str, status: ServerStatus, may_rebuild: bool) -> str | None:
-    """Why the new server has to be rebuilt, or None if it can catch up. It was read before the primary."""
+    """Return why the new server needs a rebuild, or None. `status` must have been read before the primary's."""
     if situation.primary is None or not situation.primary_is_open or history.bars_writes(situation):
         raise Refused("primary_unavailable", "a server can be added only to a working primary")
     members = {other: track.last.status for other, track in situation.snapshot.servers.items() if track.last}
@@ -119,14 +119,14 @@ def plan_addition(situation: Situation, name: str, status: ServerStatus, may_reb
 
 
 def _still_held(before: FaultsAtRemoval, status: ServerStatus) -> GtidSet:
-    """The primary may since have given the same numbers to other transactions."""
+    """Return the errant GTIDs that the server had at removal and still has. The primary may have reused them."""
     return GtidSet.parse(before.errant) & status.received
 
 
 def add_server(
     situation: Situation, by: str, name: str, entry: AddedServer, status: ServerStatus, to_rebuild: bool
 ) -> Outcome:
-    """It starts as one that returns from maintenance: in service once it has caught up."""
+    """Add the server as if it were returning from maintenance, so that it serves only once it has caught up."""
     joining = Maintenance(by=by, reason="it is being added", until=situation.snapshot.wall, phase="returning")
     before = situation.state.members.faults_at_removal.get(status.server_id, FaultsAtRemoval())
     members = situation.state.members.adding(name, entry, status.server_id).in_maintenance(name, joining)
@@ -140,7 +140,7 @@ def add_server(
 
 
 def review(situation: Situation) -> tuple[Situation, list[Event]]:
-    """Finish what was waiting for a server, and end a maintenance that has run out."""
+    """Advance the removals and returns of servers, and end a maintenance that has expired."""
     events = []
     for name in sorted(situation.struck & set(situation.others)):
         is_leaving = (
@@ -184,7 +184,7 @@ def _still_receives(situation: Situation, name: str) -> bool:
 
 
 def _out_of_sight(situation: Situation, name: str) -> Situation:
-    """The rest of this pass would otherwise take it for a replica in service, and make it an acker again."""
+    """Hide a removed server from the rest of this pass, which would otherwise make it an acker again."""
     servers = {other: server for other, server in situation.settings.servers.items() if other != name}
     return replace(
         situation,

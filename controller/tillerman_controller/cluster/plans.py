@@ -1,4 +1,4 @@
-"""What a person's control would do, in the words that they confirm."""
+"""Describes what an operator's control would do, for the confirmation prompt."""
 
 from tillerman_controller.model.controls import Silence
 from tillerman_controller.model.situation import Situation

@@ -1,4 +1,4 @@
-"""What people ask of a cluster. Each request is checked against a fresh look."""
+"""What people ask of a cluster. Each request is checked against a fresh poll of the servers."""
 
 import asyncio
 import contextlib
@@ -37,11 +37,11 @@ READ_PATIENCE = 20.0
 
 @contextlib.asynccontextmanager
 async def _turn(cluster: Cluster, check_first: Callable[[Situation], None] = lambda _: None) -> AsyncIterator[None]:
-    """One request at a time asks for the turn, so that no crowd of them keeps the loop from a failover."""
+    """Take the cluster's lock. Only one request at a time queues for it, so many requests cannot delay a failover."""
     deadline = now() + _TURN_PATIENCE
     while cluster.turn.locked() or cluster.requests_turn.locked():
         if cluster.state.operation:
-            # An operation may keep its turn for long, so the answer comes from what is stored.
+            # An operation may hold the lock for a long time, so refuse from the stored state without waiting.
             check_first(cluster.situation())
             permission.check_may_operate(cluster.situation())
         if now() > deadline:
@@ -63,7 +63,7 @@ async def _look(cluster: Cluster) -> Situation:
 
 
 async def look_at_clients(cluster: Cluster, answers: Awaitable[Mapping[str, Answer | None]]) -> clients.Clients:
-    """Outside the turn: it can take seconds, and a failover must not wait for it."""
+    """Gather sessions and schema changes without the lock, because that can take seconds and would delay a failover."""
 
     async def schema_changes() -> list[OnlineSchemaChange] | str:
         situation = cluster.situation()
@@ -107,7 +107,7 @@ async def _with_clients(planning: Awaitable[Plan], seen: clients.Clients, reques
     try:
         plan = await planning
     except Refused as refusal:
-        # The primary sees only the proxy's address, and not the other sessions that are in the way.
+        # Add the proxies' findings, because the primary sees only the proxy's address and misses other sessions.
         if refusal.code == "primary_busy":
             try:
                 clients.check(seen, request)
@@ -141,7 +141,7 @@ async def read_errant(cluster: Cluster, name: str) -> tuple[Extract, Finding]:
     if not situation.errant(name):
         return Extract(), Finding(gtids="", effect="no_data")
     try:
-        # Outside the turn: a failover must not wait for a long binlog.
+        # Read without the lock, because a failover must not wait for a long binlog.
         async with asyncio.timeout(READ_PATIENCE):
             extract, found = await cluster.errant_reader.read(errant_notes.what_to_read(situation, name, save=False))
     except (ServerError, TimeoutError) as error:
@@ -164,7 +164,7 @@ async def control(
 
 
 async def cancel(cluster: Cluster, operation_id: str, by: str, dry_run: bool = False) -> None:
-    """Returns once the operation has stopped, or has been given long enough to."""
+    """Cancel an operation. Return once it has stopped, or after `_CANCEL_PATIENCE` seconds."""
 
     def running() -> Operation | None:
         operations = filter(None, (cluster.state.operation, *cluster.state.rebuilds.running.values()))
@@ -189,7 +189,7 @@ async def cancel(cluster: Cluster, operation_id: str, by: str, dry_run: bool = F
 async def add_server(
     cluster: Cluster, request: Request, entry: AddedServer, may_rebuild: bool, dry_run: bool
 ) -> tuple[str | None, Operation | None]:
-    """Returns why it has to be rebuilt, and that rebuild."""
+    """Add a server. Return why it needs a rebuild and that rebuild's operation, each None if there is none."""
     name = request.to or ""
     listed = cluster.from_file.servers.get(name)
     members.check_new_server(cluster.situation(), name, entry, listed)

@@ -13,7 +13,7 @@ from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerError
 from tillerman_service.tasks import BackgroundJobs, first_of, now
 
-# As long as a promotion usually takes up to its commit point, and from there to its end.
+# The usual time, in seconds, that a promotion takes to reach its commit point, and again from there to its end.
 _PUT_OFF_LOOKS_FOR = 0.15
 
 
@@ -27,7 +27,7 @@ class Runner:
         self._operating = False
 
     def turned_at(self) -> float:
-        """An operation may wait for hours, in steps that each have a deadline."""
+        """Return when the loop last ran. A running operation counts as now, because it may rightly wait for hours."""
         return now() if self._operating else self._turned_at
 
     async def recover(self) -> None:
@@ -39,7 +39,7 @@ class Runner:
 
     async def run(self) -> None:
         cluster = self.cluster
-        # Each is stopped even if another raises, so nothing of a term outlives it.
+        # Each job is stopped even if stopping another raises, so none outlives this controller's leadership.
         async with contextlib.AsyncExitStack() as ending:
             ending.callback(cluster.close_connections)
             for background in (self._hooks, self._rebuilds, cluster.errant_reader.jobs, cluster.repairs):

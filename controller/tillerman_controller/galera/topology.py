@@ -1,4 +1,4 @@
-"""Galera's answers to `operations.topology.Topology`, and its one operation: a move of the writer."""
+"""Implements `operations.topology.Topology` for Galera, whose only operation is a move of the writer."""
 
 from tillerman_controller.galera.decide import health, review, view, writer
 from tillerman_controller.galera.decide.assessment import MemberAssessment
@@ -27,7 +27,7 @@ class Galera:
         return situation.state.protection.protected
 
     def rehearse_loss(self, situation: Situation) -> None:
-        """What follows depends on the view that the members form, which cannot be foreseen."""
+        """Return None, because the outcome depends on the view that the members form, which cannot be foreseen."""
 
     def check_offers(self, situation: Situation, job: Job) -> None:
         if job == "adding a server":
@@ -42,7 +42,7 @@ class Galera:
 
 
 class _WriterMove(Promotion):
-    """Only the route changes, and no member."""
+    """Moves the writer by changing the route. No member is reconfigured."""
 
     async def isolate_lost_primary(self) -> None:
         if self.operation.kind == "failover":
@@ -54,7 +54,7 @@ class _WriterMove(Promotion):
             await writes.hold(self)
 
     async def catch_up(self) -> ServerStatus:
-        """So that a client reads on the new writer what it has written on the old."""
+        """Wait for the new writer to catch up, so that clients can read there what they wrote on the old one."""
         await self.begin("apply", self.target)
         database = self.cluster.databases[self.target]
         return await self.ask(self.target, database.catch_up_with_galera(self.cluster.settings.drain_timeout))

@@ -24,7 +24,7 @@ class Attach(Change):
 @dataclass(frozen=True)
 class RestartReceiver(Change):
     acknowledge: bool
-    # A person's STOP REPLICA ends the receiver first, and a look may have come between the two threads.
+    # A person's STOP REPLICA stops the receiver first, so a poll may have seen the applier just before it stopped too.
     only_beside_applier: bool = False
 
 
@@ -47,7 +47,7 @@ class Degrade(Change):
 
 @dataclass(frozen=True)
 class ReleaseReceived(Change):
-    """End the wait of commits that an acker has received, and has not acknowledged."""
+    """Release the waiting commits that an acker has received but has not acknowledged."""
 
     received: GtidSet
 
@@ -97,7 +97,7 @@ class SetLock(Change):
 
 @dataclass(frozen=True)
 class Heal(Change):
-    """Set a former primary's housekeeping rows right, and repair the GTIDs that wrote them."""
+    """Copy a former primary's heartbeat and tillerman rows from the primary, and repair the GTIDs that wrote them."""
 
     primary: str
     gtids: GtidSet
@@ -105,7 +105,7 @@ class Heal(Change):
 
 @dataclass(frozen=True)
 class RestoreBeat(Change):
-    """Give a replica the primary's row of the heartbeat table, and start the applier that missed it."""
+    """Copy the primary's heartbeat row to a replica, and start the applier that stopped because it was missing."""
 
     primary: str
 
@@ -123,13 +123,13 @@ class Inspect:
 
 @dataclass(frozen=True)
 class CommitRow:
-    """A barrier, or the journal row, which serves as one too."""
+    """Commit a barrier row or the journal row. The journal row also serves as a barrier."""
 
     server: str
     epoch: int
     round: int
     is_journal: bool
-    # It only shows that the primary still logs its commits, and waits for an acker.
+    # A probe only tests that the primary still logs its commits and waits for an acker.
     is_probe: bool = False
 
 

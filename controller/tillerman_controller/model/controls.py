@@ -1,4 +1,4 @@
-"""What is stored of people's instructions, and of what they have been told."""
+"""What is stored about operators' instructions, and about what has been announced to them."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -28,9 +28,9 @@ class Silence(Hold):
 class Controls:
     pause: Hold | None = None
     silence: Silence | None = None
-    # By reader group: the limits that were changed at run time.
+    # The limits that were changed at run time, by reader group.
     limits: dict[str, LimitSettings] = field(default_factory=dict)
-    # The cooldown counts from it.
+    # The failover cooldown starts at this time.
     last_failover_at: datetime | None = None
 
 
@@ -39,5 +39,5 @@ class Announced:
     # The keys of the conditions that have been announced and still hold.
     conditions: list[str] = field(default_factory=list)
     not_ready_since: datetime | None = None
-    # The agent that was last the only holder of each floating IP.
+    # For each floating IP, the agent that was last seen as its only holder.
     vip_holders: dict[str, str] = field(default_factory=dict)

@@ -10,14 +10,14 @@ from tillerman_core.transactions import Effect
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """What a server's binlogs said about its errant set."""
+    """What was found by reading a server's errant transactions from its binlogs."""
 
     gtids: str
     effect: Effect = "data"
     summary: str = ""
-    # Some of it is in no binlog any more.
+    # True if some of the transactions are no longer in any binlog.
     incomplete: bool = False
-    # What was still in the relay log, and so in no binlog yet.
+    # The transactions that were still in the relay log, and so not yet in a binlog.
     unapplied: str = ""
     saved_to: str | None = None
     error: str | None = None
@@ -33,26 +33,26 @@ class ErrantNote:
 
 @dataclass(frozen=True, kw_only=True)
 class Errant:
-    # By server.
+    # The errant GTID set of each server.
     sets: dict[str, str] = field(default_factory=dict)
     notes: dict[str, ErrantNote] = field(default_factory=dict)
-    # Errant on purpose: no alert, and still no promotion.
+    # Errant GTIDs that an operator has acknowledged. They raise no alert, but still prevent a promotion.
     silenced: str = ""
     quarantined: list[str] = field(default_factory=list)
-    # Quarantined replicas that are ahead only by what was provably never acknowledged.
+    # Quarantined replicas whose extra transactions were provably never acknowledged to a client.
     ahead_unacknowledged: list[str] = field(default_factory=list)
-    # For a failover's old primary, and each server that was unreachable then: what was kept of the old history.
+    # For a failover's old primary and each server that was unreachable then: the old GTIDs that the new primary kept.
     missed: dict[str, PrimaryRecord] = field(default_factory=dict)
 
     def with_sets(self, sets: dict[str, str]) -> Self:
-        """A quarantine ends with the server's last errant transaction."""
+        """Replace the errant sets. A server that no longer has errant transactions leaves quarantine."""
         return replace(self, sets=sets, quarantined=[name for name in self.quarantined if name in sets])
 
     def quarantining(self, sets: dict[str, str]) -> Self:
         return replace(self, sets=self.sets | sets, quarantined=sorted({*self.quarantined, *sets}))
 
     def with_finding(self, name: str, finding: Finding) -> Self:
-        """It counts only for the set that was read, and does not replace a good one."""
+        """Store the finding, unless the errant set has changed since or a finding without an error is stored."""
         note = self.notes.get(name)
         if note is None or note.gtids != finding.gtids or (note.finding and not note.finding.error):
             return self

@@ -1,4 +1,4 @@
-"""Events, which make up a cluster's history, and conditions, which are wrong for as long as they last."""
+"""Events, which make up a cluster's history, and conditions, which are faults that last for some time."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -6,7 +6,7 @@ from datetime import datetime
 from tillerman_controller.model.operation import Record
 from tillerman_core.settings.values import Severity
 
-# The keys of two conditions that begin with an event of their own.
+# The keys of two conditions that are opened by an event, and not by `condition`.
 DEGRADED, OUTAGE = "degraded", "outage"
 
 
@@ -17,7 +17,7 @@ class Event(Record):
     message: str
     server: str | None = None
     operation: str | None = None
-    # If it tells of something that lasts: that condition's key.
+    # The key of the condition, if the event reports a fault that lasts.
     condition: str | None = None
 
 
@@ -33,6 +33,6 @@ def notice(kind: str, message: str, server: str | None = None) -> Event:
 
 
 def condition(kind: str, severity: Severity, message: str, server: str | None = None, key: str = "") -> Event:
-    """It is announced when its key first appears, and has ended when a pass no longer finds that key."""
+    """Build a condition's event. It is announced when its key first appears, and ends when a pass lacks that key."""
     key = key or (f"{kind}:{server}" if server else kind)
     return Event(kind=kind, severity=severity, message=message, server=server, condition=key)

@@ -1,12 +1,12 @@
-"""Which controller should lead a cluster. Each works that out alike, so they spread with no talk between them."""
+"""Which controller should lead a cluster. All controllers compute the same answer, so they need not negotiate."""
 
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-# Any controller takes a cluster that its first choice has left without a leader for so long.
+# Any controller may take a cluster that has had no leader for this many seconds.
 _TAKE_AFTER = 1.0
-# One that keeps restarting is given nothing back.
+# A controller must be up for this many seconds to get a cluster back, so one that keeps restarting gets none.
 HAND_OVER_AFTER = 30.0
 
 
@@ -26,13 +26,13 @@ class Standing:
     leaders: Mapping[str, str] = field(default_factory=dict)
 
     def leader_url(self, cluster: str) -> str | None:
-        """Of another controller."""
+        """Return the URL of the cluster's leader, or None if there is no leader or this controller leads."""
         leader = self.leaders.get(cluster, "")
         return self.members[leader].url if leader in self.members and leader != self.me else None
 
 
 def first_choice(standing: Standing, cluster: str) -> str | None:
-    """Rendezvous hashing: when a controller comes or goes, only its own share moves."""
+    """Pick the preferred leader by rendezvous hashing, so a controller that comes or goes moves only its own share."""
     able = [name for name, member in standing.members.items() if cluster in member.clusters]
     return max(
         able, key=lambda name: hashlib.sha256(f"{standing.members[name].url} {cluster}".encode()).digest(), default=None

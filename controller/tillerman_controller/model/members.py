@@ -19,9 +19,9 @@ def without(by_server: dict[str, Value], *names: str) -> dict[str, Value]:
 
 @dataclass(frozen=True, kw_only=True)
 class Maintenance(Hold):
-    # returning: repair is back at work, and the server waits to have caught up. removing: it will not return.
+    # returning: repair has resumed, and the server has yet to catch up. removing: the server is leaving for good.
     phase: Literal["away", "returning", "removing"] = "away"
-    # It is being removed because it is no longer in the settings file.
+    # True if the server is being removed because it is no longer in the settings file.
     struck: bool = False
 
 
@@ -49,12 +49,12 @@ class FaultsAtRemoval:
 class Members:
     server_ids: dict[str, int] = field(default_factory=dict)
     maintenance: dict[str, Maintenance] = field(default_factory=dict)
-    # Replaced primaries that have not been seen read-only since, with the start time of their process.
+    # Replaced primaries that have not yet been seen fenced, each with the start time of its process.
     unfenced: dict[str, int | None] = field(default_factory=dict)
-    # Where the membership differs from the settings file's.
+    # The servers that were added or removed at run time, on top of the settings file.
     added: dict[str, AddedServer] = field(default_factory=dict)
     removed: list[str] = field(default_factory=list)
-    # By server id.
+    # The key is the server id.
     faults_at_removal: dict[int, FaultsAtRemoval] = field(default_factory=dict)
 
     def in_maintenance(self, name: str, entry: Maintenance) -> Self:
@@ -75,7 +75,7 @@ class Members:
         )
 
     def removing(self, name: str, is_struck: bool) -> Self:
-        """One that was struck from the settings file is a member again as soon as it is put back."""
+        """Remove a member. One that was deleted from the settings file is not listed, so it can simply be put back."""
         removed = self.removed if is_struck else [*self.removed, name][-MAX_SERVERS:]
         return replace(self.in_service(name), added=without(self.added, name), removed=removed)
 
@@ -103,7 +103,7 @@ class Rebuilds:
 class GivenPassword:
     account: str
     fingerprint: str
-    # The replica was found replicating, and tillerman has never given it one.
+    # True if the replica was already replicating when it was found, and tillerman has never set its password.
     assumed: bool = False
 
 
@@ -111,12 +111,12 @@ class GivenPassword:
 class Channels:
     # Replicas whose threads tillerman has stopped or is about to, and whether to start the applier again.
     interrupted: dict[str, bool] = field(default_factory=dict)
-    # Former primaries, with the feeds that a promotion has left on them.
+    # Former primaries, each with the feeds that stayed on it after a promotion.
     stranded: dict[str, list[Feed]] = field(default_factory=dict)
     passwords: dict[str, GivenPassword] = field(default_factory=dict)
-    # Of the servers whose channel was encrypted when they last had one.
+    # The TLS options of each server whose most recent replication channel was encrypted.
     tls: dict[str, ChannelTls] = field(default_factory=dict)
 
     def to_be_started(self, name: str) -> Self:
-        """Repair starts both of the replica's threads, and does not take their stop for a person's."""
+        """Have repair start both replication threads, and not assume that a person stopped them."""
         return replace(self, interrupted=self.interrupted | {name: True})

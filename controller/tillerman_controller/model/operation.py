@@ -21,7 +21,7 @@ class Request(Record):
     """What a person, or the death of the primary, asked for."""
 
     by: str
-    # tillerman decided on it by itself. `by` is only a name, which a token may have too.
+    # True if tillerman started it by itself. `by` cannot show that, because a token may have the same name.
     automatic: bool = False
     to: str | None = None
     accept_errant: str | None = None
@@ -29,14 +29,14 @@ class Request(Record):
     # Clients that outlast a switchover's drain_timeout are disconnected, and do not abort it.
     cut_clients: bool = False
     strand_feeds: bool = False
-    # The epoch at which its plan was shown. It is refused at any other.
+    # The epoch in which the plan was shown. The request is refused in any other epoch.
     expected_epoch: int | None = None
     reason: str = ""
 
     @model_validator(mode="before")
     @classmethod
     def _from_format_1(cls, stored: object) -> object:
-        """The history keeps operations as they were written, and format 1 had only the name to tell by."""
+        """Infer `automatic` from `by` for requests stored in format 1. Stored operations are never rewritten."""
         if not isinstance(stored, dict):
             return stored
         return {"automatic": stored.get("by") == "tillerman" and stored.get("to") is None} | stored
@@ -47,12 +47,12 @@ AUTOMATIC = Request(by="tillerman", automatic=True)
 
 @dataclass(frozen=True)
 class Plan:
-    """What an operation would do. Each sentence is for a person, and none steers the code."""
+    """What an operation would do. The sentences are only shown to people; no decision depends on them."""
 
     candidate: str
-    # Why this server, and why not each other one.
+    # Why this server was chosen, and why each other server was not.
     choice: list[str]
-    # Why the primary is given up, and why no acknowledged write is lost by that.
+    # Why the primary is being replaced, and why that loses no acknowledged write.
     evidence: str = ""
     proof: str = ""
     # A replica that has received more, from which the candidate first catches up.
@@ -80,7 +80,7 @@ class Operation(Record):
     state: OperationState = "running"
     dry_run: bool = False
     request: Request
-    # The epoch at which it was planned. Null for one that is older than this field.
+    # The epoch in which the operation was planned. Null if it was stored without one.
     epoch: int | None = None
     old_primary: str | None
     target: str | None = None
@@ -89,10 +89,10 @@ class Operation(Record):
     steps: list[Step] = field(default_factory=list)
     # Past the commit point the old primary is never restored.
     committed: bool = False
-    # Of a failover: when the old primary was last seen at work, and whether it was proved that nothing is lost.
+    # For a failover: when the old primary was last seen working, and whether it was proved that nothing is lost.
     outage_began_at: datetime | None = None
     lossless: bool | None = None
-    # By proxy host: how much of the step `route` it spent on changing its proxy.
+    # The seconds that each proxy host spent on changing its proxy during the step `route`.
     proxy_seconds: dict[str, float] = field(default_factory=dict)
     code: str | None = None
     error: str | None = None

@@ -13,9 +13,9 @@ class Feed:
 
     channel: str
     source: str
-    # Of the transactions that come through it.
+    # The origins (server UUIDs on MySQL, server ids on MariaDB) of the transactions that arrive on this channel.
     origins: list[str]
-    # The MariaDB domains in which it has been seen to write, and whether the cluster's own is one of them.
+    # The MariaDB domains in which the feed has been seen to write, and whether they include the cluster's own.
     domains: list[str] = field(default_factory=list)
     shares_domain: bool = False
 
@@ -37,17 +37,17 @@ class PrimaryRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class Tenure:
-    """One server's time as the primary. Each new primary begins with a blank one."""
+    """What is stored about one server's time as the primary. Each new primary starts with a fresh `Tenure`."""
 
     record: PrimaryRecord | None = None
     # The start time of the primary's process when it was last seen to take writes.
     opened_boot: int | None = None
     opened_at: datetime | None = None
-    # Since when the primary has answered without being open.
+    # Since when the primary has been reachable while repair has yet to make it writable.
     closed_since: datetime | None = None
-    # A failover has stopped the receivers, so their silence is no longer evidence.
+    # A failover has stopped the receivers, so their silence is no longer evidence about the primary.
     revoked: bool = False
-    # A failover has begun to fence the stalled primary, so its offline_mode is tillerman's to lift.
+    # A failover has begun to fence the stalled primary, so tillerman may turn its offline_mode off again.
     fence_begun: bool = False
     # Who cancelled the last failover. No automatic one follows until the primary takes writes again.
     cancelled_by: str | None = None
@@ -70,17 +70,17 @@ class HistoryBreak:
     # unlogged: it committed without a binlog. reset: its GTIDs went back while it ran.
     # lost: it restarted with fewer, and was writable.
     cause: Literal["unlogged", "reset", "lost"]
-    # The start time of the process in which that was seen.
+    # The start time of the server process in which the break was seen.
     boot: int | None
     gone: str = ""
     writes: Literal["to_bar", "barred", "allowed"] = "allowed"
-    # The replicas that still have the history from before, so that a failover can go back to it.
+    # The replicas that still have the history from before the break, so that a failover can go back to it.
     heirs: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
 class History:
-    """Where GTIDs cannot be trusted to tell what data a server has."""
+    """The cases in which a server's GTIDs cannot be trusted to describe its data."""
 
     broken: HistoryBreak | None = None
     # The start time of a primary that fell silent between two binlogs, and may have committed without one.
@@ -91,7 +91,7 @@ class History:
     strangers: dict[str, str] = field(default_factory=dict)
 
     def setting_aside(self, reasons: dict[str, str]) -> Self:
-        """A server that is set aside already keeps its first reason."""
+        """Mark these servers as needing a rebuild. A server that is already marked keeps its first reason."""
         return replace(self, strangers=reasons | self.strangers)
 
     def letting_in(self, *names: str) -> Self:
@@ -111,12 +111,12 @@ class Schedule:
 
 @dataclass(frozen=True, kw_only=True)
 class Component:
-    """For servers that commit together as one primary component, of which the primary is only the chosen writer."""
+    """The state of a Galera primary component. All its members commit; the primary is only the chosen writer."""
 
-    # The members that receive a state transfer, and since when.
+    # The members that are receiving a state transfer, each with the time when it began.
     transfers: dict[str, datetime] = field(default_factory=dict)
     # Why the primary component may lack what the writer had committed.
     history_doubt: str | None = None
-    # The start time of each member that shared the writer's view when that last was at work.
+    # The start time of each member that was in a primary component when the writer could last commit.
     member_boots: dict[str, int] = field(default_factory=dict)
     split_since: datetime | None = None

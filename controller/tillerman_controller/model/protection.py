@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
-# strict: each commit is to wait for its ackers. off: it is turned off, for want of ackers.
-# as_found: tillerman has not taken charge of it yet, and leaves it alone.
+# strict: each commit must wait for its ackers. off: semi-sync is turned off, because there are too few ackers.
+# as_found: tillerman has not taken charge of semi-sync yet, and leaves it alone.
 SemiSyncMode = Literal["strict", "off", "as_found"]
 
 
@@ -15,7 +15,7 @@ class Acker:
     standing: Literal["joining", "proven", "leaving"] = "joining"
     # The start time of the server process that passed the barrier.
     boot: int | None = None
-    # Marks of the relay log that holds what it has acknowledged. A controller that has just started looks for them.
+    # These identify the relay log that holds the acknowledged writes. A new controller checks that it is still there.
     relay_log_marks: list[str] = field(default_factory=list)
 
 
@@ -26,11 +26,11 @@ class Protection:
     # How many ackers each write had to reach when the cluster was last protected.
     protected_acks: int = 1
     semi_sync: SemiSyncMode = "strict"
-    # A barrier counts only if it was asked for in this round. Every new doubt starts a round.
+    # A barrier counts only if it was requested in this round. Anything that puts protection in doubt starts a round.
     barrier_round: int = 0
     # The primary's count of commits released without an acknowledgement, when the round began.
     unacknowledged_commits: int = 0
-    # By server: the replicas that are, or are about to be, locked out there, and their accounts.
+    # For each server: the replicas whose accounts are locked there, or are about to be, and those accounts.
     locks: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @property
@@ -38,7 +38,7 @@ class Protection:
         return self.semi_sync != "strict"
 
     def with_ackers(self, ackers: dict[str, Acker]) -> Self:
-        """A barrier that was committed before the set changed proves nothing about the new one."""
+        """Replace the ackers and start a new round, because an earlier barrier proves nothing about the new set."""
         return replace(self, ackers=ackers, barrier_round=self.barrier_round + 1)
 
     def with_semi_sync(self, mode: SemiSyncMode) -> Self:
@@ -52,7 +52,7 @@ class Protection:
         return replace(self, protected=False)
 
     def starting_over(self, ackers: list[str], mode: SemiSyncMode) -> Self:
-        """Nothing that was proved holds any longer, as under a new primary."""
+        """Discard all proof and mark the cluster unprotected, as is needed under a new primary."""
         unproven = self.with_ackers(dict.fromkeys(ackers, Acker()))
         return replace(unproven, protected=False, semi_sync=mode)
 
@@ -64,6 +64,6 @@ class Protection:
         return replace(self, ackers=self.ackers | marked)
 
     def with_locks_copied(self, primary: str | None, copies: list[str]) -> Self:
-        """A copy has the primary's accounts as they were at some moment while it was made, locked or not."""
+        """Record the primary's account locks for each copy too, because a rebuild may have copied them."""
         copied = {name: self.locks.get(name, {}) | self.locks.get(primary or "", {}) for name in copies}
         return replace(self, locks={server: held for server, held in (self.locks | copied).items() if held})

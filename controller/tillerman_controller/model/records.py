@@ -1,4 +1,4 @@
-"""What is stored for people: incidents, the alerts that wait, and who called what."""
+"""What is stored for people: incidents, queued alerts, and the audit trail of API calls."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -13,24 +13,24 @@ from tillerman_core.settings.values import Severity
 @dataclass(frozen=True, kw_only=True)
 class Trouble(Record):
     event: StoredEvent
-    # Null while it lasts. One that is no condition ends as it begins.
+    # Null while the trouble lasts. An event that is not a condition ends at the moment when it begins.
     ended_at: datetime | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Incident(Record):
-    # That of its first event.
+    # The id of the incident's first event.
     id: int
     cluster: str
     began_at: datetime
-    # These three are those of the trouble that leads it.
+    # The kind, severity and summary are those of the incident's most important trouble.
     kind: str
     severity: Severity
     summary: str
     troubles: list[Trouble]
     # What has been done about it.
     remedies: list[StoredEvent] = field(default_factory=list)
-    # The messages. An incident has none while it is being gathered, or silenced.
+    # The opening and closing messages. Neither is sent while the incident is being gathered or is silenced.
     opening: str | None = None
     opened_at: datetime | None = None
     closing: str | None = None
@@ -40,9 +40,9 @@ class Incident(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class AlerterState(Record):
-    """One cluster's alerting. It follows the stored events, so no alert depends on a process that may die."""
+    """One cluster's alerting state. Alerts are made from stored events, so a controller's crash loses none."""
 
-    # The newest event that has been taken in.
+    # The id of the newest event that has been processed.
     cursor: int = 0
     incidents: list[Incident] = field(default_factory=list)
     outbox: list[QueuedAlert] = field(default_factory=list)
@@ -54,7 +54,7 @@ class Call(Record):
 
     id: int = 0
     time: datetime
-    # The token's name, and the login that the caller gave, which nobody has checked.
+    # The token's name, and the user name that the caller gave, which is not verified.
     by: str
     user: str | None
     address: str | None
@@ -69,7 +69,7 @@ class Call(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class KeptAnswer(Record):
-    """What a repeat of a request with the same idempotency key gets."""
+    """The stored response that is sent again when a request is repeated with the same idempotency key."""
 
     fingerprint: str
     status: int

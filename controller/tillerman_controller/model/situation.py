@@ -24,9 +24,9 @@ class Situation:
     state: ClusterState
     snapshot: Snapshot
     topology: Rules
-    # The file's mode would manage the cluster, and `settings` has follow in its place.
+    # True if the settings file's mode would manage the cluster, but `settings` has the mode `follow` instead.
     mode_overruled: bool = False
-    # Members that are no longer in the settings file, and stay until they have left in the proper way.
+    # Members that were deleted from the settings file. They stay until they have been removed safely.
     struck: frozenset[str] = frozenset()
 
     def with_parts(self, *parts: Part) -> "Situation":
@@ -40,7 +40,7 @@ class Situation:
         return replace(self, snapshot=replace(self.snapshot, obstacles_to_leading=obstacles))
 
     def among(self, stopped: Mapping[str, ServerStatus]) -> "Situation":
-        """A replica counts only as it was when its receiver was seen stopped. Any other is taken as unreachable."""
+        """Show each replica as it was when its receiver stopped. A replica not in `stopped` counts as unreachable."""
         tracks, at = dict(self.snapshot.servers), self.snapshot.now
         for name in self.others:
             track = tracks[name]
@@ -57,7 +57,7 @@ class Situation:
 
     @property
     def compares_gtids(self) -> bool:
-        """The servers' GTID sets tell what each has of one primary's history."""
+        """Whether the servers' GTID sets can be compared, to tell how much of the primary's history each has."""
         foreign = self.state.foreign
         return self.topology.replicates_binlogs and (foreign is None or foreign.kind == "replica_set")
 
@@ -71,18 +71,18 @@ class Situation:
 
     @property
     def may_operate(self) -> bool:
-        """Where the servers have no roles, to move the writer changes only the proxies, which `follow` allows."""
+        """Whether the mode allows operations. On Galera `follow` does too, since a move changes only the proxies."""
         return self.settings.managed or (self.settings.mode == "follow" and not self.topology.replicates_binlogs)
 
     def is_quarantined(self, server: str) -> bool:
         return server in self.state.errant.quarantined or self.cannot_be_compared(server)
 
     def cannot_be_compared(self, server: str) -> bool:
-        """Its GTIDs say nothing about what it has of the primary's data."""
+        """Whether the server's GTIDs say nothing about how much of the primary's data it has."""
         return server in self.state.rebuilds.half_done or server in self.state.history.strangers
 
     def is_away(self, server: str) -> bool:
-        """Out of service on purpose: no reader, no acker, no candidate."""
+        """Whether the server is in maintenance or being rebuilt, and so is not a reader, an acker or a candidate."""
         return server in self.state.members.maintenance or server in self.state.rebuilds.running
 
     def may_heal(self, server: str) -> bool:
@@ -90,14 +90,14 @@ class Situation:
         return server not in self.state.rebuilds.running and (maintenance is None or maintenance.phase == "returning")
 
     def is_left_alone(self, server: str) -> bool:
-        """Someone else is at work on it."""
+        """Whether a person or a rebuild is working on the server, so that repair should leave it alone."""
         maintenance, rebuild = self.state.members.maintenance.get(server), self.state.rebuilds.running.get(server)
         if rebuild:
             return rebuild.steps[-1].name not in ("check", "leave")
         return maintenance is not None and maintenance.phase == "away"
 
     def lacks_binlogs(self, server: str) -> GtidSet:
-        """What the server needs of the primary, and the primary has purged."""
+        """Return the GTIDs that the server still needs and that the primary has purged from its binlogs."""
         primary = self.primary
         if (
             primary is None
@@ -111,14 +111,14 @@ class Situation:
         return primary.purged - status.received
 
     def can_follow(self, server: str, status: ServerStatus, source: ServerStatus) -> bool:
-        """Whether the binlogs of `source` go back far enough."""
+        """Whether the binlogs of `source` go back far enough for the server to replicate from it."""
         is_former_primary = status.source is None and status.flavor == "mariadb"
         return status.has_received(source.purged) or (
             is_former_primary and self.clean_received(server, status).reaches(source.purged)
         )
 
     def read_before_primary(self, server: str) -> ServerStatus | None:
-        """The server's newest answer from before the primary's latest was asked for."""
+        """Return the server's newest status that arrived before the primary's latest status was requested."""
         primary, track = self.primary_track.last, self.snapshot.servers[server]
         if primary is None or track.status is None:
             return None
@@ -136,11 +136,11 @@ class Situation:
         return track.status if track else None
 
     def settled(self, server: str | None) -> ServerStatus | None:
-        """As `status`, but only if no change of ours could have made it untrue."""
+        """Like `status`, but None if a change by this controller may have made the status out of date."""
         return None if server in self.snapshot.changing else self.status(server)
 
     def is_stalled_by_a_change(self, server: str) -> bool:
-        """It has only just gone silent, under a change of ours. MySQL does so while semi-sync is turned off."""
+        """Whether the server has just gone silent during a repair. MySQL does that while semi-sync is turned off."""
         track = self.snapshot.servers[server]
         is_silent = track.failure is not None and track.failure.kind == "silent"
         is_recent = self.snapshot.now - track.failing_since < _LONGEST_STALL
@@ -148,7 +148,7 @@ class Situation:
 
     @property
     def primary_name(self) -> str:
-        """Empty while there is none."""
+        """The primary's name, or an empty string if there is no primary."""
         return self.state.primary or ""
 
     @property
@@ -161,18 +161,18 @@ class Situation:
 
     @property
     def primary_history(self) -> GtidSet:
-        """All that the primary is known to have had, whether or not it answers now."""
+        """All the GTIDs that the primary is known to have had, whether or not it answers now."""
         last, record = self.primary_track.last, self.state.tenure.record
         return GtidSet.parse(record.gtids if record else "") | (last.status.executed if last else EMPTY)
 
     @property
     def primary_is_open(self) -> bool:
-        """The primary answers, and this very process has been seen to take writes."""
+        """Whether the primary answers, and has been seen writable since its last restart."""
         return self.primary is not None and self.primary.boot == self.state.tenure.opened_boot
 
     @property
     def primary_can_be_copied(self) -> bool:
-        """Under `block`, a new primary cannot open before a replica has been rebuilt from it."""
+        """Whether a rebuild may copy the primary. Under `block`, a new primary may need that before it can open."""
         if self.primary is None or self.source_of(self.primary):
             return False
         awaits_ackers = self.settings.without_ackers == "block" and self.state.journal_epoch < self.state.epoch
@@ -196,7 +196,7 @@ class Situation:
                 yield name, status
 
     def in_replica_role(self, name: str, status: ServerStatus) -> bool:
-        """It follows the primary, or tillerman has taken it off that to move it."""
+        """Whether the server replicates from the primary, or tillerman has interrupted its replication."""
         return self.follows_primary(status) or name in self.state.channels.interrupted
 
     def source_of(self, status: ServerStatus) -> str | None:
@@ -211,7 +211,7 @@ class Situation:
         return self.state.primary is not None and self.source_of(status) == self.state.primary
 
     def follows_its_own_source(self, name: str, status: ServerStatus) -> bool:
-        """It is chained as its settings say, to a replica that is not quarantined."""
+        """Whether the server replicates from the `source` in its settings, and that is a replica out of quarantine."""
         source = self.settings.servers[name].source
         return source in self.others and self.source_of(status) == source and not self.is_quarantined(source or "")
 
@@ -219,7 +219,7 @@ class Situation:
         return GtidSet.parse(self.state.errant.sets.get(server, ""))
 
     def clean_received(self, server: str, status: ServerStatus) -> GtidSet:
-        """What the server holds of the primary's history, applied or not."""
+        """Return the GTIDs of the primary's history that the server has received, whether applied or not."""
         apart = self.errant(server) | self.fed_directly(server, status)
         applied = (status.executed - apart) | status.restored_at
         return applied | (status.source.fetched - apart) if status.source else applied
@@ -243,7 +243,7 @@ class Situation:
         return {origin for feed in self.state.channels.stranded.get(server, ()) for origin in feed.origins}
 
     def fed_directly(self, server: str, status: ServerStatus) -> GtidSet:
-        """What an outside channel has brought to this server, and not to the primary. It grows between two verdicts."""
+        """Return the GTIDs that an outside channel gave this server but not the primary. The set may still grow."""
         if not status.other_channels and server not in self.state.channels.stranded:
             return EMPTY
         origins = self.stranded_origins(server).union(
@@ -254,7 +254,7 @@ class Situation:
         return status.received.of_origins(origins) - through_primary
 
     def is_down(self, server: str) -> bool:
-        """Unreachable for long enough to act on; one late answer is not."""
+        """Whether the server refuses connections or has been unreachable for a while, and is not just slow once."""
         track = self.snapshot.servers[server]
         if track.failure is None or track.failure.answered:
             return False
@@ -268,7 +268,7 @@ class Situation:
         return track.last.answered_at - track.stuck_since >= self.settings.failure_timeout
 
     def lag_seconds(self, server: str) -> float | None:
-        """The agents' pt-heartbeat figure, or failing that the replica's own."""
+        """Return the lag that the agents measure with pt-heartbeat, or else the lag that the replica reports."""
         if server == self.state.primary:
             return 0.0 if self.primary else None
         views = (agent.report.clusters[self.name].servers.get(server) for agent in self.live_agents().values())

@@ -1,4 +1,4 @@
-"""One moment's knowledge of a cluster. Times are the controller's monotonic clock unless named `wall`."""
+"""What is known about a cluster at one moment. Times are on the controller's monotonic clock unless named `wall`."""
 
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -31,7 +31,7 @@ class Track:
     failure: ServerError | None = None
     failing_since: float = 0.0
     asked_at: float | None = None
-    # When the present run of answers began, which has no gap.
+    # When the current unbroken run of answers began.
     watched_since: float = 0.0
     # Since when, in an unbroken run of answers, the receiver has heard nothing.
     quiet_since: float = 0.0
@@ -41,13 +41,13 @@ class Track:
     stuck_since: float | None = None
     # Since when something has held commits up, and nothing has been committed.
     stalled_since: float | None = None
-    # Since when a writable server has shown no commit that was logged and acknowledged, and none that waits.
+    # Since when a writable server has shown neither a logged and acknowledged commit nor a waiting one.
     unproven_since: float | None = None
     # When the receiver was last seen to have moved on in its source's binlog.
     received_at: float | None = None
-    # When the server was last found to hold less than it had before, or may.
+    # When the server was last found to have lost, or possibly lost, transactions that it had received.
     lost_ground_at: float | None = None
-    # Of the relay log as it was last seen: by this controller, or by the one that stored them.
+    # These identify the relay log as it was last seen, by this controller or by the one that stored them.
     relay_log_marks: frozenset[str] = frozenset()
 
     @property
@@ -60,7 +60,7 @@ class Track:
 
     @property
     def is_being_timed(self) -> bool:
-        """Whether a silence, a wait or a stall has outlasted a look. A gap in the answers would start it afresh."""
+        """Whether a silence, a wait or a stall has spanned two polls. A gap in the answers would reset its timer."""
         starts = (self.quiet_since, self.waiting_since, self.stuck_since, self.stalled_since)
         return self.last is not None and any(at is not None and at < self.last.answered_at for at in starts)
 
@@ -102,7 +102,7 @@ class Track:
 
 
 def _may_have_received_unseen(before: ServerStatus | None, status: ServerStatus) -> bool:
-    """The marks have changed. What it had at the last look is checked, but it may have acknowledged more since."""
+    """Whether a replica whose relay log marks changed may have acknowledged more since the previous poll."""
     if before is None or before.source is None:
         return True
     # MariaDB's marks also change when both threads are only stopped.
@@ -121,7 +121,7 @@ class AgentContact:
     report: Report
     heard_at: float
     connected: bool = True
-    # Since when it has said the same about the address.
+    # Since when the agent's report of whether it holds the floating IP has been unchanged.
     holding_since: float = 0.0
 
     def is_live(self, now: float) -> bool:
@@ -147,21 +147,21 @@ class Snapshot:
     agents: dict[str, AgentContact] = field(default_factory=dict)
     # Since when the controller has run without a gap.
     listening_since: float = 0.0
-    # Servers that a change may be reaching, or whose latest answer is older than the last change.
+    # Servers on which a change may still be running, or whose latest answer is older than the last change.
     changing: frozenset[str] = frozenset()
     barrier: Barrier | None = None
-    # Whether an account is locked, as this controller has made sure: by epoch, server and replica.
+    # Whether this controller has locked or unlocked an account, by epoch, server and replica.
     locked: dict[tuple[int, str, str], bool] = field(default_factory=dict)
     findings: dict[str, Finding] = field(default_factory=dict)
     # Why the last repair of a server failed.
     repair_errors: dict[str, str] = field(default_factory=dict)
-    # What a promotion has just tried on each candidate, and found to fail.
+    # Why each candidate that a promotion has just tested cannot become the primary.
     obstacles_to_leading: dict[str, str] = field(default_factory=dict)
-    # The stored scheduled events have been enabled on the primary; and by server, when and why a try failed.
+    # Whether the stored scheduled events have been enabled on the primary; and, by server, when and why a try failed.
     events_started: bool = False
     event_failures: dict[str, tuple[float, str]] = field(default_factory=dict)
-    # By replica: the fingerprint of the password that this controller gave it; and when its login was tried.
+    # By replica: the fingerprint of the password that this controller set; and the time and result of a test login.
     passwords_given: dict[str, str] = field(default_factory=dict)
     logins: dict[str, tuple[float, LoginResult]] = field(default_factory=dict)
-    # When each certificate runs out, by a description of it.
+    # When each certificate expires, by a description of the certificate.
     expiries: dict[str, datetime] = field(default_factory=dict)

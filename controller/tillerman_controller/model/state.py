@@ -12,14 +12,14 @@ from tillerman_controller.model.protection import Protection
 from tillerman_core.route import Route
 from tillerman_core.topology import ForeignKind
 
-# before_commit: an operation runs that can still be undone. after_commit: repair opens its new primary.
-# finishing: repair brings the other servers into line after an operation, which it does in spite of a pause.
+# before_commit: an operation is running and can still be undone. after_commit: repair opens the new primary.
+# finishing: repair brings the other servers into line after an operation, even during a pause.
 Phase = Literal["steady", "before_commit", "after_commit", "finishing"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Foreign:
-    """Why the cluster is one that tillerman does not manage."""
+    """Why tillerman cannot manage this cluster."""
 
     kind: ForeignKind
     evidence: str
@@ -58,12 +58,12 @@ class ClusterState:
         return "finishing" if self.unfinished else "steady"
 
     def with_parts(self, *parts: "Part") -> Self:
-        """Each takes the place of the one of its type. If none differs, the answer is this very state."""
+        """Replace each part of the state with the given part of the same type. Return `self` if nothing differs."""
         changed = {_PLACES[type(part)]: part for part in parts if part != getattr(self, _PLACES[type(part)])}
         return replace(self, **changed) if changed else self  # type: ignore[arg-type]
 
     def with_primary(self, name: str, epoch: int, tenure: Tenure) -> Self:
-        """The one way in which a server becomes the primary. What was known of the last one does not hold for it."""
+        """Make `name` the primary, and drop what was known of the previous one. Every new primary is set here."""
         return replace(
             self,
             epoch=epoch,
@@ -75,11 +75,11 @@ class ClusterState:
         )
 
     def without_primary(self) -> Self:
-        """It has to be found afresh. The old route's writer must not go out again under a new epoch."""
+        """Forget the primary, and also the route, so that the old writer is not published again under a new epoch."""
         return replace(self, primary=None, route=None, protection=self.protection.unprotected())
 
     def recording(self, operation: Operation) -> Self:
-        """An operation that begins, moves on or ends. Rebuilds run beside the one operation of any other kind."""
+        """Record that an operation has begun, progressed or ended. Rebuilds may run beside the one other operation."""
         if operation.kind == "rebuild":
             return self.with_parts(self.rebuilds.recording(operation))
         if operation.state != "running":

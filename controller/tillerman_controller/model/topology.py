@@ -17,9 +17,9 @@ Job = Literal["adding a server", "the errant check"]
 
 @dataclass(frozen=True)
 class Reads:
-    # None cuts the server's readers off; 0 lets them finish.
+    # None disconnects the server's readers; 0 lets them finish.
     weight: int | None
-    # Why it gets no new reads, to follow its name: "is quarantined".
+    # Why the server gets no new reads, as words that follow its name: "is quarantined".
     obstacle: str | None = None
 
 
@@ -36,25 +36,25 @@ class Assessment(Protocol):
     def obstacle_to_promotion(self, request: Request = AUTOMATIC) -> str | None: ...
 
     def obstacle_to_commits(self) -> str | None:
-        """Of a primary that answers, and is not read-only."""
+        """Return why a primary that answers and is not read-only still cannot commit, or None."""
 
     def has_caught_up(self) -> bool:
-        """Of a server that returns to service."""
+        """Whether a server that is returning to service has caught up."""
 
     def is_replica(self) -> bool: ...
 
     def member_state(self) -> str | None:
-        """Where the servers have a view of one another, its state in that."""
+        """Return the server's state in its Galera cluster or replication group, or None if it has no such state."""
 
 
 @dataclass(frozen=True)
 class Forecast:
     """What would happen if the primary died now. Status, `explain` and the alerts all show this one answer."""
 
-    # The best successor, even if something stands in the way; and the lines of its plan.
+    # The best successor, even if something prevents a failover, and the lines of its plan.
     candidate: str | None = None
     plan: list[str] = field(default_factory=list)
-    # What is wrong with the cluster, and what its mode or a person has chosen.
+    # Obstacles to a failover: `faults` are wrong with the cluster, and `choices` come from settings or a person.
     faults: list[str] = field(default_factory=list)
     choices: list[str] = field(default_factory=list)
 
@@ -65,7 +65,7 @@ class Forecast:
 
 @dataclass(frozen=True)
 class NoPromotion:
-    """The page for a lost primary that is not replaced, and the part of it that says why not."""
+    """The page that is sent when a lost primary is not replaced, and the reason that it gives."""
 
     page: Event
     cause: str
@@ -74,19 +74,19 @@ class NoPromotion:
 class Rules(Protocol):
     """A topology's decisions. `operations.topology.Topology` adds its operations."""
 
-    # Whether its servers pass a binlog on, so that they have semi-sync, GTIDs to compare, and roles to change.
+    # Whether the servers replicate by binlog, and so have semi-sync, GTIDs to compare, and roles to change.
     replicates_binlogs: bool
 
     def find_primary(self, situation: "Situation", /) -> "Situation":
-        """Take a primary if none is stored, and note what has become of it."""
+        """Choose a primary if none is stored, and update what is stored about the primary."""
 
     def review(self, situation: "Situation", verdict: Verdict, /) -> "Situation":
-        """The rest of a pass over a cluster that has a primary. What is to be done goes into the verdict."""
+        """Run the rest of a pass over a cluster that has a primary. The actions to take are put in `verdict`."""
 
     def assess(self, situation: "Situation", name: str, /) -> Assessment: ...
 
     def forecast(self, situation: "Situation", so_far: Forecast, /) -> Forecast:
-        """`so_far` has the obstacles that every topology shares."""
+        """Complete the forecast. `so_far` has the obstacles that apply to every topology."""
 
     def is_lossless(self, situation: "Situation", /) -> bool:
         """Whether it is proved that a failover now would lose no acknowledged write."""
@@ -97,7 +97,7 @@ class Rules(Protocol):
     def conditions(self, situation: "Situation", /) -> Iterable[Event]: ...
 
     def notices(self, before: ClusterState, situation: "Situation", /) -> Iterable[Event]:
-        """What people are told of the change from that state to this."""
+        """Return the events that announce the change from `before` to the current state."""
 
     def check_offers(self, situation: "Situation", job: Job, /) -> None:
-        """Raises `Refused` if not."""
+        """Raise `Refused` if `job` is not available for this cluster."""

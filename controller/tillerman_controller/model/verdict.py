@@ -10,7 +10,7 @@ from tillerman_controller.model.state import ClusterState
 
 @dataclass
 class Verdict:
-    """`state` is stored before any change starts."""
+    """The result of one pass. `state` is stored before any change starts."""
 
     state: ClusterState
     events: list[Event] = field(default_factory=list)
@@ -28,6 +28,6 @@ class Verdict:
         if self.failover and may_promote:
             return "failover", AUTOMATIC, self.failover
         if self.switchover and may_promote:
-            # The primary is of no use, so its clients are no reason to stay with it.
+            # The primary cannot take writes, so its clients must not be able to abort the switchover.
             return "switchover", replace(AUTOMATIC, cut_clients=True), self.switchover
         return ("rebuild", AUTOMATIC, self.rebuild) if self.rebuild else None

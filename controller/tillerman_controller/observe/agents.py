@@ -32,7 +32,7 @@ class AgentRegistry:
             self._changed()
 
     def note_pass(self, longest_gap: float) -> None:
-        """A longer gap between two passes means that the controller was frozen, or in an operation."""
+        """Restart `listening_since` after a long gap between passes, when the controller was frozen or operating."""
         if now() - self._passed_at > longest_gap:
             self.listening_since = now()
         self._passed_at = now()

@@ -1,4 +1,4 @@
-"""Keeps track of when the certificates that a cluster depends on run out."""
+"""Keeps track of when the certificates that a cluster depends on expire."""
 
 import asyncio
 import contextlib
@@ -9,12 +9,12 @@ from tillerman_core import expiry
 from tillerman_core.database import Database
 from tillerman_core.observation import ServerError
 
-# The first pause leaves a new leader alone with its failover. The last lets an alert end soon after a renewal.
+# The first pause keeps out of the way of a new leader's failover. The last lets an alert end soon after a renewal.
 _FIRST_PAUSE, _USUAL_PAUSE, _PAUSE_WHILE_EXPIRING = 2.0, 600.0, 10.0
 
 
 async def watch(databases: Mapping[str, Database], expiries: dict[str, datetime], of_files: expiry.Expiries) -> None:
-    """It logs in anew each time, since an open connection keeps the certificate that it began with."""
+    """Keep `expiries` current. Each check logs in again, because an open connection keeps its old certificate."""
     expiries.update(of_files)
     of_servers: dict[str, datetime | None] = {}
     await asyncio.sleep(_FIRST_PAUSE)

@@ -37,14 +37,14 @@ class ErrantReader:
 
     def start(self, inspections: list[Inspect]) -> None:
         for name in self.findings.keys() - {inspection.server for inspection in inspections}:
-            del self.findings[name]  # It is stored by now, or out of date.
+            del self.findings[name]  # The finding is stored by now, or is out of date.
         for inspection in inspections:
             self.jobs.start(inspection.server, self._keep(inspection))
 
     async def read(self, inspection: Inspect) -> tuple[Extract, Finding]:
         if not inspection.save:
             return await self._read(inspection, None)
-        # A rebuild may save while the background does, and both would choose the same file.
+        # A rebuild and the background job may save at the same time, and both would choose the same file.
         async with self._saving[inspection.server]:
             return await self._read(inspection, self._new_file(inspection))
 
@@ -73,7 +73,7 @@ class ErrantReader:
             await asyncio.sleep(_RETRY_AFTER * self._settings.failure_timeout)
 
     def _new_file(self, inspection: Inspect) -> Path:
-        """A file may be the only copy of a write, so none is ever replaced or deleted."""
+        """Return an unused file name. A saved file may be the only copy of a write, so none is replaced or deleted."""
         taken = {path.name for path in self._folder.glob("*.binlog")}
         if len(taken) >= MOST_SAVED_FILES:
             raise ServerError("error", f"{self._folder} holds {MOST_SAVED_FILES} files; move some away")

@@ -1,9 +1,9 @@
-"""When each server is looked at next. A look costs the server and the controller time, which a failover needs.
+"""When each server is polled next. A poll costs the server and the controller time, which a failover needs.
 
-- In a calm cluster, a server is looked at once in each `calm_interval`.
-- For a while after a failure or a change, it is looked at often.
-- During a promotion, the routine looks are put off. The promotion asks for those that it needs.
-- While another cluster of this controller may be losing its primary, a calm one leaves out a look.
+- In a calm cluster, a server is polled once in each `calm_interval`.
+- For a while after a failure or a change, it is polled often.
+- During a promotion, routine polls are postponed. The promotion asks for the polls that it needs.
+- While another cluster of this controller may be losing its primary, a calm cluster skips a poll.
 """
 
 from collections.abc import Iterable
@@ -13,13 +13,13 @@ from tillerman_core.settings.controller import ClusterSettings
 from tillerman_service.tasks import now
 
 SHORTEST_INTERVAL = 0.02
-# A large GTID set makes each look costly, and the server needs its time for the promotion.
+# Pause longer after a slow poll: a large GTID set makes polls costly, and the server needs its time for a promotion.
 _REST_PER_LOOK, _LONGEST_REST = 3, 0.1
 _A_FAILOVER_LASTS = 0.6
 
 
 class FailureElsewhere:
-    """One for all of a controller's clusters. Each notes here that a server has just stopped answering."""
+    """Shared by all of a controller's clusters. Each notes here when one of its servers stops answering."""
 
     def __init__(self) -> None:
         self._until = 0.0
@@ -49,7 +49,7 @@ class Pace:
 
     def put_off(self, seconds: float, tracks: Iterable[Track]) -> None:
         slowest = max(map(_shortest_pause, tracks), default=SHORTEST_INTERVAL)
-        # Where looks are slow, so is the promotion. Answers that are too far apart would prove no silence.
+        # Slow polls mean a slow promotion, so wait longer. The cap keeps answers close enough to prove a silence.
         longest = max(seconds, self._settings.failure_timeout / 3)
         self._put_off_until = now() + min(longest, seconds * slowest / SHORTEST_INTERVAL)
 
@@ -57,7 +57,7 @@ class Pace:
         if track.failure and track.failure.kind == "denied":
             return self._settings.failure_timeout
         pause = _shortest_pause(track) if self.is_quick else self._settings.calm_interval
-        # The look that can prove the primary's silence is taken as soon as it can.
+        # Poll again at the first moment at which the replica's answer can prove that the primary is silent.
         proof_at = track.quiet_since + self._settings.failure_timeout
         is_to_come = track.receiver is not None and (track.asked_at or 0.0) < proof_at
         return min(pause, max(0.0, proof_at - now()) + 0.001) if is_to_come else pause

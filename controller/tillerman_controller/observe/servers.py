@@ -35,17 +35,17 @@ class Observer:
         self._pace = Pace(settings)
         self._has_stopped = False
         self.tracks: dict[str, Track] = {}
-        # By server: what it has applied, though its GTID set does not list it.
+        # By server: the transactions that it has applied, but that its GTID set does not list.
         self.inherited: dict[str, GtidSet] = {}
 
     def take_in_members(self) -> None:
-        """To be called whenever `databases` has changed."""
+        """Update the watchers. Call this whenever `databases` has changed."""
         self.tracks = {name: self.tracks.get(name, Track()) for name in self._databases}
         self._wake_ups = {name: self._wake_ups.get(name, WakeUp()) for name in self._databases}
         self._members_changed.wake()
 
     def expect_relay_log(self, name: str, marks: Iterable[str]) -> None:
-        """Before the first look: how an earlier controller last saw it."""
+        """Set the relay log marks that an earlier controller stored, unless the server has already answered."""
         if name in self.tracks and self.tracks[name].last is None:
             self.tracks[name] = replace(self.tracks[name], relay_log_marks=frozenset(marks))
 
@@ -58,7 +58,7 @@ class Observer:
         )
 
     async def run(self) -> None:
-        # An earlier wake-up would cut the first logins short, which servers count against this host.
+        # Drop any earlier wake-up, which would abort the first logins. Servers count aborted logins against this host.
         self._members_changed = WakeUp()
         try:
             while True:
@@ -81,7 +81,7 @@ class Observer:
         self._pace.put_off(seconds, self.tracks.values())
 
     async def refresh(self, names: Iterable[str | None]) -> None:
-        """Wait for a new look at each of these. One that is known to be silent is not waited for."""
+        """Wait for a new poll of each of these servers, except those that are known to be silent."""
         since = now()
         wanted = [name for name in names if name in self.tracks]
         for name in wanted:
@@ -103,7 +103,7 @@ class Observer:
             self.tracks[name] = track.answered(sample, longest_gap=self._settings.failure_timeout / 2)
         self._updated.set()
         self._updated = asyncio.Event()
-        # The loop comes round as often as a server is asked, so the usual answer need not wake it.
+        # The loop runs as often as a server is polled, so a routine answer need not wake it.
         if self._pace.is_quick or _summary(track) != _summary(self.tracks[name]):
             self._on_change()
 
@@ -111,7 +111,7 @@ class Observer:
         self.tracks[name] = replace(self.tracks[name], lost_ground_at=None)
 
     async def _watch(self, name: str) -> None:
-        # Each cluster has its own place in the interval, or a fleet's looks would all come in one burst.
+        # Each cluster starts at its own offset in the interval, so that the polls of many clusters do not come at once.
         share = self._phase
         while database := self._databases.get(name):
             asked_at, was_failing, wake_up = now(), self.tracks[name].failure is not None, self._wake_ups[name]
@@ -126,14 +126,14 @@ class Observer:
             share = 1.0
 
     async def _until_the_next_look(self, name: str, database: Database, wake_up: WakeUp, share: float) -> None:
-        """A wake-up, or a connection that closes, ends any of these waits."""
+        """Wait until the next poll is due. A wake-up or a closed connection ends the wait early."""
 
         async def is_woken_within(seconds: float) -> bool:
             return await first_of(wake_up.wait(), database.idle(), timeout=seconds)
 
         if await is_woken_within(self._pace.pause_after(self.tracks.get(name, Track())) * share):
             return
-        # The opening may wait for a receiver to be seen connected, so that look is not put off.
+        # Opening the new primary may wait for this receiver to be seen connected, so its poll is not postponed.
         is_put_off = self._pace.put_off_for and self.tracks.get(name, Track()).receiver != "connecting"
         if is_put_off and await is_woken_within(self._pace.put_off_for):
             return

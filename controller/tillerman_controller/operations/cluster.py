@@ -1,4 +1,4 @@
-"""One cluster's live parts, and the one place where its state is stored."""
+"""One cluster's connections and background work, and the only place where its state is saved."""
 
 import asyncio
 from collections import Counter
@@ -44,11 +44,11 @@ class Dependencies:
     store: Store
     connect: Callable[[Address], Database]
     on_event: Callable[[str, Event], None]
-    # For saved transactions, and the locks of commands.
+    # The folder for saved transactions and for the lock files of commands.
     folder: Path
     run_command: RunCommand = run_command
     wall_clock: Callable[[], datetime] = lambda: datetime.now(UTC)
-    # This controller's URL; and its lease as the leader, where there are several.
+    # This controller's URL, and its leader lease if there are several controllers.
     leader: str | None = None
     leader_lease: LeaderLease | None = None
     failure_elsewhere: FailureElsewhere = field(default_factory=FailureElsewhere)
@@ -70,11 +70,11 @@ class Cluster:
         # Held by whoever decides and stores: a pass, a request's checks, or an operation.
         self.turn = asyncio.Lock()
         self.requests_turn = asyncio.Lock()
-        # When a change was last asked for. Such a request may wait for long before it holds either lock.
+        # When a change was last requested. Such a request may wait for a long time before it holds either lock.
         self.asked_at = 0.0
         # Who has asked to cancel an operation, by its id.
         self.cancellations: dict[str, str] = {}
-        # Since this process started.
+        # The operations that have ended since this process started, counted by kind and outcome.
         self.ended: Counter[tuple[str, str]] = Counter()
         self.last_ended: dict[str, Operation] = {}
         self.expiries: dict[str, datetime] = {}
@@ -109,7 +109,7 @@ class Cluster:
             database.close()
 
     def is_calm(self) -> bool:
-        """Nothing would be lost or delayed if another controller took over now."""
+        """Whether another controller could take over now without losing or delaying anything."""
         situation = self.situation()
         at_work = (
             self.state.operation or self.state.rebuilds.running or self.state.hooks_due or self.requests_turn.locked()
@@ -150,10 +150,10 @@ class Cluster:
         return frozenset(self.settings.servers.keys() - self.from_file.servers.keys() - self.state.members.added.keys())
 
     async def save(self, state: ClusterState, events: Sequence[Event] = (), ended: Operation | None = None) -> None:
-        """Store first. Only then is a route pushed, or an event told."""
+        """Write the state to the store, and only then push a new route or announce the events."""
         if not events and ended is None and (state is self.state or state == self.state):
             return
-        # A caller that is cancelled must not leave the store ahead of what is known here.
+        # Finish the write even if the caller is cancelled, or the store would be ahead of `self.state`.
         saving = asyncio.ensure_future(self._save(state, events, ended))
         try:
             await asyncio.shield(saving)
@@ -167,7 +167,7 @@ class Cluster:
             raise Refused("cancelled", f"{by} cancelled it")
 
     def _log_failure(self, saving: "asyncio.Future[None]") -> None:
-        """Nobody is left to raise it to."""
+        """Log a failed write, because the caller was cancelled and cannot receive the error."""
         if not saving.cancelled() and (error := saving.exception()):
             log.warning(f"the last change was not stored: {error}", cluster=self.name)
 
@@ -198,7 +198,7 @@ class Cluster:
     async def run_command(
         self, arguments: Sequence[str], server: str, seconds: float, on_line: Callable[[str], None] = lambda _: None
     ) -> None:
-        """Run one of the settings' commands about `server`."""
+        """Run a command from the settings, with `server` and the primary in its environment."""
         await self.run_with(arguments, {"SERVER": server, "PRIMARY": self.state.primary}, {}, server, seconds, on_line)
 
     async def run_with(
@@ -210,7 +210,7 @@ class Cluster:
         seconds: float,
         on_line: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """Names and reasons reach it as variables, never as code."""
+        """Run a command under a lock. Names and reasons are passed as environment variables, never as code."""
         values = {"CLUSTER": self.name, **facts}
         for role, name in servers.items():
             values[role] = name or ""
@@ -223,7 +223,7 @@ class Cluster:
         await self.dependencies.run_command(arguments, variables, seconds, path, on_line)
 
     async def until_first_look(self) -> None:
-        """Just after a start, a server that has not been asked yet must not be shown as unreachable."""
+        """Wait until every server has been polled once, so that none is shown as unreachable just after a start."""
         deadline = now() + self.settings.failure_timeout
         while not self.situation().has_looked and now() < deadline:
             await asyncio.sleep(_CALM_PAUSE)
@@ -234,7 +234,7 @@ class Cluster:
         await self.observer.refresh([self.state.primary])
 
     async def look_when_calm(self) -> None:
-        """A request is not refused for a server or a receiver that one of our own repairs holds up."""
+        """Poll until repairs and reconnecting receivers have settled, so that they do not get a request refused."""
         for tries in range(1, _STALLED_TRIES):
             await self.look_afresh()
             situation = self.situation()
@@ -249,5 +249,5 @@ class Cluster:
 
 
 def _membership_of(state: ClusterState) -> object:
-    """All that `take_in_members` reads, as long as no member is struck from the settings file."""
+    """Return the parts of the state that `take_in_members` depends on, unless a member was deleted from the file."""
     return state.members.added, state.members.removed, state.primary, state.controls.limits, state.foreign

@@ -13,7 +13,7 @@ from tillerman_service.commands import CommandError
 
 
 async def before_promotion(run: Run) -> None:
-    """It can stop a planned promotion. It cannot keep a cluster that has no writer from getting one."""
+    """Run the hook. Its failure aborts a switchover, but must not keep a failover or adoption from giving a writer."""
     if (command := run.cluster.settings.before_promotion) is None:
         return
     await run.begin("before_promotion")
@@ -24,11 +24,11 @@ async def before_promotion(run: Run) -> None:
 
 
 def is_after_promotion_due(situation: Situation) -> bool:
-    """Once the proxies have been given the new writer, however late that opened, or once it has been replaced."""
+    """Whether to run the hook now: the promoted server is the route's writer, or has been replaced in turn."""
     state = situation.state
     if not state.hooks_due or state.operation:
         return False
-    # The channel's reset would erase a feed that the command has set up.
+    # Wait for the channel's reset, which would erase a feed that the hook sets up.
     if situation.may_repair and state.unfinished and state.primary and _awaits_its_reset(situation, state.primary):
         return False
     promoted = state.hooks_due[0].target
@@ -41,7 +41,7 @@ def _awaits_its_reset(situation: Situation, name: str) -> bool:
 
 
 async def after_promotion(cluster: Cluster) -> None:
-    """It stays due until it has ended, so a restarted controller runs it again."""
+    """Run the hook for the oldest promotion. It stays due until it ends, so a restarted controller runs it again."""
     operation, events = cluster.state.hooks_due[0], []
     if command := cluster.settings.after_promotion:
         message = f"after_promotion has run for the {operation.kind} to {operation.target}"
@@ -54,7 +54,7 @@ async def after_promotion(cluster: Cluster) -> None:
 
 
 async def _run(cluster: Cluster, hook: str, command: list[str], operation: Operation) -> str | None:
-    """Returns why it failed."""
+    """Run a hook, and return its error, or None if it succeeded."""
     facts = {
         "HOOK": hook,
         "OPERATION": operation.id,
@@ -64,7 +64,7 @@ async def _run(cluster: Cluster, hook: str, command: list[str], operation: Opera
     }
     servers = {"OLD_PRIMARY": operation.old_primary, "NEW_PRIMARY": operation.target}
     try:
-        # No server's name begins with a dot, so this lock is no server's.
+        # No server's name begins with a dot, so this lock cannot clash with a server's.
         await cluster.run_with(command, servers, facts, f".{hook}", cluster.settings.hook_timeout)
     except CommandError as error:
         return str(error)

@@ -16,15 +16,15 @@ from tillerman_core.observation import ServerStatus
 
 
 class Promoted(NamedTuple):
-    # With the new primary in its state.
+    # The state in this situation has the new primary.
     situation: Situation
-    # How far that server has come, for a person to read; and whether it is proved to have every acknowledged write.
+    # The new primary's position, for display, and whether it is proved to have every acknowledged write.
     position: str
     lossless: bool
 
 
 class Promotion(Run):
-    """Each kind fills in the steps that it needs."""
+    """Each kind of promotion overrides the steps that it needs."""
 
     async def carry_out(self) -> None:
         await self.isolate_lost_primary()
@@ -37,7 +37,7 @@ class Promotion(Run):
         """Stop a dead, unreachable or stalled primary from acknowledging writes, and choose its successor."""
 
     async def close_working_primary(self) -> None:
-        """End the writes of a primary that still does as it is told."""
+        """Stop the writes on a primary that still responds."""
 
     @abstractmethod
     async def catch_up(self) -> ServerStatus:
@@ -45,7 +45,7 @@ class Promotion(Run):
 
     @abstractmethod
     async def last_checks(self, candidate: ServerStatus) -> Promoted:
-        """Raise `Refused`, or give the state that has the candidate as its primary."""
+        """Raise `Refused`, or return the state that has the candidate as its primary."""
 
     async def _commit(self, promoted: Promoted) -> None:
         """The commit point is this one write to the store."""

@@ -19,9 +19,9 @@ from tillerman_service.tasks import BackgroundJobs, now
 
 log = structlog.get_logger()
 
-# Rows are a job of their own: a commit that waits must not stand in the way of `degrade`.
+# Rows are committed in a job of their own, so that a waiting commit cannot block `Degrade` on the same server.
 _ROW_JOB = ""
-# The same row is still locked by an earlier try, which waits for its acknowledgement.
+# This error is expected while an earlier try still locks the row and waits for its acknowledgement.
 _LOCK_WAIT_TIMEOUT = 1205
 
 
@@ -64,7 +64,7 @@ class Repairs:
         return frozenset(stale | self._jobs.busy() - {_ROW_JOB})
 
     def claim_all(self, but_for: Collection[str] = ()) -> None:
-        """No server counts as settled until every earlier change to it is known to be over."""
+        """Treat each server as changing until every earlier change to it is known to have ended."""
         for name in self._databases:
             if name not in but_for:
                 self._jobs.start(name, self._claim(name))
@@ -82,7 +82,7 @@ class Repairs:
             known.pop(name, None)
 
     def forget_lifted_locks(self, stored: Mapping[str, Mapping[str, str]]) -> None:
-        """That an earlier lock was lifted must not pass for the end of the next."""
+        """Forget the locks that are no longer stored, so that an old unlock is not taken for that of a later lock."""
         self.locked = {key: is_so for key, is_so in self.locked.items() if key[2] in stored.get(key[1], {})}
 
     def start(self, changes: list[AnyChange], row: CommitRow | None) -> None:
@@ -92,7 +92,7 @@ class Repairs:
             if change.server in self._databases:
                 self._jobs.start(change.server, self._make(change))
         self._row_errors = {name: error for name, error in self._row_errors.items() if row and name == row.server}
-        # The decision may be older than the commit.
+        # The journal row may have been committed since the decision to write it was made.
         is_written = (
             row and row.is_journal and self.barrier and self.barrier.is_journal and self.barrier.epoch == row.epoch
         )
@@ -121,7 +121,7 @@ class Repairs:
         name = change.server
         last, at = self._last_change.get(name, (None, 0.0))
         if change == last and now() - at < self._settings.failure_timeout:
-            # It did not hold. Wait, and decide afresh.
+            # The same change was just made and is needed again. Wait, and let the next pass decide.
             await asyncio.sleep(self._settings.poll_interval)
             return
         log.info("repair", cluster=self._cluster, change=change)
@@ -142,7 +142,7 @@ class Repairs:
         match change:
             case changes.Attach():
                 upstream = replace(self._settings.upstream(change.server, change.source), tls=change.tls)
-                # The middle of a chain may never have answered.
+                # The source may be an intermediate replica that has never answered.
                 last = self._observer.tracks[change.source].last
                 history = last.status.executed if last else EMPTY
                 await database.attach(
@@ -197,7 +197,7 @@ class Repairs:
         return last.status
 
     async def _switch_events(self, change: changes.SwitchEvents, database: Database) -> None:
-        """A privilege that is missing is reported by itself, and holds up no other repair."""
+        """Enable or disable events. An error such as a missing privilege is noted apart, and blocks no other repair."""
         try:
             await database.switch_events(change.events, on=change.on)
         except ServerError as error:
@@ -217,7 +217,7 @@ class Repairs:
         self.locked[key] = change.locked
 
     async def _heal(self, change: changes.Heal, database: Database) -> None:
-        """The rows first: once the GTIDs are repaired, nothing would show that they are wrong."""
+        """Fix the rows and then the GTIDs, because after the GTID repair nothing would show that the rows are wrong."""
         primary, table = self._databases[change.primary], self._settings.heartbeat_table
         server_id = self._last_status(change.server).server_id
         await database.write_housekeeping(table, server_id, await primary.read_housekeeping(table, server_id))
@@ -233,7 +233,7 @@ class Repairs:
         try:
             if row.is_probe:
                 await database.write_probe()
-                # No second one is sent for want of an answer that shows the first.
+                # Poll now, so that the next pass sees this probe and does not send another.
                 await self._observer.refresh([row.server])
                 await asyncio.sleep(self._settings.poll_interval)
                 return

@@ -15,7 +15,7 @@ from tillerman_service.tasks import now
 
 
 class Run(ABC):
-    """`state` is the one copy that its steps read and change. It is ahead of the store until `store` is called.
+    """A running operation. Its steps read and change only `state`, which is ahead of the store until `store` runs.
 
     Each write to the store lengthens an outage by milliseconds. So a change on which no call to a server depends is
     kept in memory, and is saved with the next write.
@@ -28,7 +28,7 @@ class Run(ABC):
 
     @abstractmethod
     async def carry_out(self) -> None:
-        """Raises `Refused` or `ServerError` if it has to be undone."""
+        """Run the operation. Raise `Refused` or `ServerError` if it has to be undone."""
 
     @property
     def operation(self) -> Operation:
@@ -56,7 +56,7 @@ class Run(ABC):
         await self.cluster.save(self.state, events)
 
     async def begin(self, name: str, detail: str = "") -> None:
-        """A step is stored before it starts, together with every change of state that it rests on."""
+        """Store the step before it starts, together with every change of state that it depends on."""
         self.stop_if_cancelled()
         self.note_step(name, detail)
         await self.store()
@@ -69,7 +69,7 @@ class Run(ABC):
         self.cluster.stop_if_cancelled(self.operation)
 
     async def ask(self, server: str, call: Awaitable[ServerStatus]) -> ServerStatus:
-        """Make a call whose answer is also the newest knowledge of the server."""
+        """Await a call to a server, and record its status or error as the server's latest poll."""
         observer = self.cluster.observer
         self.answered.discard(server)
         try:

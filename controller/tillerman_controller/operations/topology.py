@@ -1,4 +1,4 @@
-"""The one protocol behind which a topology stands."""
+"""The protocol that each topology implements."""
 
 from typing import Protocol
 
@@ -11,7 +11,7 @@ from tillerman_controller.operations.run import Run
 
 class Topology(Rules, Protocol):
     async def plan(self, cluster: Cluster, situation: Situation, kind: OperationKind, request: Request, /) -> Plan:
-        """For a person's request. It may try things on the servers, changes none, and raises `Refused`."""
+        """Plan a person's request, or raise `Refused`. This may run tests on the servers, but changes none of them."""
 
     def begin(self, cluster: Cluster, kind: OperationKind, /) -> Run:
-        """For the operation that is stored."""
+        """Create the `Run` for the stored operation."""

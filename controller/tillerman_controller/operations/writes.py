@@ -28,7 +28,7 @@ async def check_primary_is_free(cluster: Cluster, situation: Situation, request:
 
 
 async def hold(run: Run) -> None:
-    """The proxies keep new writes waiting. It returns when the open transactions have ended."""
+    """Have the proxies hold new writes, and return when the open transactions have ended or have been cut."""
     old, seconds = run.old_primary, run.cluster.settings.drain_timeout
     run.state = routes.publish(run.look(), writer=old, hold=True).state
     await run.begin("hold")
@@ -39,12 +39,12 @@ async def hold(run: Run) -> None:
         raise Refused("drain_timeout", message)
     run.state = routes.publish(run.look(), writer=old, hold=True, cut=True).state
     await run.begin("cut", clients)
-    # One that the proxy cannot find gets an error at its next statement.
+    # A client that the proxy cannot find gets an error at its next statement.
     await _let_transactions_end(run, min(seconds, _CUT_PATIENCE))
 
 
 async def _let_transactions_end(run: Run, seconds: float) -> list[str]:
-    """Returns who is left. A host that does not confirm the hold cannot make it unsafe: read-only comes next."""
+    """Wait, and return the clients that remain. An unconfirmed hold is still safe, because read_only comes next."""
     cluster, started = run.cluster, now()
     while True:
         run.stop_if_cancelled()
@@ -54,7 +54,7 @@ async def _let_transactions_end(run: Run, seconds: float) -> list[str]:
             if not progress.hides_transactions:
                 return []
             clients = (await cluster.databases[run.old_primary].open_transactions())[:MAX_NAMED_CLIENTS]
-            # A transaction that was in a statement just then shows at its proxy.
+            # Ask the proxies again, because they show a transaction that was running a statement just then.
             if not (clients or hosts.hold_of(run.look()).clients):
                 return []
         if waited >= seconds:

@@ -1,4 +1,4 @@
-"""Replication's answers to `operations.topology.Topology`."""
+"""Implements `operations.topology.Topology` for replication."""
 
 from collections.abc import Callable
 from functools import partial
@@ -75,7 +75,7 @@ async def _plan_failover(cluster: Cluster, situation: Situation, request: Reques
     try:
         return await steps.plan_for_one_that_can_lead(cluster, situation, plan, beside_repairs=True)
     except Refused:
-        # With every candidate locked, the failover waits for the best one's backlog, if it has one.
+        # No candidate is free now. If the best one has a backlog, go ahead, since one may come free while it applies.
         best = plan(situation)
         status = situation.status(best.candidate)
         if status is None or status.has_applied(candidates.received(situation, best.candidate)):

@@ -1,4 +1,4 @@
-"""Whether the primary's clients let a switchover through. This is judged before any write is held."""
+"""Whether the primary's clients allow a switchover. This is checked before any write is held."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,14 +13,14 @@ _WAIT = "wait for that with --wait-until-quiet"
 
 @dataclass(frozen=True)
 class Clients:
-    # By proxy host. None if its agent did not answer.
+    # The answer of each proxy host, or None if its agent did not answer.
     answers: Mapping[str, Answer | None] = field(default_factory=dict)
-    # Or why the primary could not be asked about them.
+    # The online schema changes on the primary, or the error if it could not be asked.
     schema_changes: Sequence[OnlineSchemaChange] | str = ()
 
 
 def check(clients: Clients, request: Request) -> list[str]:
-    """Returns the lines for the plan."""
+    """Refuse if a schema change or a session is in the way of a switchover. Otherwise return lines for the plan."""
     return [*_check_schema_changes(clients.schema_changes, request), *_check_sessions(clients.answers, request)]
 
 

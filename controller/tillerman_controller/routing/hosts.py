@@ -1,4 +1,4 @@
-"""The proxy hosts: who holds the address, what is wrong with them, and whether the address can be moved."""
+"""The proxy hosts: which holds the floating IP, what is wrong with them, and whether the IP can be moved."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from tillerman_core.errors import Refused
 from tillerman_core.route import Report
 from tillerman_core.settings.values import Severity
 
-# Longer than an agent's restart, and than an election.
+# These are longer than an agent's restart and a VRRP election, respectively.
 _AGENT_GONE_AFTER = 5.0
 _ADDRESS_SETTLES_IN = 3.0
 _KEPT_ADDRESSES = 64
@@ -28,7 +28,7 @@ class Move:
 @dataclass(frozen=True)
 class HoldProgress:
     confirmed: bool
-    # Those that still use the writer.
+    # The clients that still use the writer.
     clients: list[str]
     hides_transactions: bool
 
@@ -75,11 +75,11 @@ def conditions(situation: Situation) -> Iterator[Event]:
     for name, contact in situation.snapshot.agents.items():
         report = contact.report
         problems = report.problems | report.clusters[situation.name].problems
-        # What an agent found while it was cut off is out of date by the time that it is heard.
+        # Skip what an agent pages for itself while it is cut off, because that is out of date when it arrives here.
         problems = {kind: f"{name}: {problem}" for kind, problem in problems.items() if kind not in PAGES_OF_AN_AGENT}
         if not report.proxy_healthy:
             problems["proxy_down"] = f"the proxy on {name} does not answer"
-        # A controller that was itself frozen has heard nobody.
+        # Time in which this controller was itself frozen does not count as the agent's silence.
         if now - max(contact.heard_at, situation.snapshot.listening_since) > _AGENT_GONE_AFTER:
             problems = {
                 "agent_silent": f"the agent of {name} is silent. If its proxy runs, it keeps its last route, and "
@@ -95,16 +95,16 @@ def conditions(situation: Situation) -> Iterator[Event]:
 
 
 def shows_drain(report: Report, drained: bool) -> bool:
-    """Whether the host's claim to the address has followed a drain, or its end.
+    """Whether the host's claim to the floating IP reflects the start or the end of a drain.
 
-    A drained host has often just been restarted, so its old claim may be any.
+    The old claim is not compared, because a drained host has often just restarted and could have had any claim.
     """
     is_fit = report.unfit is None
     return report.drained == drained and is_fit != drained
 
 
 def has_no_proxy(situation: Situation) -> bool:
-    """Of those that are heard, if one of them holds the address. A host with a silent agent may serve."""
+    """Whether no proxy answers. A silent agent's proxy may still serve, unless a live agent holds the floating IP."""
     reports = [agent.report for agent in situation.live_agents().values()]
     are_all = len(reports) == len(situation.snapshot.agents) or any(report.holds_vip for report in reports)
     return bool(reports) and are_all and not any(report.proxy_healthy for report in reports)
@@ -122,14 +122,14 @@ def _of_address(situation: Situation, vip: str, holders: list[str]) -> Iterator[
             "Let VRRP (IP protocol 112) pass between them"
         )
         yield condition("address_held_twice", "page", message, key=f"address_held_twice:{vip}")
-    # A host with a silent agent may hold it.
+    # Page only if every agent reports, because a host with a silent agent may hold the address.
     elif situation.state.announced.vip_holders.get(vip) in hosts and hosts.keys() <= situation.live_agents().keys():
         message = f"no host holds the address {vip}, so no client gets through. Start keepalived on one"
         yield condition("address_unheld", "page", message, key=f"address_unheld:{vip}")
 
 
 def heard_lately(situation: Situation) -> dict[str, Report]:
-    """The last report of each agent that is at work, or may only be restarting."""
+    """Return the last report of each agent that is running, or may only be restarting."""
     agents = situation.snapshot.agents.items()
     return {
         name: agent.report for name, agent in agents if situation.snapshot.now - agent.heard_at <= _AGENT_GONE_AFTER
@@ -137,7 +137,7 @@ def heard_lately(situation: Situation) -> dict[str, Report]:
 
 
 def would_not_follow(situation: Situation) -> dict[str, str]:
-    """The hosts whose proxies a person has taken out of the controller's hands, and how."""
+    """Return the hosts whose agent is paused or has a pinned writer, each with a description."""
     reports = {name: host.clusters[situation.name] for name, host in heard_lately(situation).items()}
     return {
         name: f"the agent of {name} " + ("is paused" if report.paused else f"has its writer pinned to {report.pinned}")
@@ -163,7 +163,7 @@ def hold_of(situation: Situation) -> HoldProgress:
 
 
 def plan_move(hosts: Mapping[str, Report], address: str | None, to: str | None) -> Move:
-    """`hosts` are those whose agents are heard."""
+    """Plan a move of the floating IP, or refuse. `hosts` has only the hosts whose agents are reporting."""
     addresses = sorted({hosts[to].vip or ""} if to else {host.vip or "" for host in hosts.values()})
     addresses = [vip for vip in addresses if vip and address in (None, vip)]
     if len(addresses) != 1:
@@ -199,7 +199,7 @@ def plan_drain(hosts: Mapping[str, Report], name: str) -> Move:
 
 
 def plan_return(hosts: Mapping[str, Report], name: str) -> Move:
-    """The end of a drain moves the address only to its preferred holder."""
+    """Plan the end of a drain. The floating IP moves back only if this host is its preferred holder."""
     report = hosts[name]
     holders = [other for other, host in hosts.items() if host.holds_vip and host.vip == report.vip and other != name]
     return Move(report.vip, holders[0], name) if report.preferred and holders else Move(report.vip, None, None)

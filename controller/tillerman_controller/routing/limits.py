@@ -16,7 +16,7 @@ def in_force(from_file: ClusterSettings, overrides: Mapping[str, LimitSettings])
     groups = {}
     for name, group in from_file.groups().items():
         group = overrides.get(name, LimitSettings()).laid_over(group)
-        # The file may have changed under an override.
+        # Keep hard_max_lag at or above max_lag, because the file may have changed since the override was set.
         groups[name] = ReaderGroupSettings.model_validate(
             dict(group) | {"hard_max_lag": max(group.hard_max_lag, group.max_lag)}
         )

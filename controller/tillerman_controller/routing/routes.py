@@ -53,7 +53,7 @@ def _server(situation: Situation, name: str) -> RouteServer:
 
 
 def is_drained(situation: Situation, name: str) -> bool:
-    """No proxy sends it reads, and no failover would need it. A proxy goes on serving while its agent restarts."""
+    """Whether the server is not an acker and no proxy sends it reads. A restarting agent's proxy counts too."""
     if name in situation.state.protection.ackers or (situation.state.route and situation.state.route.readers.get(name)):
         return False
     for host in hosts.heard_lately(situation).values():

@@ -15,14 +15,14 @@ def changes(before: ClusterState, situation: Situation) -> list[Event]:
 
 
 def primary_found(before: ClusterState, situation: Situation, message: str) -> Iterator[Event]:
-    """An operation tells of the primary that it has made. Any other is told of here."""
+    """Announce a primary that was discovered. One that an operation promoted is announced by that operation."""
     if situation.state.primary not in (None, before.primary) and situation.state.operation is None:
         severity: Severity = "notice" if before.primary else "info"
         yield Event(kind="primary_found", severity=severity, message=message, server=situation.state.primary)
 
 
 def outcome(operation: Operation, state: ClusterState) -> Event:
-    """The one message that tells how an operation ended."""
+    """Return the event that reports how an operation ended."""
     kind, target = operation.kind, operation.target
     if operation.state != "succeeded":
         ending = "was rolled back" if operation.state == "rolled_back" else "failed"

@@ -1,4 +1,4 @@
-"""Who reads a server's binlog, and is no member. They are shown, and left alone."""
+"""Finds the readers of a server's binlog that are not members of the cluster. They are shown, and left alone."""
 
 from tillerman_controller.model.situation import Situation
 from tillerman_core.topology import BinlogReader
@@ -17,5 +17,5 @@ def of(situation: Situation, server: str) -> list[BinlogReader]:
             own = [one for one in left if one.user == source.user][:1]
         for reader in own:
             left.remove(reader)
-    # The controller reads errant transactions in the same way.
+    # Leave out the controller, which connects as a binlog reader to read errant transactions.
     return [one for one in left if one.user != situation.settings.user]

@@ -1,4 +1,4 @@
-"""Which servers are members, and that each is a server of its own."""
+"""Which servers are members, and the checks that no two members are the same server."""
 
 from dataclasses import replace
 
@@ -10,15 +10,15 @@ from tillerman_core.observation import ServerStatus
 from tillerman_core.recognition import mixture, twins_among
 from tillerman_core.settings.controller import ClusterSettings, ServerSettings
 
-# No agent may push the epoch beyond what the journal can hold.
+# An agent's epoch that is further ahead than this is ignored, so that the epoch always fits in the journal.
 _LARGEST_LEAP = 1_000_000
 
 
 def in_force(from_file: ClusterSettings, state: ClusterState) -> ClusterSettings:
-    """The file's settings with the servers that were added or removed at run time. The file's entry wins."""
+    """Return the file's settings with the run-time changes applied. A server's entry in the file takes precedence."""
     added = {name: ServerSettings(**vars(entry)) for name, entry in state.members.added.items()}
     servers = from_file.servers | {name: server for name, server in added.items() if name not in from_file.servers}
-    # A primary or an acker that is struck from the file still leaves in the proper way.
+    # A primary or an acker that was deleted from the file stays a member until it has been removed safely.
     leaving = {name for name, entry in state.members.maintenance.items() if entry.phase == "removing"}
     for name, known in state.route.servers.items() if state.route and from_file.managed else ():
         is_listed = any((server.host, server.port) == (known.host, known.port) for server in servers.values())
@@ -32,7 +32,7 @@ def in_force(from_file: ClusterSettings, state: ClusterState) -> ClusterSettings
 
 
 def forget_renamed(situation: Situation) -> Situation:
-    """A replica that the file now lists under another name and address must not be sent away under its old one."""
+    """Forget the old name of a replica that the file now lists under a new one, so that it is not removed."""
     listed = {
         status.server_id
         for name in situation.settings.servers
@@ -56,7 +56,7 @@ def identity_clash(situation: Situation) -> str | None:
 
 
 def clash_among(statuses: dict[str, ServerStatus]) -> str | None:
-    """Two entries that are one server, copies of one, or of different kinds."""
+    """Return a description of the clash if two entries are the same server, copies of one, or of different kinds."""
     if evidence := mixture(statuses):
         return f"{evidence}; a cluster is of one kind"
     return twins_among(statuses)
@@ -67,7 +67,7 @@ def newest_journal_epoch(situation: Situation) -> int:
 
 
 def overtake_agents(situation: Situation) -> Situation:
-    """Agents ignore a route older than their own. After the loss of the store, every route may be."""
+    """Raise the epoch if an agent has a newer route, as after a lost store, because agents ignore older routes."""
     reports = [contact.report.clusters[situation.name] for contact in situation.live_agents().values()]
     credible = [
         (report.epoch, report.revision) for report in reports if report.epoch <= situation.state.epoch + _LARGEST_LEAP
@@ -79,7 +79,7 @@ def overtake_agents(situation: Situation) -> Situation:
 
 
 def note_identities(situation: Situation) -> Situation:
-    """Each server's id, and which process of the primary takes writes."""
+    """Record each server's id, and the start time of the primary if it is writable."""
     known = situation.state.members.server_ids
     ids = {name: known[name] for name in situation.settings.servers if name in known}
     ids |= {name: status.server_id for name in situation.settings.servers if (status := situation.status(name))}

@@ -11,7 +11,7 @@ _MOST_HOOKS_DUE = 16
 
 
 def committed(situation: Situation, detail: str, lossless: bool) -> ClusterState:
-    """`situation` has the new primary already. From here on, ordinary repair finishes the operation."""
+    """Return the state to store at the commit point. `situation` already has the new primary; repair does the rest."""
     state, at = situation.state, situation.snapshot.wall
     assert state.operation is not None
     operation = state.operation.in_step("commit", at, detail).in_step("open", at)
@@ -21,7 +21,7 @@ def committed(situation: Situation, detail: str, lossless: bool) -> ClusterState
 
 
 def undone(state: ClusterState, ended: Operation, cancelled_by: str | None) -> ClusterState:
-    """Of an operation that ends before its commit point. Ordinary repair restores the old primary if it lives."""
+    """Return the state after an operation ends before its commit point. Repair then restores a live old primary."""
     tenure = state.tenure
     if ended.kind != "adopt" and ended.has_begun("read_only", "fence_stalled", "revoke"):
         tenure = replace(tenure, opened_boot=None)
@@ -33,7 +33,7 @@ def undone(state: ClusterState, ended: Operation, cancelled_by: str | None) -> C
 
 
 def follow(situation: Situation, verdict: Verdict, death: str | None, closure: str | None = None) -> Situation:
-    """Move on an operation that is past its commit point. The last two say why its new primary is of no use."""
+    """Advance an operation that is past its commit point. It fails if `death` or `closure` gives a reason."""
     operation, route, at = situation.state.operation, situation.state.route, situation.snapshot.wall
     if operation is None or route is None:
         return situation

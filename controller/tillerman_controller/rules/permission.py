@@ -70,7 +70,7 @@ def check_proxies_would_follow(situation: Situation) -> None:
 
 
 def ruled_out(situation: Situation, name: str, request: Request) -> str | None:
-    """By a person, or by the settings."""
+    """Return why maintenance or the settings rule out promoting this server, or None."""
     server = situation.settings.servers[name]
     if maintenance := situation.state.members.maintenance.get(name):
         return f"is in maintenance ({maintenance.reason})"
@@ -89,6 +89,6 @@ def is_at_primarys_site(situation: Situation, name: str) -> bool:
 
 
 def site_change(situation: Situation, name: str) -> list[str]:
-    """The line for the plan."""
+    """Return a line for the plan if the promotion moves the primary to another site."""
     old, new = (situation.settings.servers[server].site for server in (situation.state.primary or name, name))
     return [f"the primary role moves from site {old} to {new}"] * (old != new)

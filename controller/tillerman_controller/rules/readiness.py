@@ -9,7 +9,7 @@ from tillerman_controller.routing import hosts
 from tillerman_controller.rules import membership, permission
 from tillerman_core.errors import Refused
 
-# In units of failure_timeout. A barrier or a restarted receiver takes less.
+# In units of failure_timeout. This is longer than a barrier or the restart of a receiver takes.
 _ALERT_WHEN_NOT_READY_FOR = 2
 
 
@@ -30,7 +30,7 @@ def forecast(situation: Situation) -> Forecast:
 
 
 def review(situation: Situation) -> tuple[Situation, list[Event]]:
-    """A fault is a condition only once it has lasted."""
+    """Raise the `not_ready` condition once faults have prevented a failover for long enough."""
     faults = forecast(situation).faults
     since = (situation.state.announced.not_ready_since or situation.snapshot.wall) if faults else None
     situation = situation.with_parts(replace(situation.state.announced, not_ready_since=since))

@@ -11,7 +11,7 @@ from tillerman_controller.rules import permission
 
 @dataclass(frozen=True)
 class MemberAssessment:
-    """It answers `model.topology.Assessment`."""
+    """Implements `model.topology.Assessment` for Galera."""
 
     situation: Situation
     name: str

@@ -52,7 +52,7 @@ def review(situation: Situation, verdict: Verdict) -> Situation:
 
 
 def _route(situation: Situation) -> Situation:
-    """A writer that only the controller cannot reach keeps its clients."""
+    """Publish the route. A writer that only the controller cannot reach keeps its clients."""
     had_none = situation.state.route is not None and situation.state.route.writer is None
     is_lost = situation.primary is not None or writer.evidence_of_loss(situation) is not None or had_none
     return routes.publish(

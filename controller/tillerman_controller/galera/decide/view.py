@@ -20,7 +20,7 @@ def last_seen(situation: Situation, name: str | None) -> GaleraMember | None:
 
 
 def primaries(situation: Situation) -> dict[str, GaleraMember]:
-    """Those that say they are in a primary component. One that has just been cut off still does."""
+    """Return the members that report being in a primary component. One that has just been cut off still does."""
     return {
         name: peer
         for name in situation.settings.servers
@@ -37,7 +37,7 @@ def newest(situation: Situation) -> GaleraMember | None:
 
 
 def is_split(situation: Situation) -> bool:
-    """Someone has bootstrapped a second primary component."""
+    """Whether there are two primary components, as after someone has bootstrapped a second one."""
     found = primaries(situation).values()
     named = [set(peer.addresses) - {""} for peer in found if _names_every_member(peer)]
     apart = any(combination.isdisjoint(other) for combination, other in itertools.combinations(named, 2))
@@ -51,7 +51,7 @@ def note_split(situation: Situation) -> Situation:
 
 
 def split_may_pass(situation: Situation) -> bool:
-    """While a view changes, a member can show the new addresses with its old status. Nothing is moved, or paged."""
+    """Whether a split is too new to act on. During a view change, a member can show new addresses with old status."""
     return (
         situation.state.component.split_since is not None
         and situation.seconds_since(situation.state.component.split_since) < situation.settings.failure_timeout
@@ -59,7 +59,7 @@ def split_may_pass(situation: Situation) -> bool:
 
 
 def is_outside(situation: Situation, name: str) -> bool:
-    """The newest view provably lacks this member. In a split, the writer's view is the one that counts."""
+    """Whether the newest view provably lacks this member. In a split, the writer's view is the one that counts."""
     own = last_seen(situation, name)
     if is_split(situation):
         writer = member(situation, situation.state.primary)
@@ -74,7 +74,7 @@ def is_outside(situation: Situation, name: str) -> bool:
 
 
 def state_of(situation: Situation, name: str) -> str | None:
-    """As a person reads it. None for one that does not answer, and is not known to be joining."""
+    """Return the member's state for display, or None if it does not answer and is not known to be joining."""
     if name in situation.state.component.transfers:
         return "receiving a state transfer"
     if (failure := situation.snapshot.servers[name].failure) and failure.rejects_queries:
@@ -85,13 +85,13 @@ def state_of(situation: Situation, name: str) -> str | None:
 
 
 def is_out_of_reach(situation: Situation, name: str) -> bool:
-    """Of the controller, and of every agent."""
+    """Whether neither the controller nor any agent can reach the member."""
     views = (agent.report.clusters[situation.name].servers.get(name) for agent in situation.live_agents().values())
     return situation.is_down(name) and not any(view.reachable for view in views if view)
 
 
 def note_transfers(situation: Situation) -> Situation:
-    """A joiner takes no connections, so only the others show it: it is in their view, and one of them is a donor."""
+    """Record the state transfers. A joiner takes no connections, so it is inferred from the view and a donor."""
     view, transfers = newest(situation), {}
     has_donor = any(peer.state == "donor" for peer in primaries(situation).values())
     for name in situation.settings.servers:
@@ -110,7 +110,7 @@ def note_transfers(situation: Situation) -> Situation:
 
 
 def commits_without(situation: Situation, name: str) -> bool:
-    """The others go on committing, well after this member was lost."""
+    """Whether the other members are still committing, well after this member was lost."""
     lost = situation.snapshot.servers[name]
     since = lost.failing_since + situation.settings.failure_timeout if lost.failure else 0.0
     for other, now in primaries(situation).items():
@@ -123,7 +123,7 @@ def commits_without(situation: Situation, name: str) -> bool:
 
 
 def way_back_to_quorum(situation: Situation) -> str:
-    """Names the most advanced member. Only a person bootstraps: a member out of reach may be serving."""
+    """Advise how to regain quorum. Only a person may bootstrap, because an unreachable member may be serving."""
     answering = {name: peer for name in situation.settings.servers if (peer := member(situation, name))}
     absent = [name for name in situation.settings.servers if name not in answering]
     seen = {name: peer for name in situation.settings.servers if (peer := last_seen(situation, name))}

@@ -12,7 +12,7 @@ from tillerman_core.errors import Refused
 
 
 def evidence_of_loss(situation: Situation) -> str | None:
-    """Why the writer is lost. Until Galera has a view without it nobody can commit, so nothing is gained before."""
+    """Return why the writer is lost, or None. Silence is not enough: the others cannot commit until a new view."""
     name = situation.state.primary
     if name is None or view.can_commit(situation, name) or not view.primaries(situation):
         return None
@@ -32,7 +32,7 @@ def evidence_of_loss(situation: Situation) -> str | None:
 
 
 def doubt_about_history(situation: Situation) -> str | None:
-    """A component that was bootstrapped from a member which had fallen behind lacks acknowledged writes."""
+    """Return why the component may lack acknowledged writes, as after a bootstrap from a lagging member, or None."""
     name, newest = situation.primary_name, view.newest(situation)
     had, sample = view.last_seen(situation, name), situation.snapshot.servers[name].last
     if sample is None and newest and situation.state.component.member_boots and not _one_has_run_since(situation):
@@ -41,7 +41,7 @@ def doubt_about_history(situation: Situation) -> str | None:
         return None
     if newest.history != had.history:
         return f"the primary component is a cluster of another UUID than {name} had"
-    # A member that shows a view has applied all that came before it.
+    # A member that reports a view has applied every transaction from before that view.
     for other, member in view.primaries(situation).items() if view.is_outside(situation, name) else ():
         counts = member.view == newest.view and member.state != "joining"
         if (
@@ -54,7 +54,7 @@ def doubt_about_history(situation: Situation) -> str | None:
 
 
 def _one_has_run_since(situation: Situation) -> bool:
-    """For a controller that never saw the writer. A member that has stayed in the component has every write."""
+    """Whether a member has not restarted since the writer last worked. If it stayed in, it has every write."""
     return any(
         (status := situation.status(name)) and status.boot == situation.state.component.member_boots.get(name)
         for name in view.primaries(situation)
@@ -147,7 +147,7 @@ def _plan_switchover(situation: Situation, request: Request) -> Plan:
 
 
 def relief(situation: Situation) -> Plan | None:
-    """A writer that can commit, and is not synced, hands over to a member that is."""
+    """Plan a switchover to a synced member if the writer can commit but is not synced."""
     state = view.state_of(situation, situation.primary_name)
     if state == "synced" or not view.can_commit(situation, situation.state.primary):
         return None
@@ -159,7 +159,7 @@ def relief(situation: Situation) -> Plan | None:
 
 
 def promote(situation: Situation, name: str) -> Situation:
-    """Galera has no errant transactions to check: a member is in the primary component, or takes no writes."""
+    """Make the member the writer. No errant check is needed, since only a primary component takes writes."""
     status, epoch = situation.status(name), max(situation.state.epoch, membership.newest_journal_epoch(situation)) + 1
     return situation.with_state(
         situation.state.with_primary(name, epoch, Tenure(opened_boot=status.boot if status else None))
@@ -167,7 +167,7 @@ def promote(situation: Situation, name: str) -> Situation:
 
 
 def find(situation: Situation) -> Situation:
-    """Without a stored writer, the one that the journal names is kept, so that a lost store moves no client."""
+    """Choose a writer if none is stored. The journal's is preferred, so that a lost store moves no client."""
     rows = [
         (status.journal_epoch, status.journal_primary)
         for name in situation.settings.servers
@@ -179,7 +179,7 @@ def find(situation: Situation) -> Situation:
     if view.is_split(situation):
         return situation
     if situation.settings.mode == "observe":
-        # Then the first change of mode moves no client either.
+        # Follow the writer that the proxies use, so that leaving observe mode moves no client either.
         in_use = {agent.report.clusters[situation.name].writer for agent in situation.live_agents().values()}
         named = in_use.pop() or "" if len(in_use) == 1 else ""
     elif situation.state.primary:

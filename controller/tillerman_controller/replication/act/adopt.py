@@ -10,11 +10,11 @@ from tillerman_core.observation import ServerStatus
 
 class Adoption(Promotion):
     async def close_working_primary(self) -> None:
-        """The old primary, if it lives, must find nobody to acknowledge its commits."""
+        """Stop the receivers, so that no replica acknowledges the old primary's commits if it is still alive."""
         await steps.revoke(self)
 
     async def catch_up(self) -> ServerStatus:
-        """It takes writes already, so there is nothing to wait for. It is only read, after the others."""
+        """Stop the adopted server's receiver, and read it after the others. It is writable already, so do not wait."""
         await self.cluster.observer.refresh(name for name in self.cluster.settings.servers if name != self.target)
         self._before = self.look()
         return await self.ask(self.target, self.cluster.databases[self.target].stop_receiver())
@@ -29,7 +29,7 @@ class Adoption(Promotion):
             if gtid := await self.cluster.databases[name].first_overtaken_write(candidate, known, table):
                 raise adoption.skipped_write_refusal(name, gtid)
         verdict = adoption.check_adopted(situation, name, candidate)
-        # What its followers got from it is history now.
+        # What other servers replicated from the adopted server is now part of the history, and no longer errant.
         kept = candidate.executed - verdict.errant
         cleared = {
             other: EMPTY for other in situation.state.errant.sets if other != name and situation.errant(other) <= kept

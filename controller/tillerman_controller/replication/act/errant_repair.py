@@ -41,7 +41,10 @@ class ErrantRepair(Run):
         await self.cluster.save(situation.state.recording(ended), [announce.outcome(ended, situation.state)], ended)
 
     async def _look_twice(self) -> None:
-        """The comparison may use a server's last answer but one. A server is often silent while its threads stop."""
+        """Wait for two answers since the repair, because the errant check may use the older of a server's last two.
+
+        This retries, because a server is often silent while its replication threads stop.
+        """
         repaired_at, settings = now(), self.cluster.settings
         while now() - repaired_at < 2 * settings.failure_timeout:
             await self.cluster.look_afresh()

@@ -71,13 +71,13 @@ class Failover(Promotion):
         await self._run_fence_command_if_needed(self.look())
 
     async def _check_has_logged_everything(self) -> None:
-        """A disk that fills up may close the binlog first, and stall the commits a moment later."""
+        """Refuse if the primary has closed its binlog. A full disk may do that just before it stalls the commits."""
         old = self.old_primary
         if not self.operation.request.accept_data_loss and await self.cluster.databases[old].has_closed_its_binlog():
             raise Refused("unprotected", f"{old} has stopped writing its binlog, so no replica has its last writes")
 
     async def _run_fence_command_if_needed(self, situation: Situation) -> None:
-        """Where stopping the receivers does not stop the old primary, the settings' `fence` has to."""
+        """Run the `fence` command if stopping the receivers is not enough to stop the old primary's writes."""
         if not situation.settings.fence or situation.topology.is_lossless(situation):
             return
         await self.begin("fence", self.old_primary)
@@ -148,7 +148,7 @@ class Failover(Promotion):
         name, database = self.target, self.cluster.databases[self.target]
         await self.begin("catch_up", f"{name} from {donor}")
         await steps.apply(self, donor, gtids)
-        # The candidate has applied all that it acknowledged, so nothing rests on its relay log any more.
+        # The candidate has applied all that it acknowledged, so its relay log is no longer needed as proof.
         self.change(self.state.channels.to_be_started(name), self.state.protection.with_marks({name: []}))
         await self.store()
         await database.attach(self.cluster.settings.upstream(name, donor), acknowledge=False, start_applier=True)

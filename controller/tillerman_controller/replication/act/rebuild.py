@@ -19,7 +19,7 @@ _PROGRESS_EVERY = 0.5
 
 
 class Rebuild:
-    """Each step can be run again, so a restarted controller goes on from the one that is stored."""
+    """One rebuild. Each step is safe to repeat, so a restarted controller resumes at the stored step."""
 
     def __init__(self, cluster: Cluster, name: str) -> None:
         self._cluster = cluster
@@ -77,14 +77,14 @@ class Rebuild:
     async def _copy(self) -> None:
         def may_begin(situation: Situation) -> bool:
             status = situation.status(self._name)
-            # One that is writable may have been promoted by hand.
+            # A writable server may have been promoted by hand, so it must not be erased.
             return bool(
                 status and status.read_only and situation.primary_can_be_copied and not situation.state.controls.pause
             )
 
         while True:
             await self._until(may_begin, "waiting for a writable primary, this server read-only, and no pause")
-            # It may have been written to during the wait.
+            # Save again, because the server may have been written to during the wait.
             await self._save()
             if may_begin(self._cluster.situation()):
                 break
@@ -136,7 +136,7 @@ class Rebuild:
                 if error.answered:
                     raise
                 await asyncio.sleep(cluster.settings.poll_interval)
-        # Twice, so that no answer from before the copy is left to be judged.
+        # Poll twice, so that the errant check cannot use an answer from before the copy.
         for _ in range(2):
             await self._until(
                 lambda situation: situation.primary_can_be_copied, "waiting for a primary to compare the copy with"
@@ -183,7 +183,7 @@ class Rebuild:
 
 
 async def end_those_that_cannot_go_on(cluster: Cluster) -> None:
-    """The settings may have changed while the controller was stopped."""
+    """Fail each stored rebuild that the settings no longer allow. They may have changed since it began."""
     for name, operation in cluster.state.rebuilds.running.items():
         if name not in cluster.settings.servers or not cluster.settings.managed:
             error = f"the settings no longer let tillerman change {name}"

@@ -23,7 +23,7 @@ _WAIT_SLICE = 0.5
 
 
 async def revoke(run: Run, but_for: str | None = None) -> dict[str, ServerStatus]:
-    """Stop every reachable receiver, and no applier. Returns those that are known to have stopped."""
+    """Stop every reachable receiver, but no applier. Return the status of each replica known to have stopped."""
     situation = run.look()
     replicas = {
         name: status.source
@@ -84,7 +84,7 @@ def stop_if_primary_is_back(run: Run) -> None:
 
 
 async def obstacle_to_leading(cluster: Cluster, name: str, beside_repairs: bool = False) -> str:
-    """The commit point comes last, so whatever could fail on the candidate is tried before it."""
+    """Test the candidate before the commit point, and return why it cannot be the primary, or an empty string."""
     try:
         return await cluster.databases[name].obstacle_to_leading(beside_changes=beside_repairs)
     except ServerError as error:
@@ -94,7 +94,7 @@ async def obstacle_to_leading(cluster: Cluster, name: str, beside_repairs: bool 
 async def plan_for_one_that_can_lead(
     cluster: Cluster, situation: Situation, plan: Callable[[Situation], Plan], beside_repairs: bool = False
 ) -> Plan:
-    """Each candidate is tried once. One that is passed over can still hand on what it has received."""
+    """Plan for the best candidate that passes its test. One that fails can still pass on what it has received."""
     obstacles: dict[str, str] = {}
     while True:
         chosen = plan(situation.passing_over(obstacles))

@@ -16,11 +16,11 @@ _DROP_PATIENCE = 0.1
 
 
 class Switchover(Promotion):
-    # The old primary, just after it was made read-only.
+    # The old primary's status just after it was made read-only.
     _closed: ServerStatus
 
     async def close_working_primary(self) -> None:
-        # A source reads its newest binlog from the start for each new replica, and the first commit waits for that.
+        # Start a new binlog: the source scans its newest one for each new replica, and the first commit waits for that.
         await self.cluster.databases[self.target].rotate_binlog()
         await self._check_can_lead()
         await self._stop_scheduled_events()
@@ -34,7 +34,7 @@ class Switchover(Promotion):
             raise Refused("target_not_eligible", f"{self.target} {obstacle}", server=self.target)
 
     async def _stop_scheduled_events(self) -> None:
-        """On MariaDB an event writes through read_only if its definer may. Repair enables them again later."""
+        """Disable the events, because MariaDB lets a privileged one write despite read_only. Repair enables them."""
         database = self.cluster.databases[self.old_primary]
         status, situation = await database.read_schedule_afresh(), self.look()
         schedule = (
@@ -51,7 +51,7 @@ class Switchover(Promotion):
         return await self.ask(self.old_primary, self.cluster.databases[self.old_primary].make_read_only())
 
     def _check_has_logged_everything(self) -> None:
-        """A candidate with all the primary's GTIDs still lacks what that committed without one."""
+        """Refuse if the primary has closed its binlog, because no replica has what it committed without a GTID."""
         if self._closed.binlog_closed:
             message = f"{self.old_primary} has stopped writing its binlog, so no replica has its last writes"
             raise Refused("primary_unavailable", message)
@@ -67,9 +67,9 @@ class Switchover(Promotion):
         return stopped[self.target]
 
     async def _end_sessions_with_temporary_tables(self, deadline: float) -> None:
-        """Each logs a DROP when it ends, in spite of read_only. That has to come before the commit point."""
+        """Close the old primary's clients before the commit point, since each logs a DROP on exit despite read_only."""
         emptied = await self.ask(self.old_primary, self.cluster.databases[self.old_primary].close_clients())
-        # A session that has just hung up by itself is in no list. The wait is short, as a crash leaves tables for good.
+        # A session that just disconnected may still log its DROP. Wait only briefly: a crash leaves tables for good.
         gives_up_at = now() + _DROP_PATIENCE
         while (await steps.apply(self, self.target, emptied.executed, deadline)).replicated_temporary_tables:
             if now() > gives_up_at:
@@ -78,7 +78,7 @@ class Switchover(Promotion):
             emptied = await self._make_read_only()
 
     async def _revoke_while_fed(self) -> dict[str, ServerStatus]:
-        """A feed writes through read_only. So the candidate stops last, once it has all that the others received."""
+        """Stop the candidate's receiver last, once it has all that the others have. A feed writes despite read_only."""
         new, deadline = self.target, now() + self.cluster.settings.drain_timeout
         stopped, situation = await steps.revoke(self, but_for=new), self.look()
         for name in stopped:

@@ -37,12 +37,12 @@ def plan_adoption(situation: Situation, request: Request) -> Plan:
         f"{request.by} says that {name} was promoted by hand",
         check_nothing_known_is_lost(situation, request, status),
     ]
-    # It has been promoted already, so there is nothing left to allow.
+    # The server is already promoted, so a stranded feed is only reported and needs no permission.
     return Plan(name, [*reasons, *filter(None, [feeds.stranding(situation)])])
 
 
 def check_adopted(situation: Situation, name: str, status: ServerStatus) -> ErrantVerdict:
-    """What it has written itself is its history as primary, unless it was errant before."""
+    """Run the errant check on the adopted server. Its own writes are not errant, unless they were before."""
     if situation.primary:
         found = errant.against_live_primary(status.executed, situation.primary)
     else:
@@ -51,10 +51,13 @@ def check_adopted(situation: Situation, name: str, status: ServerStatus) -> Erra
 
 
 def check_nothing_known_is_lost(situation: Situation, request: Request, status: ServerStatus) -> str:
-    """Nobody revoked the old primary in time, so there is no proof to be had: only what can still be seen."""
+    """Refuse if the server lacks a write that is known to exist, and return the line for the plan.
+
+    This is no proof against loss, because the receivers were not stopped before the promotion.
+    """
     missing = []
     if status.has_backlog and (source := status.source):
-        # A primary forgets its source, and its relay log with it.
+        # A new primary's channel is reset, which discards its relay log.
         stopped = f"its applier is stopped: {source.applier_error or assessment.how_to_start_applier(status)}"
         way_on = "wait until it is applied" if source.applier_running else stopped
         missing.append(f"{status.received - status.executed}, which waits in its own relay log ({way_on})")
@@ -73,7 +76,7 @@ def check_nothing_known_is_lost(situation: Situation, request: Request, status: 
 
 
 def history_before(situation: Situation, name: str) -> GtidSet:
-    """What the server's own GTIDs must go beyond to be those of its time as primary."""
+    """Return the GTIDs known from before the promotion. The server wrote any later ones of its own as primary."""
     known = situation.primary_history
     if not known:
         for _, replica in situation.replicas():

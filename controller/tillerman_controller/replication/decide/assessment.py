@@ -16,7 +16,7 @@ _NO_PLUGINS = "lacks the semi-sync plugins"
 
 @dataclass(frozen=True)
 class ReplicaAssessment:
-    """It answers `model.topology.Assessment`."""
+    """Implements `model.topology.Assessment` for replication."""
 
     situation: Situation
     name: str
@@ -24,7 +24,7 @@ class ReplicaAssessment:
     def reads(self, writer: str | None) -> Reads:
         situation, name, status = self.situation, self.name, self.situation.status(self.name)
         before = situation.state.route.readers.get(name) if situation.state.route else None
-        # Those who read there may finish.
+        # A weight of 0 lets the server's current readers finish.
         draining, full = None if before is None else 0, Reads(situation.settings.servers[name].weight)
         if name == situation.state.primary:
             # Until it opens, a new primary keeps the reads that it had.
@@ -79,7 +79,7 @@ class ReplicaAssessment:
         return _is_incomplete_on_purpose(source) or obstacle
 
     def obstacle_to_passing_on(self, request: Request = AUTOMATIC) -> str | None:
-        """Why the server's data can be neither promoted nor copied from."""
+        """Return why the server can neither be promoted nor pass its transactions to a candidate, or None."""
         situation, name, status = self.situation, self.name, self.situation.status(self.name)
         if status is None:
             return f"is unreachable ({situation.snapshot.servers[name].failure or 'not yet asked'})"
@@ -99,7 +99,7 @@ class ReplicaAssessment:
         if name in situation.state.channels.stranded:
             return "waits for its feed to be moved"
         if source is None and status.read_only and not situation.primary_is_open:
-            # A former primary that has not been attached yet.
+            # This is a former primary that has not been attached yet.
             return "has not been fenced yet" if name in situation.state.members.unfenced else None
         if chains.is_chained(situation, name) and not situation.follows_primary(status):
             return f"is chained to {situation.settings.servers[name].source}"
@@ -174,12 +174,12 @@ def _is_incomplete_on_purpose(source: Source) -> str | None:
 
 
 def accepts(request: Request, server: str, errant: GtidSet) -> bool:
-    """An override names the server and its exact set."""
+    """Whether `errant` is empty, or the request accepts it by naming this server and exactly this set."""
     return not errant or (request.to == server and GtidSet.parse(request.accept_errant or "") == errant)
 
 
 def cannot_be_moved(situation: Situation, name: str, status: ServerStatus) -> bool:
-    """To re-point MariaDB is to stop its applier, and one that a lock blocks is left to finish."""
+    """Whether this is a MariaDB replica with a blocked applier. Re-pointing would stop it, so it is left to finish."""
     applying = status.source is not None and status.source.applier_running
     return status.flavor == "mariadb" and applying and situation.is_stuck(name)
 
@@ -187,6 +187,6 @@ def cannot_be_moved(situation: Situation, name: str, status: ServerStatus) -> bo
 def how_to_start_applier(status: ServerStatus) -> str:
     if status.flavor == "mariadb" and status.source and status.source.receiver == "stopped":
         return "START REPLICA would discard its relay log; start it as the manual's Operations page says"
-    # An alert is read long after it was written.
+    # Add the caution, because the receiver may have stopped by the time that the alert is read.
     caution = ", while its receiver is not stopped" * (status.flavor == "mariadb")
     return f"start it{caution}: {status.on_own_channel('START REPLICA SQL_THREAD')}"

@@ -23,14 +23,14 @@ def errant_refusal(situation: Situation, server: str) -> Refused:
 
 
 def check_target(situation: Situation, request: Request) -> None:
-    """The target is checked before anything else."""
+    """Refuse a target that is unknown, or that has errant transactions which the request does not accept."""
     permission.check_server_is_known(situation, request)
     if request.to is not None and not accepts(request, request.to, situation.errant(request.to)):
         raise errant_refusal(situation, request.to)
 
 
 def far_failover(situation: Situation, request: Request) -> str | None:
-    """What a person may do, and an automatic failover may not."""
+    """Return the command for a failover that a person may request, such as to another site, or None."""
     able = [
         name
         for name in situation.others
@@ -47,7 +47,7 @@ def received(situation: Situation, name: str) -> GtidSet:
 
 
 def best_first(situation: Situation, names: list[str], by_received: bool) -> list[str]:
-    """With a live primary every replica will get everything, so what each has received is no guide."""
+    """Sort the candidates, best first. Pass `by_received=False` if the primary lives, since all will catch up."""
     oldest = min((status.version[:2] for _, status in situation.replicas()), default=())
 
     def rank(name: str) -> tuple[int, ...]:
@@ -71,7 +71,7 @@ def _is_applying(situation: Situation, name: str) -> bool:
 
 
 def errant_failover(situation: Situation) -> str | None:
-    """With the primary gone nothing can be repaired or rebuilt, so this is the one way on."""
+    """Return the command that promotes an errant replica, or None. Without a primary it cannot be repaired first."""
     overrides = {
         name: Request(by="", to=name, accept_errant=str(situation.errant(name)))
         for name in situation.others

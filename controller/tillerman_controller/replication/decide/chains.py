@@ -1,4 +1,4 @@
-"""Chained replicas: each follows the replica that its settings name, and the primary while that is unfit."""
+"""Chained replicas: each replicates from the replica that its settings name, or from the primary if that is unfit."""
 
 from tillerman_controller.model.situation import Situation
 from tillerman_core.observation import ServerStatus
@@ -33,7 +33,7 @@ def _has_failed(situation: Situation, middle: str, name: str, status: ServerStat
         return True
     if above := situation.status(middle):
         return above.source is None or bool(above.source.applier_error)
-    # One that only the controller cannot reach goes on serving.
+    # An intermediate source that only the controller cannot reach keeps its replicas.
     quiet = situation.snapshot.now - situation.snapshot.servers[name].quiet_since >= situation.settings.failure_timeout
     return situation.is_down(middle) and (quiet or status.source.receiver != "running")
 

@@ -7,7 +7,7 @@ from tillerman_core.observation import ChannelTls, Source
 
 
 def review(situation: Situation) -> Situation:
-    """What a channel shows counts, also when a person has turned its TLS off."""
+    """Store the TLS options that each channel shows now. If a person has turned TLS off, they are forgotten."""
     shown = {
         name: status.source.tls for name in situation.others if (status := situation.status(name)) and status.source
     }
@@ -18,7 +18,7 @@ def review(situation: Situation) -> Situation:
 
 
 def to_set(situation: Situation, name: str, source: Source | None) -> ChannelTls | None:
-    """For a channel that has none: what this server last had, since a certificate may be its own, or else another's."""
+    """Return TLS options for a channel without TLS. The server's own come first, as its certificate may be unique."""
     own, usual = situation.state.channels.tls.get(name), ChannelTls() if _every_server_offers_tls(situation) else None
     if source is None:
         return own or next(iter(situation.state.channels.tls.values()), usual)
@@ -26,10 +26,10 @@ def to_set(situation: Situation, name: str, source: Source | None) -> ChannelTls
 
 
 def is_due(situation: Situation, source: Source) -> bool:
-    """A channel is encrypted while all is well, so that a failover is not the first time that this is tried."""
+    """Whether to encrypt this channel now, while all is well, so that a failover is not the first attempt."""
     return source.tls is None and situation.primary_is_open and _every_server_offers_tls(situation)
 
 
 def _every_server_offers_tls(situation: Situation) -> bool:
-    """Any of them may be a source one day. One that is down counts as it was last seen."""
+    """Check every server, since any may become a source. One that is down counts as it was last seen."""
     return all(track.last and track.last.status.encrypted for track in situation.snapshot.servers.values())

@@ -1,4 +1,4 @@
-"""A promotion's last checks, and the state with its new primary. The checklist stores that, as its commit point."""
+"""A promotion's last checks, and the state with its new primary. Storing that state is the commit point."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from tillerman_core.observation import ServerStatus
 
 
 def promote(situation: Situation, request: Request, status: ServerStatus, verdict: ErrantVerdict) -> Situation:
-    """`status` is the candidate's, and `verdict` the errant check's answer for exactly that."""
+    """Make the candidate the primary, or refuse. `verdict` must be the errant check's result for exactly `status`."""
     name, before, old = verdict.server, situation.state, situation.primary_name
     if verdict.checked != status.executed or name == old:
         raise Refused("errant_check_stale", f"{name} has changed since its errant check")
@@ -59,7 +59,7 @@ def _noting_unacknowledged(before: Errant, after: Errant, nothing_is_lost: bool)
 def _first_ackers(situation: Situation, primary: ServerStatus) -> Protection:
     wanted, stored = protection.wanted_ackers(situation), situation.state.protection
     too_few = len(wanted) < situation.settings.acks and situation.settings.without_ackers == "degrade"
-    # One that cannot be asked may still have semi-sync on, and point at this server from an earlier epoch.
+    # An unreachable, locked-out replica may still have semi-sync on, and point at this server from an earlier epoch.
     unsure = {
         name
         for name in stored.locks.get(situation.primary_name, {})
@@ -71,9 +71,9 @@ def _first_ackers(situation: Situation, primary: ServerStatus) -> Protection:
 
 
 def _inherited_by(situation: Situation, leader: ServerStatus) -> GtidSet:
-    """MariaDB's binlog state lists only what it has logged.
+    """Return what a MariaDB server has applied but not logged, and what its binlog state therefore omits.
 
-    It has applied more if it was restored from a backup, or was sent a statement about a temporary table.
+    That happens if it was restored from a backup, or was sent a statement about a temporary table.
     """
     if leader.flavor != "mariadb":
         return EMPTY
@@ -118,7 +118,7 @@ def _records_for_absent_servers(situation: Situation, leader: ServerStatus) -> d
         situation.primary and situation.primary.read_only and leader.has_applied(situation.primary.executed)
     ):
         return {}
-    # Only the old primary's own history is compared, and the whole set may have a megabyte.
+    # Keep only the old primary's origins. Nothing else is compared, and the whole set can take a megabyte.
     kept = replace(
         old, gtids=str((leader.executed | _inherited_by(situation, leader)).of_origins(old.origins)), inherited=""
     )
@@ -130,12 +130,12 @@ def _records_for_absent_servers(situation: Situation, leader: ServerStatus) -> d
 
 
 def _quarantine_those_ahead(situation: Situation, leader: ServerStatus) -> Situation:
-    """A server with more of the old primary's history than the new one has cannot follow it."""
+    """Quarantine each server that has more of the old primary's history than the new primary, as it cannot follow."""
     ahead = {}
     for name in situation.others:
         if (status := situation.status(name)) and not situation.cannot_be_compared(name):
             extra = situation.clean_received(name, status) - leader.executed
-            # An adopted server may have been followed, and written to, since it was read.
+            # An adopted server may have taken writes since it was read, and replicas may already have them.
             extra = extra if leader.read_only else extra.without_origins([leader.origin])
             if not leader.has_applied(extra):
                 ahead[name] = str(extra | situation.errant(name))

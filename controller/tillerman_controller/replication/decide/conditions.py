@@ -126,7 +126,7 @@ def _why_commits_stay_waiting(situation: Situation, primary: ServerStatus) -> st
 
 
 def _of_replica(situation: Situation, name: str, status: ServerStatus) -> dict[str, str]:
-    """Each warning, by its kind."""
+    """Return the replica's warnings, as a message for each kind."""
     if reason := rebuilds.why_it_needs_a_rebuild(situation, name):
         command = f"tillerman rebuild {situation.name} {name}" + " --accept-data-loss" * (
             name in situation.state.history.strangers
@@ -213,7 +213,7 @@ def _of_errant(situation: Situation) -> Iterator[Event]:
         else:
             message = f"{name} has errant transactions, and will not be promoted: {note.gtids}. "
             found = condition("errant_transactions", "warning", message + healing.advice(situation, name), name)
-        # The alert waits a little for what they were, since that decides what to do.
+        # The alert waits briefly for the transactions to be read, because their content decides what to do.
         read = note.finding is not None and (
             name not in situation.state.errant.quarantined or note.finding.saved_to or note.finding.error
         )

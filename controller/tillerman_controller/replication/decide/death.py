@@ -25,13 +25,13 @@ def evidence_of_death(situation: Situation) -> str | None:
 
 
 def has_ended(situation: Situation) -> bool:
-    """The primary's process is gone, and not merely silent."""
+    """Whether the primary refuses connections, which means that its process is gone and not merely silent."""
     failure = situation.primary_track.failure
     return failure is not None and failure.kind == "refused"
 
 
 def grounds_for_failover(situation: Situation) -> str | None:
-    """Death; or, for a person to judge, a stall or a silence that no replica can confirm."""
+    """Return why a failover is allowed, or None. Every reason but death needs a person to request the failover."""
     if evidence := evidence_of_death(situation):
         return evidence
     name = situation.state.primary
@@ -69,7 +69,7 @@ def stall(situation: Situation) -> str | None:
 
 
 def will_not_open(situation: Situation) -> str | None:
-    """The primary answers, and repair fails on it, or has tried for longer than it takes even without ackers."""
+    """Return why the primary cannot be made writable, once repair has failed or tried for too long. Otherwise None."""
     has_failed = situation.state.primary in situation.snapshot.repair_errors
     patience = (
         situation.settings.failure_timeout
@@ -82,7 +82,7 @@ def will_not_open(situation: Situation) -> str | None:
         or situation.seconds_since(situation.state.tenure.closed_since) < patience
     ):
         return None
-    # While no controller ran, or this one was frozen, nobody tried to open it.
+    # Time in which no controller ran, or this one was frozen, does not count, because nobody tried to open it.
     has_tried = situation.snapshot.now - situation.snapshot.listening_since >= patience
     if not has_tried and f"no_writer:{situation.state.primary}" not in situation.state.announced.conditions:
         return None
@@ -108,7 +108,7 @@ def _came_back_without_binlog(situation: Situation) -> str | None:
 
 
 def lost_transactions(situation: Situation) -> str | None:
-    """A restarted primary may resume only if it holds all that the replicas received."""
+    """Describe the transactions that a restarted primary has lost, or return None. With any lost, it may not resume."""
     primary, name = situation.primary, situation.state.primary
     if (
         primary is None
@@ -160,7 +160,7 @@ def _somebody_hears_it(situation: Situation) -> bool:
         track = situation.snapshot.servers[name]
         if track.last and track.last.asked_at - track.quiet_since < timeout:
             return True
-    # A beat from before the primary began to refuse connections does not show that it still runs.
+    # A heartbeat from before the primary began to refuse connections does not show that it still runs.
     refused_since = situation.primary_track.failing_since if has_ended(situation) else -math.inf
     for contact in situation.live_agents().values():
         age = contact.report.clusters[situation.name].heartbeat_age
@@ -171,7 +171,7 @@ def _somebody_hears_it(situation: Situation) -> bool:
 
 def _nobody_hears_it(situation: Situation) -> str | None:
     timeout = situation.settings.failure_timeout
-    # With rarer heartbeats, an idle primary is just as quiet.
+    # A replica with a longer heartbeat period is no witness, because it could not tell an idle primary from a dead one.
     witnesses = [name for name, source in _listeners(situation).items() if 0 < source.heartbeat_period <= timeout / 4]
     if not witnesses or _somebody_hears_it(situation):
         return None

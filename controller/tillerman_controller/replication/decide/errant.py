@@ -10,13 +10,13 @@ from tillerman_controller.replication.decide.primary import promoted_by_hand
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
 
-# A primary whose GTIDs were reset has to get this close to its old count to pass unnoticed.
+# The primary's set is stored again once its own transactions have grown by this factor, so that a reset is noticed.
 _MARK_AGAIN_AT = 1.1
 
 
 @dataclass(frozen=True)
 class ErrantVerdict:
-    """The check's answer for one server's exact set. No promotion happens without one."""
+    """The errant check's result for one server's exact GTID set. Every promotion needs one."""
 
     server: str
     checked: GtidSet
@@ -24,7 +24,7 @@ class ErrantVerdict:
 
 
 def against_live_primary(replica: GtidSet, primary: ServerStatus) -> GtidSet:
-    """`replica` must have been read before `primary`."""
+    """Return the GTIDs in `replica` that the primary lacks. `replica` must have been read before `primary`."""
     return replica - (primary.executed | primary.in_flight)
 
 
@@ -33,14 +33,14 @@ def against_dead_primary(replica: GtidSet, record: PrimaryRecord) -> GtidSet:
 
 
 def check_without_primary(situation: Situation, server: str, status: ServerStatus) -> ErrantVerdict:
-    """The verdict when the primary cannot be asked. A stored verdict stands."""
+    """Run the errant check when the primary cannot be asked. GTIDs that are stored as errant stay errant."""
     record = situation.state.tenure.record
     found = against_dead_primary(status.executed, record or _record_from_replicas(situation, server, status))
     return ErrantVerdict(server, status.executed, found | situation.errant(server))
 
 
 def _record_from_replicas(situation: Situation, server: str, status: ServerStatus) -> PrimaryRecord:
-    """For a primary that was never seen: what another replica has too, or the source wrote, came through it."""
+    """Infer a record for a primary that was never seen, from its origin and from what the other replicas have."""
     shared = EMPTY
     for name, other in situation.replicas():
         shared |= other.executed if name != server else EMPTY
@@ -52,7 +52,7 @@ def record_of(situation: Situation, primary: ServerStatus) -> PrimaryRecord:
 
 
 def _sources_of(situation: Situation, primary: ServerStatus) -> PrimaryRecord:
-    """Without the set, which takes long to print if it is large."""
+    """Return the primary's record without its GTID set, which is slow to format if it is large."""
     found = feeds.found_on(situation, primary)
     inherited = situation.state.tenure.record.inherited if situation.state.tenure.record else ""
     return PrimaryRecord(origins=[primary.origin, *feeds.origins(found)], gtids="", feeds=found, inherited=inherited)
@@ -65,13 +65,13 @@ def with_verdicts(situation: Situation, verdicts: dict[str, GtidSet]) -> Situati
 
 
 def review(situation: Situation) -> Situation:
-    """Bring the stored verdicts up to date. Only a live primary can clear one."""
+    """Bring the stored errant sets up to date. Only a comparison with a live primary can clear one."""
     if not situation.compares_gtids:
         return situation.with_parts(situation.state.errant.with_sets({}), situation.state.tenure.with_record(None))
     if promoted_by_hand(situation):
         return situation  # What the stored primary lacks may be the new history.
     if situation.state.history.broken or history.gone_from_primary(situation):
-        return situation  # It is the primary that differs. The record is kept for a failover back to the replicas.
+        return situation  # The primary is what differs. Keep its record for a failover back to the replicas.
     primary = situation.primary if situation.primary_is_open else None
     situation = _keep_record_current(situation, primary) if primary else _record_last_seen(situation)
     verdicts = {}
@@ -83,7 +83,7 @@ def review(situation: Situation) -> Situation:
         follows = (
             situation.follows_primary(status) or situation.follows_its_own_source(name, status)
         ) and name not in quarantined
-        # The relay log of a server that follows another holds what that one sent.
+        # Count the relay log too, unless the server follows its proper source and is out of quarantine.
         held = status.executed if follows else status.received
         if primary:
             found = against_live_primary(held, primary)
@@ -96,13 +96,13 @@ def review(situation: Situation) -> Situation:
             )
             found = against_dead_primary(held, record).without_origins(chain(*moved)) | situation.errant(name)
         else:
-            continue  # What the replicas' sets show of one another is too weak to keep.
+            continue  # Comparing the replicas only with one another is too unreliable to store.
         if name in quarantined:
-            # A rebuilt server numbers its transactions again from where its copy ends. So the primary may
-            # come to have these GTIDs, for other transactions.
+            # Keep the old set. A rebuilt server numbers its transactions again from where its copy ends, so the
+            # primary may come to have the same GTIDs for other transactions.
             found |= (situation.errant(name) & held).without_origins([status.origin])
         left_behind = _left_behind(status, missed.pop(name)) if name in missed else EMPTY
-        # What a stranded feed has brought is no slip: it reaches the primary when the feed is moved.
+        # Transactions from a stranded feed are not errant: they reach the primary when the feed is moved.
         found, left_behind = (gtids.without_origins(situation.stranded_origins(name)) for gtids in (found, left_behind))
         verdicts[name] = found | left_behind
         diverged = left_behind or (
@@ -117,13 +117,16 @@ def review(situation: Situation) -> Situation:
 
 
 def _left_behind(status: ServerStatus, kept: PrimaryRecord) -> GtidSet:
-    """What a server got from a primary that was replaced in its absence, and the next one did not."""
+    """Return what an absent server had received from a replaced primary, and that primary's successor had not."""
     extra = status.received - GtidSet.parse(kept.gtids)
     return extra - extra.without_origins(kept.origins)
 
 
 def _has_diverged(situation: Situation, name: str, status: ServerStatus, errant: GtidSet) -> bool:
-    """A replica's own slips are no bar to replicating. A history that the cluster has left behind is."""
+    """Whether to quarantine a server that does not follow the primary.
+
+    With no source in the cluster, any unsilenced errant GTID counts. Otherwise only new ones of another origin do.
+    """
     errant -= situation.fed_directly(name, status)
     if situation.source_of(status) is None:
         return not errant <= GtidSet.parse(situation.state.errant.silenced)
@@ -131,24 +134,24 @@ def _has_diverged(situation: Situation, name: str, status: ServerStatus, errant:
 
 
 def _primary_lost(situation: Situation, name: str, errant: GtidSet) -> bool:
-    """For the second look running, the replica has transactions that the primary wrote and has no more."""
+    """Whether, for the second pass in a row, the replica has transactions that the primary wrote and has lost."""
     lasting = errant & situation.errant(name)
     return situation.primary is not None and lasting != lasting.without_origins([situation.primary.origin])
 
 
 def _record_last_seen(situation: Situation) -> Situation:
-    """What the primary had when it went, for whatever comes back to be measured against."""
+    """Record the primary's last known GTIDs, so that it can be compared with them when it comes back."""
     track, record = situation.primary_track, situation.state.tenure.record
     for sample in (track.last, track.previous):
         if record and sample and sample.status.boot == situation.state.tenure.opened_boot:
-            # If its GTIDs went back just before, the higher mark is what shows that.
+            # Keep the stored GTIDs of its own origin too, because they reveal a reset just before it went down.
             seen = sample.status.executed | GtidSet.parse(record.gtids).of_origins([sample.status.origin])
             return situation.with_parts(situation.state.tenure.with_record(replace(record, gtids=str(seen))))
     return situation
 
 
 def _keep_record_current(situation: Situation, primary: ServerStatus) -> Situation:
-    """Store the primary's set when the part that the check relies on has changed, and now and then as a mark."""
+    """Store the primary's set when the part that the check relies on has changed, or the set has grown enough."""
     old, new = situation.state.tenure.record, _sources_of(situation, primary)
     if old and (old.origins, old.feeds) == (new.origins, new.feeds) and not against_dead_primary(primary.executed, old):
         marked, reached = (

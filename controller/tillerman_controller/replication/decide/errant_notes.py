@@ -18,7 +18,7 @@ def review(situation: Situation) -> Situation:
     for name, gtids in situation.state.errant.sets.items():
         note = situation.state.errant.notes.get(name) or ErrantNote(gtids=gtids, since=wall, changed_at=wall)
         if note.gtids != gtids:
-            # What it got from a former primary is not written on it, and comes to an end by itself.
+            # Only the server's own writes count as growth. What it got from a former primary ends by itself.
             new, status = situation.errant(name) - GtidSet.parse(note.gtids), situation.status(name)
             grew = status is not None and new != new.without_origins([status.origin])
             note = ErrantNote(gtids=gtids, since=note.since if grew else wall, changed_at=wall)
@@ -51,20 +51,20 @@ def is_growing(situation: Situation, name: str) -> bool:
 
 
 def may_have_changed_data(situation: Situation, name: str) -> bool:
-    """Until its binlogs have been read, any errant transaction may have."""
+    """Whether the errant transactions may have changed data. That is assumed until the binlogs have been read."""
     found = finding(situation, name)
     return bool(_unexplained(situation, name)) and (found is None or found.effect == "data")
 
 
 def is_silenced(situation: Situation, name: str) -> bool:
-    """A person has acknowledged the set, or has given the replica the channel that brings it."""
+    """Whether a person has acknowledged the errant set, or it came through another channel of the replica."""
     return name not in situation.state.errant.quarantined and _unexplained(situation, name) <= GtidSet.parse(
         situation.state.errant.silenced
     )
 
 
 def _unexplained(situation: Situation, name: str) -> GtidSet:
-    """The errant set, but for what a channel of the replica's own has brought."""
+    """Return the errant set without the transactions that came through the replica's other channels."""
     last = situation.snapshot.servers[name].last
     fed = set().union(*map(situation.origins_of, last.status.other_channels if last else ()))
     return situation.errant(name).without_origins(fed)
@@ -73,7 +73,7 @@ def _unexplained(situation: Situation, name: str) -> GtidSet:
 def what_to_read(situation: Situation, name: str, save: bool) -> Inspect:
     errant, status, known = situation.errant(name), situation.status(name), situation.primary_history
     unapplied = errant - status.executed if status else EMPTY
-    # A stream that the primary has numbered again says nothing of where the errant part begins.
+    # Leave out any GTID stream whose numbers the primary has reused, as it cannot show where the errant part begins.
     return Inspect(name, errant, known - known.in_streams_of(errant & known), unapplied, save)
 
 
@@ -95,7 +95,7 @@ def inspections(situation: Situation) -> list[Inspect]:
 
 
 def _is_at_rest(situation: Situation, name: str, status: ServerStatus) -> bool:
-    """Fenced, and done with its relay log as far as it will get."""
+    """Whether the server is fenced, and has applied as much of its relay log as it is going to."""
     source = status.source
     applying = source and source.applier_running and status.has_backlog and not situation.is_stuck(name)
     return status.read_only and not status.semi_sync.waiting_commits and not applying

@@ -10,7 +10,7 @@ from tillerman_controller.rules import consumers
 
 
 def shares_account(situation: Situation, name: str) -> bool:
-    """A lock would then shut another reader of the binlog out too, or miss this one."""
+    """Whether locking the replica's account would also shut out another binlog reader, or would miss this replica."""
     account = situation.settings.replication_account(name)
     for other, track in situation.snapshot.servers.items():
         in_use = track.last.status.source.user if track.last and track.last.status.source else None
@@ -25,7 +25,7 @@ def shares_account(situation: Situation, name: str) -> bool:
 
 
 def review(situation: Situation) -> Situation:
-    """A lock is stored before it is made, and forgotten only once it is lifted."""
+    """Update the locks and the evicted ackers. A lock is stored before it is made, and dropped once it is lifted."""
     locks = {
         server: {
             replica: account
@@ -59,7 +59,7 @@ def review(situation: Situation) -> Situation:
 
 
 def _is_given_up(situation: Situation, name: str) -> bool:
-    """To strike a dead acker from the file is a person's word that it is gone. That counts where no lock can be had."""
+    """Whether an acker that was deleted from the file is down and has no account to lock, so is taken as gone."""
     acker = situation.state.protection.ackers.get(name)
     has_no_account = not situation.settings.replication_account(name) or shares_account(situation, name)
     return acker is not None and acker.standing != "leaving" and situation.is_down(name) and has_no_account
@@ -102,6 +102,6 @@ def _may_let_in(situation: Situation, server: str, replica: str) -> bool:
     if status is None or situation.is_quarantined(replica):
         return False
     if server != situation.state.primary:
-        # A former primary may hold transactions that the cluster has left behind.
+        # Keep the lock while the replica points at this former primary, which may have abandoned transactions.
         return situation.source_of(status) != server
     return not status.can_acknowledge or (acker is not None and acker.standing != "leaving")

@@ -13,12 +13,12 @@ from tillerman_core.topology import Channel
 
 
 def of_primary(situation: Situation) -> list[Feed]:
-    """As stored, so that they are known when it is dead."""
+    """Return the primary's feeds from the stored record, so that they are known even when it is dead."""
     return situation.state.tenure.record.feeds if situation.state.tenure.record else []
 
 
 def outside_channels(situation: Situation, name: str, status: ServerStatus) -> list[Channel]:
-    """The one that would be tillerman's counts too where it feeds a primary, or has."""
+    """Return the server's outside channels. tillerman's own channel name counts if it is, or was, used for a feed."""
     if (own := status.own_channel) is None or situation.source_of(status):
         return list(status.other_channels)
     is_feed = name == situation.state.primary or any(
@@ -37,7 +37,7 @@ def found_on(situation: Situation, primary: ServerStatus) -> list[Feed]:
 
 
 def _learn(situation: Situation, channel: Channel, primary: ServerStatus) -> Feed:
-    """A channel may not list its origins, and forgets them in a restart. So what arrives counts too, and is kept."""
+    """Build the feed, with origins also learned from what arrives: a channel may omit them, or lose them on restart."""
     blank = Feed(channel=channel.name, source="", origins=[])
     known = next((feed for feed in of_primary(situation) if feed.channel == channel.name), blank)
     record = situation.state.tenure.record
@@ -59,7 +59,7 @@ def origins(feeds: list[Feed]) -> list[str]:
 
 
 def stray_channel(situation: Situation, status: ServerStatus) -> str | None:
-    """Another channel than tillerman's, on which the server replicates from a member."""
+    """Return the name of a channel, other than tillerman's, on which the server replicates from a member."""
     return next((channel.name for channel in status.other_channels if situation.member_at(channel)), None)
 
 
@@ -75,7 +75,7 @@ def stranding(situation: Situation) -> str | None:
 
 
 def check_may_strand(situation: Situation, request: Request, kind: str) -> list[str]:
-    """Returns the line for the plan."""
+    """Refuse a promotion that would strand a feed, unless that is allowed. Return the line for the plan."""
     if (effect := stranding(situation)) is None:
         return []
     if situation.settings.strand_feeds or request.strand_feeds:
@@ -91,7 +91,7 @@ def check_may_strand(situation: Situation, request: Request, kind: str) -> list[
 
 
 def doubt_about_order(situation: Situation) -> str | None:
-    """MariaDB's numbers tell which replica has more only while one server at a time writes in a domain."""
+    """Return a reason if a feed writes in the cluster's MariaDB domain, since GTIDs then cannot rank the replicas."""
     shared = [feed.describe() for feed in of_primary(situation) if feed.shares_domain]
     return (
         f"{shared[0]} writes in the cluster's own GTID domain; give the cluster a gtid_domain_id of its own"

@@ -1,4 +1,4 @@
-"""What would happen if the primary died now. It imagines that death, and asks for the plan of a failover."""
+"""What would happen if the primary died now. This simulates the death, and asks for the plan of a failover."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +14,7 @@ from tillerman_core.observation import ServerError
 
 
 def of(situation: Situation, so_far: Forecast) -> Forecast:
-    # A plan stops at its first obstacle, and people want to hear of them all.
+    # Collect the faults separately, because a plan stops at its first obstacle and people want to see them all.
     faults, choices = [*so_far.faults, *_every_fault(situation)], list(so_far.choices)
     if not situation.wants_semi_sync and (doubt := promotion.doubt_about_data(situation)):
         choices.append(doubt.cause)
@@ -38,7 +38,7 @@ def _every_fault(situation: Situation) -> Iterator[str]:
             if doubt and eviction.shares_account(situation, name):
                 yield f"{name} cannot be evicted, since it has no replication account of its own"
         elif obstacle := ReplicaAssessment(situation, name).obstacle_to_passing_on():
-            # It may not be so at this instant, and is at the next commit that it alone receives.
+            # Even if it holds no such write now, it will after the next commit that it alone receives.
             yield f"{name} could be the only holder of an acknowledged write, and it {obstacle}"
 
 

@@ -10,11 +10,11 @@ from tillerman_core.recognition import recognise
 def review(situation: Situation) -> Situation:
     known = {name: track.last.status for name, track in situation.snapshot.servers.items() if track.last}
     replicas = {name: status.source for name, status in known.items() if status.source and situation.source_of(status)}
-    # A person leaves GTIDs for a moment to apply a relay log by hand, and keeps the receiver stopped.
+    # A person who applies a relay log by hand turns GTID positioning off briefly, with the receiver stopped.
     is_handiwork = situation.state.foreign is None and all(source.receiver == "stopped" for source in replicas.values())
     found = recognise(known, situation.state.primary, () if is_handiwork else replicas)
     if found is None:
-        # What showed it may be a server that has not answered since this controller started.
+        # Clear the mark only once every server has answered, because the evidence may be on one that has not.
         is_over = situation.state.foreign is not None and known.keys() == situation.settings.servers.keys()
         return situation.with_state(replace(situation.state, foreign=None)) if is_over else situation
     if situation.settings.managed:

@@ -15,7 +15,7 @@ MAX_EMPTY_TRANSACTIONS = 10_000
 
 
 def next_change(situation: Situation, name: str, status: ServerStatus) -> AnyChange | None:
-    """For a quarantined server that is fenced and receives nothing."""
+    """Return the automatic repair, if any, for a quarantined server that is fenced and receives nothing."""
     errant, found = situation.errant(name), errant_notes.finding(situation, name)
     if (
         not situation.primary_is_open
@@ -52,7 +52,7 @@ def will_heal(situation: Situation, name: str) -> bool:
 
 
 def advice(situation: Situation, name: str) -> str:
-    """What the errant set of a server did, and the way on."""
+    """Describe what the server's errant transactions did, and what to do about them."""
     found = errant_notes.finding(situation, name)
     if errant_notes.is_growing(situation, name):
         return f"The set still grows: something writes to {name} in spite of read_only. Stop that first"
@@ -78,7 +78,7 @@ def plan_repair(situation: Situation, request: Request) -> Plan:
 
 
 def check_repair(situation: Situation, server: str, gtids: GtidSet | None) -> None:
-    """Refuse unless `gtids` is exactly what is errant on `server` now, or that changed no data."""
+    """Refuse unless `gtids` is exactly the server's errant set, or is None and the set changed no data."""
     errant, found = situation.errant(server), errant_notes.finding(situation, server)
     if not situation.primary_is_open:
         raise Refused("primary_unavailable", "a repair needs a working primary to compare with")

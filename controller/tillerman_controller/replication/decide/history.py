@@ -38,7 +38,7 @@ def review(situation: Situation) -> Situation:
 
 
 def _keep_marks_across_the_settings_file(situation: Situation) -> Situation:
-    """A server that is taken out and put back, under whatever name, is known by its server id."""
+    """Keep a server's need for a rebuild by its server id, in case it is removed and put back under any name."""
     marks, faults = dict(situation.state.history.strangers), dict(situation.state.members.faults_at_removal)
     for name in marks.keys() - situation.settings.servers.keys():
         why = marks.pop(name)
@@ -53,7 +53,7 @@ def _keep_marks_across_the_settings_file(situation: Situation) -> Situation:
 
 
 def _forget_resets_that_are_over(situation: Situation) -> Situation:
-    """A server that replicates from a member has been given its place in the new history."""
+    """Forget the GTID reset of each server that replicates from a member again, and so has joined the new history."""
     following = {
         name for name in situation.others if (status := situation.settled(name)) and situation.source_of(status)
     }
@@ -62,7 +62,7 @@ def _forget_resets_that_are_over(situation: Situation) -> Situation:
 
 
 def gone_from_primary(situation: Situation) -> GtidSet:
-    """What a primary that takes writes once had, and has no more."""
+    """Return the GTIDs that the primary once had and has lost. A primary that restarted read-only is not judged."""
     primary, record = situation.primary, situation.state.tenure.record
     if (
         primary is None
@@ -78,7 +78,7 @@ def gone_from_primary(situation: Situation) -> GtidSet:
 
 
 def _sent_while_unwatched(situation: Situation, primary: ServerStatus) -> GtidSet:
-    """After a gap in the watch the stored mark may be old, and what the ackers have fetched is a better one."""
+    """Return what the ackers fetched from the primary. Just after a gap in polling, the stored record may be older."""
     sent = EMPTY
     if situation.snapshot.now - situation.primary_track.watched_since > situation.settings.failure_timeout:
         return sent
@@ -115,7 +115,7 @@ def _new_break(situation: Situation) -> HistoryBreak | None:
 
 
 def died_between_binlogs(situation: Situation) -> bool:
-    """The replicas were told to expect its next binlog, which never began. MariaDB then commits without one."""
+    """Whether the lost primary announced a next binlog that never began. MariaDB then commits without a binlog."""
     if situation.primary is not None:
         return False
     places = [
@@ -128,7 +128,10 @@ def died_between_binlogs(situation: Situation) -> bool:
 
 
 def _note_silence_between_binlogs(situation: Situation) -> Situation:
-    """Its restart would wipe that trace out. If the same process answers again, a row shows whether it logs."""
+    """Store that the primary fell silent between two binlogs, because its restart would erase the evidence.
+
+    If the same process answers again, the mark is cleared: a committed row then shows whether it still logs.
+    """
     boot, last = situation.state.history.silent_between_binlogs, situation.primary_track.last
     if situation.state.history.broken or (situation.primary and situation.primary.boot == boot):
         return situation.with_parts(replace(situation.state.history, silent_between_binlogs=None))
@@ -148,7 +151,7 @@ def _set_the_others_aside(situation: Situation, found: HistoryBreak) -> Situatio
         "reset": f"the GTIDs of {found.server} were reset, and no longer name the transactions that it knows them for",
         "lost": f"{found.server} went on without transactions that it may have",
     }[found.cause]
-    # One that is out of sight may follow the new history from a wrong place before it is stopped.
+    # An unreachable replica is no heir: it may replicate the new history from a wrong position before it is stopped.
     in_sight = [name for name in situation.others if situation.status(name) and not situation.cannot_be_compared(name)]
     heirs = situation.state.history.broken.heirs if situation.state.history.broken else in_sight
     reset = situation.state.history.reset_as_primary + [found.server] * (found.cause != "unlogged")
@@ -166,11 +169,11 @@ def _follow(situation: Situation, standing: HistoryBreak) -> Situation:
     primary, writes = situation.settled(standing.server), standing.writes
     if primary and writes == "to_bar" and primary.read_only and not primary.semi_sync.source_on:
         writes = "barred"
-    # A person has made it writable, or has restarted it so that it logs again.
+    # Writes are allowed once a person has made the primary writable, or has restarted it so that it logs again.
     is_mended = primary is not None and standing.cause == "unlogged" and primary.boot != standing.boot
     if is_mended or (primary and writes == "barred" and not primary.read_only):
         writes = "allowed"
-    # A failover that was undone had let the heirs back in, and the settings file may have new servers.
+    # Mark the others again: an undone failover may have unmarked the heirs, and the file may have new servers.
     not_copied = [name for name in situation.others if name not in situation.state.rebuilds.half_done]
     aside = situation.state.history.setting_aside(
         dict.fromkeys(not_copied, f"{standing.server} has begun a new history")
@@ -179,7 +182,7 @@ def _follow(situation: Situation, standing: HistoryBreak) -> Situation:
 
 
 def _note_primary_that_came_back_with_less(situation: Situation) -> Situation:
-    """It is about to be replaced."""
+    """Mark a primary that came back with its GTIDs reset as needing a rebuild. Unmark a writable primary."""
     name = situation.primary_name
     if (evidence := death.lost_transactions(situation)) and situation.primary and _was_reset(name, situation.primary):
         return situation.with_parts(situation.state.history.setting_aside({name: evidence}))
@@ -189,16 +192,16 @@ def _note_primary_that_came_back_with_less(situation: Situation) -> Situation:
 
 
 def _was_reset(name: str, status: ServerStatus) -> bool:
-    """Of a server whose GTIDs went back: its rows did not go back with them, as they do when a backup is restored.
+    """Whether a server whose GTIDs went back was reset, and not restored from a backup.
 
-    It has the journal row that it wrote as primary, and no record of a backup that reaches into that time.
+    A reset one still has the journal row that it wrote as primary, and no record of a backup from that time.
     """
     restored = (status.purged | status.restored_at).of_origins([status.origin])
     return status.journal_primary == name and status.source is None and status.has_binlog and not restored
 
 
 def _note_those_that_left_it(situation: Situation) -> Situation:
-    """A former primary may have done so unseen, before it was replaced."""
+    """Mark other servers that closed their binlog or were reset, as a former primary may have done unseen."""
     found = {}
     for name in situation.others:
         if (status := situation.status(name)) is None or situation.cannot_be_compared(name):
@@ -217,13 +220,13 @@ def bars_writes(situation: Situation) -> bool:
 
 
 def for_failover(situation: Situation) -> Situation:
-    """To replace a primary that has begun a new history is to go back to the replicas'."""
+    """Let the heirs be candidates, because a failover after a history break goes back to the replicas' history."""
     heirs = situation.state.history.broken.heirs if situation.state.history.broken else []
     return situation.with_parts(situation.state.history.letting_in(*heirs))
 
 
 def after_promotion(situation: Situation, old: str) -> Situation:
-    """The replaced primary's history is given up, and so is each copy of it that has been begun."""
+    """Clear the history break, and mark the old primary and any possible copy of its history as needing a rebuild."""
     standing, aside = situation.state.history.broken, {}
     if standing:
         strangers = [name for name in situation.others if name not in standing.heirs]
@@ -240,7 +243,7 @@ def after_promotion(situation: Situation, old: str) -> Situation:
 
 
 def accept(situation: Situation, joined: str) -> Situation:
-    """Once a second server has the new history, that is the cluster's, and there is no way back to the old one."""
+    """Clear the history break once a second server has the new history. There is then no way back to the old one."""
     if situation.state.history.broken is None or joined in situation.state.history.strangers:
         return situation
     return situation.with_parts(replace(situation.state.history, broken=None), situation.state.tenure.with_record(None))
@@ -255,7 +258,7 @@ def check_may_erase(situation: Situation, name: str, request: Request) -> None:
 
 
 def joining(situation: Situation, name: str) -> Situation:
-    """A copy of the primary is about to replace the server's data."""
+    """Take a server out of the strangers and the heirs, because a copy of the primary is about to replace its data."""
     standing = situation.state.history.broken
     standing = standing and replace(standing, heirs=[other for other in standing.heirs if other != name])
     return situation.with_parts(replace(situation.state.history.letting_in(name), broken=standing))

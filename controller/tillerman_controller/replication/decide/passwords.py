@@ -43,7 +43,7 @@ def is_due(situation: Situation, name: str, status: ServerStatus) -> bool:
 
 
 def next_change(situation: Situation, name: str, status: ServerStatus) -> TryLogin | None:
-    """A replica that works is not given a password which the primary is known to refuse."""
+    """Test the new password on the primary first, so that a working replica is not given one that is refused."""
     is_untried = _is_next(situation, name, status) and _login(situation, name) is None
     return TryLogin(name, situation.primary_name) if is_untried else None
 
@@ -90,7 +90,7 @@ def _is_next(situation: Situation, name: str, status: ServerStatus) -> bool:
     ):
         return False
     if status.flavor == "mariadb" and not status.has_applied(situation.primary.purged):
-        return False  # It would discard its relay log, and could not fetch that again.
+        return False  # The change would discard its relay log, and the primary has purged those transactions.
     if status.source.receiver != "running":
         return True
     in_service = [

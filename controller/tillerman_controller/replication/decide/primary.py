@@ -26,7 +26,7 @@ def writable_roots(situation: Situation) -> list[str]:
     """The writable servers that replicate from no other member."""
 
     def is_root(status: ServerStatus) -> bool:
-        # A group's old primary stays writable in a minority, where it can commit nothing.
+        # In Group Replication, an old primary stays writable in a minority, where it can commit nothing.
         if status.group:
             return status.group.serves
         # Another tool may promote a server and leave its old source set.
@@ -41,11 +41,11 @@ def writable_roots(situation: Situation) -> list[str]:
 
 
 def is_zombie(situation: Situation, name: str) -> bool:
-    """A replaced primary that is still the process which was replaced, and was never fenced."""
+    """Whether this is a replaced primary that has neither restarted nor been fenced since."""
     status = situation.status(name)
     if status is None or name not in situation.state.members.unfenced:
         return False
-    # Servers boot with semi-sync off, so that tells it too where the start time is not known.
+    # If the start time is unknown, semi-sync being on shows the same, because servers start with it off.
     boot = situation.state.members.unfenced[name]
     return status.semi_sync.source_on if boot is None else boot == status.boot
 
@@ -67,7 +67,7 @@ def promoted_by_hand(situation: Situation) -> list[str]:
 
 
 def doubt_about(situation: Situation, root: str) -> str | None:
-    """Why the one writable server is not taken. With no store to say so, it may be a primary that was replaced."""
+    """Return why the only writable server is not taken as the primary: for example, it may have been replaced."""
     journal, status = membership.newest_journal_epoch(situation), situation.status(root)
     if status is None or not situation.settings.managed:
         return None
@@ -92,7 +92,7 @@ def adoption_advice(situation: Situation, by_hand: list[str]) -> str:
 
 
 def _take_the_writable_one(situation: Situation) -> Situation:
-    """At first sight, or whenever another tool leads."""
+    """Take the only writable server as the primary, if none is stored or another tool manages the cluster."""
     journal = membership.newest_journal_epoch(situation)
     # A journal that is ahead shows that the store is an old copy.
     if situation.state.primary not in situation.settings.servers or journal > situation.state.epoch:
@@ -112,7 +112,7 @@ def _note_opening(situation: Situation) -> Situation:
     unfenced = {
         name: boot
         for name, boot in situation.state.members.unfenced.items()
-        # MySQL shows read_only as on while a SET of it still waits for commits.
+        # Also require semi-sync off, because MySQL shows read_only as on while the SET still waits for commits.
         if name in situation.others
         and not ((status := situation.settled(name)) and status.read_only and not status.semi_sync.source_on)
     }

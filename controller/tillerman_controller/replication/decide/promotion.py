@@ -47,7 +47,7 @@ def plan_failover(situation: Situation, request: Request, by_received: bool = Tr
 
 
 def choose_successor(situation: Situation, request: Request, by_received: bool = True) -> Plan:
-    """Run before the receivers are stopped, as a check, and after, as the decision."""
+    """Choose the new primary. This runs as a check before the receivers stop, and as the decision afterwards."""
     candidates.check_target(situation, request)
     proof = _prove_nothing_is_lost(situation, request)
     _check_histories_can_be_judged(situation, request)
@@ -63,7 +63,7 @@ def choose_successor(situation: Situation, request: Request, by_received: bool =
         fullest = candidate
     _check_no_acker_has_more(situation, request, fullest)
     if fullest != candidate and (gap := _gap_between(situation, candidate, fullest)):
-        # MariaDB would send on from where its binlogs begin, with no word of the gap.
+        # Pass this candidate over, because MariaDB would silently skip the gap and start at its oldest binlog.
         passed_over = situation.snapshot.obstacles_to_leading | {
             candidate: f"needs {gap}, which {fullest} has in no binlog"
         }
@@ -202,7 +202,7 @@ def plan_switchover(situation: Situation, request: Request) -> Plan:
 
 
 def replace_closed_primary(situation: Situation) -> Plan | None:
-    """A primary that cannot be opened is alive, and has every write. So it hands over, whatever the cooldown says."""
+    """Plan a switchover from a primary that cannot be opened. It has every write, so the cooldown does not apply."""
     cause = will_not_open(situation)
     is_free = not (situation.state.operation or situation.state.controls.pause or situation.state.tenure.cancelled_by)
     if not (
@@ -223,7 +223,7 @@ def replace_closed_primary(situation: Situation) -> Plan | None:
 
 
 def progress_of_applier(situation: Situation, name: str, status: ServerStatus, gtids: GtidSet) -> str:
-    """Of a server that has yet to apply `gtids`. It refuses if that will never be."""
+    """Describe how much of `gtids` the server has yet to apply. Raise `Refused` if it can never finish."""
     source = status.source
     if source is None or not source.applier_running:
         cause = source.applier_error if source and source.applier_error else "it was stopped"

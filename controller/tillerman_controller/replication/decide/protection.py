@@ -20,7 +20,7 @@ from tillerman_core.observation import ServerStatus
 
 # A commit that has waited this long with ackers connected may have missed its acknowledgement.
 _NUDGE_AFTER_POLLS = 3
-# In units of failure_timeout: when a primary that shows no commit is sent one, and when protection runs out.
+# In units of failure_timeout: how long without a commit until a probe row is written, and until protection ends.
 _PROBE_AFTER, _RUNS_OUT_AFTER = 0.5, 2
 
 
@@ -51,9 +51,9 @@ def is_proven(situation: Situation, name: str) -> bool:
         return False
     lost_ground = situation.snapshot.servers[name].lost_ground_at is not None
     if situation.state.tenure.revoked and name in situation.state.channels.interrupted:
-        # The failover itself may have pointed it at a donor, with semi-sync off.
+        # The failover itself may have pointed this replica at a donor, with semi-sync off.
         return acker.boot == status.boot and not lost_ground
-    # Servers boot with semi-sync off, which shows even a restart within one second.
+    # Servers start with semi-sync off, which reveals even a restart too quick to change the start time.
     switched_off = acker.standing == "proven" and not status.semi_sync.replica_on
     restarted = acker.boot != status.boot or (switched_off and name in wanted_ackers(situation))
     return not (restarted or lost_ground) and situation.follows_primary(status)
@@ -68,7 +68,7 @@ def review(situation: Situation) -> Situation:
         return situation
     if situation.state.protection.semi_sync == "as_found":
         if primary.semi_sync.source_on:
-            # Nothing more in this pass, so that a degrade that follows is a change, and is paged.
+            # Stop here for this pass, so that a later degrade shows as a change of state and is paged.
             return (
                 situation.with_parts(situation.state.protection.with_semi_sync("strict"))
                 if _may_make_strict(situation, primary)
@@ -83,7 +83,7 @@ def review(situation: Situation) -> Situation:
 
 
 def _may_make_strict(situation: Situation, primary: ServerStatus) -> bool:
-    """Semi-sync that is found on stays on, since to turn it off releases the commits that wait.
+    """Whether to make the semi-sync that was found on strict. Turning it off would release the waiting commits.
 
     Laxer settings stay if strict ones would block commits that now succeed, unless `without_ackers` is block.
     """
@@ -98,7 +98,7 @@ def _may_make_strict(situation: Situation, primary: ServerStatus) -> bool:
 
 
 def _unproven_for(situation: Situation) -> float:
-    """In units of failure_timeout."""
+    """Return how long the primary has shown no logged and acknowledged commit, in units of failure_timeout."""
     track = situation.primary_track
     if track.status is None or track.last is None or track.unproven_since is None:
         return 0.0
@@ -106,12 +106,12 @@ def _unproven_for(situation: Situation) -> float:
 
 
 def evidence_has_run_out(situation: Situation) -> bool:
-    """The primary may be taking commits, and not even tillerman's own was seen to be logged and acknowledged."""
+    """Whether a writable primary has for too long shown no logged and acknowledged commit, not even a probe."""
     return _unproven_for(situation) >= _RUNS_OUT_AFTER
 
 
 def probe_to_commit(situation: Situation) -> CommitRow | None:
-    """Any commit is evidence, so a primary with clients or pt-heartbeat is sent none."""
+    """Return a probe row if the primary is idle. Any commit is evidence, so a busy primary needs no probe."""
     is_due = situation.primary is not None and situation.primary_is_open and _unproven_for(situation) >= _PROBE_AFTER
     if not (
         is_due and situation.settings.manages_replication and situation.state.journal_epoch == situation.state.epoch
@@ -137,7 +137,7 @@ def semi_sync_is_strict(situation: Situation, primary: ServerStatus) -> bool:
 
 
 def without_proof(situation: Situation, names: Iterable[str]) -> Situation:
-    """These replicas are about to lose their relay logs, so they prove nothing until a barrier."""
+    """Mark these ackers unproven until the next barrier, because they are about to lose their relay logs."""
     ackers = dict(situation.state.protection.ackers)
     for name in ackers.keys() & set(names):
         ackers[name] = replace(ackers[name], boot=None) if ackers[name].standing == "leaving" else Acker()
@@ -154,7 +154,7 @@ def _review_members(situation: Situation) -> Situation:
     protected = situation.state.protection.protected
     locked_out = situation.state.protection.locks.get(situation.primary_name, {})
     for name in ackers.keys() - set(situation.others):
-        # Taken out of the settings. Whether it still acknowledges shows in the primary's client count.
+        # It was removed from the settings. The primary's count of semi-sync clients shows if it still acknowledges.
         ackers[name] = Acker(standing="leaving")
     for name in situation.others:
         status, acker = situation.settled(name), ackers.get(name)
@@ -163,7 +163,7 @@ def _review_members(situation: Situation) -> Situation:
         if acker is None:
             intrudes = status.can_acknowledge and situation.follows_primary(status) and name not in locked_out
             protected = protected and not intrudes
-            # Until it has passed a barrier, a new member stands in the way of a failover.
+            # A protected cluster admits only a replica that keeps up, since an unproven acker can block a failover.
             if intrudes or (name in wanted and situation.primary and (not protected or _keeps_up(situation, name))):
                 ackers[name] = Acker()
         elif name not in wanted and not status.can_acknowledge:
@@ -173,7 +173,7 @@ def _review_members(situation: Situation) -> Situation:
         elif not is_proven(situation, name) or (acker.standing == "leaving" and situation.primary):
             ackers[name] = Acker()
     if not protected:
-        # The barrier that protects the cluster again will be passed without them.
+        # Drop the leaving ackers now, because the barrier that restores protection will be passed without them.
         ackers = {name: acker for name, acker in ackers.items() if acker.standing != "leaving"}
     if ackers == situation.state.protection.ackers:
         return situation
@@ -200,13 +200,13 @@ def _review_semi_sync(situation: Situation, primary: ServerStatus) -> Situation:
     semi_sync = primary.semi_sync
     counter_moved = semi_sync.unacknowledged_commits != situation.state.protection.unacknowledged_commits
     if primary.read_only and not situation.primary_is_open:
-        # It has taken no client's write since it started, so the ackers still hold them all.
+        # The primary has taken no client's write since it started, so the ackers still hold every write.
         return (
             situation.with_parts(situation.state.protection.counting_from(semi_sync.unacknowledged_commits))
             if counter_moved
             else situation
         )
-    # A replica that reconnects is counted twice for a moment, so one look is not enough.
+    # A replica that reconnects is counted twice for a moment, so two polls must agree.
     before = situation.primary_track.previous
     stranger = all(
         _has_unknown_ackers(situation, status, situation.state.protection.ackers)
@@ -223,7 +223,7 @@ def _review_semi_sync(situation: Situation, primary: ServerStatus) -> Situation:
 
 
 def _has_unknown_ackers(situation: Situation, primary: ServerStatus, members: Iterable[str]) -> bool:
-    """More replicas acknowledge than there are members connected."""
+    """Whether the primary has more semi-sync clients than there are `members` connected to it."""
     ids = {situation.state.members.server_ids.get(name) for name in members}
     return primary.semi_sync.clients > sum(follower in ids for follower in primary.followers)
 
@@ -283,10 +283,13 @@ def _have_all_that_waits(situation: Situation) -> list[str]:
 
 
 def release_of_received(situation: Situation, primary: ServerStatus) -> ReleaseReceived | None:
-    """An acker that received a commit before it was one never acknowledges it. On MySQL the next commit mends that."""
+    """On MariaDB, release commits that a replica received before it became an acker, and will never acknowledge.
+
+    MySQL needs no release, because the next commit's acknowledgement covers them.
+    """
     if primary.flavor != "mariadb" or commits_have_waited(situation) < situation.settings.failure_timeout:
         return None
-    # If the link was cut with the acknowledgement on its way, a release would only end the cluster's protection.
+    # Require a live link. If it was cut while the acknowledgement was in transit, a release would only end protection.
     holders = [name for name in _have_all_that_waits(situation) if _hears_the_primary(situation, name)]
     return ReleaseReceived(situation.primary_name, primary.executed) if holders else None
 
@@ -310,7 +313,7 @@ def staying(situation: Situation) -> set[str]:
 
 
 def rests_on(situation: Situation, name: str) -> bool:
-    """It acknowledges now, and too few others do."""
+    """Whether this acker is connected, and too few ackers would be left without it."""
     at_work = staying(situation) & set(connected_ackers(situation))
     return name in at_work and not situation.state.protection.degraded and len(at_work) <= situation.settings.acks
 
@@ -323,7 +326,7 @@ def commits_have_waited(situation: Situation) -> float:
 
 
 def _keeps_up(situation: Situation, name: str) -> bool:
-    """Waiting for this replica would not hold commits up."""
+    """Whether the replica is close enough to the primary that waiting for it would not delay commits."""
     primary, status = situation.primary_track, situation.settled(name)
     if status is None or primary.previous is None:
         return False
@@ -371,7 +374,7 @@ def _pass_barrier(situation: Situation, primary: ServerStatus, barrier: Barrier)
 
 
 def row_to_commit(situation: Situation) -> CommitRow | None:
-    """The journal row once per epoch, and a barrier whenever something waits for one."""
+    """Return the row to commit, if any: the journal row once per epoch, or a barrier when one is needed."""
     primary, name = situation.settled(situation.state.primary), situation.state.primary
     if primary is None or name is None or (primary.read_only and has_old_source(situation, primary)):
         return None
@@ -388,7 +391,7 @@ def row_to_commit(situation: Situation) -> CommitRow | None:
         return row if len(_have_all_that_waits(situation)) >= situation.settings.acks else None
     if situation.state.journal_epoch < situation.state.epoch:
         if situation.settings.without_ackers == "block" and not (situation.state.protection.degraded or can_pass):
-            return None  # It would only wait, and hold up a clone.
+            return None  # The commit would only wait for an acker, and block a clone meanwhile.
         return replace(row, is_journal=True) if not (primary.read_only and situation.primary_is_open) else None
     unsettled = any(acker.standing != "proven" for acker in situation.state.protection.ackers.values())
     wanted = (
@@ -412,7 +415,10 @@ def why_unprotected(situation: Situation) -> str:
 
 
 def has_old_source(situation: Situation, primary: ServerStatus) -> bool:
-    """A replica that has just been promoted followed a member, however it spells that. Any other source is a feed."""
+    """Whether the primary still has its channel from when it was a replica. Any other source is a feed.
+
+    Just after a promotion any source counts, because the channel may know the old primary by another address.
+    """
     promoted = situation.state.operation is not None and situation.state.operation.kind in ("failover", "switchover")
     was_a_replica = promoted and not situation.primary_is_open
     return primary.source is not None and (was_a_replica or situation.source_of(primary) is not None)

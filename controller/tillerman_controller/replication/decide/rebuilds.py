@@ -16,7 +16,7 @@ _REBUILD_AGAIN_AFTER = 10
 
 
 def why_it_needs_a_rebuild(situation: Situation, name: str) -> str | None:
-    """Apart from errant transactions."""
+    """Return why the server needs a rebuild, or None. Errant transactions are not considered here."""
     status = situation.status(name)
     if why := situation.state.history.strangers.get(name):
         return why
@@ -78,7 +78,7 @@ def check_can_copy(situation: Situation, name: str, status: ServerStatus, primar
 
 
 def next_rebuild(situation: Situation, request: Request) -> tuple[str, str] | None:
-    """The server that `rejoin = "rebuild"` rebuilds now, and why. One at a time spares the primary."""
+    """Return the server that `rejoin = "rebuild"` rebuilds now, and why. Only one runs, to spare the primary."""
     if (
         situation.settings.rejoin != "rebuild"
         or situation.state.controls.pause
@@ -94,7 +94,7 @@ def next_rebuild(situation: Situation, request: Request) -> tuple[str, str] | No
             continue
         reason = why_it_needs_a_rebuild(situation, name)
         if situation.errant(name) and name not in situation.state.rebuilds.half_done:
-            # Nothing that only this server has is erased unasked, unless it is safe in a file.
+            # Errant transactions are erased automatically only after they have been saved to a file.
             is_safe = (
                 found
                 and found.saved_to
@@ -112,7 +112,7 @@ def next_rebuild(situation: Situation, request: Request) -> tuple[str, str] | No
 
 
 def about_to_be_erased(situation: Situation, name: str, request: Request) -> Situation:
-    """From here on, only a whole rebuild puts the server right."""
+    """Mark the server as half rebuilt. From here on, only a complete rebuild makes it usable."""
     # The primary may have begun a new history since the last pass.
     situation = history.review(situation)
     history.check_may_erase(situation, name, request)
@@ -123,7 +123,7 @@ def about_to_be_erased(situation: Situation, name: str, request: Request) -> Sit
 
 
 def ended(situation: Situation, rebuild: Operation) -> Situation:
-    """After a success, the server is in service once it has caught up."""
+    """Record the end of a rebuild. After a success, the server returns to service once it has caught up."""
     name, wall, rebuilds = rebuild.target or "", situation.snapshot.wall, situation.state.rebuilds.recording(rebuild)
     failures = {other: at for other, at in rebuilds.failed_at.items() if other in situation.others and other != name}
     if rebuild.state != "succeeded":

@@ -81,7 +81,7 @@ def plan(situation: Situation) -> tuple[Situation, list[AnyChange]]:
     situation = protection.without_proof(
         situation, [change.server for change in wanted if _may_discard_relay_log(situation, change)]
     )
-    # A former primary may have to wait for a newer look at its successor, or miss a look while it is fenced.
+    # A former primary may still be detached: it waits for a newer poll of the primary, or missed one while fenced.
     is_one_detached = any(
         (status := situation.status(other)) is None or status.source is None for other in situation.others
     )
@@ -97,7 +97,7 @@ def plan(situation: Situation) -> tuple[Situation, list[AnyChange]]:
 
 
 def _can_wait_for_the_opening(situation: Situation, name: str, ackers: set[str]) -> bool:
-    """A switchover's old primary is closed already. While writes are held, it is attached only if they need it."""
+    """Whether attaching a switchover's read-only old primary can wait, because there are enough other ackers."""
     operation, status = situation.state.operation, situation.status(name)
     if operation is None or operation.kind != "switchover" or name != operation.old_primary:
         return False
@@ -106,7 +106,7 @@ def _can_wait_for_the_opening(situation: Situation, name: str, ackers: set[str])
 
 
 def fences(situation: Situation) -> list[AnyChange]:
-    """Nothing exempts a server from these: no pause, and no maintenance."""
+    """Return the fences that are due. They apply even during a pause or maintenance."""
     if not situation.settings.manages_replication:
         return []
     to_bar = situation.state.history.broken is not None and situation.state.history.broken.writes == "to_bar"
@@ -115,7 +115,7 @@ def fences(situation: Situation) -> list[AnyChange]:
 
 
 def _is_unfenced(situation: Situation, name: str) -> bool:
-    """One that has restarted is writable by its own options, or by a person who takes it for the primary."""
+    """Whether a former primary needs fencing: it has not restarted or been fenced, or is a second writable server."""
     status, has_a_writer = situation.status(name), situation.primary is not None and not situation.primary.read_only
     is_second_writer = (
         has_a_writer and name in situation.state.members.unfenced and status is not None and not status.read_only
@@ -130,7 +130,7 @@ def _may_discard_relay_log(situation: Situation, change: AnyChange) -> bool:
 
 
 def closed_by_hand(situation: Situation) -> bool:
-    """The primary took writes, has not restarted, and someone else has made it read-only."""
+    """Whether someone else has made the primary read-only since it took writes, with no restart in between."""
     return (
         situation.primary is not None
         and situation.primary.read_only
@@ -151,7 +151,7 @@ def _is_replicating_again(situation: Situation, name: str) -> bool:
 
 def _for_primary(situation: Situation, name: str, primary: ServerStatus) -> AnyChange | None:
     acks = _acks(situation)
-    # Before it writes anything: after a restart it would replicate from the old primary again.
+    # Remove the old channel before any write, or after a restart it would replicate from the old primary again.
     if protection.has_old_source(situation, primary):
         later = _reset_can_wait(situation, primary)
         return Lead(name, acks, forget_source=not later, disarm_channel=later)
@@ -176,13 +176,13 @@ def _late_reset(situation: Situation, name: str, primary: ServerStatus) -> AnyCh
 
 
 def _reset_can_wait(situation: Situation, primary: ServerStatus) -> bool:
-    """A restart would apply what is left in the relay log, so nothing may be."""
+    """Whether to postpone a slow channel reset. The relay log must have no backlog, or a restart would apply it."""
     is_slow = primary.flavor == "mysql" and primary.executed.intervals() >= _INTERVALS_THAT_SLOW_A_RESET
     return is_slow and situation.state.operation is not None and not primary.has_backlog
 
 
 def _replicas_were_compared(situation: Situation) -> bool:
-    """A restarted primary resumes only after it was seen to hold what the replicas received."""
+    """Whether each replica was read before the primary, so that a restarted primary is known to lack nothing."""
     if situation.state.operation is not None:
         return True
     return all(situation.read_before_primary(name) for name, _ in situation.replicas())
@@ -197,7 +197,7 @@ def _for_other(
     if status.read_only and (events := scheduled_events.next_change(situation, name, status)):
         return events
     if situation.is_left_alone(name):
-        # It only has to get out of the set.
+        # All that is left to do for such a server is to stop it acknowledging, so that it can leave the ackers.
         must_leave = (
             name in situation.state.protection.ackers
             and status.can_acknowledge
@@ -225,14 +225,17 @@ def _for_other(
 
 
 def misses_the_primarys_beat(situation: Situation, name: str) -> bool:
-    """A MariaDB that is opened by hand beats while it still applies. Its followers may skip the row's insertion."""
+    """Whether a MariaDB replica's applier has stopped because the primary's heartbeat row is missing.
+
+    A server that is promoted by hand may insert that row while it still applies, and its replicas may skip the insert.
+    """
     status, primary = situation.status(name), situation.primary
     if status is None or primary is None or (source := status.source) is None or status.flavor != "mariadb":
         return False
     error = f"Update_rows_v1 event on table {situation.settings.heartbeat_table}; Can't find record"
     if source.receiver != "running" or source.applier_running or error not in source.applier_error:
         return False
-    # So the row is not an earlier primary's.
+    # This shows that the missing row is the current primary's, and not an earlier primary's.
     is_in_this_epoch = status.has_applied(primary.executed.without_origins([primary.origin]))
     return is_in_this_epoch and chains.is_in_place(situation, name, status)
 
@@ -253,7 +256,7 @@ def _for_replica(
         and not source.applier_running
         and name not in situation.state.channels.interrupted
     ):
-        # Someone stopped it. It stays stopped, and must not acknowledge when they start it.
+        # Someone stopped this replica. It stays stopped, and must not acknowledge when they start it.
         return silence
     if source is None or _needs_attaching(situation, name, status, source):
         if assessment.cannot_be_moved(situation, name, status):
@@ -263,7 +266,7 @@ def _for_replica(
         start_applier = situation.state.channels.interrupted.get(name, source is None or source.applier_running)
         wanted = chains.wanted_source(situation, name) or ""
         if wanted != situation.state.primary and situation.source_of(status) != wanted:
-            # A replica that is ahead of its new source would be turned away, so it waits for that to pass it.
+            # A source rejects a replica that is ahead of it, so stop the receiver until the new source has caught up.
             if source and source.receiver != "stopped":
                 return StopAcknowledging(name)
             middle = situation.status(wanted)
@@ -301,7 +304,7 @@ def _acknowledges_wrongly(status: ServerStatus, source: Source, acknowledge: boo
 
 
 def _primary_has_all_of(situation: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> bool:
-    """Then the server's relay log holds the only copy of nothing, and it has not diverged."""
+    """Whether the primary has all that the server received, so that its relay log can safely be discarded."""
     if not (situation.primary_is_open or _replicas_were_compared(situation)):
         return False
     earlier = (

@@ -47,7 +47,7 @@ def review(situation: Situation, verdict: Verdict) -> Situation:
 
 
 def _route(situation: Situation) -> Situation:
-    """A primary becomes the writer once it takes writes. Until then the route's writer stays."""
+    """Publish the route. A primary becomes the writer once it takes writes; until then the old writer stays."""
     old = situation.state.route
     if situation.primary and situation.primary.group and not situation.primary.group.has_majority:
         return routes.publish(situation, None)
@@ -76,7 +76,7 @@ def _repair(situation: Situation, verdict: Verdict) -> Situation:
 
 
 def answer_to_loss(situation: Situation) -> Plan | NoPromotion | None:
-    """None if someone has promoted a server by hand, which has a page of its own."""
+    """Return a failover plan, or the page that says why not. None after a promotion by hand, which has its own page."""
     if promoted_by_hand(situation):
         return None
     evidence = death.evidence_of_death(situation)

@@ -48,7 +48,7 @@ def review(situation: Situation) -> tuple[Situation, list[Event]]:
 
 
 def _stopped_by_a_restart(situation: Situation, primary: ServerStatus) -> Iterator[Event]:
-    """The scheduler may have been on only until then. Perhaps that is meant, so it is named and left."""
+    """Warn if events stopped because the primary restarted with its scheduler off. That may be meant, so leave it."""
     has_just_opened = (
         situation.state.tenure.opened_at is not None
         and situation.seconds_since(situation.state.tenure.opened_at) < situation.settings.failure_timeout
@@ -67,7 +67,7 @@ def _stopped_by_a_restart(situation: Situation, primary: ServerStatus) -> Iterat
 
 
 def recording(situation: Situation, primary: ServerStatus) -> Situation:
-    """A list that could not be read takes nothing away from the stored one, nor does one that is yet to be started."""
+    """Store the primary's running events. Keep the stored ones too if the read failed or they have yet to start."""
     stored = {str(event): event for event in situation.state.schedule.events}
     events = dict(stored) if primary.schedule.problem or situation.state.schedule.to_start else {}
     for event in primary.schedule.running:
@@ -102,7 +102,7 @@ def next_change(situation: Situation, name: str, status: ServerStatus) -> Switch
 
 
 def _astray(situation: Situation, name: str, status: ServerStatus) -> tuple[ScheduledEvent, ...]:
-    """All of a former primary's. A replica may have events of its own, which are left."""
+    """Return the events to disable: all on a former primary, and on a replica only those of the primary."""
     of_the_primary = {str(event) for event in situation.state.schedule.events}
     was_primary = status.source is None and (name in situation.state.members.unfenced or situation.is_quarantined(name))
     return tuple(event for event in status.schedule.running if was_primary or str(event) in of_the_primary)
@@ -117,7 +117,7 @@ def for_the_plan(situation: Situation, candidate: str) -> list[str]:
 
 
 def troubles(situation: Situation) -> Iterator[tuple[str, str]]:
-    """A server, and what is wrong with its events."""
+    """Yield each server that has a problem with its scheduled events, and the message."""
     grant = "`tillerman doctor --fix` grants what tillerman needs for that"
     for name in situation.settings.servers if situation.settings.manages_replication else ():
         status, is_primary = situation.status(name), name == situation.state.primary
