@@ -108,7 +108,7 @@ class Database(Protocol):
         """Try what a promotion will need of this replica, changing nothing. Returns the obstacle, or "" if none."""
 
     async def lead(self, acks: int, *, forget_source: bool) -> None:
-        """Have commits wait for `acks` replicas. With 0 they wait for none. No waiting commit is released."""
+        """Have commits wait for `acks` replicas. With 0 that is left as it is. No waiting commit is released."""
 
     async def release_received(self, received: GtidSet) -> None:
         """MariaDB: let the oldest waiting commits succeed, if all that is logged is in `received`."""

@@ -62,7 +62,10 @@ class Store(Protocol):
         events: Sequence[Event],
         operations: Sequence[Operation],
     ) -> int:
-        """Store all or nothing, if the stored version is still `version`. Returns the new version."""
+        """Store the state and the operations together, if the stored version is still `version`. Returns the new one.
+
+        The events are stored with them, except that etcd takes those beyond the first 20 in further transactions.
+        """
 
     async def operation(self, operation_id: str) -> Operation | None: ...
 
