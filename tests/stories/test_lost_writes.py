@@ -261,6 +261,8 @@ def semi_sync(lab):
 def test_laxer_semi_sync_is_made_strict_and_releases_no_commit_that_waits(lab, semi_sync):
     configure(lab, without_ackers="block")
     stop(lab, "ctl1", "controller")
+    # MySQL also counts a beat that was being committed when the new lab's semi-sync was first turned on.
+    released_before = access.sql(lab, "db1", count := f"SHOW GLOBAL STATUS LIKE '{semi_sync}_no_tx'")
     access.sql(lab, "db1", f"SET GLOBAL {semi_sync}_wait_point = AFTER_COMMIT")
     thread, told = write_that_reaches_no_replica(lab)
     lifecycle.start(lab, "ctl1")
@@ -273,8 +275,7 @@ def test_laxer_semi_sync_is_made_strict_and_releases_no_commit_that_waits(lab, s
         until(lab, lambda cluster: cluster["protected"])
         assert value(lab, "db1", f"@@{semi_sync}_wait_point") == "AFTER_SYNC"
         client.wait_for_writes(50)
-    [released] = access.sql(lab, "db1", f"SHOW GLOBAL STATUS LIKE '{semi_sync}_no_tx'")
-    assert (told, client.failed_writes, released["Value"]) == (["ok"], 0, "0")
+    assert (told, client.failed_writes, access.sql(lab, "db1", count)) == (["ok"], 0, released_before)
 
 
 def test_commits_that_a_restarted_replica_received_before_it_acknowledged_do_not_wait_for_ever(make_lab, database):
