@@ -12,6 +12,7 @@ from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.model.members import AddedServer
 from tillerman_controller.model.operation import AUTOMATIC
 from tillerman_controller.model.primary import Feed, PrimaryRecord
+from tillerman_controller.model.snapshot import Track
 from tillerman_controller.replication.decide import chains, errant, eviction, feeds, foreign, promotion, repair
 from tillerman_controller.rules import consumers, membership
 from tillerman_core.errors import Refused
@@ -99,11 +100,20 @@ def test_mistakes_in_the_settings_are_named(changes, words):
 def test_what_the_feeds_own_source_wrote_is_not_errant_after_the_primarys_death():
     fed = primary(f"{A}:1-10,{Y}:1-3", other_channels=(Channel("ext", "far", 3306, X, True, gtids(f"{Y}:1-3")),))
     record = errant.review(cluster(fed)).state.tenure.record
-    s = bereaved(orphan("db2", f"{A}:1-10,{X}:1,{Y}:1-9"), primary_record=record)
+    # A controller that has started since has only the record.
+    s = cluster(failing(Track()), orphan("db2", f"{A}:1-10,{X}:1,{Y}:1-9"), orphan("db3"), primary_record=record)
     assert errant.review(s).state.errant.sets == {}
     with pytest.raises(Refused, match="strands the channel 'ext' from far:3306"):
         promotion.plan_failover(s, AUTOMATIC)
     assert promotion.plan_failover(s, replace(AUTOMATIC, strand_feeds=True)).candidate == "db2"
+
+
+def test_feed_that_only_the_primarys_last_answer_showed_is_not_errant_and_is_not_stranded_unasked():
+    fed = primary(f"{A}:1-10,{X}:1-3", other_channels=(Channel("ext", "far", 3306, X, True),))
+    s = errant.review(cluster(failing(fed), orphan("db2", f"{A}:1-10,{X}:1-9"), orphan("db3")))
+    assert s.state.errant.sets == {}
+    with pytest.raises(Refused, match="strands the channel 'ext' from far:3306"):
+        promotion.plan_failover(s, AUTOMATIC)
 
 
 def test_account_that_a_consumer_shares_is_never_locked():

@@ -140,13 +140,14 @@ def _primary_lost(situation: Situation, name: str, errant: GtidSet) -> bool:
 
 
 def _record_last_seen(situation: Situation) -> Situation:
-    """Record the primary's last known GTIDs, so that it can be compared with them when it comes back."""
+    """Record the primary's last known GTIDs and feeds, so that it can be compared with them when it comes back."""
     track, record = situation.primary_track, situation.state.tenure.record
     for sample in (track.last, track.previous):
         if record and sample and sample.status.boot == situation.state.tenure.opened_boot:
             # Keep the stored GTIDs of its own origin too, because they reveal a reset just before it went down.
             seen = sample.status.executed | GtidSet.parse(record.gtids).of_origins([sample.status.origin])
-            return situation.with_parts(situation.state.tenure.with_record(replace(record, gtids=str(seen))))
+            record = replace(_sources_of(situation, sample.status), gtids=str(seen))
+            return situation.with_parts(situation.state.tenure.with_record(record))
     return situation
 
 
