@@ -15,6 +15,8 @@ import yaml
 from tests.support import one_message, tillerman
 from tillerman_cli.main import create_app
 from tillerman_core import advice
+from tillerman_core.advice import Condition
+from tillerman_core.refusals import Refusal
 from tillerman_service import runbook
 
 ROOT = Path(__file__).parents[2]
@@ -77,14 +79,12 @@ def test_every_log_line_can_be_json(tmp_path):
 
 
 def test_manual_has_each_code_that_the_controller_refuses_with():
-    sources = " ".join(path.read_text() for path in (ROOT / "controller").rglob("*.py"))
-    codes = set(re.findall(r'Refused\(\s*"(\w+)"', sources))
     manual = " ".join((ROOT / "docs" / page).read_text() for page in ("api.md", "controllers.md"))
+    codes = {refusal.code for refusal in Refusal}
     assert len(codes) > 40
     assert {code for code in codes if f"`{code}`" not in manual} == set()
 
 
 def test_each_condition_of_the_controller_has_advice():
-    sources = " ".join(path.read_text() for path in (ROOT / "controller").rglob("*.py"))
-    kinds = set(re.findall(r'(?:\bcondition\(\s*|troubles\[)"(\w+)"', sources))
+    kinds = {condition.kind for condition in Condition}
     assert len(kinds) > 25 and kinds - advice.ADVICE.keys() == set()

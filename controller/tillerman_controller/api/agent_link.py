@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from tillerman_controller.cluster.leadership import Leadership
 from tillerman_controller.observe.agents import AgentRegistry
 from tillerman_controller.operations.cluster import Cluster
-from tillerman_core.errors import Refused
+from tillerman_core.refusals import Refusal
 from tillerman_core.route import Answer, Order, OrderKind, Question, Report, RoutePush
 from tillerman_core.settings.controller import TokenSettings
 from tillerman_service.tasks import WakeUp, first_of, now
@@ -76,13 +76,12 @@ class AgentLinks:
 
     async def order(self, name: str, kind: OrderKind, by: str, reason: str = "") -> Answer:
         if (link := self._newest.get(name)) is None:
-            raise Refused("agent_silent", f"the agent of {name} is not connected; restart it")
+            raise Refusal.AGENT_NOT_CONNECTED(host=name)
         order = Order(id=uuid.uuid4().hex[:16], kind=kind, by=by, reason=reason)
         if (answer := await _send(link, order, _ANSWER_PATIENCE)) is None:
-            message = f"the agent of {name} does not answer; it may yet act, so look at `tillerman status`"
-            raise Refused("agent_silent", message)
+            raise Refusal.AGENT_DOES_NOT_ANSWER(host=name)
         if answer.error:
-            raise Refused("agent_failed", f"{name}: {answer.error}")
+            raise Refusal.AGENT_FAILED(host=name, error=answer.error)
         return answer
 
     async def ask_about_sessions(self, cluster: Cluster) -> dict[str, Answer | None]:

@@ -13,7 +13,7 @@ from tillerman_controller.api.problems import Problem
 from tillerman_controller.model.events import Event
 from tillerman_controller.routing import hosts
 from tillerman_controller.routing.hosts import Move
-from tillerman_core.errors import Refused
+from tillerman_core.refusals import Refusal
 from tillerman_core.route import Report
 from tillerman_service.tasks import now
 
@@ -76,7 +76,7 @@ def _heard(context: Context, needed: str | None = None) -> dict[str, Report]:
     if needed is not None and needed not in known:
         raise Problem(404, "unknown_agent", f"there is no proxy host {needed!r}; there are: {', '.join(known)}")
     if needed is not None and needed not in heard:
-        raise Refused("agent_silent", f"the agent of {needed} is silent; restart it")
+        raise Refusal.AGENT_SILENT(host=needed)
     return heard
 
 

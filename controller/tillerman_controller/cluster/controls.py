@@ -6,8 +6,8 @@ from datetime import timedelta
 from tillerman_controller.model.controls import Hold, Silence
 from tillerman_controller.model.events import Event, notice
 from tillerman_controller.model.situation import Situation
-from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
+from tillerman_core.refusals import Refusal
 
 Outcome = tuple[Situation, Event]
 
@@ -60,7 +60,7 @@ def silence_errant(situation: Situation, by: str, gtids: GtidSet) -> Outcome:
     holders = [name for name in exact if gtids and gtids <= situation.errant(name)]
     if not holders:
         found = "; ".join(f"{name} has {held}" for name, held in situation.state.errant.sets.items()) or "there is none"
-        raise Refused("errant_set_differs", f"no server has the errant set '{gtids}': {found}")
+        raise Refusal.NO_SUCH_ERRANT_SET(gtids=gtids, found=found)
     message = f"{by} has acknowledged {gtids} on {', '.join(holders)}: no more alerts, and still no promotion"
     silenced = GtidSet.parse(situation.state.errant.silenced) | gtids
     return situation.with_parts(replace(situation.state.errant, silenced=str(silenced))), notice(

@@ -10,20 +10,20 @@ from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import errant, history, primary, protection, rebuilds
 from tillerman_controller.routing import routes
 from tillerman_controller.rules import membership, permission
-from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus
+from tillerman_core.refusals import Refusal
 from tillerman_core.settings.controller import MAX_SERVERS, ServerSettings
 
 
 def _send_away(situation: Situation, request: Request, entry: Maintenance) -> Situation:
     name = request.to or ""
     if name == situation.state.primary:
-        raise Refused("server_is_primary", f"{name} is the primary; first run `tillerman switchover {situation.name}`")
+        raise Refusal.PRIMARY_CANNOT_LEAVE(situation, server=name)
     if name in (by_hand := primary.promoted_by_hand(situation)):
-        raise Refused("promoted_by_hand", primary.adoption_advice(situation, by_hand))
+        raise Refusal.PROMOTED_BY_HAND(situation, writable=" and ".join(by_hand), server=by_hand[0])
     if situation.state.controls.pause and (name in situation.state.protection.ackers or entry.phase == "removing"):
-        raise Refused("paused", f"{name} cannot leave during a pause; run `tillerman resume {situation.name}`")
+        raise Refusal.LEAVING_DURING_PAUSE(situation, server=name)
     protection.check_can_spare(situation, name, request)
     return situation.with_parts(situation.state.members.in_maintenance(name, entry))
 
@@ -36,7 +36,7 @@ def begin_maintenance(situation: Situation, request: Request, reason: str, secon
 
 def end_maintenance(situation: Situation, by: str, name: str) -> Outcome:
     if name not in situation.state.members.maintenance:
-        raise Refused("not_in_maintenance", f"{name} is not in maintenance")
+        raise Refusal.NOT_IN_MAINTENANCE(server=name)
     members = situation.state.members.in_maintenance(
         name, replace(situation.state.members.maintenance[name], phase="returning")
     )
@@ -46,7 +46,7 @@ def end_maintenance(situation: Situation, by: str, name: str) -> Outcome:
 
 def remove_server(situation: Situation, request: Request) -> Outcome:
     if request.to in situation.state.rebuilds.running:
-        raise Refused("rebuild_in_progress", f"{request.to} is being rebuilt; cancel that first")
+        raise Refusal.REMOVAL_DURING_REBUILD(server=request.to)
     entry = Maintenance(by=request.by, reason="it is being removed", until=situation.snapshot.wall, phase="removing")
     return _send_away(situation, request, entry), notice(
         "removing", f"{request.by} is removing {request.to}", request.to
@@ -60,47 +60,39 @@ def check_new_server(situation: Situation, name: str, entry: AddedServer, listed
     defaults = vars(AddedServer(host=""))
     stated = {key: value for key, value in vars(entry).items() if value != defaults[key] or key == "port"}
     if listed and (differing := [key for key, value in stated.items() if getattr(listed, key) != value]):
-        message = f"the settings file lists {name} with another {' and '.join(differing)}, and its entry counts"
-        raise Refused("server_exists", f"{message}; choose another name, or edit the file")
+        raise Refusal.LISTED_OTHERWISE(server=name, keys=" and ".join(differing))
     for other, server in situation.settings.servers.items():
         if other == name or (server.host, server.port) == (entry.host, entry.port):
-            raise Refused("server_exists", f"{situation.name} has that server already, as {other} at {server.address}")
+            raise Refusal.SERVER_EXISTS(situation, other=other, address=server.address)
     if not listed and not (
         (entry.replication_user or situation.settings.replication_user) and situation.settings.replication_password
     ):
-        message = (
-            f"an added server needs --replication-user, and the replication_password of [clusters.{situation.name}]"
-        )
-        raise Refused("no_replication_account", f"{message}; set those, or add it to the settings file")
+        raise Refusal.NO_REPLICATION_ACCOUNT(situation)
     sites = sorted({server.site for server in situation.settings.servers.values() if server.site})
     if not listed and bool(sites) != bool(entry.site):
         fix = f"name its site, such as {sites[0]}, with --site" if sites else "leave --site out"
-        raise Refused("site_mismatch", f"every server has a site, or none has; {fix}")
+        raise Refusal.SITE_MISMATCH(fix=fix)
     if len(situation.settings.servers) >= MAX_SERVERS:
-        raise Refused("too_many_servers", f"a cluster has at most {MAX_SERVERS} servers")
+        raise Refusal.TOO_MANY_SERVERS(limit=MAX_SERVERS)
 
 
 def plan_addition(situation: Situation, name: str, status: ServerStatus, may_rebuild: bool) -> str | None:
     """Return why the new server needs a rebuild, or None. `status` must have been read before the primary's."""
     if situation.primary is None or not situation.primary_is_open or history.bars_writes(situation):
-        raise Refused("primary_unavailable", "a server can be added only to a working primary")
+        raise Refusal.NO_PRIMARY_TO_JOIN()
     members = {other: track.last.status for other, track in situation.snapshot.servers.items() if track.last}
     if clash := membership.clash_among(members | {name: status}):
-        raise Refused("identity_clash", clash)
+        raise Refusal.IDENTITY_CLASH(clash=clash)
     if not status.read_only:
-        raise Refused("server_writable", f"{name} is writable, so it may be in use; make it read-only first")
+        raise Refusal.NEW_SERVER_IS_WRITABLE(server=name)
     before = situation.state.members.faults_at_removal.get(status.server_id, FaultsAtRemoval())
     if reason := "its last rebuild broke off" if before.half_rebuilt else before.other_history:
         if not may_rebuild:
-            raise Refused("half_rebuilt", f"{name} cannot follow: {reason}. To erase its data, add --rebuild")
+            raise Refusal.NEW_SERVER_IS_HALF_REBUILT(server=name, reason=reason)
     elif foreign := errant.against_live_primary(status.received, situation.primary) | _still_held(before, status):
         reason = f"it has {foreign}, which {situation.state.primary} lacks"
         if not may_rebuild:
-            raise Refused(
-                "errant_transactions",
-                f"{name} cannot follow: {reason}. To erase its data, add --rebuild",
-                errant=str(foreign),
-            )
+            raise Refusal.NEW_SERVER_IS_ERRANT(situation, server=name, errant=foreign)
     elif not status.has_received(situation.primary.purged):
         reason = (
             f"it needs {situation.primary.purged - status.received}, "
@@ -112,9 +104,7 @@ def plan_addition(situation: Situation, name: str, status: ServerStatus, may_reb
         return None
     rebuilds.check_can_copy(situation, name, status, situation.primary)
     if situation.state.controls.pause:
-        raise Refused(
-            "paused", f"{name} needs a rebuild, since {reason}; first run `tillerman resume {situation.name}`"
-        )
+        raise Refusal.ADDITION_DURING_PAUSE(situation, server=name, reason=reason)
     return reason
 
 

@@ -24,6 +24,7 @@ from tillerman_controller.routing import clients
 from tillerman_controller.rules import announce, membership, permission
 from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerError
+from tillerman_core.refusals import Refusal
 from tillerman_core.route import Answer
 from tillerman_core.schema_changes import OnlineSchemaChange
 from tillerman_core.settings.values import Address
@@ -45,7 +46,7 @@ async def _turn(cluster: Cluster, check_first: Callable[[Situation], None] = lam
             check_first(cluster.situation())
             permission.check_may_operate(cluster.situation())
         if now() > deadline:
-            raise Refused("operation_in_progress", "other requests keep the controller busy; try again")
+            raise Refusal.CONTROLLER_IS_BUSY()
         await asyncio.sleep(0.005)
     async with cluster.requests_turn, cluster.turn:
         yield
@@ -55,7 +56,7 @@ async def _look(cluster: Cluster) -> Situation:
     await cluster.look_when_calm()
     situation = cluster.situation()
     if clash := membership.identity_clash(situation):
-        raise Refused("identity_clash", clash)
+        raise Refusal.IDENTITY_CLASH(clash=clash)
     if situation.state.primary in situation.settings.servers:
         situation = errant_notes.review(errant.review(channel_tls.review(situation)))
         await cluster.save(situation.state, announce.changes(cluster.state, situation))
@@ -112,7 +113,7 @@ async def _with_clients(planning: Awaitable[Plan], seen: clients.Clients, reques
             try:
                 clients.check(seen, request)
             except Refused as more:
-                raise Refused(refusal.code, f"{refusal}. Also, {more}") from None
+                raise Refusal.PRIMARY_AND_CLIENTS_BUSY.around(refusal, more=more) from None
         raise
     return replace(plan, choice=plan.choice + clients.check(seen, request))
 
@@ -146,7 +147,7 @@ async def read_errant(cluster: Cluster, name: str) -> tuple[Extract, Finding]:
             extract, found = await cluster.errant_reader.read(errant_notes.what_to_read(situation, name, save=False))
     except (ServerError, TimeoutError) as error:
         cause = str(error) or f"no end within {READ_PATIENCE:g} s"
-        raise Refused("server_unreachable", f"the binlogs of {name} could not be read: {cause}") from None
+        raise Refusal.BINLOGS_UNREADABLE(server=name, cause=cause) from None
     async with _turn(cluster):
         await cluster.save(cluster.state.with_parts(cluster.state.errant.with_finding(name, found)))
     return extract, found
@@ -171,16 +172,13 @@ async def cancel(cluster: Cluster, operation_id: str, by: str, dry_run: bool = F
         return next((operation for operation in operations if operation.id == operation_id), None)
 
     if running() is None:
-        raise Refused("operation_ended", f"operation {operation_id} has ended already")
+        raise Refusal.OPERATION_ENDED(operation=operation_id)
     if not dry_run:
         cluster.cancellations[operation_id] = by
     deadline = now() + _CANCEL_PATIENCE
     while (operation := running()) and now() < deadline:
         if operation.committed:
-            raise Refused(
-                "past_commit_point",
-                f"{operation.target} is the primary already, so the {operation.kind} can only be finished",
-            )
+            raise Refusal.PAST_COMMIT_POINT(server=operation.target, kind=operation.kind)
         if dry_run:
             return
         await asyncio.sleep(0.02)
@@ -197,9 +195,7 @@ async def add_server(
     try:
         status = await database.status()
     except ServerError as error:
-        raise Refused(
-            "server_unreachable", f"{name}: {error}. It needs the account {cluster.settings.user!r}"
-        ) from None
+        raise Refusal.NEW_SERVER_UNREACHABLE(server=name, error=error, user=cluster.settings.user) from None
     finally:
         database.close()
     async with _turn(cluster):

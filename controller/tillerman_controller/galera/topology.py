@@ -10,8 +10,8 @@ from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.operations.promotion import Promoted, Promotion
 from tillerman_controller.operations.run import Run
 from tillerman_controller.routing import routes
-from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerStatus
+from tillerman_core.refusals import Refusal
 
 
 class Galera:
@@ -31,8 +31,8 @@ class Galera:
 
     def check_offers(self, situation: Situation, job: Job) -> None:
         if job == "adding a server":
-            raise Refused("not_for_galera", "let it join Galera, add it to the settings file, and reload")
-        raise Refused("not_for_galera", f"{situation.name} is not checked for errant transactions, since it is Galera")
+            raise Refusal.GALERA_ADDS_MEMBERS_ITSELF()
+        raise Refusal.GALERA_HAS_NO_ERRANT_CHECK(situation)
 
     async def plan(self, cluster: Cluster, situation: Situation, kind: OperationKind, request: Request) -> Plan:
         return writer.plan(situation, kind, request)
@@ -62,7 +62,7 @@ class _WriterMove(Promotion):
     async def last_checks(self, candidate: ServerStatus) -> Promoted:
         situation = self.look()
         if obstacle := MemberAssessment(situation, self.target).obstacle_to_promotion(self.operation.request):
-            raise Refused("target_not_eligible", f"{self.target} {obstacle}")
+            raise Refusal.NOT_ELIGIBLE(server=self.target, obstacle=obstacle)
         assert candidate.galera is not None
         lossless = situation.state.component.history_doubt is None and not view.is_split(situation)
         return Promoted(writer.promote(situation, self.target), str(candidate.galera.committed), lossless)

@@ -6,7 +6,7 @@ from datetime import datetime
 from tillerman_controller.model.operation import Record
 from tillerman_core.settings.values import Severity
 
-# The keys of two conditions that are opened by an event, and not by `condition`.
+# The keys of two conditions that are opened by an event, and not by `Situation.report`.
 DEGRADED, OUTAGE = "degraded", "outage"
 
 
@@ -30,9 +30,3 @@ class StoredEvent(Event):
 
 def notice(kind: str, message: str, server: str | None = None) -> Event:
     return Event(kind=kind, severity="notice", message=message, server=server)
-
-
-def condition(kind: str, severity: Severity, message: str, server: str | None = None, key: str = "") -> Event:
-    """Build a condition's event. It is announced when its key first appears, and ends when a pass lacks that key."""
-    key = key or (f"{kind}:{server}" if server else kind)
-    return Event(kind=kind, severity=severity, message=message, server=server, condition=key)

@@ -5,14 +5,17 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 
+from tillerman_controller.model.events import Event
 from tillerman_controller.model.snapshot import AgentContact, Snapshot, Track
 from tillerman_controller.model.state import ClusterState, Part
 from tillerman_controller.model.topology import Rules
+from tillerman_core.advice import Condition
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus, Source
 from tillerman_core.recognition import member_at
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_core.topology import Channel
+from tillerman_core.wording import fill_in
 
 _LONGEST_STALL = 1.5
 
@@ -35,6 +38,12 @@ class Situation:
 
     def with_state(self, state: ClusterState) -> "Situation":
         return self if state is self.state else replace(self, state=state)
+
+    def report(self, condition: Condition, server: str | None = None, /, key: str = "", **facts: object) -> Event:
+        """Say that a condition holds. It is announced when its key first appears, and ends when a pass lacks that."""
+        kind, message = condition.kind, fill_in(condition.message, self, facts | {"server": server})
+        key = key or (f"{kind}:{server}" if server else kind)
+        return Event(kind=kind, severity=condition.severity, message=message, server=server, condition=key)
 
     def passing_over(self, obstacles: dict[str, str]) -> "Situation":
         return replace(self, snapshot=replace(self.snapshot, obstacles_to_leading=obstacles))
@@ -134,6 +143,25 @@ class Situation:
         """The server's latest answer, if its latest attempt succeeded."""
         track = self.snapshot.servers.get(server or "")
         return track.status if track else None
+
+    @cached_property
+    def reachable(self) -> dict[str, ServerStatus]:
+        """The latest answer of each server whose latest attempt succeeded."""
+        return {name: status for name in self.settings.servers if (status := self.status(name))}
+
+    @cached_property
+    def last_seen(self) -> dict[str, ServerStatus]:
+        """The latest answer of each server that has ever answered."""
+        return {name: track.last.status for name, track in self.snapshot.servers.items() if track.last}
+
+    @property
+    def locked_out(self) -> dict[str, str]:
+        """The replicas whose accounts are locked on the primary, or are about to be, and those accounts."""
+        return self.state.protection.locks.get(self.primary_name, {})
+
+    def quiet_for(self, server: str) -> float:
+        """How long the server's receiver has heard nothing."""
+        return self.snapshot.now - self.snapshot.servers[server].quiet_since
 
     def settled(self, server: str | None) -> ServerStatus | None:
         """Like `status`, but None if a change by this controller may have made the status out of date."""

@@ -23,8 +23,8 @@ from tillerman_controller.operations.repairs import Repairs
 from tillerman_controller.rules import membership
 from tillerman_controller.store.interface import Store
 from tillerman_core.database import Database, LeaderLease
-from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
+from tillerman_core.refusals import Refusal
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_core.settings.values import Address
 from tillerman_service.commands import run_command
@@ -164,7 +164,7 @@ class Cluster:
 
     def stop_if_cancelled(self, operation: Operation) -> None:
         if by := self.cancellations.get(operation.id):
-            raise Refused("cancelled", f"{by} cancelled it")
+            raise Refusal.CANCELLED(by=by)
 
     def _log_failure(self, saving: "asyncio.Future[None]") -> None:
         """Log a failed write, because the caller was cancelled and cannot receive the error."""

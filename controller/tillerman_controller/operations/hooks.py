@@ -8,7 +8,7 @@ from tillerman_controller.model.situation import Situation
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.operations.run import Run
 from tillerman_controller.rules import announce
-from tillerman_core.errors import Refused
+from tillerman_core.refusals import Refusal
 from tillerman_service.commands import CommandError
 
 
@@ -19,7 +19,7 @@ async def before_promotion(run: Run) -> None:
     await run.begin("before_promotion")
     if error := await _run(run.cluster, "before_promotion", command, run.operation):
         if run.operation.kind == "switchover":
-            raise Refused("hook_failed", f"before_promotion failed: {error}")
+            raise Refusal.HOOK_FAILED(error=error)
         await run.show_progress(f"failed: {error}", [announce.hook_failure(run.operation, "before_promotion", error)])
 
 

@@ -7,8 +7,8 @@ from tillerman_controller.model.situation import Situation
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.operations.run import Run
 from tillerman_controller.routing import hosts, routes
-from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerError
+from tillerman_core.refusals import Refusal
 from tillerman_core.route import MAX_NAMED_CLIENTS
 from tillerman_service.tasks import first_of, now
 
@@ -20,11 +20,9 @@ async def check_primary_is_free(cluster: Cluster, situation: Situation, request:
         longer_than = math.inf if request.cut_clients else situation.settings.drain_timeout
         blockers = await cluster.databases[situation.primary_name].switchover_blockers(longer_than)
     except ServerError as error:
-        raise Refused("primary_unavailable", f"{situation.state.primary}: {error}") from None
+        raise Refusal.PRIMARY_DOES_NOT_ANSWER(situation, error=error) from None
     if blockers:
-        raise Refused(
-            "primary_busy", f"on {situation.state.primary}, {'; '.join(blockers)}. Try again when that has ended"
-        )
+        raise Refusal.PRIMARY_BUSY(situation, blockers="; ".join(blockers))
 
 
 async def hold(run: Run) -> None:
@@ -35,8 +33,7 @@ async def hold(run: Run) -> None:
     if not (clients := "; ".join(await _let_transactions_end(run, seconds))):
         return
     if not run.operation.request.cut_clients:
-        message = f"after {seconds:g} s, clients still use {old}: {clients}. End them, or add --cut-clients"
-        raise Refused("drain_timeout", message)
+        raise Refusal.DRAIN_TIMEOUT(seconds=seconds, server=old, clients=clients)
     run.state = routes.publish(run.look(), writer=old, hold=True, cut=True).state
     await run.begin("cut", clients)
     # A client that the proxy cannot find gets an error at its next statement.

@@ -27,6 +27,7 @@ from tillerman_controller.replication.decide import (
 )
 from tillerman_controller.replication.decide.assessment import ReplicaAssessment
 from tillerman_core.errors import Refused
+from tillerman_core.refusals import Refusal
 
 _RUNS: dict[OperationKind, Callable[[Cluster], Run]] = {
     "failover": Failover,
@@ -49,8 +50,7 @@ class Replication:
 
     def check_offers(self, situation: Situation, job: Job) -> None:
         if job == "the errant check" and not situation.compares_gtids:
-            message = f"{situation.name} is not checked for errant transactions, since it is no plain GTID replication"
-            raise Refused("not_managed", message)
+            raise Refusal.NO_ERRANT_CHECK(situation)
 
     async def plan(self, cluster: Cluster, situation: Situation, kind: OperationKind, request: Request) -> Plan:
         match kind:

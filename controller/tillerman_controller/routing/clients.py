@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tillerman_controller.model.operation import Request
-from tillerman_core.errors import Refused
+from tillerman_core.refusals import Refusal
 from tillerman_core.route import Answer
 from tillerman_core.schema_changes import PT, OnlineSchemaChange
-
-_WAIT = "wait for that with --wait-until-quiet"
 
 
 @dataclass(frozen=True)
@@ -28,15 +26,10 @@ def _check_schema_changes(changes: Sequence[OnlineSchemaChange] | str, request: 
     if isinstance(changes, str):
         return [f"the primary could not be asked about online schema changes: {changes}"]
     for change in (found for found in changes if found.seen_at_work):
-        message = f"{change.tool} is copying rows into {change.copy}, and a switchover would break it"
-        raise Refused("schema_change_running", f"{message}. Let it end, or {_WAIT}")
+        raise Refusal.SCHEMA_CHANGE_IS_COPYING(tool=change.tool, copy=change.copy)
     for change in changes if not request.cut_clients else ():
         left = "drop its triggers and then that table" if change.tool == PT else "drop that table"
-        raise Refused(
-            "schema_change_running",
-            f"{change.copy} shows that {change.tool} is at work, and a switchover would break it. Let it end, or "
-            f"{_WAIT}. If that run is over, {left}, or add --cut-clients",
-        )
+        raise Refusal.SCHEMA_CHANGE_MAY_RUN(copy=change.copy, tool=change.tool, left=left)
     return [f"{found.copy} is taken to be left over from {found.tool}; a paused run will break" for found in changes]
 
 
@@ -45,11 +38,7 @@ def _check_sessions(answers: Mapping[str, Answer | None], request: Request) -> l
         f"through {host}, {session}" for host, answer in answers.items() if answer for session in answer.sessions
     ]
     if in_the_way and not request.cut_clients:
-        raise Refused(
-            "sessions_in_the_way",
-            f"these sessions cannot be moved to another primary: {'; '.join(in_the_way)}. "
-            f"End them, {_WAIT}, or add --cut-clients",
-        )
+        raise Refusal.SESSIONS_IN_THE_WAY(sessions="; ".join(in_the_way))
     unknown = {host: answer.error if answer else "its agent does not answer" for host, answer in answers.items()}
     return [f"to be disconnected: {session}" for session in in_the_way] + [
         f"the sessions on {host} could not be listed: {cause}" for host, cause in unknown.items() if cause

@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from tillerman_controller.model.events import Event, condition
+from tillerman_controller.model.events import Event
 from tillerman_controller.model.situation import Situation
+from tillerman_controller.model.snapshot import AgentContact
 from tillerman_controller.model.state import ClusterState
-from tillerman_core.advice import PAGES_OF_AN_AGENT
-from tillerman_core.errors import Refused
+from tillerman_core.advice import PAGES_OF_AN_AGENT, Condition
+from tillerman_core.refusals import Refusal
 from tillerman_core.route import Report
 from tillerman_core.settings.values import Severity
 
@@ -71,27 +72,26 @@ def _why_it_moved(before: str, left: Report | None, holder: str, came_to: Report
 
 
 def conditions(situation: Situation) -> Iterator[Event]:
-    now = situation.snapshot.now
     for name, contact in situation.snapshot.agents.items():
-        report = contact.report
-        problems = report.problems | report.clusters[situation.name].problems
-        # Skip what an agent pages for itself while it is cut off, because that is out of date when it arrives here.
-        problems = {kind: f"{name}: {problem}" for kind, problem in problems.items() if kind not in PAGES_OF_AN_AGENT}
-        if not report.proxy_healthy:
-            problems["proxy_down"] = f"the proxy on {name} does not answer"
-        # Time in which this controller was itself frozen does not count as the agent's silence.
-        if now - max(contact.heard_at, situation.snapshot.listening_since) > _AGENT_GONE_AFTER:
-            problems = {
-                "agent_silent": f"the agent of {name} is silent. If its proxy runs, it keeps its last route, and "
-                "follows neither lag nor a failover; restart the agent, or mend the way to it"
-            }
-        for kind, message in problems.items():
-            yield condition(kind.partition(":")[0], "warning", message, key=f"{kind}:{name}")
+        yield from _of_host(situation, name, contact)
     if has_no_proxy(situation):
-        message = f"no proxy answers ({', '.join(sorted(situation.snapshot.agents))}), so no client gets through"
-        yield condition("no_proxy", "page", message)
+        yield situation.report(Condition.NO_PROXY, hosts=", ".join(sorted(situation.snapshot.agents)))
     for vip, holders in _holders(situation).items():
         yield from _of_address(situation, vip, holders)
+
+
+def _of_host(situation: Situation, name: str, contact: AgentContact) -> Iterator[Event]:
+    # Time in which this controller was itself frozen does not count as the agent's silence.
+    if situation.snapshot.now - max(contact.heard_at, situation.snapshot.listening_since) > _AGENT_GONE_AFTER:
+        yield situation.report(Condition.AGENT_SILENT, key=f"agent_silent:{name}", host=name)
+        return
+    for key, problem in (contact.report.problems | contact.report.clusters[situation.name].problems).items():
+        # Skip what an agent pages for itself while it is cut off, because that is out of date when it arrives here.
+        if key not in PAGES_OF_AN_AGENT:
+            kind = key.partition(":")[0]
+            yield Event(kind=kind, severity="warning", message=f"{name}: {problem}", condition=f"{key}:{name}")
+    if not contact.report.proxy_healthy:
+        yield situation.report(Condition.PROXY_DOWN, key=f"proxy_down:{name}", host=name)
 
 
 def shows_drain(report: Report, drained: bool) -> bool:
@@ -112,20 +112,15 @@ def has_no_proxy(situation: Situation) -> bool:
 
 def _of_address(situation: Situation, vip: str, holders: list[str]) -> Iterator[Event]:
     hosts = {name: agent for name, agent in situation.snapshot.agents.items() if agent.report.vip == vip}
-    if len(holders) == 1 or any(
-        situation.snapshot.now - agent.holding_since < _ADDRESS_SETTLES_IN for agent in hosts.values()
-    ):
+    is_moving = any(situation.snapshot.now - agent.holding_since < _ADDRESS_SETTLES_IN for agent in hosts.values())
+    if len(holders) == 1 or is_moving:
         return
     if holders:
-        message = (
-            f"{' and '.join(holders)} each hold the address {vip}, so they do not hear one another. "
-            "Let VRRP (IP protocol 112) pass between them"
-        )
-        yield condition("address_held_twice", "page", message, key=f"address_held_twice:{vip}")
+        key = f"address_held_twice:{vip}"
+        yield situation.report(Condition.ADDRESS_HELD_TWICE, key=key, hosts=" and ".join(holders), vip=vip)
     # Page only if every agent reports, because a host with a silent agent may hold the address.
     elif situation.state.announced.vip_holders.get(vip) in hosts and hosts.keys() <= situation.live_agents().keys():
-        message = f"no host holds the address {vip}, so no client gets through. Start keepalived on one"
-        yield condition("address_unheld", "page", message, key=f"address_unheld:{vip}")
+        yield situation.report(Condition.ADDRESS_UNHELD, key=f"address_unheld:{vip}", vip=vip)
 
 
 def heard_lately(situation: Situation) -> dict[str, Report]:
@@ -168,24 +163,18 @@ def plan_move(hosts: Mapping[str, Report], address: str | None, to: str | None) 
     addresses = [vip for vip in addresses if vip and address in (None, vip)]
     if len(addresses) != 1:
         found = f"name one of {', '.join(addresses)} with --address" if addresses else "no agent that is heard has it"
-        raise Refused("unknown_address", f"there is no one floating IP to move: {found}")
+        raise Refusal.UNKNOWN_ADDRESS(found=found)
     peers = {name: host for name, host in sorted(hosts.items()) if host.vip == addresses[0]}
     holders = [name for name, peer in peers.items() if peer.holds_vip]
     if len(holders) != 1:
-        raise Refused(
-            "no_one_holder",
-            f"{' and '.join(holders) or 'no host that is heard'} holds {addresses[0]}; see `tillerman status`",
-        )
+        raise Refusal.NO_ONE_HOLDER(holders=" and ".join(holders) or "no host that is heard", address=addresses[0])
     [holder] = holders
     if to == holder:
         return Move(addresses[0], holder, None)
     target = _fit_host({to: peers[to]} if to else peers, holder)
     for name, report in peers.items():
         if report.preferred and name != target and report.unfit is None:
-            raise Refused(
-                "preferred_holder",
-                f"the address would return to {name}, its preferred holder; run `tillerman vip drain {name}`",
-            )
+            raise Refusal.PREFERRED_HOLDER(host=name)
     return Move(addresses[0], holder, target)
 
 
@@ -212,4 +201,4 @@ def _fit_host(peers: Mapping[str, Report], holder: str) -> str:
     if fit := [name for name, obstacle in obstacles.items() if obstacle is None]:
         return max(sorted(fit), key=lambda name: peers[name].preferred)
     reasons = "; ".join(f"on {name}, {obstacle}" for name, obstacle in obstacles.items()) or "no other is heard"
-    raise Refused("no_fit_host", f"no host is fit to take the address from {holder}: {reasons}")
+    raise Refusal.NO_FIT_HOST(holder=holder, reasons=reasons)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tillerman_controller.model.events import Event, notice
 from tillerman_controller.model.situation import Situation
-from tillerman_core.errors import Refused
+from tillerman_core.refusals import Refusal
 from tillerman_core.route import DEFAULT_GROUP
 from tillerman_core.settings.controller import ClusterSettings, LimitSettings, ReaderGroupSettings
 
@@ -32,10 +32,7 @@ def change(
     override = situation.state.controls.limits.get(group, LimitSettings()).model_copy(update=changes)
     result = override.laid_over(from_file.groups()[group])
     if result.hard_max_lag < result.max_lag:
-        message = (
-            f"hard_max_lag would be {result.hard_max_lag:g} s, below a max_lag of {result.max_lag:g} s; change both"
-        )
-        raise Refused("limits_inconsistent", message)
+        raise Refusal.LIMITS_INCONSISTENT(hard_max_lag=result.hard_max_lag, max_lag=result.max_lag)
     message = f"{by} has set {describe(given)} for reader group {group}"
     limits = situation.state.controls.limits | {group: override}
     return situation.with_parts(replace(situation.state.controls, limits=limits)), notice("limits_changed", message)
@@ -57,4 +54,4 @@ def describe(limits: LimitSettings) -> str:
 
 def _check_group(situation: Situation, group: str) -> None:
     if group not in (groups := situation.settings.groups()):
-        raise Refused("unknown_group", f"{situation.name} has no reader group {group!r}; it has {', '.join(groups)}")
+        raise Refusal.UNKNOWN_GROUP(situation, group=group, groups=", ".join(groups))

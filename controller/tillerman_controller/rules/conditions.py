@@ -2,64 +2,53 @@
 
 from collections.abc import Iterator
 
-from tillerman_controller.model.events import Event, condition
+from tillerman_controller.model.events import Event
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.topology import NoPromotion
 from tillerman_core import expiry
+from tillerman_core.advice import Condition
 from tillerman_core.errors import Refused
-from tillerman_core.settings.values import Severity
 
-_CHECK_CERTIFICATES = (
-    "check the certificates, and tls in [clusters.{}]. To trust a new one, run `tillerman tls init` on each host"
-)
+_TLS_FIX = "check the certificates, and tls in [clusters.{}]. To trust a new one, run `tillerman tls init` on each host"
+# By MySQL's error number.
+_LOGIN_FIXES = {1045: "check user and password in [clusters.{}]", 2026: _TLS_FIX, 3159: _TLS_FIX}
 
 
 def of_logins(situation: Situation) -> Iterator[Event]:
-    failures = {name: track.failure for name, track in situation.snapshot.servers.items() if track.failure}
-    denied = [
-        name for name, failure in failures.items() if failure.kind == "denied" and not situation.is_left_alone(name)
-    ]
-    if denied:
-        failure = failures[denied[0]]
-        fix = (
-            f"check user and password in [clusters.{situation.name}]" if failure.number == 1045 else "check its grants"
-        )
-        fix = _CHECK_CERTIFICATES.format(situation.name) if failure.number in (2026, 3159) else fix
-        yield condition(
-            "login_refused",
-            "page",
-            f"{', '.join(denied)} refused the account {situation.settings.user!r}: {failure}; {fix}",
-        )
+    denied = {
+        name: track.failure
+        for name, track in situation.snapshot.servers.items()
+        if track.failure and track.failure.kind == "denied" and not situation.is_left_alone(name)
+    }
+    if failure := next(iter(denied.values()), None):
+        fix, user = _LOGIN_FIXES.get(failure.number, "check its grants").format(situation.name), situation.settings.user
+        yield situation.report(Condition.LOGIN_REFUSED, servers=", ".join(denied), user=user, failure=failure, fix=fix)
 
 
 def of_certificates(situation: Situation) -> Iterator[Event]:
-    for what, message in expiry.warnings(situation.snapshot.expiries, situation.snapshot.wall).items():
-        severity: Severity = (
-            "page" if situation.snapshot.expiries[what] - situation.snapshot.wall < expiry.PAGE_PERIOD else "warning"
-        )
-        yield condition("certificate_expires", severity, message, key=f"certificate_expires:{severity}:{what}")
+    expiries, wall = situation.snapshot.expiries, situation.snapshot.wall
+    for what, warning in expiry.warnings(expiries, wall).items():
+        is_soon = expiries[what] - wall < expiry.PAGE_PERIOD
+        found = Condition.CERTIFICATE_EXPIRES_SOON if is_soon else Condition.CERTIFICATE_EXPIRES
+        yield situation.report(found, key=f"{found.kind}:{found.severity}:{what}", warning=warning)
 
 
 def of_server(situation: Situation, name: str) -> Iterator[Event]:
-    track = situation.snapshot.servers[name]
+    track, is_primary = situation.snapshot.servers[name], name == situation.state.primary
     if situation.is_down(name):
-        yield condition("server_unreachable", "warning", f"{name} is unreachable: {track.failure}", name)
+        yield situation.report(Condition.UNREACHABLE, name, failure=track.failure)
     elif track.failure and track.failure.kind == "error" and not track.failure.rejects_queries:
-        yield condition("server_error", "warning", f"{name} is alive, but answers with an error: {track.failure}", name)
+        yield situation.report(Condition.SERVER_ERROR, name, failure=track.failure)
     elif track.status and track.status.connections_full:
-        message = f"{name} is alive, but has too many connections and refuses new clients"
-        yield condition("too_many_connections", "warning", message, name)
+        yield situation.report(Condition.TOO_MANY_CONNECTIONS, name)
     if error := situation.snapshot.repair_errors.get(name):
-        yield condition("repair_failed", "warning", f"{name} could not be put right: {error}", name)
-    is_being_fenced = name in situation.state.members.unfenced or (
-        name == situation.state.primary and situation.state.tenure.fence_begun
-    )
+        yield situation.report(Condition.REPAIR_FAILED, name, error=error)
+    is_being_fenced = name in situation.state.members.unfenced or (is_primary and situation.state.tenure.fence_begun)
     if (status := situation.settled(name)) and status.offline and not is_being_fenced:
-        message = f"{name} turns applications away. To undo that, run SET GLOBAL offline_mode = 0 on it"
-        yield condition("offline_mode", "page" if name == situation.state.primary else "warning", message, name)
+        yield situation.report(Condition.PRIMARY_OFFLINE if is_primary else Condition.OFFLINE, name)
 
 
 def not_promoted(situation: Situation, refusal: Refused, evidence: str) -> NoPromotion:
-    message = f"the primary is dead and nothing is promoted: {refusal}. Evidence: {evidence}"
-    page = condition("promotion_refused", "page", message, situation.state.primary, key=f"refused:{refusal.code}")
+    name, key = situation.state.primary, f"refused:{refusal.code}"
+    page = situation.report(Condition.NOT_PROMOTED, name, key, refusal=refusal, evidence=evidence)
     return NoPromotion(page, str(refusal))

@@ -7,6 +7,7 @@ from tillerman_controller.model.situation import Situation
 from tillerman_controller.routing import hosts
 from tillerman_core.errors import Refused
 from tillerman_core.recognition import NAMES
+from tillerman_core.refusals import Refusal
 
 
 def why_unmanaged(situation: Situation) -> str | None:
@@ -17,56 +18,40 @@ def why_unmanaged(situation: Situation) -> str | None:
 
 def check_may_operate(situation: Situation) -> None:
     if unmanaged := why_unmanaged(situation):
-        raise Refused("not_managed", unmanaged)
+        raise Refusal.NOT_MANAGED(why=unmanaged)
     if not situation.may_operate:
-        cause = f"{situation.name} is in {situation.settings.mode} mode, which changes no server"
-        raise Refused("mode_forbids", f'{cause}; set mode = "manual" or "auto"')
+        raise Refusal.MODE_CHANGES_NO_SERVER(situation, mode=situation.settings.mode)
     if operation := situation.state.operation:
-        message = f"a {operation.kind} is still running; wait for operation {operation.id}"
-        raise Refused("operation_in_progress", message, operation=operation.id)
+        raise Refusal.OPERATION_IS_RUNNING(kind=operation.kind, operation=operation.id)
     if situation.state.primary is None:
-        raise Refused(
-            "no_primary", f"the primary of {situation.name} is not known yet; make exactly one server writable"
-        )
+        raise Refusal.NO_PRIMARY(situation)
 
 
 def check_epoch(situation: Situation, request: Request) -> None:
     if request.expected_epoch not in (None, situation.state.epoch):
-        cause = (
-            f"that plan was made in epoch {request.expected_epoch}, "
-            f"and {situation.name} is now in epoch {situation.state.epoch}"
-        )
-        raise Refused(
-            "plan_outdated", f"{cause}, with {situation.state.primary} as its primary. Look at a new plan first"
-        )
+        raise Refusal.PLAN_OUTDATED(situation, planned_in=request.expected_epoch, epoch=situation.state.epoch)
 
 
 def check_server_is_known(situation: Situation, request: Request) -> None:
     if request.to is not None and request.to not in situation.settings.servers:
         servers = ", ".join(situation.settings.servers)
-        raise Refused("unknown_server", f"{situation.name} has no server {request.to!r}; its servers are {servers}")
+        raise Refusal.UNKNOWN_SERVER(situation, server=request.to, servers=servers)
 
 
 def hindrance_to_automatic(situation: Situation) -> Refused | None:
-    way_on, controls = f"To go on now, run `tillerman failover {situation.name}`", situation.state.controls
+    controls, cooldown = situation.state.controls, situation.settings.failover_cooldown
     if controls.pause:
-        return Refused("paused", f"{controls.pause.by} has paused tillerman {controls.pause.describe()}", way_on)
+        return Refusal.PAUSED(situation, by=controls.pause.by, until=controls.pause.describe())
     if by := situation.state.tenure.cancelled_by:
-        return Refused("cancelled", f"{by} has cancelled the failover", way_on)
-    if (
-        controls.last_failover_at
-        and situation.seconds_since(controls.last_failover_at) < situation.settings.failover_cooldown
-    ):
-        ends = controls.last_failover_at + timedelta(seconds=situation.settings.failover_cooldown)
-        cause = f"the failover cooldown lasts until {ends:%H:%M:%S} UTC, or `tillerman cooldown clear {situation.name}`"
-        return Refused("cooldown", cause, way_on)
+        return Refusal.FAILOVER_WAS_CANCELLED(situation, by=by)
+    if controls.last_failover_at and situation.seconds_since(controls.last_failover_at) < cooldown:
+        return Refusal.COOLDOWN(situation, ends=controls.last_failover_at + timedelta(seconds=cooldown))
     return None
 
 
 def check_proxies_would_follow(situation: Situation) -> None:
     if stuck := hosts.would_not_follow(situation):
-        message = f"{' and '.join(stuck.values())}, so its clients could not write after a switchover"
-        raise Refused("agent_paused", f"{message}. Run `tillerman agent resume` or `unpin-writer` there")
+        raise Refusal.AGENT_PAUSED(agents=" and ".join(stuck.values()))
 
 
 def ruled_out(situation: Situation, name: str, request: Request) -> str | None:

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from tillerman_controller.model.events import Event, condition
+from tillerman_controller.model.events import Event
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.topology import Forecast
 from tillerman_controller.routing import hosts
 from tillerman_controller.rules import membership, permission
+from tillerman_core.advice import Condition
 from tillerman_core.errors import Refused
 
 # In units of failure_timeout. This is longer than a barrier or the restart of a receiver takes.
@@ -36,4 +37,4 @@ def review(situation: Situation) -> tuple[Situation, list[Event]]:
     situation = situation.with_parts(replace(situation.state.announced, not_ready_since=since))
     if since is None or situation.seconds_since(since) < _ALERT_WHEN_NOT_READY_FOR * situation.settings.failure_timeout:
         return situation, []
-    return situation, [condition("not_ready", "warning", f"the cluster could not fail over now: {'; '.join(faults)}")]
+    return situation, [situation.report(Condition.NOT_READY, faults="; ".join(faults))]

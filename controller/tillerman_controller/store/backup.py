@@ -10,7 +10,8 @@ from tillerman_controller.model.state import ClusterState
 from tillerman_controller.store.interface import FORMAT_VERSION, Contents, Page, Store
 from tillerman_controller.store.migration import read_state
 from tillerman_controller.store.serialising import from_json, to_json
-from tillerman_core.errors import Refused, UsageError
+from tillerman_core.errors import UsageError
+from tillerman_core.refusals import Refusal
 from tillerman_service.files import format_of
 
 Item = TypeVar("Item")
@@ -66,10 +67,7 @@ def distrusted(state: ClusterState) -> ClusterState:
 
 async def check_is_empty(store: Store) -> None:
     if present := await store.clusters():
-        message = (
-            f"the store has {', '.join(present)} already; stop every controller, and move it away or choose another"
-        )
-        raise Refused("store_not_empty", message)
+        raise Refusal.STORE_NOT_EMPTY(clusters=", ".join(present))
 
 
 async def restore(store: Store, contents: Contents) -> None:

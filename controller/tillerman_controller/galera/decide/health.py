@@ -4,19 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tillerman_controller.galera.decide import view, writer
-from tillerman_controller.model.events import Event, condition
+from tillerman_controller.model.events import Event
 from tillerman_controller.model.operation import AUTOMATIC
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.state import ClusterState
 from tillerman_controller.model.topology import Forecast
 from tillerman_controller.rules import announce
 from tillerman_controller.rules.conditions import of_server
+from tillerman_core.advice import Condition
 from tillerman_core.errors import Refused
 
-_FIXES = {
-    "non-primary": "mend its network to the others; it rejoins by itself",
-    "no member of Galera": "set its wsrep_provider, or take it out of the settings",
-}
+_UNFIT = {"non-primary": Condition.MEMBER_CUT_OFF, "no member of Galera": Condition.NO_MEMBER}
 
 
 def is_protected(situation: Situation) -> bool:
@@ -60,36 +58,22 @@ def conditions(situation: Situation) -> Iterator[Event]:
 
 
 def _of_component(situation: Situation) -> Iterator[Event]:
-    if not view.primaries(situation):
-        failures = [track.failure for track in situation.snapshot.servers.values()]
-        if all(
-            situation.is_down(name) or view.member(situation, name) for name in situation.settings.servers
-        ) or not any(failures):
-            yield condition("no_quorum", "page", view.way_back_to_quorum(situation), None)
+    servers, members = situation.settings.servers, view.primaries(situation)
+    if not members:
+        are_known = all(situation.is_down(name) or view.member(situation, name) for name in servers)
+        if are_known or not any(track.failure for track in situation.snapshot.servers.values()):
+            yield situation.report(Condition.NO_QUORUM, advice=view.way_back_to_quorum(situation))
         return
     if view.split_may_pass(situation):
         return
     if view.is_split(situation):
-        places = ", ".join(
-            f"{name} at {member.committed} in a view of {member.members}"
-            for name, member in view.primaries(situation).items()
-        )
-        message = (
-            f"there are two primary components, and their data diverges: {places}. The clients stay with "
-            f"{situation.state.primary or 'nobody'}. Stop the other side, save what was written there, "
-            "and let it join afresh"
-        )
-        yield condition("split_brain", "page", message, None)
+        places = ", ".join(f"{name} at {own.committed} in a view of {own.members}" for name, own in members.items())
+        yield situation.report(Condition.SPLIT_BRAIN, places=places, writer=situation.state.primary or "nobody")
     elif situation.state.primary is None:
-        yield condition(
-            "no_primary",
-            "page",
-            f"there is no writer: {forecast(situation, Forecast()).faults[-1]}. Make one member synced and writable",
-            None,
-        )
-    for name in situation.settings.servers:
-        if (state := view.state_of(situation, name) or "") in _FIXES and not situation.is_left_alone(name):
-            yield condition("member_unfit", "warning", f"{name} is {state}, and gets no traffic; {_FIXES[state]}", name)
+        yield situation.report(Condition.NO_MEMBER_TO_WRITE, fault=forecast(situation, Forecast()).faults[-1])
+    for name in servers:
+        if (unfit := _UNFIT.get(view.state_of(situation, name) or "")) and not situation.is_left_alone(name):
+            yield situation.report(unfit, name)
     yield from _of_writer(situation)
 
 
@@ -100,21 +84,15 @@ def _of_writer(situation: Situation) -> Iterator[Event]:
     track = situation.snapshot.servers[name]
     if view.is_out_of_reach(situation, name) and situation.snapshot.now - track.failing_since > patience(situation):
         advice = f". To use another, run `tillerman failover {situation.name}`" * situation.may_operate
-        yield condition(
-            "primary_unreachable", "page", f"{name} does not answer, yet Galera keeps it in its view{advice}", name
-        )
+        yield situation.report(Condition.WRITER_UNREACHABLE, name, advice=advice)
     elif track.status and track.stalled_since and situation.snapshot.now - track.stalled_since > patience(situation):
         slowest, its = max(view.primaries(situation).items(), key=lambda entry: entry[1].queued)
-        cause = f"{slowest} has {its.queued} transactions to apply; free it, or SET GLOBAL wsrep_desync = ON there"
-        cause = cause if its.queued else f"they wait for {track.status.commits_wait_for}"
-        yield condition("writes_blocked", "page", f"commits on {name} stand still: {cause}", name)
+        if its.queued:
+            yield situation.report(Condition.FLOW_CONTROL, name, slowest=slowest, queued=its.queued)
+        else:
+            yield situation.report(Condition.COMMITS_STAND_STILL, name, cause=track.status.commits_wait_for)
     elif situation.settings.mode == "manual" and (plan := writer.relief(situation)):
-        yield condition(
-            "member_unfit",
-            "warning",
-            f"{plan.evidence}, and still the writer; run `tillerman switchover {situation.name}`",
-            name,
-        )
+        yield situation.report(Condition.WRITER_UNFIT, name, evidence=plan.evidence)
 
 
 def notices(old: ClusterState, situation: Situation) -> Iterator[Event]:

@@ -12,6 +12,7 @@ from tillerman_controller.routing import routes
 from tillerman_controller.rules import membership, outcomes, permission
 from tillerman_controller.rules.conditions import not_promoted
 from tillerman_core.errors import Refused
+from tillerman_core.refusals import Refusal
 
 
 def find_primary(situation: Situation) -> Situation:
@@ -65,7 +66,7 @@ def _move_writer(situation: Situation, verdict: Verdict) -> Situation:
     evidence = writer.evidence_of_loss(situation)
     try:
         if evidence and situation.settings.mode == "manual":
-            raise Refused("mode_forbids", f"the mode is manual; run `tillerman failover {situation.name}`")
+            raise Refusal.MODE_IS_MANUAL(situation)
         verdict.failover = writer.plan_failover(situation, AUTOMATIC) if evidence else None
     except Refused as refusal:
         verdict.wrong.append(not_promoted(situation, refusal, evidence or "").page)

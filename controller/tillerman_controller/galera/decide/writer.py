@@ -9,6 +9,7 @@ from tillerman_controller.model.primary import Tenure
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.rules import membership, permission
 from tillerman_core.errors import Refused
+from tillerman_core.refusals import Refusal
 
 
 def evidence_of_loss(situation: Situation) -> str | None:
@@ -73,10 +74,10 @@ def choose(situation: Situation, request: Request) -> Plan:
         reverse=True,
     )
     if request.to is not None and request.to not in eligible:
-        raise Refused("target_not_eligible", f"{request.to} {obstacles.get(request.to, 'is the writer already')}")
+        raise Refusal.NOT_ELIGIBLE(server=request.to, obstacle=obstacles.get(request.to, "is the writer already"))
     if not eligible:
         listed = "; ".join(f"{name} {why}" for name, why in obstacles.items())
-        raise Refused("no_candidate", f"no other member can be the writer: {listed or 'there is none'}")
+        raise Refusal.NO_OTHER_MEMBER(obstacles=listed or "there is none")
     chosen = request.to or eligible[0]
     standing = "was asked for" if request.to else "is the best member"
     reasons = [f"{chosen} {standing}, and its state is {view.state_of(situation, chosen)}"]
@@ -105,27 +106,24 @@ def plan(situation: Situation, kind: OperationKind, request: Request) -> Plan:
         return plan_failover(situation, request)
     if kind == "switchover":
         return _plan_switchover(situation, request)
-    raise Refused("not_for_galera", f"{situation.name} is Galera, which repairs and rebuilds its members itself")
+    raise Refusal.GALERA_REPAIRS_ITSELF(situation)
 
 
 def plan_failover(situation: Situation, request: Request) -> Plan:
     name = situation.primary_name
     if not view.primaries(situation):
-        raise Refused("no_quorum", view.way_back_to_quorum(situation))
+        raise Refusal.NO_QUORUM(advice=view.way_back_to_quorum(situation))
     evidence = evidence_of_loss(situation)
     changes_sides = view.is_split(situation) and request.to is not None and request.accept_data_loss
     if evidence is None and not changes_sides and (view.can_commit(situation, name) or request.automatic):
-        raise Refused(
-            "primary_alive", f"{name} can still commit. To move the writer, run `tillerman switchover {situation.name}`"
-        )
+        raise Refusal.WRITER_CAN_COMMIT(situation, server=name)
     if request.automatic and (hindrance := permission.hindrance_to_automatic(situation)):
         raise hindrance
     doubt = situation.state.component.history_doubt or (
         "there are two primary components" if view.is_split(situation) else None
     )
     if doubt and not request.accept_data_loss:
-        way_on = f"To go on regardless, run `tillerman failover {situation.name} --to SERVER --accept-data-loss`"
-        raise Refused("history_differs", f"acknowledged writes could be lost: {doubt}. {way_on}")
+        raise Refusal.HISTORY_DIFFERS(situation, doubt=doubt)
     chosen = choose(situation, request)
     proof = (
         f"{request.by} accepted a loss of data: {doubt}"
@@ -137,12 +135,11 @@ def plan_failover(situation: Situation, request: Request) -> Plan:
 
 def _plan_switchover(situation: Situation, request: Request) -> Plan:
     if not view.can_commit(situation, situation.state.primary):
-        message = f"a switchover needs a working writer, and {situation.state.primary} is not"
-        raise Refused("primary_unavailable", f"{message}. See `tillerman failover {situation.name} --dry-run`")
+        raise Refusal.NO_WRITER_TO_SWITCH_FROM(situation)
     permission.check_proxies_would_follow(situation)
     chosen = choose(situation, request)
     if (state := view.state_of(situation, chosen.candidate)) != "synced":
-        raise Refused("target_not_eligible", f"{chosen.candidate} is a {state}; wait until it is synced")
+        raise Refusal.MEMBER_IS_NOT_SYNCED(server=chosen.candidate, state=state)
     return chosen
 
 

@@ -3,9 +3,9 @@
 from tillerman_controller.operations.promotion import Promoted, Promotion
 from tillerman_controller.replication.act import steps
 from tillerman_controller.replication.decide import adoption, errant
-from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY
 from tillerman_core.observation import ServerStatus
+from tillerman_core.refusals import Refusal
 
 
 class Adoption(Promotion):
@@ -22,7 +22,7 @@ class Adoption(Promotion):
     async def last_checks(self, candidate: ServerStatus) -> Promoted:
         situation, name, request = self._before, self.target, self.operation.request
         if candidate.read_only:
-            raise Refused("target_not_eligible", f"{name} is read-only again")
+            raise Refusal.READ_ONLY_AGAIN(server=name)
         adoption.check_nothing_known_is_lost(situation, request, candidate)
         if candidate.flavor == "mariadb" and not request.accept_data_loss:
             known, table = adoption.history_before(situation, name), situation.settings.heartbeat_table

@@ -5,8 +5,8 @@ import asyncio
 from tillerman_controller.operations.run import Run
 from tillerman_controller.replication.decide import errant, protection
 from tillerman_controller.rules import announce
-from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
+from tillerman_core.refusals import Refusal
 from tillerman_service.tasks import now
 
 
@@ -15,7 +15,7 @@ class ErrantRepair(Run):
         situation, name, gtids = self.look(), self.target, GtidSet.parse(self.operation.request.accept_errant or "")
         status, primary, databases = situation.status(name), situation.primary, self.cluster.databases
         if status is None or primary is None:
-            raise Refused("server_unreachable", f"{name} or the primary has stopped answering")
+            raise Refusal.REPAIR_LOST_A_SERVER(server=name)
 
         if gtids.flavor == "mysql":
             await self.begin("commit_empty_transactions", f"{gtids} on {situation.state.primary}")
@@ -36,7 +36,7 @@ class ErrantRepair(Run):
         # A comparison alone never clears a quarantined server's set, so the repaired part is taken out first.
         situation = errant.review(errant.with_verdicts(situation, {name: situation.errant(name) - gtids}))
         if left := situation.errant(name):
-            raise Refused("errant_transactions", f"{name} still has errant transactions: {left}")
+            raise Refusal.STILL_ERRANT(server=name, left=left)
         ended = self.operation.ended("succeeded", situation.snapshot.wall)
         await self.cluster.save(situation.state.recording(ended), [announce.outcome(ended, situation.state)], ended)
 

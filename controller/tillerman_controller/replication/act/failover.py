@@ -24,6 +24,7 @@ from tillerman_controller.routing import routes
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus
+from tillerman_core.refusals import Refusal
 from tillerman_service.commands import CommandError
 from tillerman_service.tasks import now
 
@@ -74,7 +75,7 @@ class Failover(Promotion):
         """Refuse if the primary has closed its binlog. A full disk may do that just before it stalls the commits."""
         old = self.old_primary
         if not self.operation.request.accept_data_loss and await self.cluster.databases[old].has_closed_its_binlog():
-            raise Refused("unprotected", f"{old} has stopped writing its binlog, so no replica has its last writes")
+            raise Refusal.BINLOG_CLOSED_BEFORE_FAILOVER(server=old)
 
     async def _run_fence_command_if_needed(self, situation: Situation) -> None:
         """Run the `fence` command if stopping the receivers is not enough to stop the old primary's writes."""
@@ -85,8 +86,7 @@ class Failover(Promotion):
             await self.cluster.run_command(situation.settings.fence, self.old_primary, situation.settings.fence_timeout)
         except CommandError as error:
             if not self.operation.request.accept_data_loss:
-                way_on = f"To go on regardless, run `tillerman failover {situation.name} --accept-data-loss`"
-                raise Refused("fence_failed", f"{self.old_primary} could not be fenced: {error}", way_on) from None
+                raise Refusal.FENCE_FAILED(situation, server=self.old_primary, error=error) from None
             await self.show_progress(f"failed: {error}")
 
     async def _revoke(self) -> None:

@@ -13,6 +13,7 @@ from tillerman_core.database import Upstream
 from tillerman_core.errors import Refused, TillermanError
 from tillerman_core.gtid import EMPTY
 from tillerman_core.observation import ServerError
+from tillerman_core.refusals import Refusal
 from tillerman_service.tasks import first_of, now
 
 _PROGRESS_EVERY = 0.5
@@ -69,9 +70,7 @@ class Rebuild:
         except ServerError as error:
             fault = str(error)
         if fault and not self._operation.request.accept_data_loss:
-            raise Refused(
-                "not_saved", f"{situation.errant(name)} could not be saved: {fault}. To go on, add --accept-data-loss"
-            )
+            raise Refusal.NOT_SAVED(gtids=situation.errant(name), fault=fault)
         await self._note(f"not saved: {fault}" if fault or not found else f"{found.gtids} in {found.saved_to}")
 
     async def _copy(self) -> None:
@@ -145,16 +144,13 @@ class Rebuild:
         situation = cluster.situation()
         status = situation.status(name)
         if status and situation.primary and (extra := errant.against_live_primary(status.received, situation.primary)):
-            raise Refused(
-                "copy_diverged",
-                f"the copy has {extra}, which {situation.state.primary} lacks; was it replaced meanwhile?",
-            )
+            raise Refusal.COPY_DIVERGED(situation, extra=extra)
 
     async def _until(self, holds: Callable[[Situation], bool], waiting: str) -> None:
         while not holds(self._cluster.situation()):
             self._cluster.stop_if_cancelled(self._operation)
             if now() > self._deadline:
-                raise Refused("rebuild_timeout", f"rebuild_timeout ran out while {waiting}")
+                raise Refusal.REBUILD_TIMEOUT(waiting=waiting)
             await self._note("waiting for `tillerman resume`" if self._cluster.state.controls.pause else waiting)
             await asyncio.sleep(self._cluster.settings.poll_interval)
 

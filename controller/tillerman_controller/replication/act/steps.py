@@ -14,9 +14,9 @@ from tillerman_controller.operations.run import Run
 from tillerman_controller.replication.decide import commit, death, promotion
 from tillerman_controller.replication.decide.errant import ErrantVerdict
 from tillerman_controller.rules import announce
-from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
+from tillerman_core.refusals import Refusal
 from tillerman_service.tasks import now
 
 _WAIT_SLICE = 0.5
@@ -70,7 +70,7 @@ async def apply(
         if deadline is None:
             stop_if_primary_is_back(run)
         elif now() > deadline:
-            raise Refused("target_lagging", progress)
+            raise Refusal.CANDIDATE_DID_NOT_CATCH_UP(progress=progress)
         events = []
         if now() > page_at:
             events, page_at = [announce.slow_failover(run.operation, progress)], math.inf
@@ -80,7 +80,7 @@ async def apply(
 def stop_if_primary_is_back(run: Run) -> None:
     situation, was_there_all_along = run.look(), run.operation.has_begun("fence_stalled")
     if situation.primary is not None and not was_there_all_along and not death.evidence_of_death(situation):
-        raise Refused("primary_alive", f"{situation.state.primary} is back, and resumes")
+        raise Refusal.PRIMARY_IS_BACK(situation)
 
 
 async def obstacle_to_leading(cluster: Cluster, name: str, beside_repairs: bool = False) -> str:

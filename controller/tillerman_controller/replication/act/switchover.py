@@ -8,8 +8,8 @@ from tillerman_controller.operations.promotion import Promoted, Promotion
 from tillerman_controller.replication.act import steps
 from tillerman_controller.replication.decide import candidates, errant, feeds, scheduled_events
 from tillerman_controller.replication.decide.errant import ErrantVerdict
-from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerError, ServerStatus
+from tillerman_core.refusals import Refusal
 from tillerman_service.tasks import now
 
 _DROP_PATIENCE = 0.1
@@ -31,7 +31,7 @@ class Switchover(Promotion):
 
     async def _check_can_lead(self) -> None:
         if obstacle := await steps.obstacle_to_leading(self.cluster, self.target):
-            raise Refused("target_not_eligible", f"{self.target} {obstacle}", server=self.target)
+            raise Refusal.NOT_ELIGIBLE(server=self.target, obstacle=obstacle)
 
     async def _stop_scheduled_events(self) -> None:
         """Disable the events, because MariaDB lets a privileged one write despite read_only. Repair enables them."""
@@ -53,8 +53,7 @@ class Switchover(Promotion):
     def _check_has_logged_everything(self) -> None:
         """Refuse if the primary has closed its binlog, because no replica has what it committed without a GTID."""
         if self._closed.binlog_closed:
-            message = f"{self.old_primary} has stopped writing its binlog, so no replica has its last writes"
-            raise Refused("primary_unavailable", message)
+            raise Refusal.BINLOG_CLOSED_BEFORE_SWITCHOVER(server=self.old_primary)
 
     async def catch_up(self) -> ServerStatus:
         await self.begin("apply", self.target)
@@ -63,7 +62,7 @@ class Switchover(Promotion):
             await self._end_sessions_with_temporary_tables(deadline)
         stopped = await (self._revoke_while_fed() if feeds.of_primary(self.look()) else steps.revoke(self))
         if self.target not in stopped:
-            raise Refused("target_not_eligible", f"the receiver of {self.target} could not be stopped")
+            raise Refusal.RECEIVER_NOT_STOPPED(server=self.target)
         return stopped[self.target]
 
     async def _end_sessions_with_temporary_tables(self, deadline: float) -> None:
@@ -93,7 +92,6 @@ class Switchover(Promotion):
         primary, situation = await self._make_read_only(), self.look()
         written = primary.executed.without_origins(feeds.origins(feeds.of_primary(situation)))
         if primary.boot != self._closed.boot or not candidate.has_applied(written):
-            message = f"{self.old_primary} restarted or took a write after it was made read-only"
-            raise Refused("primary_still_written", message)
+            raise Refusal.PRIMARY_STILL_WRITTEN(server=self.old_primary)
         found = errant.against_live_primary(candidate.executed, primary)
         return steps.promoted(self, situation, candidate, ErrantVerdict(self.target, candidate.executed, found))

@@ -9,6 +9,7 @@ from tillerman_controller.rules import permission
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus
+from tillerman_core.refusals import Refusal
 
 
 def plan_adoption(situation: Situation, request: Request) -> Plan:
@@ -24,11 +25,9 @@ def plan_adoption(situation: Situation, request: Request) -> Plan:
             if status
             else "does not answer"
         )
-        raise Refused("target_not_eligible", f"{name} {fault}; `adopt` is for a server that someone has made writable")
+        raise Refusal.NOT_PROMOTED_BY_HAND(server=name, fault=fault)
     if not (situation.primary.read_only if situation.primary else grounds_for_failover(situation)):
-        raise Refused(
-            "primary_alive", f"the primary, {situation.state.primary}, may still take writes; make it read-only first"
-        )
+        raise Refusal.OLD_PRIMARY_IS_WRITABLE(situation)
     commit.check_is_not_being_rebuilt(situation, name)
     verdict = check_adopted(situation, name, status)
     if not assessment.accepts(request, name, verdict.errant):
@@ -71,7 +70,7 @@ def check_nothing_known_is_lost(situation: Situation, request: Request, status: 
         return f"no server is known to hold a write that {request.to} lacks"
     lacks = f"{request.to} lacks {'; and '.join(missing)}"
     if not request.accept_data_loss:
-        raise Refused("writes_out_of_reach", f"{lacks}. To go on regardless, add --accept-data-loss")
+        raise Refusal.ADOPTED_LACKS_WRITES(server=request.to, missing="; and ".join(missing))
     return f"{request.by} accepted a loss of data: {lacks}"
 
 
@@ -85,8 +84,4 @@ def history_before(situation: Situation, name: str) -> GtidSet:
 
 
 def skipped_write_refusal(name: str, gtid: str) -> Refused:
-    return Refused(
-        "writes_out_of_reach",
-        f"{name} wrote {gtid} before it had applied all that it received, and MariaDB's replicas may skip such a "
-        "write for good. To go on, add --accept-data-loss, and then rebuild every other server",
-    )
+    return Refusal.ADOPTED_WROTE_TOO_EARLY(server=name, gtid=gtid)

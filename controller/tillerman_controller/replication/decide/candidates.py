@@ -9,17 +9,12 @@ from tillerman_controller.replication.decide.assessment import ReplicaAssessment
 from tillerman_controller.rules import permission
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
+from tillerman_core.refusals import Refusal
 
 
 def errant_refusal(situation: Situation, server: str) -> Refused:
     errant = situation.errant(server)
-    return Refused(
-        "errant_transactions",
-        f"{server} has errant transactions: {errant}. {healing.advice(situation, server)}. "
-        f"To promote it regardless, name it and add `--accept-errant '{errant}'`",
-        server=server,
-        errant=str(errant),
-    )
+    return Refusal.ERRANT_CANDIDATE(server=server, errant=errant, advice=healing.advice(situation, server))
 
 
 def check_target(situation: Situation, request: Request) -> None:
@@ -91,12 +86,12 @@ def choose(situation: Situation, request: Request, by_received: bool) -> Plan:
     eligible = best_first(situation, [name for name, obstacle in obstacles.items() if not obstacle], by_received)
     if request.to is not None and request.to not in eligible:
         obstacle = obstacles.get(request.to, "is the primary already")
-        raise Refused("target_not_eligible", f"{request.to} {obstacle}", server=request.to)
+        raise Refusal.NOT_ELIGIBLE(server=request.to, obstacle=obstacle)
     if not eligible:
         listed = "; ".join(f"{name} {obstacle}" for name, obstacle in obstacles.items())
         command = far_failover(situation, request) or errant_failover(situation)
         way_on = f". To go on regardless, run `{command}`" if command else ""
-        raise Refused("no_candidate", f"no replica can be promoted: {listed or 'there is none'}{way_on}")
+        raise Refusal.NO_CANDIDATE(obstacles=listed or "there is none", way_on=way_on)
     chosen = request.to or eligible[0]
     reasons = [f"{chosen} was asked for" if request.to else f"{chosen} is the best eligible replica"]
     for name, obstacle in obstacles.items():

@@ -10,16 +10,16 @@ from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import candidates, errant, feeds, history, promotion, protection
 from tillerman_controller.replication.decide.assessment import accepts
 from tillerman_controller.replication.decide.errant import ErrantVerdict
-from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
+from tillerman_core.refusals import Refusal
 
 
 def promote(situation: Situation, request: Request, status: ServerStatus, verdict: ErrantVerdict) -> Situation:
     """Make the candidate the primary, or refuse. `verdict` must be the errant check's result for exactly `status`."""
     name, before, old = verdict.server, situation.state, situation.primary_name
     if verdict.checked != status.executed or name == old:
-        raise Refused("errant_check_stale", f"{name} has changed since its errant check")
+        raise Refusal.ERRANT_CHECK_STALE(server=name)
     if not accepts(request, name, verdict.errant):
         raise candidates.errant_refusal(errant.with_verdicts(situation, {name: verdict.errant}), name)
     check_is_not_being_rebuilt(situation, name)
@@ -87,9 +87,9 @@ def _inherited_by(situation: Situation, leader: ServerStatus) -> GtidSet:
 
 def check_is_not_being_rebuilt(situation: Situation, name: str) -> None:
     if why := situation.state.history.strangers.get(name):
-        raise Refused("target_not_eligible", f"{name} needs a rebuild: {why}")
+        raise Refusal.CANDIDATE_NEEDS_REBUILD(server=name, why=why)
     if name in situation.state.rebuilds.running or name in situation.state.rebuilds.half_done:
-        raise Refused("target_not_eligible", f"a rebuild of {name} has not finished")
+        raise Refusal.CANDIDATE_IS_HALF_REBUILT(server=name)
 
 
 def _check_all_is_applied(situation: Situation, request: Request, status: ServerStatus) -> None:
@@ -105,7 +105,7 @@ def _check_all_is_applied(situation: Situation, request: Request, status: Server
         )
         if counts and not status.has_applied(candidates.received(situation, name)):
             missing = candidates.received(situation, name) - status.executed
-            raise Refused("writes_out_of_reach", f"the candidate has not applied {missing}, which {name} received")
+            raise Refusal.CANDIDATE_LACKS_WRITES(missing=missing, server=name)
 
 
 def _records_for_absent_servers(situation: Situation, leader: ServerStatus) -> dict[str, PrimaryRecord]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tillerman_controller.model.events import Event, condition
+from tillerman_controller.model.events import Event
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import (
     death,
@@ -20,183 +20,109 @@ from tillerman_controller.replication.decide import (
 from tillerman_controller.replication.decide.assessment import how_to_start_applier
 from tillerman_controller.rules import membership, permission
 from tillerman_controller.rules.conditions import of_server
+from tillerman_core.advice import Condition
 from tillerman_core.observation import ServerStatus
 
 
 def of(situation: Situation) -> Iterator[Event]:
-    for check in (_of_primary, _of_writes, _of_errant, _of_channels, _of_upkeep):
+    yield from _of_cluster(situation)
+    if situation.state.primary in situation.settings.servers:
+        yield from _of_managed_primary(situation, situation.primary_name) if situation.settings.managed else ()
+        yield from _of_writes(situation, situation.primary_name)
+    for check in (_of_errant, _of_channels, scheduled_events.conditions):
         yield from check(situation)
+    for name in passwords.refused(situation):
+        yield situation.report(Condition.PASSWORD_REFUSED, name, account=situation.settings.replication_account(name))
     for name in (name for name in situation.settings.servers if not situation.is_left_alone(name)):
         yield from of_server(situation, name)
         if name != situation.state.primary and (status := situation.status(name)):
-            yield from (
-                condition(kind, "warning", text, name) for kind, text in _of_replica(situation, name, status).items()
-            )
+            yield from _of_replica(situation, name, status)
 
 
-def _of_primary(situation: Situation) -> Iterator[Event]:
-    name = situation.state.primary
-    if situation.mode_overruled and (unmanaged := permission.why_unmanaged(situation)):
-        message = f'{unmanaged}. It is followed, and nothing fails over. Mend that, or set mode = "follow"'
-        yield condition("not_managed", "page", message)
+def _of_cluster(situation: Situation) -> Iterator[Event]:
+    if situation.mode_overruled and (why := permission.why_unmanaged(situation)):
+        yield situation.report(Condition.NOT_MANAGED, why=why)
     if clash := membership.identity_clash(situation):
-        yield condition("identity_clash", "page", f"{clash}. Nothing is changed until then")
-    elif name is None and any(situation.status(server) for server in situation.settings.servers):
+        yield situation.report(Condition.IDENTITY_CLASH, clash=clash)
+    elif situation.state.primary is None and any(map(situation.status, situation.settings.servers)):
         roots = primary.writable_roots(situation)
         found = f"{' and '.join(roots)} are all writable" if roots else "no reachable server is writable"
         found = f"{roots[0]} is writable, but {primary.doubt_about(situation, roots[0])}" if len(roots) == 1 else found
-        yield condition(
-            "no_primary",
-            "page" if situation.settings.managed else "warning",
-            f"there is no primary to follow: {found}. Make exactly one server writable",
-        )
+        condition = Condition.NO_PRIMARY if situation.settings.managed else Condition.NO_PRIMARY_TO_WATCH
+        yield situation.report(condition, found=found)
     elif situation.primary and situation.primary.group and not situation.primary.group.has_majority:
-        message = f"{name} sees no majority of its group, and no other primary answers. Restore the group's quorum"
-        yield condition("no_quorum", "page", message)
-    if name is None or name not in situation.settings.servers or not situation.settings.managed:
-        return
+        yield situation.report(Condition.NO_MAJORITY)
+
+
+def _of_managed_primary(situation: Situation, name: str) -> Iterator[Event]:
+    status, is_barred = situation.primary, history.bars_writes(situation)
     if broken := situation.state.history.broken:
-        effect = "Its writes are barred" if history.bars_writes(situation) else "The cluster is unprotected"
-        message = ". ".join(
-            [history.describe(broken), f"{effect}, and no replica can follow it", *history.ways_on(situation, broken)]
-        )
-        yield condition("history_broken", "page", message, name)
-    if (by_hand := primary.promoted_by_hand(situation)) and (situation.primary or situation.is_down(name)):
-        yield condition("promoted_by_hand", "page", primary.adoption_advice(situation, by_hand), by_hand[0])
+        effect = "Its writes are barred" if is_barred else "The cluster is unprotected"
+        how, ways_on = history.describe(broken), ". ".join(history.ways_on(situation, broken))
+        yield situation.report(Condition.HISTORY_BROKEN, name, how=how, effect=effect, ways_on=ways_on)
+    if (by_hand := primary.promoted_by_hand(situation)) and (status or situation.is_down(name)):
+        yield situation.report(Condition.PROMOTED_BY_HAND, by_hand[0], writable=" and ".join(by_hand))
     elif repair.closed_by_hand(situation) and situation.state.operation is None:
-        message = f"someone has made the primary, {name}, read-only. To undo that, run SET GLOBAL read_only = 0 on it"
-        yield condition("primary_read_only", "page", message, name)
-    elif (
-        situation.primary
-        and not situation.primary_is_open
-        and not situation.may_repair
-        and not history.bars_writes(situation)
-    ):
-        message = f"{name} has restarted, and stays read-only during the pause; run `tillerman resume {situation.name}`"
-        yield condition("primary_read_only", "page", message, name)
+        yield situation.report(Condition.MADE_READ_ONLY, name)
+    elif status and not (situation.primary_is_open or situation.may_repair or is_barred):
+        yield situation.report(Condition.READ_ONLY_DURING_PAUSE, name)
     elif cause := death.will_not_open(situation):
-        yield condition(
-            "no_writer", "page", f"{cause}. If that cannot be mended, run `tillerman failover {situation.name}`", name
-        )
+        yield situation.report(Condition.WILL_NOT_OPEN, name, cause=cause)
     for struck in sorted(server for server in situation.struck if protection.rests_on(situation, server)):
-        message = (
-            f"{struck} is no longer in the settings file, and stays until another replica acknowledges. "
-            f"To go on unprotected, run `tillerman server remove {situation.name} {struck} --accept-data-loss`"
-        )
-        yield condition("last_acker", "warning", message, struck)
-    if (
-        situation.primary
-        and situation.wants_semi_sync
-        and not protection.can_wait_for_acks(situation, situation.primary)
-    ):
-        fault = "is MariaDB, which waits for one replica only; set acks = 1"
-        if not situation.primary.semi_sync.installed:
-            fault = "lacks the semi-sync plugins; load semisync_source.so and semisync_replica.so"
-        yield condition("semi_sync_missing", "warning", f"{name} {fault}", name)
+        yield situation.report(Condition.LAST_ACKER, struck)
+    if status and situation.wants_semi_sync and not protection.can_wait_for_acks(situation, status):
+        condition = Condition.TOO_MANY_ACKS if status.semi_sync.installed else Condition.NO_SEMI_SYNC_PLUGINS
+        yield situation.report(condition, name)
 
 
-def _of_writes(situation: Situation) -> Iterator[Event]:
-    name = situation.state.primary
-    if name not in situation.settings.servers:
-        return
-    waited = protection.commits_have_waited(situation)
-    if situation.primary and waited:
-        is_overdue = waited >= situation.settings.degrade_after and not protection.ackers_are_receiving(situation)
-        if is_overdue and (way_on := _why_commits_stay_waiting(situation, situation.primary)):
-            message = f"commits on {name} wait for an acknowledgement, and {way_on}"
-            yield condition("writes_blocked", "page", message, name)
-    elif cause := death.stall(situation):
-        advice = (
-            f". If that cannot be mended, run `tillerman failover {situation.name}`"
-            if situation.settings.managed
-            else ""
-        )
-        yield condition("stalled", "page", cause + advice, name)
-
-
-def _why_commits_stay_waiting(situation: Situation, primary: ServerStatus) -> str | None:
-    if not (situation.settings.managed and situation.wants_semi_sync):
-        return (
-            "tillerman does not manage semi-sync in this cluster. Bring a replica back. Failing that, run "
-            f"SET GLOBAL {primary.semi_sync.source_switch} = 0 on the primary, and writes go on without one"
-        )
-    if not situation.may_repair:
-        return f"tillerman is paused until `tillerman resume {situation.name}`. Bring a replica back"
-    return "without_ackers is block. Bring a replica back" if situation.settings.without_ackers == "block" else None
-
-
-def _of_replica(situation: Situation, name: str, status: ServerStatus) -> dict[str, str]:
-    """Return the replica's warnings, as a message for each kind."""
-    if reason := rebuilds.why_it_needs_a_rebuild(situation, name):
-        command = f"tillerman rebuild {situation.name} {name}" + " --accept-data-loss" * (
-            name in situation.state.history.strangers
-        )
-        return {"needs_rebuild": f"{name} needs a rebuild: {reason}. Run `{command}`"}
-    track, source, troubles = situation.snapshot.servers[name], status.source, {}
-    if source and source.applier_running and not source.delay and situation.is_stuck(name):
-        troubles["applier_blocked"] = f"{name} has a backlog, and applies nothing: {source.applier_state}"
-    if source and name not in situation.state.channels.interrupted:
-        if not source.applier_running and source.applier_error:
-            troubles["applier_error"] = f"the applier of {name} has stopped: {source.applier_error}"
-            if situation.settings.managed and repair.misses_the_primarys_beat(situation, name):
-                troubles["applier_error"] += ". Repair gives it the primary's heartbeat row, and starts it again"
-        elif not source.applier_running and situation.is_stuck(name):
-            troubles["applier_stopped"] = (
-                f"someone has stopped the applier of {name}, and it has a backlog; " + how_to_start_applier(status)
+def _of_writes(situation: Situation, name: str) -> Iterator[Event]:
+    settings, waited = situation.settings, protection.commits_have_waited(situation)
+    if not (situation.primary and waited):
+        if cause := death.stall(situation):
+            yield situation.report(
+                Condition.STALLED if settings.managed else Condition.STALLED_UNMANAGED, name, cause=cause
             )
-        quiet = (
-            situation.primary is not None
-            and situation.snapshot.now - track.quiet_since >= 3 * situation.settings.failure_timeout
-        )
-        if (
-            source.receiver_error
-            and source.receiver != "running"
-            and quiet
-            and name not in situation.state.protection.locks.get(situation.primary_name, {})
-        ):
-            troubles["receiver_error"] = f"{name} cannot receive: {source.receiver_error}"
-    return troubles
+    elif waited >= settings.degrade_after and not protection.ackers_are_receiving(situation):
+        if not (settings.managed and situation.wants_semi_sync):
+            switch = situation.primary.semi_sync.source_switch
+            yield situation.report(Condition.COMMITS_WAIT_UNMANAGED, name, switch=switch)
+        elif not situation.may_repair:
+            yield situation.report(Condition.COMMITS_WAIT_DURING_PAUSE, name)
+        elif settings.without_ackers == "block":
+            yield situation.report(Condition.COMMITS_WAIT_UNDER_BLOCK, name)
 
 
-def _of_upkeep(situation: Situation) -> Iterator[Event]:
-    for name, message in scheduled_events.troubles(situation):
-        yield condition("scheduled_events", "warning", message, name)
-    for name in passwords.refused(situation):
-        message = (
-            f"{situation.state.primary} refuses the settings' password for "
-            f"{situation.settings.replication_account(name)!r}, "
-            f"so {name} keeps its old one. Run ALTER USER on the primary, or correct replication_password and reload"
-        )
-        yield condition("replication_password", "warning", message, name)
+def _of_replica(situation: Situation, name: str, status: ServerStatus) -> Iterator[Event]:
+    if reason := rebuilds.why_it_needs_a_rebuild(situation, name):
+        flag = " --accept-data-loss" * (name in situation.state.history.strangers)
+        yield situation.report(Condition.NEEDS_REBUILD, name, reason=reason, flag=flag)
+        return
+    source = status.source
+    if source and source.applier_running and not source.delay and situation.is_stuck(name):
+        yield situation.report(Condition.APPLIER_BLOCKED, name, state=source.applier_state)
+    if source is None or name in situation.state.channels.interrupted:
+        return
+    if not source.applier_running and source.applier_error:
+        heals = situation.settings.managed and repair.misses_the_primarys_beat(situation, name)
+        condition = Condition.APPLIER_MISSES_BEAT if heals else Condition.APPLIER_ERROR
+        yield situation.report(condition, name, error=source.applier_error)
+    elif not source.applier_running and situation.is_stuck(name):
+        yield situation.report(Condition.APPLIER_STOPPED, name, fix=how_to_start_applier(status))
+    is_cut_off = situation.primary and situation.quiet_for(name) >= 3 * situation.settings.failure_timeout
+    if source.receiver_error and source.receiver != "running" and is_cut_off and name not in situation.locked_out:
+        yield situation.report(Condition.RECEIVER_ERROR, name, error=source.receiver_error)
 
 
 def _of_channels(situation: Situation) -> Iterator[Event]:
     for name, stranded in situation.state.channels.stranded.items():
         listed = " and ".join(feed.describe() for feed in stranded)
-        message = f"{listed} stayed on {name}, so it no longer feeds the cluster, and {name} does not rejoin"
-        yield condition("feed_stranded", "warning", f"{message}; {feeds.left_to_do(situation, name)}", name)
-    for name, replica in situation.replicas():
-        if (
-            replica.has_running_channel
-            and replica.semi_sync.replica_on
-            and situation.wants_semi_sync
-            and situation.settings.managed
-        ):
-            message = (
-                f"{name} acknowledges commits, and runs an outside channel, which the next promotion would break. "
-                "Stop that channel until it is no acker, and start it again"
-            )
-            yield condition("acker_with_channel", "warning", message, name)
-    for name in situation.settings.servers:
-        if (
-            (status := situation.status(name))
-            and (stray := feeds.stray_channel(situation, status)) is not None
-            and not situation.state.foreign
-        ):
-            message = f"{name} replicates from a member on the channel {stray!r}, which is not tillerman's"
-            yield condition(
-                "stray_channel", "warning", f'{message}; give {name} channel = "{stray}", or remove it', name
-            )
+        yield situation.report(Condition.FEED_STRANDED, name, feeds=listed, fix=feeds.left_to_do(situation, name))
+    for name, replica in situation.replicas() if situation.wants_semi_sync and situation.settings.managed else ():
+        if replica.has_running_channel and replica.semi_sync.replica_on:
+            yield situation.report(Condition.ACKER_WITH_CHANNEL, name)
+    for name, status in situation.reachable.items():
+        if (stray := feeds.stray_channel(situation, status)) is not None and not situation.state.foreign:
+            yield situation.report(Condition.STRAY_CHANNEL, name, channel=stray)
 
 
 def _of_errant(situation: Situation) -> Iterator[Event]:
@@ -204,19 +130,13 @@ def _of_errant(situation: Situation) -> Iterator[Event]:
         being_replaced = name in situation.state.rebuilds.running or situation.cannot_be_compared(name)
         if name not in situation.others or errant_notes.is_silenced(situation, name) or being_replaced:
             continue
-        if name in situation.state.errant.quarantined:
-            message = (
-                f"{name} is quarantined: it has {note.gtids}, which {situation.state.primary} lacks. "
-                f"{_who_may_know(situation, name)}"
-            )
-            found = condition("quarantined", "warning", message + healing.advice(situation, name), name)
-        else:
-            message = f"{name} has errant transactions, and will not be promoted: {note.gtids}. "
-            found = condition("errant_transactions", "warning", message + healing.advice(situation, name), name)
+        is_quarantined, advice = name in situation.state.errant.quarantined, healing.advice(situation, name)
+        if is_quarantined:
+            advice = _who_may_know(situation, name) + advice
+        condition = Condition.QUARANTINED if is_quarantined else Condition.ERRANT
+        found = situation.report(condition, name, gtids=note.gtids, advice=advice)
         # The alert waits briefly for the transactions to be read, because their content decides what to do.
-        read = note.finding is not None and (
-            name not in situation.state.errant.quarantined or note.finding.saved_to or note.finding.error
-        )
+        read = note.finding is not None and (not is_quarantined or note.finding.saved_to or note.finding.error)
         overdue = situation.seconds_since(note.since) >= 3 * situation.settings.failure_timeout
         if errant_notes.is_growing(situation, name):
             due = overdue and situation.seconds_since(note.changed_at) < situation.settings.failure_timeout

@@ -5,9 +5,9 @@ from dataclasses import replace
 from tillerman_controller.model.operation import Request
 from tillerman_controller.model.primary import Feed
 from tillerman_controller.model.situation import Situation
-from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
+from tillerman_core.refusals import Refusal
 from tillerman_core.settings.values import Address
 from tillerman_core.topology import Channel
 
@@ -82,12 +82,7 @@ def check_may_strand(situation: Situation, request: Request, kind: str) -> list[
         return [
             f"{effect}, as {'strand_feeds allows' if situation.settings.strand_feeds else f'{request.by} accepted'}"
         ]
-    raise Refused(
-        "strands_feed",
-        f"{effect}, since tillerman moves no outside channel. To go on, run "
-        f"`tillerman {kind} {situation.name} --strand-feeds`; to allow it always, "
-        f"set strand_feeds in [clusters.{situation.name}]",
-    )
+    raise Refusal.STRANDS_FEED(situation, effect=effect, kind=kind)
 
 
 def doubt_about_order(situation: Situation) -> str | None:

@@ -7,9 +7,9 @@ from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import errant_notes
 from tillerman_controller.replication.decide.errant import repair_command
 from tillerman_controller.rules import permission
-from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus
+from tillerman_core.refusals import Refusal
 
 MAX_EMPTY_TRANSACTIONS = 10_000
 
@@ -81,22 +81,18 @@ def check_repair(situation: Situation, server: str, gtids: GtidSet | None) -> No
     """Refuse unless `gtids` is exactly the server's errant set, or is None and the set changed no data."""
     errant, found = situation.errant(server), errant_notes.finding(situation, server)
     if not situation.primary_is_open:
-        raise Refused("primary_unavailable", "a repair needs a working primary to compare with")
+        raise Refusal.NO_PRIMARY_TO_COMPARE_WITH()
     if situation.status(server) is None:
-        raise Refused("server_unreachable", f"{server} does not answer")
+        raise Refusal.SERVER_DOES_NOT_ANSWER(server=server)
     if why := situation.state.history.strangers.get(server):
-        raise Refused("nothing_to_repair", f"only a rebuild mends {server}: {why}")
+        raise Refusal.ONLY_A_REBUILD_MENDS(server=server, why=why)
     if not errant:
-        raise Refused("nothing_to_repair", f"{server} has no errant transactions")
-    facts = {"server": server, "errant": str(errant)}
+        raise Refusal.NOTHING_TO_REPAIR(server=server)
     if errant_notes.is_growing(situation, server):
-        raise Refused("errant_set_growing", advice(situation, server), **facts)
+        raise Refusal.ERRANT_SET_GROWING(advice=advice(situation, server), server=server, errant=errant)
     if gtids is None and not (found and found.effect == "no_data"):
-        message = f"the errant transactions of {server} may have changed data, so a repair must name them"
-        raise Refused("errant_changed_data", f"{message}. {advice(situation, server)}", **facts)
+        raise Refusal.ERRANT_CHANGED_DATA(server=server, advice=advice(situation, server), errant=errant)
     if gtids is not None and gtids != errant:
-        message = f"the errant set of {server} is {errant}; a repair must name exactly that set"
-        raise Refused("errant_set_differs", message, **facts)
+        raise Refusal.ERRANT_SET_DIFFERS(server=server, errant=errant)
     if errant.flavor == "mysql" and errant.size() > MAX_EMPTY_TRANSACTIONS:
-        message = f"a repair covers at most {MAX_EMPTY_TRANSACTIONS:,} transactions; rebuild {server} instead"
-        raise Refused("errant_set_too_large", message)
+        raise Refusal.ERRANT_SET_TOO_LARGE(limit=MAX_EMPTY_TRANSACTIONS, server=server)

@@ -13,9 +13,9 @@ from tillerman_controller.model.operation import Request
 from tillerman_controller.model.primary import History, HistoryBreak
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import death
-from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
+from tillerman_core.refusals import Refusal
 from tillerman_core.settings.controller import MAX_SERVERS
 
 _START_OF_A_BINLOG = 4
@@ -251,10 +251,7 @@ def accept(situation: Situation, joined: str) -> Situation:
 
 def check_may_erase(situation: Situation, name: str, request: Request) -> None:
     if name in situation.state.history.strangers and not request.accept_data_loss:
-        message = f"what only {name} has cannot be told from its GTIDs, and so cannot be saved"
-        raise Refused(
-            "not_saved", f"{message}: {situation.state.history.strangers[name]}. To erase it, add --accept-data-loss"
-        )
+        raise Refusal.CANNOT_BE_SAVED(server=name, why=situation.state.history.strangers[name])
 
 
 def joining(situation: Situation, name: str) -> Situation:

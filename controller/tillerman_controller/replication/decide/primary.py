@@ -84,13 +84,6 @@ def doubt_about(situation: Situation, root: str) -> str | None:
     return None
 
 
-def adoption_advice(situation: Situation, by_hand: list[str]) -> str:
-    return (
-        f"{' and '.join(by_hand)} is writable and the primary, {situation.state.primary}, is not, so someone may have "
-        f"promoted it. If so, run `tillerman adopt {situation.name} {by_hand[0]}`; if not, make it read-only"
-    )
-
-
 def _take_the_writable_one(situation: Situation) -> Situation:
     """Take the only writable server as the primary, if none is stored or another tool manages the cluster."""
     journal = membership.newest_journal_epoch(situation)

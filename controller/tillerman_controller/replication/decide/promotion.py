@@ -19,6 +19,7 @@ from tillerman_controller.rules import permission
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerStatus
+from tillerman_core.refusals import Refusal
 
 
 def plan_failover(situation: Situation, request: Request, by_received: bool = True) -> Plan:
@@ -37,10 +38,9 @@ def plan_failover(situation: Situation, request: Request, by_received: bool = Tr
     if evidence is None:
         failure = situation.primary_track.failure
         heard = "answers" if failure is None or failure.answered else "may be alive: it is still heard"
-        advice = f"To move a working primary, run `tillerman switchover {situation.name}`"
-        raise Refused("primary_alive", f"the primary, {situation.state.primary}, {heard}. {advice}")
+        raise Refusal.PRIMARY_ALIVE(situation, heard=heard)
     if by_hand := primary.promoted_by_hand(situation):
-        raise Refused("promoted_by_hand", primary.adoption_advice(situation, by_hand))
+        raise Refusal.PROMOTED_BY_HAND(situation, writable=" and ".join(by_hand), server=by_hand[0])
     if request.automatic and (hindrance := permission.hindrance_to_automatic(situation)):
         raise hindrance
     return replace(choose_successor(situation, request, by_received), evidence=evidence)
@@ -86,10 +86,7 @@ def _gap_between(situation: Situation, candidate: str, donor: str) -> GtidSet:
 
 def _check_histories_can_be_judged(situation: Situation, request: Request) -> None:
     if situation.state.tenure.record is None and request.automatic and not request.accept_data_loss:
-        message = (
-            f"{situation.state.primary} was never seen alive, so the replicas can only be compared with one another"
-        )
-        raise Refused("primary_never_seen", f"{message}. To go on, run `tillerman failover {situation.name}`")
+        raise Refusal.PRIMARY_NEVER_SEEN(situation)
 
 
 def doubt_about_data(situation: Situation) -> Refused | None:
@@ -98,17 +95,15 @@ def doubt_about_data(situation: Situation) -> Refused | None:
     Each write reached `protected_acks` ackers, so any `len(ackers) - protected_acks + 1` proven ones hold every write.
     """
     if situation.state.history.broken:
-        return Refused("unprotected", history.describe(situation.state.history.broken))
+        return Refusal.HISTORY_IS_BROKEN(how=history.describe(situation.state.history.broken))
     if not situation.wants_semi_sync:
-        return None if situation.settings.allow_data_loss else Refused("unprotected", "replication is asynchronous")
+        return None if situation.settings.allow_data_loss else Refusal.ASYNCHRONOUS()
     if disorder := feeds.doubt_about_order(situation):
-        return Refused("unprotected", disorder)
+        return Refusal.FEED_SHARES_DOMAIN(disorder=disorder)
     if not situation.state.protection.protected:
-        return Refused("unprotected", f"the cluster is unprotected ({protection.why_unprotected(situation)})")
+        return Refusal.UNPROTECTED(why=protection.why_unprotected(situation))
     if situation.state.history.silent_between_binlogs is not None or history.died_between_binlogs(situation):
-        return Refused(
-            "unprotected", f"{situation.state.primary} never began its next binlog, and may have committed without one"
-        )
+        return Refusal.DIED_BETWEEN_BINLOGS(situation)
     needed = len(situation.state.protection.ackers) - situation.state.protection.protected_acks + 1
     missing = [
         name
@@ -118,9 +113,8 @@ def doubt_about_data(situation: Situation) -> Refused | None:
     if len(situation.state.protection.ackers) - len(missing) >= needed:
         return None
     states = [f"{name} {_why_it_proves_nothing(situation, name)}" for name in missing]
-    return Refused(
-        "ackers_missing",
-        f"{needed} of the ackers {', '.join(situation.state.protection.ackers)} are needed, but {' and '.join(states)}",
+    return Refusal.ACKERS_MISSING(
+        needed=needed, ackers=", ".join(situation.state.protection.ackers), states=" and ".join(states)
     )
 
 
@@ -140,9 +134,7 @@ def _prove_nothing_is_lost(situation: Situation, request: Request) -> str:
         return f"every acknowledged write has reached {' or '.join(holders)}"
     if request.accept_data_loss:
         return f"{request.by} accepted a loss of data: {doubt}"
-    raise Refused(
-        doubt.code, f"acknowledged writes could be lost: {doubt}.{_how_far_behind(situation)} {_way_on(situation)}"
-    )
+    raise Refusal.COULD_LOSE_WRITES.around(doubt, situation, gaps=_how_far_behind(situation))
 
 
 def _how_far_behind(situation: Situation) -> str:
@@ -150,10 +142,6 @@ def _how_far_behind(situation: Situation) -> str:
     known = last.status.executed if last else GtidSet.parse(record.gtids if record else "")
     gaps = {name: known.size() - candidates.received(situation, name).size() for name, _ in situation.replicas()}
     return "".join(f" {name} lacks at least {gap} transaction(s)." for name, gap in gaps.items() if gap > 0)
-
-
-def _way_on(situation: Situation) -> str:
-    return f"To go on regardless, run `tillerman failover {situation.name} --accept-data-loss`"
 
 
 def _check_no_acker_has_more(situation: Situation, request: Request, fullest: str) -> None:
@@ -167,11 +155,8 @@ def _check_no_acker_has_more(situation: Situation, request: Request, fullest: st
             and not kept.reaches(candidates.received(situation, name))
         ):
             obstacle = ReplicaAssessment(situation, name).obstacle_to_passing_on(request) or "has a different history"
-            raise Refused(
-                "writes_out_of_reach",
-                f"only {name} has {candidates.received(situation, name) - kept}, which may have been acknowledged, "
-                f"and it {obstacle}. {_way_on(situation)}",
-                server=name,
+            raise Refusal.WRITES_OUT_OF_REACH(
+                situation, server=name, gtids=candidates.received(situation, name) - kept, obstacle=obstacle
             )
 
 
@@ -179,25 +164,21 @@ def plan_switchover(situation: Situation, request: Request) -> Plan:
     candidates.check_target(situation, request)
     permission.check_may_operate(situation)
     if situation.primary is None or not situation.primary_is_open:
-        message = f"a switchover needs a working primary, and {situation.state.primary} is not"
-        raise Refused("primary_unavailable", f"{message}. See `tillerman failover {situation.name} --dry-run`")
+        raise Refusal.NO_PRIMARY_TO_SWITCH_FROM(situation)
     if stall(situation) or protection.commits_have_waited(situation) >= situation.settings.failure_timeout:
         cause = stall(situation) or f"commits on {situation.state.primary} are waiting for an acknowledgement"
-        raise Refused("primary_stalled", f"{cause}. See `tillerman failover {situation.name} --dry-run`")
+        raise Refusal.PRIMARY_STALLED(situation, cause=cause)
     for name, rebuild in situation.state.rebuilds.running.items():
-        raise Refused(
-            "rebuild_in_progress", f"{name} is being rebuilt from the primary; wait for operation {rebuild.id}"
-        )
+        raise Refusal.PRIMARY_IS_BEING_COPIED(server=name, operation=rebuild.id)
     permission.check_proxies_would_follow(situation)
     plan = candidates.choose(situation, request, by_received=False)
     candidate, status = plan.candidate, situation.status(plan.candidate)
     assert status is not None and status.source is not None
     if status.source.receiver != "running" or not status.source.applier_running:
-        raise Refused("target_not_eligible", f"{candidate} is not replicating", server=candidate)
+        raise Refusal.CANDIDATE_DOES_NOT_REPLICATE(server=candidate)
     lag = situation.lag_seconds(candidate) or 0.0
     if lag > situation.settings.max_lag or situation.is_stuck(candidate):
-        message = f"{candidate} is {lag:.1f} s behind, and writes would be held until it caught up; try again later"
-        raise Refused("target_lagging", message, server=candidate)
+        raise Refusal.CANDIDATE_LAGS(server=candidate, lag=lag)
     return _with_side_effects(situation, request, "switchover", plan)
 
 
@@ -227,8 +208,8 @@ def progress_of_applier(situation: Situation, name: str, status: ServerStatus, g
     source = status.source
     if source is None or not source.applier_running:
         cause = source.applier_error if source and source.applier_error else "it was stopped"
-        raise Refused("applier_stopped", f"the applier of {name} is not running: {cause}")
+        raise Refusal.APPLIER_STOPPED(server=name, cause=cause)
     if source.receiver == "stopped" and not status.has_received(gtids):
-        raise Refused("catch_up_failed", f"{name} cannot get the rest: {source.receiver_error or 'it is stopped'}")
+        raise Refusal.CATCH_UP_FAILED(server=name, error=source.receiver_error or "it is stopped")
     left = max(1, gtids.size() - (status.executed - situation.errant(name)).size())
     return f"{name} has {left} transaction(s) to apply ({source.applier_state})"

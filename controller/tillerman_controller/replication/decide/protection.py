@@ -15,8 +15,8 @@ from tillerman_controller.model.protection import Acker
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.snapshot import Barrier
 from tillerman_controller.replication.decide.assessment import ReplicaAssessment
-from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerStatus
+from tillerman_core.refusals import Refusal
 
 # A commit that has waited this long with ackers connected may have missed its acknowledgement.
 _NUDGE_AFTER_POLLS = 3
@@ -430,7 +430,6 @@ def check_can_spare(situation: Situation, name: str, request: Request) -> None:
     if name not in staying(situation) or situation.state.protection.degraded or len(others) >= situation.settings.acks:
         return
     if situation.settings.without_ackers == "block":
-        raise Refused("last_acker", f"without {name} no commit could be acknowledged, and without_ackers is block")
+        raise Refusal.LAST_ACKER_UNDER_BLOCK(server=name)
     if not request.accept_data_loss:
-        message = f"without {name} the cluster is unprotected; to go on regardless, add --accept-data-loss"
-        raise Refused("last_acker", message)
+        raise Refusal.LAST_ACKER(server=name)

@@ -10,6 +10,7 @@ from tillerman_controller.rules import permission
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY
 from tillerman_core.observation import ServerStatus
+from tillerman_core.refusals import Refusal
 
 # In units of failure_timeout.
 _REBUILD_AGAIN_AFTER = 10
@@ -34,7 +35,7 @@ def plan(situation: Situation, request: Request) -> Plan:
     permission.check_may_operate(situation)
     check_rebuild(situation, name, request)
     if situation.state.controls.pause:
-        raise Refused("paused", f"a rebuild needs repair to be on; run `tillerman resume {situation.name}`")
+        raise Refusal.REBUILD_DURING_PAUSE(situation)
     saved = [f"{situation.errant(name)} is saved to a file first"] if situation.errant(name) else []
     return Plan(name, [f"all data on {name} is replaced with a copy of {situation.state.primary}", *saved])
 
@@ -42,13 +43,13 @@ def plan(situation: Situation, request: Request) -> Plan:
 def check_rebuild(situation: Situation, name: str, request: Request) -> None:
     status, primary = situation.status(name), situation.primary
     if name == situation.state.primary:
-        raise Refused("server_is_primary", f"{name} is the primary; switch over first")
+        raise Refusal.REBUILD_OF_PRIMARY(server=name)
     if rebuild := situation.state.rebuilds.running.get(name):
-        raise Refused("rebuild_in_progress", f"{name} is being rebuilt; see operation {rebuild.id}")
+        raise Refusal.REBUILD_IS_RUNNING(server=name, operation=rebuild.id)
     if primary is None or not situation.primary_can_be_copied:
-        raise Refused("primary_unavailable", "a rebuild needs a working primary to copy from")
+        raise Refusal.NO_PRIMARY_TO_COPY()
     if status is None:
-        raise Refused("server_unreachable", f"{name} does not answer; start it first")
+        raise Refusal.SERVER_IS_NOT_STARTED(server=name)
     history.check_may_erase(situation, name, request)
     check_can_copy(situation, name, status, primary)
     protection.check_can_spare(situation, name, request)
@@ -58,23 +59,16 @@ def check_can_copy(situation: Situation, name: str, status: ServerStatus, primar
     for channel in (
         feeds.outside_channels(situation, name, status) if name not in situation.state.rebuilds.half_done else ()
     ):
-        message = f"a rebuild would erase the channel of {name} from {channel.host}, and all that it has brought"
-        raise Refused("has_outside_channel", f"{message}; remove that channel first")
+        raise Refusal.HAS_OUTSIDE_CHANNEL(server=name, host=channel.host)
     if situation.settings.rebuild_command:
         return
     if status.flavor == "mariadb":
-        raise Refused(
-            "no_rebuild_command", f"MariaDB has no clone plugin; set rebuild_command in [clusters.{situation.name}]"
-        )
+        raise Refusal.NO_CLONE_PLUGIN(situation)
     if ":" in situation.settings.servers[situation.primary_name].replication_address.host:
-        message = (
-            f"MySQL cannot clone from an IPv6 address; give {situation.state.primary} a name as its replication_host"
-        )
-        raise Refused("no_rebuild_command", f"{message}, or set rebuild_command")
+        raise Refusal.NO_CLONE_OVER_IPV6(situation)
     if status.version[:2] != primary.version[:2]:
         ours, theirs = (".".join(map(str, answer.version[:2])) for answer in (status, primary))
-        message = f"{name} runs MySQL {ours} and the primary {theirs}, and a clone cannot cross release series"
-        raise Refused("release_series_differ", f"{message}; start {name} on {theirs} first")
+        raise Refusal.RELEASE_SERIES_DIFFER(server=name, ours=ours, theirs=theirs)
 
 
 def next_rebuild(situation: Situation, request: Request) -> tuple[str, str] | None:

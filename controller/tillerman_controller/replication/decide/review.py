@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from tillerman_controller.model.events import condition
 from tillerman_controller.model.operation import AUTOMATIC, Plan
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.topology import NoPromotion
@@ -25,7 +24,9 @@ from tillerman_controller.replication.decide.primary import promoted_by_hand
 from tillerman_controller.routing import routes
 from tillerman_controller.rules import outcomes, permission
 from tillerman_controller.rules.conditions import not_promoted
+from tillerman_core.advice import Condition
 from tillerman_core.errors import Refused
+from tillerman_core.refusals import Refusal
 
 
 def review(situation: Situation, verdict: Verdict) -> Situation:
@@ -86,14 +87,15 @@ def answer_to_loss(situation: Situation) -> Plan | NoPromotion | None:
         advice = f". If it is, run `tillerman failover {situation.name}`" if situation.settings.managed else ""
         outlook = f"No replica is placed to confirm that it is dead, so nothing is promoted{advice}"
     elif situation.settings.mode != "auto":
-        return not_promoted(situation, Refused("mode_forbids", _what_auto_would_do(situation)), evidence)
+        return not_promoted(situation, Refusal.MODE_IS_NOT_AUTO(outlook=_what_auto_would_do(situation)), evidence)
     else:
         try:
             return promotion.plan_failover(situation, AUTOMATIC)
         except Refused as refusal:
             return not_promoted(situation, refusal, evidence)
-    message = f"{_sign_of_loss(situation)}. {outlook}"
-    return NoPromotion(condition("primary_unreachable", "page", message, situation.state.primary), message)
+    sign = _sign_of_loss(situation)
+    page = situation.report(Condition.PRIMARY_UNREACHABLE, situation.state.primary, evidence=sign, outlook=outlook)
+    return NoPromotion(page, page.message)
 
 
 def _what_auto_would_do(situation: Situation) -> str:

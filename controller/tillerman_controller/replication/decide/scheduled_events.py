@@ -12,6 +12,7 @@ from tillerman_controller.model.changes import SwitchEvents
 from tillerman_controller.model.events import Event
 from tillerman_controller.model.primary import Schedule
 from tillerman_controller.model.situation import Situation
+from tillerman_core.advice import Condition
 from tillerman_core.observation import ServerStatus
 from tillerman_core.schedule import ScheduledEvent
 
@@ -116,19 +117,17 @@ def for_the_plan(situation: Situation, candidate: str) -> list[str]:
     return lines
 
 
-def troubles(situation: Situation) -> Iterator[tuple[str, str]]:
-    """Yield each server that has a problem with its scheduled events, and the message."""
-    grant = "`tillerman doctor --fix` grants what tillerman needs for that"
+def conditions(situation: Situation) -> Iterator[Event]:
+    schedule = situation.state.schedule
     for name in situation.settings.servers if situation.settings.manages_replication else ():
         status, is_primary = situation.status(name), name == situation.state.primary
         _, error = situation.snapshot.event_failures.get(name, (None, ""))
-        if error and is_primary and situation.state.schedule.to_start:
-            message = f"{_listed(situation.state.schedule.events)} could not be started on {name}: {error}"
-            yield name, f"{message}. If its scheduler is off, run SET GLOBAL event_scheduler = ON. Otherwise {grant}"
+        if error and is_primary and schedule.to_start:
+            yield situation.report(Condition.EVENTS_NOT_STARTED, name, events=_listed(schedule.events), error=error)
         elif error and status and not is_primary and (astray := _astray(situation, name, status)):
-            yield name, f"{_listed(list(astray))} still runs on {name}, which is not the primary: {error}. {grant}"
+            yield situation.report(Condition.EVENTS_ASTRAY, name, events=_listed(list(astray)), error=error)
         elif is_primary and status and status.schedule.problem:
-            yield name, f"the events of {name} would not follow a promotion, since {status.schedule.problem}. {grant}"
+            yield situation.report(Condition.EVENTS_WOULD_NOT_FOLLOW, name, problem=status.schedule.problem)
 
 
 def _listed(events: list[ScheduledEvent]) -> str:
