@@ -89,7 +89,9 @@ class Mariadb(Dialect):
 
     async def _has_no_other_receiver(self) -> bool:
         rows = await self.connection.query("SHOW ALL SLAVES STATUS")
-        return all(row["Slave_IO_Running"] == "No" for row in rows if row["Connection_name"] != self.channel)
+        return all(
+            row["Slave_IO_Running"] == "No" for row in rows if row["Connection_name"].lower() != self.channel.lower()
+        )
 
     async def stop_replication(self, *then: str) -> None:
         await self._hang_up_on_source()
