@@ -50,8 +50,8 @@ class LeaderLease(Protocol):
         """Check the lease by asking the store."""
 
 
-class Database(Protocol):
-    """Each method raises `ServerError` on failure, and has a deadline."""
+class WatchedServer(Protocol):
+    """What any server is asked, whatever its role."""
 
     async def status(self) -> ServerStatus: ...
 
@@ -60,6 +60,15 @@ class Database(Protocol):
 
     async def claim(self) -> None:
         """Make sure that no earlier change, ours or an earlier controller's, can still take effect."""
+
+    async def certificates(self) -> list[str]:
+        """The certificate chain that the server presents to a new connection, as PEM."""
+
+    def close(self) -> None: ...
+
+
+class ReplicaServer(Protocol):
+    """A server that replicates, or is about to."""
 
     async def stop_receiver(self, *, may_be_silent: bool = True) -> ServerStatus:
         """Stop receiving, and so acknowledging, and say what has arrived. The applier runs on.
@@ -93,19 +102,18 @@ class Database(Protocol):
     async def stop_acknowledging(self) -> None:
         """Stop the receiver, and turn replica-side semi-sync off."""
 
-    async def lock_out(self, account: str) -> None:
-        """Lock a replication account on this server alone, and kill its connections."""
-
-    async def let_in(self, account: str) -> None: ...
-
     async def disarm_channel(self) -> None:
         """Stop MySQL's channel for good, and leave its files. From then on the server shows no source."""
 
-    async def try_login(self, upstream: Upstream) -> LoginResult:
-        """Whether this server takes a replica's password."""
-
     async def obstacle_to_leading(self, *, beside_changes: bool) -> str:
         """Try what a promotion will need of this replica, changing nothing. Returns the obstacle, or "" if none."""
+
+    async def rotate_binlog(self) -> None:
+        """Start a new binlog file, without taking a GTID."""
+
+
+class PrimaryServer(Protocol):
+    """A server that takes the writes, is about to, or has to stop."""
 
     async def lead(self, acks: int, *, forget_source: bool) -> None:
         """Have commits wait for `acks` replicas. With 0 that is left as it is. No waiting commit is released."""
@@ -113,11 +121,16 @@ class Database(Protocol):
     async def release_received(self, received: GtidSet) -> None:
         """MariaDB: let the oldest waiting commits succeed, if all that is logged is in `received`."""
 
-    async def catch_up_with_galera(self, seconds: float) -> ServerStatus:
-        """Wait until this member has applied all that any has committed. Fails outside a primary component."""
-
     async def stop_waiting_for_acks(self) -> None:
         """Turn source-side semi-sync off. Waiting commits succeed."""
+
+    async def lock_out(self, account: str) -> None:
+        """Lock a replication account on this server alone, and kill its connections."""
+
+    async def let_in(self, account: str) -> None: ...
+
+    async def try_login(self, upstream: Upstream) -> LoginResult:
+        """Whether this server takes a replica's password."""
 
     async def write_journal(self, cluster: str, epoch: int, primary: str) -> GtidSet:
         """Commit the journal row, and return a position that includes it."""
@@ -148,14 +161,8 @@ class Database(Protocol):
 
     async def read_schedule_afresh(self) -> ServerStatus: ...
 
-    async def rotate_binlog(self) -> None:
-        """Start a new binlog file, without taking a GTID."""
-
     async def online_schema_changes(self) -> list[OnlineSchemaChange]:
         """Find runs of pt-online-schema-change and gh-ost. This may take seconds with very many tables."""
-
-    async def certificates(self) -> list[str]:
-        """The certificate chain that the server presents to a new connection, as PEM."""
 
     async def open_transactions(self) -> list[str]:
         """Describe the idle clients whose open transaction has changed or locked a row."""
@@ -163,11 +170,12 @@ class Database(Protocol):
     async def switchover_blockers(self, longer_than: float) -> list[str]:
         """Schema changes, and long or prepared transactions, each described for a person."""
 
-    async def commit_empty_transactions(self, gtids: GtidSet) -> None:
-        """MySQL's errant repair, run on the primary."""
+    async def catch_up_with_galera(self, seconds: float) -> ServerStatus:
+        """Wait until this member has applied all that any has committed. Fails outside a primary component."""
 
-    async def replace_binlog_state(self, gtids: GtidSet, primary: GtidSet, *, detached: bool) -> None:
-        """MariaDB's errant repair, run on the replica: forget `gtids`, and restart replication unless detached."""
+
+class ErrantServer(Protocol):
+    """A server whose errant transactions are read and repaired."""
 
     async def read_transactions(
         self, gtids: GtidSet, known: GtidSet, heartbeat_table: str, save_to: Path | None = None
@@ -177,6 +185,12 @@ class Database(Protocol):
     async def first_overtaken_write(self, status: ServerStatus, known: GtidSet, heartbeat_table: str) -> str | None:
         """MariaDB: the GTID of its first local data change beyond `known` that a replicated transaction followed."""
 
+    async def commit_empty_transactions(self, gtids: GtidSet) -> None:
+        """MySQL's errant repair, run on the primary."""
+
+    async def replace_binlog_state(self, gtids: GtidSet, primary: GtidSet, *, detached: bool) -> None:
+        """MariaDB's errant repair, run on the replica: forget `gtids`, and restart replication unless detached."""
+
     async def read_housekeeping(self, heartbeat_table: str, server_id: int) -> Housekeeping: ...
 
     async def write_housekeeping(self, heartbeat_table: str, server_id: int, rows: Housekeeping) -> None:
@@ -184,6 +198,10 @@ class Database(Protocol):
 
     async def restore_beat(self, heartbeat_table: str, server_id: int, rows: Housekeeping) -> None:
         """Insert that server's missing row of the heartbeat table, unlogged, and start the applier."""
+
+
+class RebuiltServer(Protocol):
+    """A server whose data is replaced."""
 
     async def clone_from(self, donor: Upstream, seconds: float) -> None:
         """MySQL: replace all data with the donor's. The server then restarts, or stops."""
@@ -193,4 +211,6 @@ class Database(Protocol):
     async def start_afresh(self) -> None:
         """After a rebuild: forget any source, and on MariaDB the binlogs of the data that was replaced."""
 
-    def close(self) -> None: ...
+
+class Database(WatchedServer, ReplicaServer, PrimaryServer, ErrantServer, RebuiltServer, Protocol):
+    """Any server may come to have any role. Each method raises `ServerError` on failure, and has a deadline."""

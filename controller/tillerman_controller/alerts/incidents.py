@@ -220,15 +220,12 @@ def new_writer(incident: Incident) -> StoredEvent | None:
 
 
 def over_since(incident: Incident, situation: Situation) -> datetime | None:
+    state = situation.state
     if promotion := new_writer(incident):
         return promotion.time
     endings = [trouble.ended_at for trouble in _deciding(incident)]
-    returning = {name for name, entry in situation.state.members.maintenance.items() if entry.phase == "returning"}
-    if (
-        None in endings
-        or situation.state.operation
-        or _servers(incident) & {*situation.state.rebuilds.running, *returning}
-    ):
+    returning = {name for name, entry in state.members.maintenance.items() if entry.phase == "returning"}
+    if None in endings or state.operation or _servers(incident) & {*state.rebuilds.running, *returning}:
         return None
     last = max(filter(None, endings))
     # Nobody needs to hear of what came and went during a silence.

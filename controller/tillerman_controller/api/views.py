@@ -11,12 +11,7 @@ from tillerman_controller.model.events import Event
 from tillerman_controller.model.members import Maintenance
 from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import (
-    death,
-    errant_notes,
-    feeds,
-    rebuilds,
-)
+from tillerman_controller.replication.decide import death, errant_notes, feeds, rebuilds
 from tillerman_controller.routing import hosts, routes
 from tillerman_controller.rules import consumers, permission, readiness
 from tillerman_core import advice
@@ -179,13 +174,12 @@ class ClusterList(BaseModel):
 
 
 def describe_cluster(situation: Situation, wrong: list[Event], leader: str | None) -> ClusterDocument:
+    controls, state = situation.state.controls, situation.state
     assessed = readiness.forecast(situation)
     worst_first = sorted(wrong, key=lambda event: -SEVERITIES.index(event.severity))
     asked = [track.asked_at for track in situation.snapshot.servers.values() if track.asked_at is not None]
     has_no_writer = (
-        situation.has_looked
-        and (situation.primary is None or situation.primary.read_only)
-        and situation.state.operation is None
+        situation.has_looked and (situation.primary is None or situation.primary.read_only) and state.operation is None
     )
     is_paged = has_no_writer or any(event.severity == "page" for event in wrong)
     return ClusterDocument(
@@ -193,12 +187,12 @@ def describe_cluster(situation: Situation, wrong: list[Event], leader: str | Non
         leader=leader,
         health="page" if is_paged else "warning" if wrong or not situation.has_looked else "ok",
         age_seconds=round(situation.snapshot.now - max(asked), 3) if asked else None,
-        primary=situation.state.primary,
-        epoch=situation.state.epoch,
+        primary=state.primary,
+        epoch=state.epoch,
         mode=situation.settings.mode,
         topology=_topology(situation),
         not_managed=permission.why_unmanaged(situation),
-        protected=situation.state.protection.protected,
+        protected=state.protection.protected,
         failover_ready=Readiness(
             ready=not assessed.obstacles, reasons=assessed.obstacles, candidate=assessed.candidate
         ),
@@ -206,17 +200,14 @@ def describe_cluster(situation: Situation, wrong: list[Event], leader: str | Non
         agents=[_describe_agent(situation, name) for name in sorted(situation.snapshot.agents)],
         reader_groups={
             name: GroupDocument(
-                **dict(group),
-                overridden=list(
-                    situation.state.controls.limits.get(name, LimitSettings()).model_dump(exclude_none=True)
-                ),
+                **dict(group), overridden=list(controls.limits.get(name, LimitSettings()).model_dump(exclude_none=True))
             )
             for name, group in situation.settings.groups().items()
         },
-        operation=situation.state.operation,
-        pause=situation.state.controls.pause,
-        silence=situation.state.controls.silence,
-        removed=situation.state.members.removed,
+        operation=state.operation,
+        pause=controls.pause,
+        silence=controls.silence,
+        removed=state.members.removed,
         problems=[event.message for event in wrong if event.kind != "not_ready"],
         conditions=[ConditionDocument(**vars(event), runbook=advice.entry_of(event.kind)) for event in worst_first],
     )
@@ -292,8 +283,7 @@ def _describe_server(situation: Situation, name: str) -> ServerDocument:
         error=str(failure) if failure else None,
         applier_error=status.source.applier_error or None if status and status.source else None,
         stalled=role == "primary" and situation.topology.replicates_binlogs and death.stall(situation) is not None,
-        evicted=name in situation.state.protection.locks.get(situation.primary_name, {})
-        and name not in situation.state.protection.ackers,
+        evicted=name in situation.locked_out and name not in situation.state.protection.ackers,
         spare=situation.settings.servers[name].weight == 0,
         added=name in situation.state.members.added,
         maintenance=situation.state.members.maintenance.get(name),

@@ -18,9 +18,8 @@ def hold_for(situation: Situation, by: str, reason: str, seconds: float) -> Hold
 
 def pause(situation: Situation, by: str, reason: str, seconds: float) -> Outcome:
     hold = hold_for(situation, by, reason, seconds)
-    return situation.with_parts(replace(situation.state.controls, pause=hold)), notice(
-        "paused", f"{by} has paused failover and repair {hold.describe()}"
-    )
+    event = notice("paused", f"{by} has paused failover and repair {hold.describe()}")
+    return situation.with_parts(replace(situation.state.controls, pause=hold)), event
 
 
 def resume(situation: Situation, by: str) -> Outcome:
@@ -33,39 +32,35 @@ def resume(situation: Situation, by: str) -> Outcome:
 def silence(situation: Situation, by: str, reason: str, seconds: float, pages: bool) -> Outcome:
     entry = Silence(**vars(hold_for(situation, by, reason, seconds)), pages=pages)
     what = "every alert" if pages else "the alerts, except pages,"
-    return situation.with_parts(replace(situation.state.controls, silence=entry)), notice(
-        "silenced", f"{by} has silenced {what} {entry.describe()}"
-    )
+    event = notice("silenced", f"{by} has silenced {what} {entry.describe()}")
+    return situation.with_parts(replace(situation.state.controls, silence=entry)), event
 
 
 def end_silence(situation: Situation, by: str) -> Outcome:
-    return situation.with_parts(replace(situation.state.controls, silence=None)), notice(
-        "silence_ended", f"{by} has ended the silence"
-    )
+    event = notice("silence_ended", f"{by} has ended the silence")
+    return situation.with_parts(replace(situation.state.controls, silence=None)), event
 
 
 def clear_cooldown(situation: Situation, by: str) -> Outcome:
-    return situation.with_parts(replace(situation.state.controls, last_failover_at=None)), notice(
-        "cooldown_cleared", f"{by} has cleared the failover cooldown"
-    )
+    event = notice("cooldown_cleared", f"{by} has cleared the failover cooldown")
+    return situation.with_parts(replace(situation.state.controls, last_failover_at=None)), event
 
 
 def silence_errant(situation: Situation, by: str, gtids: GtidSet) -> Outcome:
+    errant = situation.state.errant
     # On MariaDB the set must name the latest errant GTID of its stream. An earlier one would silence nothing.
     exact = [
         name
-        for name in situation.state.errant.sets
+        for name in errant.sets
         if gtids.flavor != "mariadb" or situation.errant(name).in_streams_of(gtids) <= gtids
     ]
     holders = [name for name in exact if gtids and gtids <= situation.errant(name)]
     if not holders:
-        found = "; ".join(f"{name} has {held}" for name, held in situation.state.errant.sets.items()) or "there is none"
+        found = "; ".join(f"{name} has {held}" for name, held in errant.sets.items()) or "there is none"
         raise Refusal.NO_SUCH_ERRANT_SET(gtids=gtids, found=found)
     message = f"{by} has acknowledged {gtids} on {', '.join(holders)}: no more alerts, and still no promotion"
-    silenced = GtidSet.parse(situation.state.errant.silenced) | gtids
-    return situation.with_parts(replace(situation.state.errant, silenced=str(silenced))), notice(
-        "errant_acknowledged", message
-    )
+    silenced = GtidSet.parse(errant.silenced) | gtids
+    return situation.with_parts(replace(errant, silenced=str(silenced))), notice("errant_acknowledged", message)
 
 
 def review(situation: Situation) -> tuple[Situation, list[Event]]:

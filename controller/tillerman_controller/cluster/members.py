@@ -35,11 +35,10 @@ def begin_maintenance(situation: Situation, request: Request, reason: str, secon
 
 
 def end_maintenance(situation: Situation, by: str, name: str) -> Outcome:
-    if name not in situation.state.members.maintenance:
+    stored = situation.state.members
+    if name not in stored.maintenance:
         raise Refusal.NOT_IN_MAINTENANCE(server=name)
-    members = situation.state.members.in_maintenance(
-        name, replace(situation.state.members.maintenance[name], phase="returning")
-    )
+    members = stored.in_maintenance(name, replace(stored.maintenance[name], phase="returning"))
     message = f"{by} has ended the maintenance of {name}; it returns once it has caught up"
     return situation.with_parts(members), notice("maintenance_ended", message, name)
 
@@ -55,24 +54,23 @@ def remove_server(situation: Situation, request: Request) -> Outcome:
 
 def check_new_server(situation: Situation, name: str, entry: AddedServer, listed: ServerSettings | None) -> None:
     """Run the checks that need no connection to the server. `listed` is its entry in the settings file, if any."""
+    settings = situation.settings
     permission.check_may_operate(situation)
     situation.topology.check_offers(situation, "adding a server")
     defaults = vars(AddedServer(host=""))
     stated = {key: value for key, value in vars(entry).items() if value != defaults[key] or key == "port"}
     if listed and (differing := [key for key, value in stated.items() if getattr(listed, key) != value]):
         raise Refusal.LISTED_OTHERWISE(server=name, keys=" and ".join(differing))
-    for other, server in situation.settings.servers.items():
+    for other, server in settings.servers.items():
         if other == name or (server.host, server.port) == (entry.host, entry.port):
             raise Refusal.SERVER_EXISTS(situation, other=other, address=server.address)
-    if not listed and not (
-        (entry.replication_user or situation.settings.replication_user) and situation.settings.replication_password
-    ):
+    if not listed and not ((entry.replication_user or settings.replication_user) and settings.replication_password):
         raise Refusal.NO_REPLICATION_ACCOUNT(situation)
-    sites = sorted({server.site for server in situation.settings.servers.values() if server.site})
+    sites = sorted({server.site for server in settings.servers.values() if server.site})
     if not listed and bool(sites) != bool(entry.site):
         fix = f"name its site, such as {sites[0]}, with --site" if sites else "leave --site out"
         raise Refusal.SITE_MISMATCH(fix=fix)
-    if len(situation.settings.servers) >= MAX_SERVERS:
+    if len(settings.servers) >= MAX_SERVERS:
         raise Refusal.TOO_MANY_SERVERS(limit=MAX_SERVERS)
 
 
@@ -80,7 +78,7 @@ def plan_addition(situation: Situation, name: str, status: ServerStatus, may_reb
     """Return why the new server needs a rebuild, or None. `status` must have been read before the primary's."""
     if situation.primary is None or not situation.primary_is_open or history.bars_writes(situation):
         raise Refusal.NO_PRIMARY_TO_JOIN()
-    members = {other: track.last.status for other, track in situation.snapshot.servers.items() if track.last}
+    members = situation.last_seen
     if clash := membership.clash_among(members | {name: status}):
         raise Refusal.IDENTITY_CLASH(clash=clash)
     if not status.read_only:
@@ -185,11 +183,10 @@ def _out_of_sight(situation: Situation, name: str) -> Situation:
 
 
 def _without(situation: Situation, name: str) -> Situation:
-    members, rebuilds = situation.state.members, situation.state.rebuilds
+    state = situation.state
+    members, rebuilds = state.members, state.rebuilds
     if name in members.server_ids and situation.is_quarantined(name):
-        faults = FaultsAtRemoval(
-            half_rebuilt=name in rebuilds.half_done, errant=situation.state.errant.sets.get(name, "")
-        )
+        faults = FaultsAtRemoval(half_rebuilt=name in rebuilds.half_done, errant=state.errant.sets.get(name, ""))
         members = members.with_faults(members.faults_at_removal | {members.server_ids[name]: faults})
     return situation.with_parts(
         members.removing(name, is_struck=name in situation.struck), rebuilds.not_half_done(name)

@@ -14,12 +14,7 @@ from tillerman_controller.model.situation import Situation
 from tillerman_controller.operations import writes
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.operations.run import new_operation
-from tillerman_controller.replication.decide import (
-    candidates,
-    channel_tls,
-    errant,
-    errant_notes,
-)
+from tillerman_controller.replication.decide import candidates, channel_tls, errant, errant_notes
 from tillerman_controller.routing import clients
 from tillerman_controller.rules import announce, membership, permission
 from tillerman_core.errors import Refused

@@ -13,6 +13,7 @@ from tillerman_core.advice import Condition
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus, Source
 from tillerman_core.recognition import member_at
+from tillerman_core.route import ClusterReport
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_core.topology import Channel
 from tillerman_core.wording import fill_in
@@ -232,8 +233,7 @@ class Situation:
         return self.member_at(status.source) if status.source else None
 
     def member_at(self, source: Source | Channel) -> str | None:
-        last_seen = ((name, track.last.status) for name, track in self.snapshot.servers.items() if track.last)
-        return member_at(source, self.settings.servers, last_seen)
+        return member_at(source, self.settings.servers, self.last_seen.items())
 
     def follows_primary(self, status: ServerStatus) -> bool:
         return self.state.primary is not None and self.source_of(status) == self.state.primary
@@ -264,7 +264,7 @@ class Situation:
 
     @cached_property
     def member_origins(self) -> set[str]:
-        seen = {track.last.status.origin for track in self.snapshot.servers.values() if track.last}
+        seen = {status.origin for status in self.last_seen.values()}
         return seen | set(map(str, self.state.members.server_ids.values()))
 
     def stranded_origins(self, server: str) -> set[str]:
@@ -308,3 +308,8 @@ class Situation:
 
     def live_agents(self) -> dict[str, AgentContact]:
         return {name: agent for name, agent in self.snapshot.agents.items() if agent.is_live(self.snapshot.now)}
+
+    def serving_reports(self) -> dict[str, ClusterReport]:
+        """What each live agent whose proxy answers reports about this cluster."""
+        hosts = self.live_agents().items()
+        return {name: agent.report.clusters[self.name] for name, agent in hosts if agent.report.proxy_healthy}

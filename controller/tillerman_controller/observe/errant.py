@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tillerman_controller.model.changes import Inspect
 from tillerman_controller.model.errant import Finding
-from tillerman_core.database import Database
+from tillerman_core.database import ErrantServer
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_core.transactions import Extract, summarise
@@ -24,7 +24,7 @@ class ErrantReader:
         self,
         cluster: str,
         settings: ClusterSettings,
-        databases: Mapping[str, Database],
+        databases: Mapping[str, ErrantServer],
         folder: Path,
         on_change: Callable[[], None],
     ) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tillerman_controller.model.snapshot import Sample, Track
 from tillerman_controller.observe.pace import FailureElsewhere, Pace
 from tillerman_controller.store.interface import Deposed
-from tillerman_core.database import Database
+from tillerman_core.database import WatchedServer
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.settings.controller import ClusterSettings
@@ -19,7 +19,7 @@ class Observer:
     def __init__(
         self,
         settings: ClusterSettings,
-        databases: Mapping[str, Database],
+        databases: Mapping[str, WatchedServer],
         on_change: Callable[[], None],
         cluster: str,
         failure_elsewhere: FailureElsewhere,
@@ -125,7 +125,7 @@ class Observer:
             await self._until_the_next_look(name, database, wake_up, share)
             share = 1.0
 
-    async def _until_the_next_look(self, name: str, database: Database, wake_up: WakeUp, share: float) -> None:
+    async def _until_the_next_look(self, name: str, database: WatchedServer, wake_up: WakeUp, share: float) -> None:
         """Wait until the next poll is due. A wake-up or a closed connection ends the wait early."""
 
         async def is_woken_within(seconds: float) -> bool:

@@ -125,10 +125,9 @@ def _of_address(situation: Situation, vip: str, holders: list[str]) -> Iterator[
 
 def heard_lately(situation: Situation) -> dict[str, Report]:
     """Return the last report of each agent that is running, or may only be restarting."""
-    agents = situation.snapshot.agents.items()
-    return {
-        name: agent.report for name, agent in agents if situation.snapshot.now - agent.heard_at <= _AGENT_GONE_AFTER
-    }
+    snapshot = situation.snapshot
+    agents = snapshot.agents.items()
+    return {name: agent.report for name, agent in agents if snapshot.now - agent.heard_at <= _AGENT_GONE_AFTER}
 
 
 def would_not_follow(situation: Situation) -> dict[str, str]:
@@ -142,11 +141,7 @@ def would_not_follow(situation: Situation) -> dict[str, str]:
 
 
 def hold_of(situation: Situation) -> HoldProgress:
-    reports = {
-        name: agent.report.clusters[situation.name]
-        for name, agent in situation.live_agents().items()
-        if agent.report.proxy_healthy
-    }
+    reports = situation.serving_reports()
     version = situation.state.route.version if situation.state.route else None
     holding = {name: own for name, own in reports.items() if (own.epoch, own.revision) == version}
     clients = []

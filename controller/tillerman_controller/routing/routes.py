@@ -9,11 +9,12 @@ from tillerman_core.route import Route, RouteServer
 
 def publish(situation: Situation, writer: str | None, hold: bool = False, cut: bool = False) -> Situation:
     """Store a route to `writer`, under a new revision if anything in it has changed."""
-    old, settings = situation.state.route, situation.settings
+    state = situation.state
+    old, settings = state.route, situation.settings
     weights = {name: situation.topology.assess(situation, name).reads(writer).weight for name in settings.servers}
     route = Route(
         cluster=situation.name,
-        epoch=situation.state.epoch,
+        epoch=state.epoch,
         revision=old.revision if old else 0,
         mode=settings.mode,
         servers={name: _server(situation, name) for name in settings.servers},
@@ -30,9 +31,7 @@ def publish(situation: Situation, writer: str | None, hold: bool = False, cut: b
     )
     if route == old:
         return situation
-    return situation.with_state(
-        replace(situation.state, route=route.model_copy(update={"revision": route.revision + 1}))
-    )
+    return situation.with_state(replace(state, route=route.model_copy(update={"revision": route.revision + 1})))
 
 
 def _server(situation: Situation, name: str) -> RouteServer:

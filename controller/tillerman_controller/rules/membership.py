@@ -33,26 +33,19 @@ def in_force(from_file: ClusterSettings, state: ClusterState) -> ClusterSettings
 
 def forget_renamed(situation: Situation) -> Situation:
     """Forget the old name of a replica that the file now lists under a new one, so that it is not removed."""
-    listed = {
-        status.server_id
-        for name in situation.settings.servers
-        if name not in situation.struck and (status := situation.status(name))
-    }
-    renamed = {
-        name
-        for name in situation.struck - {situation.state.primary}
-        if situation.state.members.server_ids.get(name) in listed
-    }
+    members = situation.state.members
+    listed = {status.server_id for name, status in situation.reachable.items() if name not in situation.struck}
+    renamed = {name for name in situation.struck - {situation.state.primary} if members.server_ids.get(name) in listed}
     if not renamed:
         return situation
     stored = situation.state.protection
     return situation.with_parts(
-        stored.with_ackers(without(stored.ackers, *renamed)).unprotected(), situation.state.members.in_service(*renamed)
+        stored.with_ackers(without(stored.ackers, *renamed)).unprotected(), members.in_service(*renamed)
     )
 
 
 def identity_clash(situation: Situation) -> str | None:
-    return twins_among({name: status for name in situation.settings.servers if (status := situation.status(name))})
+    return twins_among(situation.reachable)
 
 
 def clash_among(statuses: dict[str, ServerStatus]) -> str | None:
@@ -68,13 +61,12 @@ def newest_journal_epoch(situation: Situation) -> int:
 
 def overtake_agents(situation: Situation) -> Situation:
     """Raise the epoch if an agent has a newer route, as after a lost store, because agents ignore older routes."""
+    state = situation.state
     reports = [contact.report.clusters[situation.name] for contact in situation.live_agents().values()]
-    credible = [
-        (report.epoch, report.revision) for report in reports if report.epoch <= situation.state.epoch + _LARGEST_LEAP
-    ]
+    credible = [(report.epoch, report.revision) for report in reports if report.epoch <= state.epoch + _LARGEST_LEAP]
     newest = max(credible, default=(0, 0))
-    if situation.state.route and newest > situation.state.route.version:
-        return situation.with_state(replace(situation.state, epoch=max(situation.state.epoch, newest[0]) + 1))
+    if state.route and newest > state.route.version:
+        return situation.with_state(replace(state, epoch=max(state.epoch, newest[0]) + 1))
     return situation
 
 
@@ -82,7 +74,7 @@ def note_identities(situation: Situation) -> Situation:
     """Record each server's id, and the start time of the primary if it is writable."""
     known = situation.state.members.server_ids
     ids = {name: known[name] for name in situation.settings.servers if name in known}
-    ids |= {name: status.server_id for name in situation.settings.servers if (status := situation.status(name))}
+    ids |= {name: status.server_id for name, status in situation.reachable.items()}
     primary, tenure = situation.settled(situation.state.primary), situation.state.tenure
     if primary and not primary.read_only:
         tenure = tenure.seen_writable(primary.boot, situation.snapshot.wall)

@@ -47,11 +47,7 @@ def follow(situation: Situation, verdict: Verdict, death: str | None, closure: s
 
 
 def _once_the_proxies_follow(situation: Situation, operation: Operation) -> Operation:
-    reports = {
-        name: agent.report.clusters[situation.name]
-        for name, agent in situation.live_agents().items()
-        if agent.report.proxy_healthy
-    }
+    reports = situation.serving_reports()
     behind = [name for name, report in reports.items() if report.writer != situation.state.primary]
     if behind and situation.seconds_since(operation.steps[-1].started_at) < situation.settings.failure_timeout:
         return operation

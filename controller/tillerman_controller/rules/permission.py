@@ -56,14 +56,13 @@ def check_proxies_would_follow(situation: Situation) -> None:
 
 def ruled_out(situation: Situation, name: str, request: Request) -> str | None:
     """Return why maintenance or the settings rule out promoting this server, or None."""
-    server = situation.settings.servers[name]
+    settings = situation.settings
+    server = settings.servers[name]
     if maintenance := situation.state.members.maintenance.get(name):
         return f"is in maintenance ({maintenance.reason})"
     if server.priority == "never":
         return "has priority never"
-    if request.automatic and not (
-        is_at_primarys_site(situation, name) or server.site in situation.settings.failover_sites
-    ):
+    if request.automatic and not (is_at_primarys_site(situation, name) or server.site in settings.failover_sites):
         return f"is in site {server.site}, which is not in failover_sites"
     return None
 

@@ -44,10 +44,9 @@ def forecast(situation: Situation, so_far: Forecast) -> Forecast:
 
 def patience(situation: Situation) -> float:
     """How long commits may stand still while Galera forms a view."""
-    timeouts = (
-        member.view_timeout for name in situation.settings.servers if (member := view.last_seen(situation, name))
-    )
-    return situation.settings.failure_timeout + max(timeouts, default=0.0)
+    settings = situation.settings
+    timeouts = (member.view_timeout for name in settings.servers if (member := view.last_seen(situation, name)))
+    return settings.failure_timeout + max(timeouts, default=0.0)
 
 
 def conditions(situation: Situation) -> Iterator[Event]:
@@ -96,14 +95,13 @@ def _of_writer(situation: Situation) -> Iterator[Event]:
 
 
 def notices(old: ClusterState, situation: Situation) -> Iterator[Event]:
-    yield from announce.primary_found(
-        old, situation, f"{situation.state.primary} is the writer, in epoch {situation.state.epoch}"
-    )
+    state = situation.state
+    yield from announce.primary_found(old, situation, f"{state.primary} is the writer, in epoch {state.epoch}")
     donors = " or ".join(name for name, member in view.primaries(situation).items() if member.state == "donor")
-    for name in situation.state.component.transfers.keys() - old.component.transfers.keys():
+    for name in state.component.transfers.keys() - old.component.transfers.keys():
         message = f"{name} receives a state transfer from {donors}, and gets no traffic until it is synced"
         yield Event(kind="state_transfer", severity="notice", message=message, server=name)
-    for name in old.component.transfers.keys() - situation.state.component.transfers.keys():
+    for name in old.component.transfers.keys() - state.component.transfers.keys():
         if view.state_of(situation, name) == "synced":
             message = (
                 f"{name} is synced, "

@@ -92,6 +92,7 @@ def is_out_of_reach(situation: Situation, name: str) -> bool:
 
 def note_transfers(situation: Situation) -> Situation:
     """Record the state transfers. A joiner takes no connections, so it is inferred from the view and a donor."""
+    component = situation.state.component
     view, transfers = newest(situation), {}
     has_donor = any(peer.state == "donor" for peer in primaries(situation).values())
     for name in situation.settings.servers:
@@ -99,14 +100,9 @@ def note_transfers(situation: Situation) -> Situation:
         is_new_in_view = view is not None and (before is None or before.view != view.view)
         begins = has_donor and is_new_in_view and is_out_of_reach(situation, name)
         waits = own.state == "joining" if own else not situation.status(name)
-        if (
-            view
-            and waits
-            and not is_outside(situation, name)
-            and (begins or name in situation.state.component.transfers)
-        ):
-            transfers[name] = situation.state.component.transfers.get(name, situation.snapshot.wall)
-    return situation.with_parts(replace(situation.state.component, transfers=transfers))
+        if view and waits and not is_outside(situation, name) and (begins or name in component.transfers):
+            transfers[name] = component.transfers.get(name, situation.snapshot.wall)
+    return situation.with_parts(replace(component, transfers=transfers))
 
 
 def commits_without(situation: Situation, name: str) -> bool:

@@ -34,8 +34,9 @@ def evidence_of_loss(situation: Situation) -> str | None:
 
 def doubt_about_history(situation: Situation) -> str | None:
     """Return why the component may lack acknowledged writes, as after a bootstrap from a lagging member, or None."""
+    snapshot = situation.snapshot
     name, newest = situation.primary_name, view.newest(situation)
-    had, sample = view.last_seen(situation, name), situation.snapshot.servers[name].last
+    had, sample = view.last_seen(situation, name), snapshot.servers[name].last
     if sample is None and newest and situation.state.component.member_boots and not _one_has_run_since(situation):
         return f"{name} does not answer, and each other member has restarted since it was last seen at work"
     if sample is None or had is None or had.committed < 0 or newest is None:
@@ -45,11 +46,7 @@ def doubt_about_history(situation: Situation) -> str | None:
     # A member that reports a view has applied every transaction from before that view.
     for other, member in view.primaries(situation).items() if view.is_outside(situation, name) else ():
         counts = member.view == newest.view and member.state != "joining"
-        if (
-            counts
-            and (situation.snapshot.servers[other].asked_at or 0) > sample.answered_at
-            and member.committed < had.committed
-        ):
+        if counts and (snapshot.servers[other].asked_at or 0) > sample.answered_at and member.committed < had.committed:
             return f"{name} had committed up to {had.committed}, and {other} went on from {member.committed}"
     return None
 
@@ -157,19 +154,14 @@ def relief(situation: Situation) -> Plan | None:
 
 def promote(situation: Situation, name: str) -> Situation:
     """Make the member the writer. No errant check is needed, since only a primary component takes writes."""
-    status, epoch = situation.status(name), max(situation.state.epoch, membership.newest_journal_epoch(situation)) + 1
-    return situation.with_state(
-        situation.state.with_primary(name, epoch, Tenure(opened_boot=status.boot if status else None))
-    )
+    state = situation.state
+    status, epoch = situation.status(name), max(state.epoch, membership.newest_journal_epoch(situation)) + 1
+    return situation.with_state(state.with_primary(name, epoch, Tenure(opened_boot=status.boot if status else None)))
 
 
 def find(situation: Situation) -> Situation:
     """Choose a writer if none is stored. The journal's is preferred, so that a lost store moves no client."""
-    rows = [
-        (status.journal_epoch, status.journal_primary)
-        for name in situation.settings.servers
-        if (status := situation.status(name))
-    ]
+    rows = [(status.journal_epoch, status.journal_primary) for status in situation.reachable.values()]
     epoch, named = max(rows, default=(0, ""))
     if situation.state.primary not in situation.settings.servers or epoch > situation.state.epoch:
         situation = situation.with_state(replace(situation.state.without_primary(), operation=None))

@@ -13,18 +13,13 @@ from tillerman_core.refusals import Refusal
 
 
 def plan_adoption(situation: Situation, request: Request) -> Plan:
+    state = situation.state
     name = request.to or ""
     candidates.check_target(situation, request)
     permission.check_may_operate(situation)
     status = situation.status(name)
-    if name == situation.state.primary or status is None or status.read_only:
-        fault = (
-            "is the primary already"
-            if name == situation.state.primary
-            else "is read-only"
-            if status
-            else "does not answer"
-        )
+    if name == state.primary or status is None or status.read_only:
+        fault = "is the primary already" if name == state.primary else "is read-only" if status else "does not answer"
         raise Refusal.NOT_PROMOTED_BY_HAND(server=name, fault=fault)
     if not (situation.primary.read_only if situation.primary else grounds_for_failover(situation)):
         raise Refusal.OLD_PRIMARY_IS_WRITABLE(situation)

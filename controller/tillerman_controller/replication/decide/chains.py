@@ -34,7 +34,7 @@ def _has_failed(situation: Situation, middle: str, name: str, status: ServerStat
     if above := situation.status(middle):
         return above.source is None or bool(above.source.applier_error)
     # An intermediate source that only the controller cannot reach keeps its replicas.
-    quiet = situation.snapshot.now - situation.snapshot.servers[name].quiet_since >= situation.settings.failure_timeout
+    quiet = situation.quiet_for(name) >= situation.settings.failure_timeout
     return situation.is_down(middle) and (quiet or status.source.receiver != "running")
 
 

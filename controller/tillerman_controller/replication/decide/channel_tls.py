@@ -8,13 +8,12 @@ from tillerman_core.observation import ChannelTls, Source
 
 def review(situation: Situation) -> Situation:
     """Store the TLS options that each channel shows now. If a person has turned TLS off, they are forgotten."""
+    channels = situation.state.channels
     shown = {
         name: status.source.tls for name in situation.others if (status := situation.status(name)) and status.source
     }
-    known = {name: shown.get(name, situation.state.channels.tls.get(name)) for name in situation.settings.servers}
-    return situation.with_parts(
-        replace(situation.state.channels, tls={name: tls for name, tls in known.items() if tls})
-    )
+    known = {name: shown.get(name, channels.tls.get(name)) for name in situation.settings.servers}
+    return situation.with_parts(replace(channels, tls={name: tls for name, tls in known.items() if tls}))
 
 
 def to_set(situation: Situation, name: str, source: Source | None) -> ChannelTls | None:

@@ -60,11 +60,7 @@ def _first_ackers(situation: Situation, primary: ServerStatus) -> Protection:
     wanted, stored = protection.wanted_ackers(situation), situation.state.protection
     too_few = len(wanted) < situation.settings.acks and situation.settings.without_ackers == "degrade"
     # An unreachable, locked-out replica may still have semi-sync on, and point at this server from an earlier epoch.
-    unsure = {
-        name
-        for name in stored.locks.get(situation.primary_name, {})
-        if name in situation.others and not situation.status(name)
-    }
+    unsure = {name for name in situation.locked_out if name in situation.others and not situation.status(name)}
     ackers = (wanted | unsure | stored.ackers.keys()) - {situation.primary_name} if situation.wants_semi_sync else set()
     can_wait = situation.wants_semi_sync and not too_few and protection.can_wait_for_acks(situation, primary)
     return stored.starting_over(sorted(ackers), "strict" if can_wait else "off")
@@ -75,12 +71,11 @@ def _inherited_by(situation: Situation, leader: ServerStatus) -> GtidSet:
 
     That happens if it was restored from a backup, or was sent a statement about a temporary table.
     """
+    state = situation.state
     if leader.flavor != "mariadb":
         return EMPTY
-    record = situation.state.tenure.record
-    past = (
-        GtidSet.parse(record.gtids if record else "") if situation.state.history.broken else situation.primary_history
-    )
+    record = state.tenure.record
+    past = GtidSet.parse(record.gtids if record else "") if state.history.broken else situation.primary_history
     position = leader.source.applied if leader.source else leader.restored_at
     return (past.reached_by(position) | position) - leader.executed
 
@@ -113,7 +108,8 @@ def _records_for_absent_servers(situation: Situation, leader: ServerStatus) -> d
 
     The errant check compares each with this record when it returns. A clean switchover needs no record.
     """
-    old = situation.state.tenure.record
+    state = situation.state
+    old = state.tenure.record
     if old is None or (
         situation.primary and situation.primary.read_only and leader.has_applied(situation.primary.executed)
     ):
@@ -122,11 +118,7 @@ def _records_for_absent_servers(situation: Situation, leader: ServerStatus) -> d
     kept = replace(
         old, gtids=str((leader.executed | _inherited_by(situation, leader)).of_origins(old.origins)), inherited=""
     )
-    return {
-        name: kept
-        for name in situation.settings.servers
-        if name == situation.state.primary or not situation.status(name)
-    }
+    return {name: kept for name in situation.settings.servers if name == state.primary or not situation.status(name)}
 
 
 def _quarantine_those_ahead(situation: Situation, leader: ServerStatus) -> Situation:

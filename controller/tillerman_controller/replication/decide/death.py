@@ -70,29 +70,23 @@ def stall(situation: Situation) -> str | None:
 
 def will_not_open(situation: Situation) -> str | None:
     """Return why the primary cannot be made writable, once repair has failed or tried for too long. Otherwise None."""
-    has_failed = situation.state.primary in situation.snapshot.repair_errors
-    patience = (
-        situation.settings.failure_timeout
-        if has_failed
-        else situation.settings.degrade_after + 3 * situation.settings.failure_timeout
-    )
+    settings, snapshot, state = situation.settings, situation.snapshot, situation.state
+    has_failed = state.primary in snapshot.repair_errors
+    patience = settings.failure_timeout if has_failed else settings.degrade_after + 3 * settings.failure_timeout
     if (
-        situation.state.tenure.closed_since is None
+        state.tenure.closed_since is None
         or situation.primary is None
-        or situation.seconds_since(situation.state.tenure.closed_since) < patience
+        or situation.seconds_since(state.tenure.closed_since) < patience
     ):
         return None
     # Time in which no controller ran, or this one was frozen, does not count, because nobody tried to open it.
-    has_tried = situation.snapshot.now - situation.snapshot.listening_since >= patience
-    if not has_tried and f"no_writer:{situation.state.primary}" not in situation.state.announced.conditions:
+    has_tried = snapshot.now - snapshot.listening_since >= patience
+    if not has_tried and f"no_writer:{state.primary}" not in state.announced.conditions:
         return None
     waits = (
         "no replica acknowledges its commits" if situation.primary.semi_sync.source_on else "see the controller's log"
     )
-    return (
-        f"{situation.state.primary} cannot be made writable: "
-        f"{situation.snapshot.repair_errors.get(situation.state.primary or '', waits)}"
-    )
+    return f"{state.primary} cannot be made writable: {snapshot.repair_errors.get(state.primary or '', waits)}"
 
 
 def _came_back_without_binlog(situation: Situation) -> str | None:
@@ -109,6 +103,7 @@ def _came_back_without_binlog(situation: Situation) -> str | None:
 
 def lost_transactions(situation: Situation) -> str | None:
     """Describe the transactions that a restarted primary has lost, or return None. With any lost, it may not resume."""
+    tenure = situation.state.tenure
     primary, name = situation.primary, situation.state.primary
     if (
         primary is None
@@ -120,12 +115,8 @@ def lost_transactions(situation: Situation) -> str | None:
         return None
     if situation.state.history.broken:
         return None
-    sample, record = situation.snapshot.servers[name].last, situation.state.tenure.record
-    if (
-        record
-        and situation.state.tenure.opened_boot
-        and (lost := GtidSet.parse(record.gtids) - (primary.executed | primary.in_flight))
-    ):
+    sample, record = situation.snapshot.servers[name].last, tenure.record
+    if record and tenure.opened_boot and (lost := GtidSet.parse(record.gtids) - (primary.executed | primary.in_flight)):
         return f"{name} has come back without {lost}, which it had before"
     for replica, status in situation.replicas():
         track = situation.snapshot.servers[replica]

@@ -14,9 +14,10 @@ _GROWS_FOR, _READ_AFTER = 3, 0.5
 
 def review(situation: Situation) -> Situation:
     """Note when each errant set last changed, and what was found in it."""
+    errant = situation.state.errant
     wall, notes = situation.snapshot.wall, {}
-    for name, gtids in situation.state.errant.sets.items():
-        note = situation.state.errant.notes.get(name) or ErrantNote(gtids=gtids, since=wall, changed_at=wall)
+    for name, gtids in errant.sets.items():
+        note = errant.notes.get(name) or ErrantNote(gtids=gtids, since=wall, changed_at=wall)
         if note.gtids != gtids:
             # Only the server's own writes count as growth. What it got from a former primary ends by itself.
             new, status = situation.errant(name) - GtidSet.parse(note.gtids), situation.status(name)
@@ -25,11 +26,9 @@ def review(situation: Situation) -> Situation:
         found = situation.snapshot.findings.get(name)
         note = replace(note, finding=found) if found and found.gtids == gtids else note
         notes[name] = replace(note, finding=None) if _has_applied_more(situation, name, note.finding) else note
-    silenced = GtidSet.parse(situation.state.errant.silenced)
-    in_use = any(silenced.in_streams_of(situation.errant(name)) for name in situation.state.errant.sets)
-    return situation.with_parts(
-        replace(situation.state.errant, notes=notes, silenced=situation.state.errant.silenced if in_use else "")
-    )
+    silenced = GtidSet.parse(errant.silenced)
+    in_use = any(silenced.in_streams_of(situation.errant(name)) for name in errant.sets)
+    return situation.with_parts(replace(errant, notes=notes, silenced=errant.silenced if in_use else ""))
 
 
 def _has_applied_more(situation: Situation, name: str, found: Finding | None) -> bool:
@@ -58,9 +57,8 @@ def may_have_changed_data(situation: Situation, name: str) -> bool:
 
 def is_silenced(situation: Situation, name: str) -> bool:
     """Whether a person has acknowledged the errant set, or it came through another channel of the replica."""
-    return name not in situation.state.errant.quarantined and _unexplained(situation, name) <= GtidSet.parse(
-        situation.state.errant.silenced
-    )
+    errant = situation.state.errant
+    return name not in errant.quarantined and _unexplained(situation, name) <= GtidSet.parse(errant.silenced)
 
 
 def _unexplained(situation: Situation, name: str) -> GtidSet:

@@ -11,17 +11,15 @@ from tillerman_controller.rules import consumers
 
 def shares_account(situation: Situation, name: str) -> bool:
     """Whether locking the replica's account would also shut out another binlog reader, or would miss this replica."""
-    account = situation.settings.replication_account(name)
+    settings = situation.settings
+    account = settings.replication_account(name)
     for other, track in situation.snapshot.servers.items():
         in_use = track.last.status.source.user if track.last and track.last.status.source else None
         if other == name and in_use not in (account, None):
             return True
-        if other != name and account in (situation.settings.replication_account(other), in_use):
+        if other != name and account in (settings.replication_account(other), in_use):
             return True
-    return account in (
-        situation.settings.user,
-        *(reader.user for reader in consumers.of(situation, situation.primary_name)),
-    )
+    return account in (settings.user, *(reader.user for reader in consumers.of(situation, situation.primary_name)))
 
 
 def review(situation: Situation) -> Situation:
@@ -88,12 +86,11 @@ def _is_due(situation: Situation, name: str) -> bool:
 
 
 def _to_evict(situation: Situation) -> list[str]:
+    stored = situation.state.protection
     return [
         name
-        for name in situation.state.protection.locks.get(situation.primary_name, {})
-        if (acker := situation.state.protection.ackers.get(name))
-        and acker.standing != "leaving"
-        and situation.status(name) is None
+        for name in situation.locked_out
+        if (acker := stored.ackers.get(name)) and acker.standing != "leaving" and situation.status(name) is None
     ]
 
 

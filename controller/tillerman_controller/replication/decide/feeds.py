@@ -76,12 +76,11 @@ def stranding(situation: Situation) -> str | None:
 
 def check_may_strand(situation: Situation, request: Request, kind: str) -> list[str]:
     """Refuse a promotion that would strand a feed, unless that is allowed. Return the line for the plan."""
+    settings = situation.settings
     if (effect := stranding(situation)) is None:
         return []
-    if situation.settings.strand_feeds or request.strand_feeds:
-        return [
-            f"{effect}, as {'strand_feeds allows' if situation.settings.strand_feeds else f'{request.by} accepted'}"
-        ]
+    if settings.strand_feeds or request.strand_feeds:
+        return [f"{effect}, as {'strand_feeds allows' if settings.strand_feeds else f'{request.by} accepted'}"]
     raise Refusal.STRANDS_FEED(situation, effect=effect, kind=kind)
 
 

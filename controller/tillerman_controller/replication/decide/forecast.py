@@ -53,12 +53,11 @@ def rehearse_loss(situation: Situation) -> tuple[Situation, NoPromotion] | None:
 
 
 def _without_primary(situation: Situation) -> Situation:
-    name, now = situation.primary_name, situation.snapshot.now
-    tracks = dict(situation.snapshot.servers) | {
-        other: _orphaned(situation.snapshot.servers[other]) for other, _ in situation.replicas()
-    }
+    snapshot = situation.snapshot
+    name, now = situation.primary_name, snapshot.now
+    tracks = dict(snapshot.servers) | {other: _orphaned(snapshot.servers[other]) for other, _ in situation.replicas()}
     tracks[name] = tracks[name].failed(now, ServerError("refused", "it refuses connections"), now)
-    return replace(situation, snapshot=replace(situation.snapshot, servers=tracks, agents={}))
+    return replace(situation, snapshot=replace(snapshot, servers=tracks, agents={}))
 
 
 def _orphaned(track: Track) -> Track:

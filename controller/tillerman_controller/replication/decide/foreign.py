@@ -8,7 +8,7 @@ from tillerman_core.recognition import recognise
 
 
 def review(situation: Situation) -> Situation:
-    known = {name: track.last.status for name, track in situation.snapshot.servers.items() if track.last}
+    known = situation.last_seen
     replicas = {name: status.source for name, status in known.items() if status.source and situation.source_of(status)}
     # A person who applies a relay log by hand turns GTID positioning off briefly, with the receiver stopped.
     is_handiwork = situation.state.foreign is None and all(source.receiver == "stopped" for source in replicas.values())

@@ -16,23 +16,20 @@ MAX_EMPTY_TRANSACTIONS = 10_000
 
 def next_change(situation: Situation, name: str, status: ServerStatus) -> AnyChange | None:
     """Return the automatic repair, if any, for a quarantined server that is fenced and receives nothing."""
+    state = situation.state
     errant, found = situation.errant(name), errant_notes.finding(situation, name)
     if (
         not situation.primary_is_open
-        or situation.state.operation
-        or situation.state.primary is None
+        or state.operation
+        or state.primary is None
         or not situation.may_heal(name)
         or not errant
     ):
         return None
     is_delayed = status.source is not None and status.source.delay > 0
-    if is_delayed and name in situation.state.errant.ahead_unacknowledged and not errant & status.executed:
+    if is_delayed and name in state.errant.ahead_unacknowledged and not errant & status.executed:
         return DropRelayLog(name)
-    return (
-        Heal(name, situation.state.primary, errant)
-        if found and _heals_by_itself(situation, name, status, found)
-        else None
-    )
+    return Heal(name, state.primary, errant) if found and _heals_by_itself(situation, name, status, found) else None
 
 
 def _heals_by_itself(situation: Situation, name: str, status: ServerStatus, found: Finding) -> bool:

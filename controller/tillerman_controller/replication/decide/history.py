@@ -39,7 +39,8 @@ def review(situation: Situation) -> Situation:
 
 def _keep_marks_across_the_settings_file(situation: Situation) -> Situation:
     """Keep a server's need for a rebuild by its server id, in case it is removed and put back under any name."""
-    marks, faults = dict(situation.state.history.strangers), dict(situation.state.members.faults_at_removal)
+    history = situation.state.history
+    marks, faults = dict(history.strangers), dict(situation.state.members.faults_at_removal)
     for name in marks.keys() - situation.settings.servers.keys():
         why = marks.pop(name)
         if (server_id := situation.state.members.server_ids.get(name)) is not None:
@@ -47,9 +48,7 @@ def _keep_marks_across_the_settings_file(situation: Situation) -> Situation:
     for name in situation.others:
         if (status := situation.status(name)) and (found := faults.get(status.server_id)) and found.other_history:
             marks[name] = faults.pop(status.server_id).other_history
-    return situation.with_parts(
-        replace(situation.state.history, strangers=marks), situation.state.members.with_faults(faults)
-    )
+    return situation.with_parts(replace(history, strangers=marks), situation.state.members.with_faults(faults))
 
 
 def _forget_resets_that_are_over(situation: Situation) -> Situation:
@@ -165,6 +164,7 @@ def _set_the_others_aside(situation: Situation, found: HistoryBreak) -> Situatio
 
 
 def _follow(situation: Situation, standing: HistoryBreak) -> Situation:
+    state = situation.state
     heirs = [name for name in standing.heirs if name in situation.others]
     primary, writes = situation.settled(standing.server), standing.writes
     if primary and writes == "to_bar" and primary.read_only and not primary.semi_sync.source_on:
@@ -174,10 +174,8 @@ def _follow(situation: Situation, standing: HistoryBreak) -> Situation:
     if is_mended or (primary and writes == "barred" and not primary.read_only):
         writes = "allowed"
     # Mark the others again: an undone failover may have unmarked the heirs, and the file may have new servers.
-    not_copied = [name for name in situation.others if name not in situation.state.rebuilds.half_done]
-    aside = situation.state.history.setting_aside(
-        dict.fromkeys(not_copied, f"{standing.server} has begun a new history")
-    )
+    not_copied = [name for name in situation.others if name not in state.rebuilds.half_done]
+    aside = state.history.setting_aside(dict.fromkeys(not_copied, f"{standing.server} has begun a new history"))
     return situation.with_parts(replace(aside, broken=replace(standing, heirs=heirs, writes=writes)))
 
 
@@ -227,19 +225,15 @@ def for_failover(situation: Situation) -> Situation:
 
 def after_promotion(situation: Situation, old: str) -> Situation:
     """Clear the history break, and mark the old primary and any possible copy of its history as needing a rebuild."""
-    standing, aside = situation.state.history.broken, {}
+    history = situation.state.history
+    standing, aside = history.broken, {}
     if standing:
         strangers = [name for name in situation.others if name not in standing.heirs]
         aside = dict.fromkeys(strangers, f"it may have a copy of the history that {old} began")
         aside[old] = f"it began a history of its own while it was the primary: {describe(standing)}"
-    elif situation.state.history.silent_between_binlogs is not None:
+    elif history.silent_between_binlogs is not None:
         aside[old] = "it may have committed without a binlog while it was the primary"
-    return situation.with_parts(
-        History(
-            reset_as_primary=situation.state.history.reset_as_primary,
-            strangers=situation.state.history.strangers | aside,
-        )
-    )
+    return situation.with_parts(History(reset_as_primary=history.reset_as_primary, strangers=history.strangers | aside))
 
 
 def accept(situation: Situation, joined: str) -> Situation:

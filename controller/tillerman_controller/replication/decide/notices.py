@@ -11,10 +11,8 @@ from tillerman_core.settings.values import Severity
 
 
 def of(old: ClusterState, situation: Situation) -> Iterator[Event]:
-    found = (
-        f"{situation.state.primary} is the one writable server, "
-        f"and is taken as the primary of epoch {situation.state.epoch}"
-    )
+    state = situation.state
+    found = f"{state.primary} is the one writable server, and is taken as the primary of epoch {state.epoch}"
     yield from announce.primary_found(old, situation, found)
     for kind in (_errant_changes, _protection_changes, _evictions):
         yield from kind(old, situation)

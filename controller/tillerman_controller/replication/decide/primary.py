@@ -33,11 +33,7 @@ def writable_roots(situation: Situation) -> list[str]:
         stopped = not situation.settings.managed and status.source is not None and status.source.receiver == "stopped"
         return stopped or situation.source_of(status) is None
 
-    return [
-        name
-        for name in situation.settings.servers
-        if (status := situation.status(name)) and not status.read_only and is_root(status)
-    ]
+    return [name for name, status in situation.reachable.items() if not status.read_only and is_root(status)]
 
 
 def is_zombie(situation: Situation, name: str) -> bool:
@@ -76,9 +72,7 @@ def doubt_about(situation: Situation, root: str) -> str | None:
     if status.journal_epoch < journal:
         return f"lacks epoch {journal} of the journal, so it has been replaced"
     unseen = [name for name in situation.settings.servers if not situation.status(name)]
-    is_followed = any(
-        situation.source_of(other) == root for name in situation.settings.servers if (other := situation.status(name))
-    )
+    is_followed = root in map(situation.source_of, situation.reachable.values())
     if journal and unseen and not is_followed:
         return f"no replica follows it, and {' or '.join(unseen)} may have replaced it"
     return None

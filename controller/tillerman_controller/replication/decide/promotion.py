@@ -94,6 +94,7 @@ def doubt_about_data(situation: Situation) -> Refused | None:
 
     Each write reached `protected_acks` ackers, so any `len(ackers) - protected_acks + 1` proven ones hold every write.
     """
+    ackers = situation.state.protection.ackers
     if situation.state.history.broken:
         return Refusal.HISTORY_IS_BROKEN(how=history.describe(situation.state.history.broken))
     if not situation.wants_semi_sync:
@@ -104,18 +105,12 @@ def doubt_about_data(situation: Situation) -> Refused | None:
         return Refusal.UNPROTECTED(why=protection.why_unprotected(situation))
     if situation.state.history.silent_between_binlogs is not None or history.died_between_binlogs(situation):
         return Refusal.DIED_BETWEEN_BINLOGS(situation)
-    needed = len(situation.state.protection.ackers) - situation.state.protection.protected_acks + 1
-    missing = [
-        name
-        for name in situation.state.protection.ackers
-        if situation.is_quarantined(name) or not protection.is_proven(situation, name)
-    ]
-    if len(situation.state.protection.ackers) - len(missing) >= needed:
+    needed = len(ackers) - situation.state.protection.protected_acks + 1
+    missing = [name for name in ackers if situation.is_quarantined(name) or not protection.is_proven(situation, name)]
+    if len(ackers) - len(missing) >= needed:
         return None
     states = [f"{name} {_why_it_proves_nothing(situation, name)}" for name in missing]
-    return Refusal.ACKERS_MISSING(
-        needed=needed, ackers=", ".join(situation.state.protection.ackers), states=" and ".join(states)
-    )
+    return Refusal.ACKERS_MISSING(needed=needed, ackers=", ".join(ackers), states=" and ".join(states))
 
 
 def _why_it_proves_nothing(situation: Situation, acker: str) -> str:
@@ -184,17 +179,15 @@ def plan_switchover(situation: Situation, request: Request) -> Plan:
 
 def replace_closed_primary(situation: Situation) -> Plan | None:
     """Plan a switchover from a primary that cannot be opened. It has every write, so the cooldown does not apply."""
+    state = situation.state
     cause = will_not_open(situation)
-    is_free = not (situation.state.operation or situation.state.controls.pause or situation.state.tenure.cancelled_by)
+    is_free = not (state.operation or state.controls.pause or state.tenure.cancelled_by)
     if not (
-        cause
-        and is_free
-        and situation.settings.mode == "auto"
-        and situation.state.primary in situation.snapshot.repair_errors
+        cause and is_free and situation.settings.mode == "auto" and state.primary in situation.snapshot.repair_errors
     ):
         return None
     try:
-        untried = situation.passing_over(dict.fromkeys(situation.state.tenure.tried, "has been tried already"))
+        untried = situation.passing_over(dict.fromkeys(state.tenure.tried, "has been tried already"))
         plan = _with_side_effects(
             situation, AUTOMATIC, "switchover", candidates.choose(untried, AUTOMATIC, by_received=False)
         )

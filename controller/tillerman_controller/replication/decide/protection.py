@@ -87,14 +87,13 @@ def _may_make_strict(situation: Situation, primary: ServerStatus) -> bool:
 
     Laxer settings stay if strict ones would block commits that now succeed, unless `without_ackers` is block.
     """
+    settings = situation.settings
     found = primary.semi_sync
-    is_as_strict = found.source_lossless and found.wait_count >= situation.settings.acks
+    is_as_strict = found.source_lossless and found.wait_count >= settings.acks
     stops_nothing = (
-        is_as_strict
-        or _enough_keep_up(situation)
-        or commits_have_waited(situation) >= situation.settings.failure_timeout
+        is_as_strict or _enough_keep_up(situation) or commits_have_waited(situation) >= settings.failure_timeout
     )
-    return can_wait_for_acks(situation, primary) and (stops_nothing or situation.settings.without_ackers == "block")
+    return can_wait_for_acks(situation, primary) and (stops_nothing or settings.without_ackers == "block")
 
 
 def _unproven_for(situation: Situation) -> float:
@@ -112,17 +111,12 @@ def evidence_has_run_out(situation: Situation) -> bool:
 
 def probe_to_commit(situation: Situation) -> CommitRow | None:
     """Return a probe row if the primary is idle. Any commit is evidence, so a busy primary needs no probe."""
+    state = situation.state
     is_due = situation.primary is not None and situation.primary_is_open and _unproven_for(situation) >= _PROBE_AFTER
-    if not (
-        is_due and situation.settings.manages_replication and situation.state.journal_epoch == situation.state.epoch
-    ):
+    if not (is_due and situation.settings.manages_replication and state.journal_epoch == state.epoch):
         return None
     return CommitRow(
-        situation.primary_name,
-        situation.state.epoch,
-        situation.state.protection.barrier_round,
-        is_journal=False,
-        is_probe=True,
+        situation.primary_name, state.epoch, state.protection.barrier_round, is_journal=False, is_probe=True
     )
 
 
@@ -138,21 +132,18 @@ def semi_sync_is_strict(situation: Situation, primary: ServerStatus) -> bool:
 
 def without_proof(situation: Situation, names: Iterable[str]) -> Situation:
     """Mark these ackers unproven until the next barrier, because they are about to lose their relay logs."""
-    ackers = dict(situation.state.protection.ackers)
+    protection = situation.state.protection
+    ackers = dict(protection.ackers)
     for name in ackers.keys() & set(names):
         ackers[name] = replace(ackers[name], boot=None) if ackers[name].standing == "leaving" else Acker()
-    return (
-        situation
-        if ackers == situation.state.protection.ackers
-        else situation.with_parts(situation.state.protection.with_ackers(ackers))
-    )
+    return situation if ackers == protection.ackers else situation.with_parts(protection.with_ackers(ackers))
 
 
 def _review_members(situation: Situation) -> Situation:
     wanted = wanted_ackers(situation)
     ackers = dict(situation.state.protection.ackers)
     protected = situation.state.protection.protected
-    locked_out = situation.state.protection.locks.get(situation.primary_name, {})
+    locked_out = situation.locked_out
     for name in ackers.keys() - set(situation.others):
         # It was removed from the settings. The primary's count of semi-sync clients shows if it still acknowledges.
         ackers[name] = Acker(standing="leaving")
@@ -197,28 +188,25 @@ def _review_semi_sync(situation: Situation, primary: ServerStatus) -> Situation:
 
     The signs are a lax semi-sync, a commit with no acknowledgement, an unknown acker, and no recent proof of a commit.
     """
+    protection = situation.state.protection
     semi_sync = primary.semi_sync
-    counter_moved = semi_sync.unacknowledged_commits != situation.state.protection.unacknowledged_commits
+    counter_moved = semi_sync.unacknowledged_commits != protection.unacknowledged_commits
     if primary.read_only and not situation.primary_is_open:
         # The primary has taken no client's write since it started, so the ackers still hold every write.
         return (
-            situation.with_parts(situation.state.protection.counting_from(semi_sync.unacknowledged_commits))
+            situation.with_parts(protection.counting_from(semi_sync.unacknowledged_commits))
             if counter_moved
             else situation
         )
     # A replica that reconnects is counted twice for a moment, so two polls must agree.
     before = situation.primary_track.previous
     stranger = all(
-        _has_unknown_ackers(situation, status, situation.state.protection.ackers)
+        _has_unknown_ackers(situation, status, protection.ackers)
         for status in (primary, before.status if before else primary)
     )
     doubt = not semi_sync_is_strict(situation, primary) or stranger or evidence_has_run_out(situation)
-    if (counter_moved and not doubt) or (
-        doubt and (situation.state.protection.protected or current_barrier(situation))
-    ):
-        return situation.with_parts(
-            situation.state.protection.counting_from(semi_sync.unacknowledged_commits).unprotected()
-        )
+    if (counter_moved and not doubt) or (doubt and (protection.protected or current_barrier(situation))):
+        return situation.with_parts(protection.counting_from(semi_sync.unacknowledged_commits).unprotected())
     return situation
 
 
@@ -229,23 +217,17 @@ def _has_unknown_ackers(situation: Situation, primary: ServerStatus, members: It
 
 
 def _review_degrade(situation: Situation, primary: ServerStatus) -> Situation:
+    protection, settings = situation.state.protection, situation.settings
     if not situation.may_repair:
         return situation
-    if situation.state.protection.degraded:
-        blocks = situation.settings.without_ackers == "block" and situation.state.journal_epoch > 0
+    if protection.degraded:
+        blocks = settings.without_ackers == "block" and situation.state.journal_epoch > 0
         may_wait_again = can_wait_for_acks(situation, primary) and (_enough_keep_up(situation) or blocks)
-        return (
-            situation.with_parts(situation.state.protection.with_semi_sync("strict")) if may_wait_again else situation
-        )
-    waited_out = commits_have_waited(situation) >= situation.settings.degrade_after and not ackers_are_receiving(
-        situation
-    )
-    sent_away = (
-        any(map(situation.is_away, situation.state.protection.ackers))
-        and len(staying(situation)) < situation.settings.acks
-    )
-    if situation.settings.without_ackers == "degrade" and (waited_out or sent_away):
-        return situation.with_parts(situation.state.protection.with_semi_sync("off"))
+        return situation.with_parts(protection.with_semi_sync("strict")) if may_wait_again else situation
+    waited_out = commits_have_waited(situation) >= settings.degrade_after and not ackers_are_receiving(situation)
+    sent_away = any(map(situation.is_away, protection.ackers)) and len(staying(situation)) < settings.acks
+    if settings.without_ackers == "degrade" and (waited_out or sent_away):
+        return situation.with_parts(protection.with_semi_sync("off"))
     return situation
 
 
@@ -295,9 +277,8 @@ def release_of_received(situation: Situation, primary: ServerStatus) -> ReleaseR
 
 
 def _hears_the_primary(situation: Situation, name: str) -> bool:
-    return (
-        situation.snapshot.now - situation.snapshot.servers[name].quiet_since < situation.settings.failure_timeout / 2
-    )
+    snapshot = situation.snapshot
+    return snapshot.now - snapshot.servers[name].quiet_since < situation.settings.failure_timeout / 2
 
 
 def can_wait_for_acks(situation: Situation, primary: ServerStatus) -> bool:
@@ -341,6 +322,7 @@ def current_barrier(situation: Situation) -> Barrier | None:
 
 
 def _pass_barrier(situation: Situation, primary: ServerStatus, barrier: Barrier) -> Situation:
+    protection, settings, snapshot = situation.state.protection, situation.settings, situation.snapshot
     sample = situation.primary_track.last
     if sample is None or sample.asked_at < barrier.committed_at:
         return situation  # Semi-sync has to be seen on after the barrier too.
@@ -349,56 +331,45 @@ def _pass_barrier(situation: Situation, primary: ServerStatus, barrier: Barrier)
         for name, status in situation.replicas()
         if situation.settled(name)
         and not situation.is_quarantined(name)
-        and (acker := situation.state.protection.ackers.get(name))
+        and (acker := protection.ackers.get(name))
         and acker.standing != "leaving"
         and status.semi_sync.replica_on
-        and situation.snapshot.servers[name].lost_ground_at is None
+        and snapshot.servers[name].lost_ground_at is None
         and situation.has_got(name, status, barrier.position)
     }
-    if len(holders) < situation.settings.acks:
+    if len(holders) < settings.acks:
         return situation
-    ackers = situation.state.protection.ackers | {
-        name: Acker(
-            standing="proven",
-            boot=status.boot,
-            relay_log_marks=sorted(situation.snapshot.servers[name].relay_log_marks),
-        )
+    ackers = protection.ackers | {
+        name: Acker(standing="proven", boot=status.boot, relay_log_marks=sorted(snapshot.servers[name].relay_log_marks))
         for name, status in holders.items()
     }
     kept = {name: acker for name, acker in ackers.items() if acker.standing != "leaving"}
     if _has_unknown_ackers(situation, primary, kept):
-        return situation.with_parts(replace(situation.state.protection, ackers=ackers))
-    return situation.with_parts(
-        replace(situation.state.protection, ackers=kept, protected=True, protected_acks=situation.settings.acks)
-    )
+        return situation.with_parts(replace(protection, ackers=ackers))
+    return situation.with_parts(replace(protection, ackers=kept, protected=True, protected_acks=settings.acks))
 
 
 def row_to_commit(situation: Situation) -> CommitRow | None:
     """Return the row to commit, if any: the journal row once per epoch, or a barrier when one is needed."""
+    protection = situation.state.protection
     primary, name = situation.settled(situation.state.primary), situation.state.primary
     if primary is None or name is None or (primary.read_only and has_old_source(situation, primary)):
         return None
-    is_as_meant = (
-        not primary.semi_sync.source_on
-        if situation.state.protection.degraded
-        else semi_sync_is_strict(situation, primary)
-    )
-    if situation.wants_semi_sync and not (is_as_meant or situation.state.protection.semi_sync == "as_found"):
+    is_as_meant = not primary.semi_sync.source_on if protection.degraded else semi_sync_is_strict(situation, primary)
+    if situation.wants_semi_sync and not (is_as_meant or protection.semi_sync == "as_found"):
         return None
-    row = CommitRow(name, situation.state.epoch, situation.state.protection.barrier_round, is_journal=False)
-    can_pass = not situation.state.protection.degraded and len(connected_ackers(situation)) >= situation.settings.acks
+    row = CommitRow(name, situation.state.epoch, protection.barrier_round, is_journal=False)
+    can_pass = not protection.degraded and len(connected_ackers(situation)) >= situation.settings.acks
     if can_pass and commits_have_waited(situation) >= _NUDGE_AFTER_POLLS * situation.settings.poll_interval:
         return row if len(_have_all_that_waits(situation)) >= situation.settings.acks else None
     if situation.state.journal_epoch < situation.state.epoch:
-        if situation.settings.without_ackers == "block" and not (situation.state.protection.degraded or can_pass):
+        if situation.settings.without_ackers == "block" and not (protection.degraded or can_pass):
             return None  # The commit would only wait for an acker, and block a clone meanwhile.
         return replace(row, is_journal=True) if not (primary.read_only and situation.primary_is_open) else None
-    unsettled = any(acker.standing != "proven" for acker in situation.state.protection.ackers.values())
+    unsettled = any(acker.standing != "proven" for acker in protection.ackers.values())
     wanted = (
-        unsettled
-        or not situation.state.protection.protected
-        or situation.state.protection.protected_acks != situation.settings.acks
-    ) and not _has_unknown_ackers(situation, primary, situation.state.protection.ackers)
+        unsettled or not protection.protected or protection.protected_acks != situation.settings.acks
+    ) and not _has_unknown_ackers(situation, primary, protection.ackers)
     return row if can_pass and wanted and not primary.read_only and current_barrier(situation) is None else None
 
 

@@ -73,21 +73,17 @@ def check_can_copy(situation: Situation, name: str, status: ServerStatus, primar
 
 def next_rebuild(situation: Situation, request: Request) -> tuple[str, str] | None:
     """Return the server that `rejoin = "rebuild"` rebuilds now, and why. Only one runs, to spare the primary."""
-    if (
-        situation.settings.rejoin != "rebuild"
-        or situation.state.controls.pause
-        or situation.state.operation
-        or situation.state.rebuilds.running
-    ):
+    state = situation.state
+    if situation.settings.rejoin != "rebuild" or state.controls.pause or state.operation or state.rebuilds.running:
         return None
     for name in situation.others:
-        failed_at, found = situation.state.rebuilds.failed_at.get(name), errant_notes.finding(situation, name)
+        failed_at, found = state.rebuilds.failed_at.get(name), errant_notes.finding(situation, name)
         if not situation.may_heal(name) or (
             failed_at and situation.seconds_since(failed_at) < _REBUILD_AGAIN_AFTER * situation.settings.failure_timeout
         ):
             continue
         reason = why_it_needs_a_rebuild(situation, name)
-        if situation.errant(name) and name not in situation.state.rebuilds.half_done:
+        if situation.errant(name) and name not in state.rebuilds.half_done:
             # Errant transactions are erased automatically only after they have been saved to a file.
             is_safe = (
                 found
@@ -95,7 +91,7 @@ def next_rebuild(situation: Situation, request: Request) -> tuple[str, str] | No
                 and not found.incomplete
                 and not (healing.will_heal(situation, name) and situation.primary_is_open)
             )
-            reason = f"it has {situation.errant(name)}, which {situation.state.primary} lacks" if is_safe else None
+            reason = f"it has {situation.errant(name)}, which {state.primary} lacks" if is_safe else None
         if reason and situation.settled(name):
             try:
                 check_rebuild(situation, name, request)

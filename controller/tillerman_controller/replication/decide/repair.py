@@ -191,6 +191,7 @@ def _replicas_were_compared(situation: Situation) -> bool:
 def _for_other(
     situation: Situation, name: str, status: ServerStatus, primary: ServerStatus, ackers: set[str]
 ) -> AnyChange | None:
+    state = situation.state
     source = status.source
     if _is_unfenced(situation, name) and not (status.read_only and not status.semi_sync.source_on):
         return Fence(name)
@@ -198,11 +199,7 @@ def _for_other(
         return events
     if situation.is_left_alone(name):
         # All that is left to do for such a server is to stop it acknowledging, so that it can leave the ackers.
-        must_leave = (
-            name in situation.state.protection.ackers
-            and status.can_acknowledge
-            and name not in situation.state.rebuilds.running
-        )
+        must_leave = name in state.protection.ackers and status.can_acknowledge and name not in state.rebuilds.running
         if not must_leave or not _primary_has_all_of(situation, name, status, primary):
             return None
         return RestartReceiver(name, False) if source and source.receiver != "stopped" else StopAcknowledging(name)
@@ -212,12 +209,12 @@ def _for_other(
         return MakeReadOnly(name) if source else Fence(name)
     if feeds.stays_detached(situation, name, status):
         return None
-    maintenance = situation.state.members.maintenance.get(name)
-    parting = name in situation.state.rebuilds.running or (maintenance is not None and maintenance.phase == "removing")
+    maintenance = state.members.maintenance.get(name)
+    parting = name in state.rebuilds.running or (maintenance is not None and maintenance.phase == "removing")
     if parting or situation.is_quarantined(name) or situation.lacks_binlogs(name):
         if (source and source.receiver != "stopped") or (situation.wants_semi_sync and status.semi_sync.replica_on):
             return StopAcknowledging(name)
-        is_diverged = name in situation.state.errant.quarantined and not situation.cannot_be_compared(name)
+        is_diverged = name in state.errant.quarantined and not situation.cannot_be_compared(name)
         return healing.next_change(situation, name, status) if is_diverged else None
     change = _for_replica(situation, name, status, primary, ackers) or eviction.next_change(situation, name)
     change = change or passwords.next_change(situation, name, status)
@@ -243,6 +240,7 @@ def misses_the_primarys_beat(situation: Situation, name: str) -> bool:
 def _for_replica(
     situation: Situation, name: str, status: ServerStatus, primary: ServerStatus, ackers: set[str]
 ) -> AnyChange | None:
+    channels = situation.state.channels
     source = status.source
     acker = situation.state.protection.ackers.get(name)
     acknowledge = name in ackers and acker is not None and acker.standing != "leaving"
@@ -250,12 +248,7 @@ def _for_replica(
     if not may_switch:
         acknowledge = status.semi_sync.replica_on
     silence = StopAcknowledging(name) if status.semi_sync.replica_on and may_switch else None
-    if (
-        source
-        and source.receiver == "stopped"
-        and not source.applier_running
-        and name not in situation.state.channels.interrupted
-    ):
+    if source and source.receiver == "stopped" and not source.applier_running and name not in channels.interrupted:
         # Someone stopped this replica. It stays stopped, and must not acknowledge when they start it.
         return silence
     if source is None or _needs_attaching(situation, name, status, source):
@@ -263,7 +256,7 @@ def _for_replica(
             return None if situation.follows_primary(status) else silence
         if not (_primary_has_all_of(situation, name, status, primary) and situation.can_follow(name, status, primary)):
             return None
-        start_applier = situation.state.channels.interrupted.get(name, source is None or source.applier_running)
+        start_applier = channels.interrupted.get(name, source is None or source.applier_running)
         wanted = chains.wanted_source(situation, name) or ""
         if wanted != situation.state.primary and situation.source_of(status) != wanted:
             # A source rejects a replica that is ahead of it, so stop the receiver until the new source has caught up.
@@ -280,7 +273,7 @@ def _for_replica(
         return None
     # On MariaDB, a receiver that restarts while the applier is stopped discards the relay log.
     safe = source.applier_running or _primary_has_all_of(situation, name, status, primary)
-    may_be_stopping = source.receiver == "stopped" and name not in situation.state.channels.interrupted
+    may_be_stopping = source.receiver == "stopped" and name not in channels.interrupted
     return RestartReceiver(name, acknowledge, only_beside_applier=may_be_stopping) if safe else None
 
 

@@ -99,14 +99,13 @@ def answer_to_loss(situation: Situation) -> Plan | NoPromotion | None:
 
 
 def _what_auto_would_do(situation: Situation) -> str:
+    settings = situation.settings
     if unmanaged := permission.why_unmanaged(situation):
         return unmanaged
-    mode = f"the mode is {situation.settings.mode}"
+    mode = f"the mode is {settings.mode}"
     try:
-        plan = promotion.choose_successor(
-            situation, replace(AUTOMATIC, accept_data_loss=not situation.settings.managed)
-        )
+        plan = promotion.choose_successor(situation, replace(AUTOMATIC, accept_data_loss=not settings.managed))
     except Refused as refusal:
         return f"{mode}, and {refusal}"
-    command = f"; to do so, run `tillerman failover {situation.name}`" if situation.settings.managed else ""
+    command = f"; to do so, run `tillerman failover {situation.name}`" if settings.managed else ""
     return f"{mode}. The replica to promote is {plan.candidate}{command}"

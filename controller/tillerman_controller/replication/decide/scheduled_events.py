@@ -50,17 +50,13 @@ def review(situation: Situation) -> tuple[Situation, list[Event]]:
 
 def _stopped_by_a_restart(situation: Situation, primary: ServerStatus) -> Iterator[Event]:
     """Warn if events stopped because the primary restarted with its scheduler off. That may be meant, so leave it."""
+    schedule, tenure = situation.state.schedule, situation.state.tenure
     has_just_opened = (
-        situation.state.tenure.opened_at is not None
-        and situation.seconds_since(situation.state.tenure.opened_at) < situation.settings.failure_timeout
+        tenure.opened_at is not None and situation.seconds_since(tenure.opened_at) < situation.settings.failure_timeout
     )
-    if (
-        has_just_opened
-        and situation.state.schedule.events
-        and not (primary.schedule.running or primary.schedule.problem)
-    ):
+    if has_just_opened and schedule.events and not (primary.schedule.running or primary.schedule.problem):
         message = (
-            f"{_listed(situation.state.schedule.events)} no longer runs, "
+            f"{_listed(schedule.events)} no longer runs, "
             f"since {situation.state.primary} has restarted with its "
             "scheduler off. Unless that is meant, set event_scheduler = ON there, and in its option file"
         )
@@ -79,26 +75,17 @@ def recording(situation: Situation, primary: ServerStatus) -> Situation:
 
 
 def next_change(situation: Situation, name: str, status: ServerStatus) -> SwitchEvents | None:
-    failed_at, _ = situation.snapshot.event_failures.get(name, (None, ""))
-    if (
-        failed_at is not None
-        and situation.snapshot.now - failed_at < _TRY_AGAIN_AFTER * situation.settings.failure_timeout
-    ):
+    snapshot, state = situation.snapshot, situation.state
+    failed_at, _ = snapshot.event_failures.get(name, (None, ""))
+    if failed_at is not None and snapshot.now - failed_at < _TRY_AGAIN_AFTER * situation.settings.failure_timeout:
         return None
-    if name != situation.state.primary:
+    if name != state.primary:
         astray = _astray(situation, name, status)
-        return (
-            SwitchEvents(name, astray, on=False) if astray and name not in situation.state.rebuilds.half_done else None
-        )
-    if (
-        not situation.state.schedule.to_start
-        or situation.snapshot.events_started
-        or status.read_only
-        or situation.state.operation
-    ):
+        return SwitchEvents(name, astray, on=False) if astray and name not in state.rebuilds.half_done else None
+    if not state.schedule.to_start or snapshot.events_started or status.read_only or state.operation:
         return None
-    later = situation.snapshot.wall + _SURELY_AHEAD
-    due = tuple(event for event in situation.state.schedule.events if event.due_at is None or event.due_at > later)
+    later = snapshot.wall + _SURELY_AHEAD
+    due = tuple(event for event in state.schedule.events if event.due_at is None or event.due_at > later)
     return SwitchEvents(name, due, on=True)
 
 
