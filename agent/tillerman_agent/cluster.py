@@ -128,9 +128,8 @@ class ClusterAgent:
             self._writable_at = now()
         # While a controller answers, a hold or a missing writer affects all hosts, so it does not count as a loss.
         waits_like_all = (route.writer is None or route.hold) and self._writer_seen_at and not self._cut_off(route)
-        if waits_like_all or (
-            last_reading.writable and last_reading.waiting_since is None and not self._is_behind(route)
-        ):
+        is_usable = last_reading.writable and not (last_reading.waiting_since or last_reading.logins_silent_since)
+        if waits_like_all or (is_usable and not self._is_behind(route)):
             self._writer_seen_at = now()
 
     def _is_behind(self, route: Route) -> bool:
@@ -241,7 +240,9 @@ class ClusterAgent:
             hides_transactions=live.hides_transactions,
             heartbeat_age=self._heartbeat_age(),
             servers={
-                name: ServerView(reachable=reading.reachable, lag_seconds=lags[name])
+                name: ServerView(
+                    reachable=reading.reachable, lag_seconds=lags[name], silent_for=reading.silent_for(now())
+                )
                 for name, reading in self._seen.items()
             },
             problems=self._problems(route, proxy_healthy),

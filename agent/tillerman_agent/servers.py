@@ -1,8 +1,8 @@
 """The agent's own view of a cluster's database servers."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 
 from tillerman_agent.policy.lag import ServerReading
 from tillerman_core.observation import ServerError
@@ -15,6 +15,8 @@ from tillerman_mysql.heartbeat import HeartbeatReader
 from tillerman_service.tasks import first_of, now
 
 _LONGEST_INTERVAL = 0.5
+# In units of failure_timeout.
+_LOG_IN_EVERY = 6
 
 
 def login_to(settings: AgentClusterSettings, address: Address) -> Login:
@@ -45,18 +47,32 @@ async def watch(
         login = login_to(settings, Address(server.host, server.port))
         timeout, is_galera = max(1.0, route.failure_timeout), route.topology == "galera"
         reader = HeartbeatReader(login, route.cluster, route.heartbeat_table, timeout, server.channel, is_galera)
-        try:
-            while True:
-                try:
-                    reading = await reader.read(heartbeat_late=heartbeat_is_late())
-                    readings[name] = readings[name].after(reading, now())
-                except ServerError as error:
-                    readings[name] = replace(readings[name], error=error)
-                on_reading()
-                # All servers are read on the same tick, so that their rows can be compared.
-                await asyncio.sleep(interval - (now() + 0.002) % interval + 0.002)
-        finally:
-            reader.close()
+        with contextlib.closing(reader):
+            await first_of(read(name, reader), try_logins(name, reader))
+
+    async def read(name: str, reader: HeartbeatReader) -> None:
+        while True:
+            asked_at = now()
+            try:
+                reading = await reader.read(heartbeat_late=heartbeat_is_late())
+                readings[name] = readings[name].after(reading, now())
+            except ServerError as error:
+                readings[name] = readings[name].failed(error, asked_at)
+            on_reading()
+            # All servers are read on the same tick, so that their rows can be compared.
+            await asyncio.sleep(interval - (now() + 0.002) % interval + 0.002)
+
+    async def try_logins(name: str, reader: HeartbeatReader) -> None:
+        while True:
+            await asyncio.sleep(
+                interval if readings[name].logins_silent_since else _LOG_IN_EVERY * route.failure_timeout
+            )
+            asked_at, failure = now(), None
+            try:
+                await reader.log_in_anew()
+            except ServerError as error:
+                failure = error
+            readings[name] = readings[name].after_login(failure, asked_at)
 
     kept = {name: readings.get(name, ServerReading()) for name in route.servers}
     readings.clear()

@@ -58,6 +58,18 @@ class Condition(Enum):
     )
     WILL_NOT_OPEN = ("no_writer", "page", "{cause}. If that cannot be mended, run `tillerman failover {cluster}`")
     STALLED = ("stalled", "page", "{cause}. If that cannot be mended, run `tillerman failover {cluster}`")
+    STALLED_AND_NOT_LEFT = (
+        "stalled",
+        "page",
+        "{cause}. It is not replaced unasked: {refusal}. If the disk cannot be mended, run "
+        "`tillerman failover {cluster}`",
+    )
+    CUT_FROM_PROXIES = (
+        "primary_cut_off",
+        "page",
+        "{evidence}, so no client can write{outlook}. Mend the network, or run "
+        "`tillerman switchover {cluster} --cut-clients`",
+    )
     STALLED_UNMANAGED = ("stalled", "page", "{cause}")
     COMMITS_WAIT_UNMANAGED = (
         "writes_blocked",
@@ -90,6 +102,11 @@ class Condition(Enum):
     # Any server
     UNREACHABLE = ("server_unreachable", "warning", "{server} is unreachable: {failure}")
     SERVER_ERROR = ("server_error", "warning", "{server} is alive, but answers with an error: {failure}")
+    HIDDEN_FROM_PROXY = (
+        "hidden_from_proxy",
+        "warning",
+        "{server} answers the controller, and not {hosts}; mend the network or the firewall between them",
+    )
     TOO_MANY_CONNECTIONS = (
         "too_many_connections",
         "warning",
@@ -312,6 +329,8 @@ ADVICE = {
         (_WATCH,),
         "nothing was promoted, and nothing was erased",
     ),
+    "primary_cut_off": _mend("writes fail", "the primary was not moved"),
+    "hidden_from_proxy": _mend("{server} serves none of those clients, and is a worse candidate for a failover"),
     "no_writer": _mend(_NO_WRITES),
     "no_primary": _mend("no proxy is told where to write"),
     "primary_read_only": _mend(_NO_WRITES),

@@ -74,6 +74,8 @@ class Source:
     relay_log_marks: frozenset[str] = frozenset()
     # The source refused the replica's login because of a wrong password.
     password_refused: bool = False
+    # The receiver's last error came from the source, and so is no sign of a broken network.
+    source_answered: bool = False
     heartbeat_period: float = 0.0
     uses_gtids: bool = True
     delay: int = 0
@@ -141,6 +143,8 @@ class ServerStatus:
     schedule: Schedule = field(default_factory=Schedule)
     # What holds commits up. Looked for only once a writable server has committed nothing for a while.
     commits_wait_for: str = ""
+    # Set if that is its disk: how long the oldest committing transaction had run by then. A long one may be huge.
+    waits_for_disk_after: float | None = None
     connections_full: bool = False
     # The connection that read this has TLS.
     encrypted: bool = False

@@ -49,6 +49,15 @@ class Refusal(Enum):
         "the failover cooldown lasts until {ends:%H:%M:%S} UTC, or `tillerman cooldown clear {cluster}`",
         _GO_ON_NOW,
     )
+    MOVE_COOLDOWN = (
+        "cooldown",
+        "it has only just taken over from another sick primary. That cooldown lasts until {ends:%H:%M:%S} UTC, or "
+        "`tillerman cooldown clear {cluster}`",
+    )
+    MOVES_WERE_UNDONE = (
+        "cooldown",
+        "{count} tries to leave it were undone; `tillerman cooldown clear {cluster}` allows more",
+    )
     NO_ERRANT_CHECK = (
         "not_managed",
         "{cluster} is not checked for errant transactions, since it is no plain GTID replication",
@@ -114,6 +123,7 @@ class Refusal(Enum):
         "acknowledged writes could be lost: {inner}.{gaps} To go on regardless, run `tillerman failover {cluster} "
         "--accept-data-loss`",
     )
+    NO_BETTER_PLACE = ("no_candidate", "too few sound replicas are left to protect the writes of {server}")
     FENCE_FAILED = (
         "fence_failed",
         "{server} could not be fenced: {error}",
@@ -219,6 +229,7 @@ class Refusal(Enum):
     REBUILD_IS_RUNNING = ("rebuild_in_progress", "{server} is being rebuilt; see operation {operation}")
     NO_PRIMARY_TO_COPY = ("primary_unavailable", "a rebuild needs a working primary to copy from")
     SERVER_IS_NOT_STARTED = ("server_unreachable", "{server} does not answer; start it first")
+    SERVER_REFUSES = ("server_unreachable", "{server} runs, and {why}; mend the account {user!r} there first")
     HAS_OUTSIDE_CHANNEL = (
         "has_outside_channel",
         "a rebuild would erase the channel of {server} from {host}, and all that it has brought; remove that "

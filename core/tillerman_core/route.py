@@ -112,6 +112,8 @@ class RoutePush(Message):
 class ServerView(Message):
     reachable: bool
     lag_seconds: float | None = None
+    # For how many seconds it has not answered this host, or no new connection. An error from it is an answer.
+    silent_for: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
 
 
 class ClusterReport(Message):

@@ -85,10 +85,8 @@ def _plant_an_errant_transaction(lab: Lab, _client: CheckingClient, say: Say) ->
     if refusal["code"] != "errant_transactions":
         raise TillermanError(f"the switchover to {replica} was not refused as errant: {response.text}")
     say(f"its promotion was refused: {refusal['code']}, {refusal['errant']}")
-    time.sleep(PAUSE)
-    access.operate(lab, f"servers/{replica}/errant/repair", gtids=refusal["errant"])
     lifecycle.wait_until_ready(lab)
-    say(f"the repair cleared it, and {replica} is a candidate again")
+    say(f"that changed no data, so it was repaired unasked, and {replica} is a candidate again")
 
 
 def _switch_over(lab: Lab, _client: CheckingClient, say: Say) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import signal
+import subprocess
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -102,6 +103,24 @@ def lagging(lab: Lab, name: str, seconds: float = access.TIMEOUT) -> Iterator[No
     with access.as_admin(lab, name, seconds) as connection:
         access.execute(connection, "FLUSH TABLES WITH READ LOCK")
         yield
+
+
+@contextlib.contextmanager
+def slow_disk(lab: Lab, name: str, seconds_per_sync: float = 3600) -> Iterator[None]:
+    """Each sync of the server's takes that long. By default its disk hangs, while it goes on answering."""
+    delay = f"inject=fsync,fdatasync:delay_enter={round(seconds_per_sync * 1000)}ms"
+    command = [which("strace") or "strace", "-f", "-o", "/dev/null", "-e", "trace=fsync,fdatasync", "-e", delay]
+    try:
+        tracer = subprocess.Popen([*command, "-p", str(_pid(lab, name, None))], stderr=subprocess.PIPE, text=True)
+    except OSError as error:
+        raise UsageError(f"a slow disk needs strace: {error}") from None
+    with tracer:
+        try:
+            if tracer.stderr and "attached" not in (said := tracer.stderr.readline()):
+                raise TillermanError(said)
+            yield
+        finally:
+            tracer.kill()
 
 
 def plant_errant(lab: Lab, name: str) -> None:

@@ -66,6 +66,7 @@ class Options(BaseModel):
     alert_url: str | None = None
     acks: int = 1
     rejoin: Literal["quarantine", "rebuild"] = "quarantine"
+    errant_repair: Literal["if_no_data_changed", "on_request"] = "if_no_data_changed"
     # The database servers are known by IPv6 addresses.
     ipv6: bool = False
     # An estate as it is found, with nothing of tillerman's running.

@@ -42,6 +42,7 @@ def write_controller(lab: Lab, name: str) -> None:
                 "replication_password": lab.accounts["repl_db1"].password,
                 "acks": lab.options.acks,
                 "rejoin": lab.options.rejoin,
+                "errant_repair": lab.options.errant_repair,
                 **({"rebuild_command": rebuild_command(lab, name)} if lab.options.database == "mariadb" else {}),
                 "servers": servers,
                 "tls": _tls(lab),

@@ -34,7 +34,10 @@ SERVERS_OWN = "system user"
 LOCK_WAIT_TIMEOUT = 1205
 WRONG_PASSWORD = 1045
 NO_BINLOG = 1381
+_NO_SUCH_BINLOG = 1220
 _UNKNOWN_THREAD = 1094
+# A receiver's errors that come from the network, or 0 for none.
+NOT_FROM_THE_SOURCE = {0, 1158, 1159, 1160, 1161, 2002, 2003, 2005, 2006, 2013}
 _NO_SUCH_CHANNEL = {1617, 3074}
 FILTERS = (
     "Replicate_Do_DB",
@@ -48,16 +51,17 @@ FILTERS = (
     "Replicate_Do_Domain_Ids",
     "Replicate_Ignore_Domain_Ids",
 )
+DISK_FULL, DISK_SLOW = "space on its disk, which is full", "its disk, which may be full or hung"
 # What a commit waits for, by a substring of its thread's state. The most specific come first.
 _COMMIT_OBSTACLES = {
-    "disk space": "space on its disk, which is full",
-    "free space": "space on its disk, which is full",
+    "disk space": DISK_FULL,
+    "free space": DISK_FULL,
     "semi-sync": "a replica's acknowledgement",
     "global read lock": "a global read lock, such as a backup takes",
     "commit lock": "a global read lock, such as a backup takes",
     "backup lock": "a global read lock, such as a backup takes",
-    "commit": "its disk, which may be full or hung",
-    "query end": "its disk, which may be full or hung",
+    "commit": DISK_SLOW,
+    "query end": DISK_SLOW,
 }
 _DUMPS = ("Binlog Dump", "Binlog Dump GTID")
 _MOST_READERS = 128
@@ -268,6 +272,15 @@ class Dialect(ABC):
     async def commit_obstacle(self) -> str:
         return commit_obstacle_among(await self.threads())
 
+    async def age_of_oldest_commit(self) -> float:
+        """How many whole seconds ago the oldest transaction that is now committing began."""
+        ids = [str(thread.id) for thread in await self.threads() if commit_obstacle_among([thread])]
+        age = await self.connection.value(
+            "SELECT TIMESTAMPDIFF(SECOND, MIN(trx_started), CONVERT_TZ(NOW(), @@time_zone, 'SYSTEM'))"
+            f" FROM information_schema.INNODB_TRX WHERE trx_mysql_thread_id IN ({', '.join(ids) or 'NULL'})"
+        )
+        return float(age or 0)
+
     async def applier_obstacle(self) -> str:
         """The state of a replication thread that waits for a lock. Replica status shows only the coordinator's."""
         return next(
@@ -283,12 +296,13 @@ class Dialect(ABC):
     async def is_binlog_closed(self) -> bool:
         """Whether the server has stopped writing its binlog. `log_bin` does not show that: it stays on."""
         try:
-            await self.connection.query("SHOW BINARY LOGS")
+            # A closed binlog shows no events, and an open one fails on the name. Neither waits for a hung write.
+            await self.connection.query("SHOW BINLOG EVENTS IN 'tillerman: none'")
         except ServerError as error:
-            if error.number != NO_BINLOG:
+            if error.number != _NO_SUCH_BINLOG:
                 raise
-            return True
-        return False
+            return False
+        return True
 
     async def first_event(self, binlog: str, kind: str, within: int = 3) -> str:
         rows = await self.connection.query(f"SHOW BINLOG EVENTS IN {quote(binlog)} LIMIT {within:d}")

@@ -70,6 +70,10 @@ class HeartbeatReader:
             gtids=await self._gtids(connection, writable) if heartbeat_late and not self._is_galera else None,
         )
 
+    async def log_in_anew(self) -> None:
+        """Open another connection and close it. A firewall may let an old connection through, and no new one."""
+        (await Connection.open(self._login, self._timeout)).quit()
+
     async def _gtids(self, connection: Connection, writable: bool) -> GtidSet:
         if self._flavor == "mysql":
             position = "IF(@@gtid_mode = 'ON', @@global.gtid_executed, '')"

@@ -14,6 +14,7 @@ from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
     LOCK_WAIT_TIMEOUT,
     NO_TIMEOUT,
+    NOT_FROM_THE_SOURCE,
     OUR_COUNTERS,
     WRONG_PASSWORD,
     AnotherSession,
@@ -290,6 +291,7 @@ def _read_source(row: Row, applied: GtidSet) -> Source:
         read_to=(row["Master_Log_File"], row["Read_Master_Log_Pos"]),
         applying_at=(row["Relay_Log_File"], row["Relay_Log_Pos"]),
         password_refused=row["Last_IO_Errno"] == WRONG_PASSWORD,
+        source_answered=row["Last_IO_Errno"] not in NOT_FROM_THE_SOURCE,
         heartbeat_period=float(row["Slave_heartbeat_period"]),
         uses_gtids=row["Using_Gtid"] == "Slave_Pos",
         by_file_position=row["Using_Gtid"] == "No",

@@ -16,6 +16,7 @@ from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
     LOCK_WAIT_TIMEOUT,
     NO_TIMEOUT,
+    NOT_FROM_THE_SOURCE,
     OUR_COUNTERS,
     SERVERS_OWN,
     WRONG_PASSWORD,
@@ -339,6 +340,7 @@ def _read_source(row: Row, heartbeat: Row) -> Source:
         # Retrieved_Gtid_Set outlasts the applied relay log files, and begins anew when the relay log is discarded.
         relay_log_marks=fetched.first_of_each_stream(),
         password_refused=row["Last_IO_Errno"] == WRONG_PASSWORD,
+        source_answered=row["Last_IO_Errno"] not in NOT_FROM_THE_SOURCE,
         progress=f"{row['Source_Log_File']}:{row['Read_Source_Log_Pos']}:{heartbeat['count']}",
         heartbeat_period=float(heartbeat["period"]),
         uses_gtids=bool(row["Auto_Position"]),

@@ -217,13 +217,16 @@ class Server:
         return self._watch.completed(status)
 
     async def has_closed_its_binlog(self) -> bool:
+        # Only MariaDB runs on without one.
+        if (watcher := self._sessions.get("watch")) and not watcher.is_mariadb:
+            return False
         try:
             async with self._own_session(self._watch_timeout) as session:
-                if session.is_mariadb and await session.is_binlog_closed():
+                if await session.is_binlog_closed():
                     self._watch.binlog_closed_in = session.facts.boot
                     return True
         except ServerError:
-            pass  # SHOW BINARY LOGS waits behind a hung binlog write, and a closed binlog has no writes.
+            pass  # The question waits while the next binlog is being created, and a closed binlog has no next one.
         return False
 
     async def fence(self) -> None:

@@ -9,7 +9,7 @@ from tillerman_core.observation import ServerError, ServerStatus, Source
 from tillerman_core.schedule import Schedule
 from tillerman_core.topology import BinlogReader, ForeignKind
 from tillerman_mysql import scheduler
-from tillerman_mysql.dialect import NO_BINLOG, Dialect, making_sense
+from tillerman_mysql.dialect import DISK_FULL, DISK_SLOW, NO_BINLOG, Dialect, making_sense
 from tillerman_mysql.mariadb import Mariadb
 
 # In units of the timeout.
@@ -28,6 +28,7 @@ class Watch:
         self._boot: int | None = None
         self._applier_obstacle = ""
         self._clear_at = 0.0
+        self._oldest_commit_ran: float | None = None
         self._position: object = None
         self._position_since = time.monotonic()
         self._readers: tuple[BinlogReader, ...] = ()
@@ -68,7 +69,8 @@ class Watch:
             session.connection.is_outdated |= await session.has_gained_semi_sync()
         if now - self._schedule_read_at >= self._timeout + put_off:
             await self.read_schedule(session)
-        return replace(self.completed(status), commits_wait_for=obstacle)
+        self._oldest_commit_ran = await self._read_oldest_commit(session, obstacle)
+        return replace(self.completed(status), commits_wait_for=obstacle, waits_for_disk_after=self._oldest_commit_ran)
 
     def completed(self, status: ServerStatus) -> ServerStatus:
         """Add the cached facts to a status."""
@@ -104,6 +106,21 @@ class Watch:
         obstacle = await session.commit_obstacle()
         self._clear_at = 0.0 if obstacle else now
         return obstacle
+
+    async def _read_oldest_commit(self, session: Dialect, obstacle: str) -> float | None:
+        """While commits wait for the disk: how long the oldest had run when they stopped. It is read once."""
+        if obstacle != DISK_SLOW:
+            return 0.0 if obstacle == DISK_FULL else None
+        if self._oldest_commit_ran is not None:
+            return self._oldest_commit_ran
+        try:
+            age = await session.age_of_oldest_commit()
+        except ServerError as error:
+            if not error.answered:
+                raise
+            return 0.0  # The query needs a temporary table, which a full disk may refuse.
+        # The server rounds to whole seconds.
+        return max(0.0, age - 1 - (time.monotonic() - self._position_since))
 
     def _may_list_binlogs(self, status: ServerStatus, now: float) -> bool:
         """Whether SHOW BINARY LOGS is due and safe. It blocks while a binlog write waits behind a waiting commit."""

@@ -256,8 +256,8 @@ def test_what_only_mysql_has(make_lab, mysql):
     patient.assert_well()
 
 
-def test_what_the_settings_or_the_controller_mend(any_lab):
-    lab, patient = any_lab, Patient(any_lab)
+def test_what_the_settings_or_the_controller_mend(make_lab):
+    patient = Patient(lab := make_lab(errant_repair="on_request"))
     faults.plant_errant(lab, "db3")
     until(lab, lambda now: access.server(now, "db3")["errant"])
     patient.cure(

@@ -69,6 +69,9 @@ class Faults:
             (1, self.rotate_password),
             (1, self.send_large_transaction, primary),
             (2, self.promote_by_hand),
+            (2, self.hang_disk, primary),
+            (2, self.cut, primary.name, ["proxy"]),
+            (1, self.cut, replica.name, ["proxy"]),
         ]
         [(_, fault, *arguments)] = dice.choices(faults, [weight for weight, *_ in faults])
         world.tell(f"{fault.__name__} {arguments}")
@@ -139,6 +142,10 @@ class Faults:
         server.disk_full = True
         self.world.later(FAILURE_TIMEOUT * 1.3, partial(self.ask, "failover", None))
         self.world.later(FAILURE_TIMEOUT * self.dice.choice((1, 4)), partial(setattr, server, "disk_full", False))
+
+    def hang_disk(self, server):
+        server.disk_full = True
+        self.for_a_while(partial(setattr, server, "disk_full", False))
 
     def turn_semi_sync_off(self, server):
         if server.running and server.source_on and self.world.stored.protection.protected:

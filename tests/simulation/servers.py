@@ -157,6 +157,7 @@ class Server:
             read_to=channel.read_to,
             relay_log_marks=self.relay_log_marks(),
             password_refused=channel.password_refused,
+            source_answered=channel.password_refused or channel.gave_up,
         )
         semi_sync = SemiSync(
             source_on=self.source_on,
@@ -184,6 +185,7 @@ class Server:
             purged=self.purged | self.seeded_at,
             restored_at=EMPTY if channel or self.logged else self.position,
             commits_wait_for="space on its disk" if self.disk_full and not self.read_only else "",
+            waits_for_disk_after=0.0 if self.disk_full and not self.read_only else None,
             offline=self.offline,
             domain="0" if self.flavor == "mariadb" else "",
             replicated_temporary_tables=bool(channel and channel.source.has_temporary_table),

@@ -371,5 +371,9 @@ class HeartbeatReader:
                 self.beats = self.beats | {writer.number: beat}
         return HeartbeatReading(not server.read_only, self.beats, 0.0, journal=server.journal)
 
+    async def log_in_anew(self):
+        if not (self.server.running and self.world.reaches("proxy", self.server.name)):
+            raise ServerError("silent", "no answer")
+
     def close(self):
         pass

@@ -182,7 +182,8 @@ def test_follower_that_skips_the_first_beat_of_an_adopted_mariadb_is_given_the_r
     assert not server(until(lab, lambda now: server(now, "db3")["acker"]), "db3")["errant"]
 
 
-def test_adopt_runs_the_errant_check_and_names_what_would_be_lost(lab):
+def test_adopt_runs_the_errant_check_and_names_what_would_be_lost(make_lab, database):
+    lab = make_lab(database, errant_repair="on_request")
     write_on_replica(lab, "db3", "FLUSH PRIVILEGES")
     gtid = until(lab, lambda now: server(now, "db3")["errant"] and not server(now, "db3")["acker"])["servers"][2][
         "errant"

@@ -2,6 +2,7 @@ import contextlib
 import json
 import threading
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 
@@ -30,6 +31,12 @@ from tillerman_core.errors import TillermanError
 from tillerman_lab import access, faults, lifecycle
 from tillerman_lab.client import CheckingClient
 from tillerman_lab.processes import wait_for
+
+
+@pytest.fixture
+def make_lab(make_lab):
+    """These stories are about what a person does with a harmless errant transaction, so it is left to them."""
+    return partial(make_lab, errant_repair="on_request")
 
 
 def plant(lab, name):

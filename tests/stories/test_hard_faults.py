@@ -157,7 +157,7 @@ def test_cluster_comes_back_from_a_full_power_loss(lab):
 
 
 def test_block_acknowledges_nothing_until_a_replica_is_back(lab):
-    configure(lab, without_ackers="block", degrade_after="1s")
+    configure(lab, without_ackers="block", degrade_after="1s", mode="manual")
     with CheckingClient(lab) as client:
         client.wait_for_writes()
         faults.cut(lab, "db1", ["db2", "db3"])
@@ -256,6 +256,7 @@ def small_disk(lab):
 
 
 def test_primary_with_a_full_disk_is_stalled_and_a_person_can_force_a_failover(lab, small_disk):
+    configure(lab, mode="manual")
     with CheckingClient(lab) as client:
         client.wait_for_writes()
         subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=1M"], capture_output=True)
@@ -267,6 +268,17 @@ def test_primary_with_a_full_disk_is_stalled_and_a_person_can_force_a_failover(l
         assert refusal(post(lab, "switchover")) == "primary_stalled"
 
         assert "db1 is stalled" in run(lab, "failover", "lab", "--yes")
+        client.wait_for_writes()
+        (small_disk / "filler").unlink()
+        assert_nothing_lost(client)
+
+
+@pytest.mark.one_database
+def test_primary_with_a_full_disk_is_replaced_unasked(lab, small_disk):
+    with CheckingClient(lab) as client:
+        client.wait_for_writes()
+        subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=1M"], capture_output=True)
+        assert "db1 is stalled" in event(lab, "failover")["message"]
         client.wait_for_writes()
         (small_disk / "filler").unlink()
         assert_nothing_lost(client)

@@ -103,7 +103,8 @@ def test_replica_that_hears_nothing_leaves_the_readers_without_a_heartbeat(lab):
 
 
 @pytest.mark.one_database
-def test_replica_serves_no_reads_once_an_errant_transaction_has_changed_data(lab):
+def test_replica_serves_no_reads_once_an_errant_transaction_has_changed_data(make_lab, database):
+    lab = make_lab(database, errant_repair="on_request")
     faults.plant_errant(lab, "db2")
     write_on_replica(lab, "db3", INSERT)
     until(lab, lambda now: all(one["errant"] for one in now["servers"][1:]))

@@ -57,7 +57,7 @@ def test_losing_every_acker_degrades_and_their_return_protects(lab):
 
 
 def test_lost_store_releases_no_commit_that_waits_for_an_acker(lab):
-    configure(lab, without_ackers="block")
+    configure(lab, without_ackers="block", mode="manual")
     faults.cut(lab, "db1", ["db2", "db3"])
     with access.as_admin(lab, "db1", 120) as session, ThreadPoolExecutor() as pool:
         commit = pool.submit(access.execute, session, "INSERT INTO app.ledger (run, number) VALUES (0, 0)")
@@ -75,6 +75,8 @@ def test_lost_store_releases_no_commit_that_waits_for_an_acker(lab):
 
 def test_unprotected_cluster_does_not_fail_over(lab):
     configure(lab, degrade_after="1s")
+    # With one replica out of sight there is nowhere to go, so the primary stays, and degrades.
+    faults.cut(lab, "db3", ["ctl1"])
     faults.cut(lab, "db1", ["db2", "db3"])
     event(lab, "unprotected")
     access.sql(lab, "db1", "INSERT INTO app.ledger (run, number) VALUES (0, 0)")

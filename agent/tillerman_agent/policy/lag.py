@@ -40,6 +40,19 @@ class ServerReading:
     positions: tuple[Position, ...] = ()
     # When it was last current. Kept across a promotion, since its copy of the new primary's row may be months old.
     current_at: float | None = None
+    # When the first unanswered reading of the present run began, and the first unanswered login.
+    silent_since: float | None = None
+    logins_silent_since: float | None = None
+
+    def failed(self, error: ServerError, asked_at: float) -> "ServerReading":
+        return replace(self, error=error, silent_since=None if error.answered else self.silent_since or asked_at)
+
+    def after_login(self, error: ServerError | None, asked_at: float) -> "ServerReading":
+        is_silent = error is not None and not error.answered
+        return replace(self, logins_silent_since=(self.logins_silent_since or asked_at) if is_silent else None)
+
+    def silent_for(self, now: float) -> float:
+        return now - min(filter(None, (self.silent_since, self.logins_silent_since, now)), default=now)
 
     @property
     def reachable(self) -> bool:
@@ -78,6 +91,8 @@ class ServerReading:
             positions=self._positions_after(reading, now),
             # A row that goes back means that the server has been restored from a backup.
             current_at=None if any(step < 0 for step in steps) else self.current_at,
+            # A reading that follows a failure has come over a new connection.
+            logins_silent_since=None if self.silent_since else self.logins_silent_since,
         )
 
     def _positions_after(self, reading: HeartbeatReading, now: float) -> tuple[Position, ...]:

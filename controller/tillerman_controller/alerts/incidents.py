@@ -24,6 +24,7 @@ _NO_WRITES = (
     "primary_unreachable",
     "promoted_by_hand",
     "stalled",
+    "primary_cut_off",
     "history_broken",
     "no_writer",
     "no_quorum",

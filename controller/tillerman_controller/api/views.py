@@ -178,9 +178,7 @@ def describe_cluster(situation: Situation, wrong: list[Event], leader: str | Non
     assessed = readiness.forecast(situation)
     worst_first = sorted(wrong, key=lambda event: -SEVERITIES.index(event.severity))
     asked = [track.asked_at for track in situation.snapshot.servers.values() if track.asked_at is not None]
-    has_no_writer = (
-        situation.has_looked and (situation.primary is None or situation.primary.read_only) and state.operation is None
-    )
+    has_no_writer = situation.has_looked and state.operation is None and _takes_no_writes(situation)
     is_paged = has_no_writer or any(event.severity == "page" for event in wrong)
     return ClusterDocument(
         name=situation.name,
@@ -211,6 +209,12 @@ def describe_cluster(situation: Situation, wrong: list[Event], leader: str | Non
         problems=[event.message for event in wrong if event.kind != "not_ready"],
         conditions=[ConditionDocument(**vars(event), runbook=advice.entry_of(event.kind)) for event in worst_first],
     )
+
+
+def _takes_no_writes(situation: Situation) -> bool:
+    if situation.primary is None or situation.primary.read_only:
+        return True
+    return situation.topology.assess(situation, situation.primary_name).obstacle_to_commits() is not None
 
 
 def _topology(situation: Situation) -> Topology | ForeignKind:

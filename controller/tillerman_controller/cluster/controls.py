@@ -1,7 +1,7 @@
 """An operator's controls: a pause, a silence, the cooldown, and acknowledged errant sets."""
 
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from tillerman_controller.model.controls import Hold, Silence
 from tillerman_controller.model.events import Event, notice
@@ -10,6 +10,8 @@ from tillerman_core.gtid import GtidSet
 from tillerman_core.refusals import Refusal
 
 Outcome = tuple[Situation, Event]
+# In units of failure_timeout.
+_UNDONE_MOVES_COUNT_FOR = 60
 
 
 def hold_for(situation: Situation, by: str, reason: str, seconds: float) -> Hold:
@@ -43,7 +45,7 @@ def end_silence(situation: Situation, by: str) -> Outcome:
 
 def clear_cooldown(situation: Situation, by: str) -> Outcome:
     event = notice("cooldown_cleared", f"{by} has cleared the failover cooldown")
-    return situation.with_parts(replace(situation.state.controls, last_failover_at=None)), event
+    return situation.with_parts(situation.state.controls.without_cooldowns()), event
 
 
 def silence_errant(situation: Situation, by: str, gtids: GtidSet) -> Outcome:
@@ -64,7 +66,7 @@ def silence_errant(situation: Situation, by: str, gtids: GtidSet) -> Outcome:
 
 
 def review(situation: Situation) -> tuple[Situation, list[Event]]:
-    """End a pause or a silence that has expired."""
+    """End a pause, a silence or a cooldown that has expired, so that a clock which steps back revives none."""
     events = []
     if situation.state.controls.pause and situation.seconds_since(situation.state.controls.pause.until) >= 0:
         situation = situation.with_parts(replace(situation.state.controls, pause=None))
@@ -72,4 +74,20 @@ def review(situation: Situation) -> tuple[Situation, list[Event]]:
     if situation.state.controls.silence and situation.seconds_since(situation.state.controls.silence.until) >= 0:
         situation = situation.with_parts(replace(situation.state.controls, silence=None))
         events.append(notice("silence_ended", "the silence has run out"))
-    return situation, events
+    return _with_running_cooldowns(situation), events
+
+
+def _with_running_cooldowns(situation: Situation) -> Situation:
+    def running(since: datetime | None, seconds: float) -> datetime | None:
+        return min(since, situation.snapshot.wall) if since and situation.seconds_since(since) < seconds else None
+
+    stored, cooldown = situation.state.controls, situation.settings.failover_cooldown
+    # Even with no cooldown, moves that keep failing have to stop for long enough that something else is tried.
+    remembered = max(cooldown, _UNDONE_MOVES_COUNT_FOR * situation.settings.failure_timeout)
+    controls = replace(
+        stored,
+        last_failover_at=running(stored.last_failover_at, cooldown),
+        last_move_at=running(stored.last_move_at, cooldown),
+        moves_undone_at=[since for at in stored.moves_undone_at if (since := running(at, remembered))],
+    )
+    return situation.with_parts(controls)

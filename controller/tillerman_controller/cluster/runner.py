@@ -22,7 +22,7 @@ class Runner:
         self.cluster = cluster
         self._rebuilds = BackgroundJobs(cluster.wake_up.wake)
         self._hooks = BackgroundJobs(cluster.wake_up.wake)
-        self._no_failover_before = 0.0
+        self._no_failover_before = self._no_move_before = 0.0
         self._turned_at = 0.0
         self._operating = False
 
@@ -78,7 +78,7 @@ class Runner:
         cluster.repairs.forget_lifted_locks(verdict.state.protection.locks)
         cluster.repairs.start(verdict.changes, verdict.row)
         cluster.errant_reader.start(verdict.inspections)
-        if due := verdict.operation_to_start(may_promote=now() >= self._no_failover_before):
+        if due := verdict.operation_to_start(now() >= self._no_failover_before, now() >= self._no_move_before):
             await cluster.save(cluster.state.recording(new_operation(cluster.situation(), *due)))
         for name in cluster.state.rebuilds.running.keys() - self._rebuilds.busy():
             self._rebuilds.start(name, rebuild.Rebuild(cluster, name).run())
@@ -98,8 +98,12 @@ class Runner:
         except (Refused, ServerError) as error:
             writes_wait = False
             await undo(cluster, str(error), error.code if isinstance(error, Refused) else "server_error")
-            if operation.kind == "failover" or operation.request.automatic:
-                self._no_failover_before = now() + 2 * cluster.settings.failure_timeout
+            self._no_move_before = now() + 2 * cluster.settings.failure_timeout
+            # A move that was undone must not hold up the failover of a dead primary.
+            if (
+                operation.kind == "failover" or operation.request.automatic
+            ) and not operation.request.leaves_sick_primary:
+                self._no_failover_before = self._no_move_before
         cluster.repairs.claim_all(but_for=run.answered if writes_wait else ())
         cluster.observer.put_off_routine_looks(_PUT_OFF_LOOKS_FOR * writes_wait)
         cluster.observer.look_often(cluster.settings.poll_interval * 3)

@@ -104,6 +104,14 @@ class Heal(Change):
 
 
 @dataclass(frozen=True)
+class ClearErrant(Change):
+    """Repair the GTIDs of a replica's errant transactions, which changed no data."""
+
+    primary: str
+    gtids: GtidSet
+
+
+@dataclass(frozen=True)
 class RestoreBeat(Change):
     """Copy the primary's heartbeat row to a replica, and start the applier that stopped because it was missing."""
 
@@ -145,6 +153,7 @@ AnyChange = (
     | DropRelayLog
     | SetLock
     | Heal
+    | ClearErrant
     | RestoreBeat
     | ReleaseReceived
     | SwitchEvents

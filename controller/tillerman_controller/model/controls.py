@@ -1,7 +1,8 @@
 """What is stored about operators' instructions, and about what has been announced to them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import Self
 
 from tillerman_controller.model.operation import Record
 from tillerman_core.settings.controller import LimitSettings
@@ -32,6 +33,12 @@ class Controls:
     limits: dict[str, LimitSettings] = field(default_factory=dict)
     # The failover cooldown starts at this time.
     last_failover_at: datetime | None = None
+    # Moves away from a sick primary have a cooldown of their own. The list has when the recent ones were undone.
+    last_move_at: datetime | None = None
+    moves_undone_at: list[datetime] = field(default_factory=list)
+
+    def without_cooldowns(self) -> Self:
+        return replace(self, last_failover_at=None, last_move_at=None, moves_undone_at=[])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,8 @@ class Request(Record):
     by: str
     # True if tillerman started it by itself. `by` cannot show that, because a token may have the same name.
     automatic: bool = False
+    # True if tillerman started it to leave a primary that is alive, and of no use to clients.
+    leaves_sick_primary: bool = False
     to: str | None = None
     accept_errant: str | None = None
     accept_data_loss: bool = False
@@ -43,6 +45,8 @@ class Request(Record):
 
 
 AUTOMATIC = Request(by="tillerman", automatic=True)
+# No client of a sick primary can finish its work, so none may hold the move up.
+MOVE = replace(AUTOMATIC, leaves_sick_primary=True, cut_clients=True)
 
 
 @dataclass(frozen=True)

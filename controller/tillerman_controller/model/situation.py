@@ -281,6 +281,13 @@ class Situation:
         through_primary = last.status.executed if last else GtidSet.parse(record.gtids if record else "")
         return status.received.of_origins(origins) - through_primary
 
+    def why_no_status(self, server: str) -> str:
+        """Why nothing is known of the server now, as words that follow its name."""
+        failure = self.snapshot.servers[server].failure
+        if failure and failure.answered:
+            return f"{'refuses the login' if failure.kind == 'denied' else 'answers with an error'} ({failure})"
+        return f"is unreachable ({failure or 'not yet asked'})"
+
     def is_down(self, server: str) -> bool:
         """Whether the server refuses connections or has been unreachable for a while, and is not just slow once."""
         track = self.snapshot.servers[server]
@@ -289,11 +296,13 @@ class Situation:
         waited = self.snapshot.now - track.failing_since
         return track.failure.kind == "refused" or waited >= self.settings.failure_timeout / 2
 
-    def is_stuck(self, server: str) -> bool:
+    def stuck_for(self, server: str) -> float:
+        """How long the server has had a backlog, and has applied nothing."""
         track = self.snapshot.servers[server]
-        if track.last is None or track.stuck_since is None:
-            return False
-        return track.last.answered_at - track.stuck_since >= self.settings.failure_timeout
+        return track.last.answered_at - track.stuck_since if track.last and track.stuck_since is not None else 0.0
+
+    def is_stuck(self, server: str) -> bool:
+        return self.stuck_for(server) >= self.settings.failure_timeout
 
     def lag_seconds(self, server: str) -> float | None:
         """Return the lag that the agents measure with pt-heartbeat, or else the lag that the replica reports."""

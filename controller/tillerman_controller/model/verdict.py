@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from tillerman_controller.model.changes import AnyChange, CommitRow, Inspect
 from tillerman_controller.model.events import Event
-from tillerman_controller.model.operation import AUTOMATIC, Operation, OperationKind, Plan, Request
+from tillerman_controller.model.operation import AUTOMATIC, MOVE, Operation, OperationKind, Plan, Request
 from tillerman_controller.model.state import ClusterState
 
 
@@ -19,14 +19,18 @@ class Verdict:
     inspections: list[Inspect] = field(default_factory=list)
     failover: Plan | None = None
     switchover: Plan | None = None
+    # A move away from a sick primary.
+    move: tuple[OperationKind, Plan] | None = None
     rebuild: Plan | None = None
     finished: Operation | None = None
     # The conditions that hold now, announced or not.
     wrong: list[Event] = field(default_factory=list)
 
-    def operation_to_start(self, may_promote: bool) -> tuple[OperationKind, Request, Plan] | None:
+    def operation_to_start(self, may_promote: bool, may_move: bool) -> tuple[OperationKind, Request, Plan] | None:
         if self.failover and may_promote:
             return "failover", AUTOMATIC, self.failover
+        if self.move and may_move:
+            return self.move[0], MOVE, self.move[1]
         if self.switchover and may_promote:
             # The primary cannot take writes, so its clients must not be able to abort the switchover.
             return "switchover", replace(AUTOMATIC, cut_clients=True), self.switchover

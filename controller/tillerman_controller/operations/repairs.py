@@ -184,6 +184,8 @@ class Repairs:
                 await self._set_lock(change, database)
             case changes.Heal():
                 await self._heal(change, database)
+            case changes.ClearErrant():
+                await self._repair_gtids(change, database, detached=False)
             case changes.RestoreBeat():
                 table, server_id = self._settings.heartbeat_table, self._last_status(change.primary).server_id
                 rows = await self._databases[change.primary].read_housekeeping(table, server_id)
@@ -221,10 +223,17 @@ class Repairs:
         primary, table = self._databases[change.primary], self._settings.heartbeat_table
         server_id = self._last_status(change.server).server_id
         await database.write_housekeeping(table, server_id, await primary.read_housekeeping(table, server_id))
+        await self._repair_gtids(change, database, detached=True)
+
+    async def _repair_gtids(
+        self, change: changes.Heal | changes.ClearErrant, database: Database, detached: bool
+    ) -> None:
         if change.gtids.flavor == "mysql":
-            await primary.commit_empty_transactions(change.gtids)
+            await self._databases[change.primary].commit_empty_transactions(change.gtids)
         else:
-            await database.replace_binlog_state(change.gtids, self._last_status(change.primary).executed, detached=True)
+            await database.replace_binlog_state(
+                change.gtids, self._last_status(change.primary).executed, detached=detached
+            )
         await self._observer.refresh([change.server])
         await self._observer.refresh([change.primary])
 

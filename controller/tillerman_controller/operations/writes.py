@@ -28,8 +28,11 @@ async def check_primary_is_free(cluster: Cluster, situation: Situation, request:
 async def hold(run: Run) -> None:
     """Have the proxies hold new writes, and return when the open transactions have ended or have been cut."""
     old, seconds = run.old_primary, run.cluster.settings.drain_timeout
-    run.state = routes.publish(run.look(), writer=old, hold=True).state
+    is_cut_off = run.operation.request.leaves_sick_primary
+    run.state = routes.publish(run.look(), writer=old, hold=True, cut=is_cut_off).state
     await run.begin("hold")
+    if is_cut_off:
+        return  # No proxy reaches the primary, so no transaction through one can end.
     if not (clients := "; ".join(await _let_transactions_end(run, seconds))):
         return
     if not run.operation.request.cut_clients:

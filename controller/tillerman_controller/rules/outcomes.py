@@ -17,7 +17,8 @@ def committed(situation: Situation, detail: str, lossless: bool) -> ClusterState
     operation = state.operation.in_step("commit", at, detail).in_step("open", at)
     due = [*state.hooks_due, operation][-_MOST_HOOKS_DUE:] if situation.settings.after_promotion else state.hooks_due
     operation = replace(operation, committed=True, lossless=lossless if operation.kind == "failover" else None)
-    return replace(state, operation=operation, hooks_due=due)
+    controls = replace(state.controls, last_move_at=at) if operation.request.leaves_sick_primary else state.controls
+    return replace(state, operation=operation, hooks_due=due, controls=controls)
 
 
 def undone(state: ClusterState, ended: Operation, cancelled_by: str | None) -> ClusterState:
@@ -29,7 +30,8 @@ def undone(state: ClusterState, ended: Operation, cancelled_by: str | None) -> C
         tenure = replace(tenure, tried=sorted({*tenure.tried, ended.target or ""}))
     if ended.kind == "failover" and ended.code == "cancelled":
         tenure = replace(tenure, cancelled_by=cancelled_by)
-    return state.recording(ended).with_parts(tenure)
+    undone_at = [*state.controls.moves_undone_at, *[ended.started_at] * ended.request.leaves_sick_primary]
+    return state.recording(ended).with_parts(tenure, replace(state.controls, moves_undone_at=undone_at))
 
 
 def follow(situation: Situation, verdict: Verdict, death: str | None, closure: str | None = None) -> Situation:

@@ -2,12 +2,14 @@
 
 from datetime import timedelta
 
-from tillerman_controller.model.operation import Request
+from tillerman_controller.model.operation import AUTOMATIC, Request
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.routing import hosts
 from tillerman_core.errors import Refused
 from tillerman_core.recognition import NAMES
 from tillerman_core.refusals import Refusal
+
+_MOST_MOVES_UNDONE = 3
 
 
 def why_unmanaged(situation: Situation) -> str | None:
@@ -38,12 +40,17 @@ def check_server_is_known(situation: Situation, request: Request) -> None:
         raise Refusal.UNKNOWN_SERVER(situation, server=request.to, servers=servers)
 
 
-def hindrance_to_automatic(situation: Situation) -> Refused | None:
+def hindrance_to_automatic(situation: Situation, request: Request = AUTOMATIC) -> Refused | None:
     controls, cooldown = situation.state.controls, situation.settings.failover_cooldown
     if controls.pause:
         return Refusal.PAUSED(situation, by=controls.pause.by, until=controls.pause.describe())
     if by := situation.state.tenure.cancelled_by:
         return Refusal.FAILOVER_WAS_CANCELLED(situation, by=by)
+    if request.leaves_sick_primary:
+        if len(controls.moves_undone_at) >= _MOST_MOVES_UNDONE:
+            return Refusal.MOVES_WERE_UNDONE(situation, count=len(controls.moves_undone_at))
+        ends = controls.last_move_at and controls.last_move_at + timedelta(seconds=cooldown)
+        return Refusal.MOVE_COOLDOWN(situation, ends=ends) if ends and situation.seconds_since(ends) < 0 else None
     if controls.last_failover_at and situation.seconds_since(controls.last_failover_at) < cooldown:
         return Refusal.COOLDOWN(situation, ends=controls.last_failover_at + timedelta(seconds=cooldown))
     return None

@@ -128,6 +128,7 @@ class ClusterSettings(Section):
     reader_groups: Annotated[dict[Name, ReaderGroupSettings], Field(max_length=MAX_READER_GROUPS)] = {}
     ramp: Duration = TIMINGS["steady"].ramp
     reader_grace: Duration = READER_GRACE
+    errant_repair: Literal["if_no_data_changed", "on_request"] = "if_no_data_changed"
     errant_readers: Literal["drain_if_data_changed", "keep", "drain"] = "drain_if_data_changed"
 
     @model_validator(mode="before")

@@ -40,7 +40,7 @@ class MemberAssessment:
         if name == situation.state.primary:
             return "is the writer already"
         if state is None:
-            return f"is unreachable ({situation.snapshot.servers[name].failure or 'not yet asked'})"
+            return situation.why_no_status(name)
         changes_sides = view.is_split(situation) and request.accept_data_loss and request.to == name
         if state not in ("synced", "donor") and not changes_sides:
             return f"is {state}"

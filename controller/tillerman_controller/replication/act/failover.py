@@ -46,6 +46,9 @@ class Failover(Promotion):
         self._bar_writes()
         await self._fence()
         await self._revoke()
+        if self.operation.has_begun("fence_stalled"):
+            # Ask again: it may have closed its binlog, and acknowledged writes without one, before the fence held.
+            await self._check_has_logged_everything()
         await self._choose_successor()
         # An acker that was not seen to stop may go on acknowledging for the old primary.
         if not self.operation.has_begun("fence"):
@@ -166,6 +169,9 @@ class Failover(Promotion):
             # The errant sets and the choice may not be stored yet, and they explain the refusal.
             await self.store()
             raise
+        # Leaving a sick primary must not bar the failover of a dead one.
+        if self.operation.request.leaves_sick_primary:
+            return promoted
         cooling_down = replace(situation.state.controls, last_failover_at=situation.snapshot.wall)
         return promoted._replace(situation=promoted.situation.with_parts(cooling_down))
 

@@ -58,14 +58,16 @@ class Switchover(Promotion):
     async def catch_up(self) -> ServerStatus:
         await self.begin("apply", self.target)
         deadline = now() + self.cluster.settings.drain_timeout
-        if (await steps.apply(self, self.target, self._closed.executed, deadline)).replicated_temporary_tables:
-            await self._end_sessions_with_temporary_tables(deadline)
+        applied = await steps.apply(self, self.target, self._closed.executed, deadline)
+        # The clients of a primary that is cut off cannot hang up, and their row locks would block its applier.
+        if applied.replicated_temporary_tables or self.operation.request.leaves_sick_primary:
+            await self._end_sessions(deadline)
         stopped = await (self._revoke_while_fed() if feeds.of_primary(self.look()) else steps.revoke(self))
         if self.target not in stopped:
             raise Refusal.RECEIVER_NOT_STOPPED(server=self.target)
         return stopped[self.target]
 
-    async def _end_sessions_with_temporary_tables(self, deadline: float) -> None:
+    async def _end_sessions(self, deadline: float) -> None:
         """Close the old primary's clients before the commit point, since each logs a DROP on exit despite read_only."""
         emptied = await self.ask(self.old_primary, self.cluster.databases[self.old_primary].close_clients())
         # A session that just disconnected may still log its DROP. Wait only briefly: a crash leaves tables for good.

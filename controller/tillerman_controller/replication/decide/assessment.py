@@ -6,11 +6,13 @@ from tillerman_controller.model.operation import AUTOMATIC, Request
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.topology import Reads
 from tillerman_controller.replication.decide import chains, death, errant_notes, feeds
+from tillerman_controller.routing import reach
 from tillerman_controller.rules import permission
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus, Source
 
 _NO_BINLOG = "keeps no binlog of what it replicates; set log_bin and log_slave_updates"
+_HIDDEN = "is reached by no proxy host"
 _NO_PLUGINS = "lacks the semi-sync plugins"
 
 
@@ -47,15 +49,31 @@ class ReplicaAssessment:
         return Reads(0, "has errant transactions") if self._is_too_errant_for_reads() else full
 
     def obstacle_to_acknowledging(self) -> str | None:
+        is_acker = self.name in self.situation.state.protection.ackers
+        return self.bar_to_acknowledging() or (None if is_acker else self.shortcoming_as_acker())
+
+    def shortcoming_as_acker(self) -> str | None:
+        """Why it could not hand on what it acknowledges. An acker is given `evict_after` to get over that."""
         situation, name, status = self.situation, self.name, self.situation.status(self.name)
-        if status is None or name == situation.state.primary or not situation.wants_semi_sync:
-            return (
-                "is unreachable"
-                if status is None
-                else "is the primary"
-                if situation.wants_semi_sync
-                else "uses no semi-sync"
+        if situation.errant(name):
+            return "has errant transactions"
+        if status is None or status.source is None:
+            return None
+        if name in situation.state.protection.ackers and status.can_acknowledge:
+            is_failing = situation.stuck_for(name) >= max(
+                situation.settings.evict_after, situation.settings.failure_timeout
             )
+        else:
+            is_to_be_started = situation.state.channels.interrupted.get(name) and not status.source.applier_error
+            is_failing = situation.is_stuck(name) or not (status.source.applier_running or is_to_be_started)
+        return "does not apply what it receives" if is_failing else None
+
+    def bar_to_acknowledging(self) -> str | None:
+        situation, name, status = self.situation, self.name, self.situation.status(self.name)
+        if status is None:
+            return "is unreachable"
+        if name == situation.state.primary or not situation.wants_semi_sync:
+            return "is the primary" if situation.wants_semi_sync else "uses no semi-sync"
         if obstacle := "is quarantined" if situation.is_quarantined(name) else self._is_out_of_service():
             return obstacle
         if chains.is_chained(situation, name):
@@ -82,7 +100,7 @@ class ReplicaAssessment:
         """Return why the server can neither be promoted nor pass its transactions to a candidate, or None."""
         situation, name, status = self.situation, self.name, self.situation.status(self.name)
         if status is None:
-            return f"is unreachable ({situation.snapshot.servers[name].failure or 'not yet asked'})"
+            return situation.why_no_status(name)
         if name in situation.state.rebuilds.running:
             return "is being rebuilt"
         if name in situation.state.history.strangers:
@@ -117,15 +135,19 @@ class ReplicaAssessment:
         situation, name, status = self.situation, self.name, self.situation.status(self.name)
         if name == situation.state.primary:
             return "is the primary already"
+        is_last_resort = request.to == name and situation.primary is None
         lacks_plugins = situation.wants_semi_sync and status is not None and not status.semi_sync.installed
         return (
             self.obstacle_to_passing_on(request)
             or situation.snapshot.obstacles_to_leading.get(name)
             or permission.ruled_out(situation, name, request)
             or (_NO_PLUGINS if lacks_plugins else None)
+            or (_HIDDEN if reach.is_cut_from_every_host(situation, name) and not is_last_resort else None)
         )
 
     def obstacle_to_commits(self) -> str | None:
+        if reach.no_host_hears(self.situation, self.name):
+            return _HIDDEN
         return "is stalled" if death.stall(self.situation) else None
 
     def has_caught_up(self) -> bool:

@@ -6,6 +6,7 @@ from tillerman_controller.model.operation import Plan, Request
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import healing
 from tillerman_controller.replication.decide.assessment import ReplicaAssessment, accepts
+from tillerman_controller.routing import reach
 from tillerman_controller.rules import permission
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
@@ -49,8 +50,10 @@ def best_first(situation: Situation, names: list[str], by_received: bool) -> lis
         status, priority = situation.status(name), situation.settings.servers[name].priority
         assert status is not None
         return (
+            not _would_only_hold_up(situation, name),
             received(situation, name).size() if by_received else 0,
             _is_applying(situation, name),
+            -len(reach.hosts_cut_from(situation, name)),
             priority if isinstance(priority, int) else -1,
             permission.is_at_primarys_site(situation, name),
             status.version[:2] <= oldest,
@@ -58,6 +61,12 @@ def best_first(situation: Situation, names: list[str], by_received: bool) -> lis
         )
 
     return sorted(names, key=rank, reverse=True)
+
+
+def _would_only_hold_up(situation: Situation, name: str) -> bool:
+    """Whether its applier is blocked, and what only it has received was provably never acknowledged."""
+    protection = situation.state.protection
+    return situation.is_stuck(name) and protection.protected and name not in protection.ackers
 
 
 def _is_applying(situation: Situation, name: str) -> bool:
@@ -109,6 +118,8 @@ def _why_second(situation: Situation, name: str, chosen: str, by_received: bool)
         return f"has received {behind} transaction(s) fewer"
     if not _is_applying(situation, name):
         return "is not applying what it receives"
+    if len(hosts := reach.hosts_cut_from(situation, name)) > len(reach.hosts_cut_from(situation, chosen)):
+        return f"is not reached by {' and '.join(hosts)}"
     if situation.settings.servers[name].priority != situation.settings.servers[chosen].priority:
         return "has a lower priority"
     if permission.is_at_primarys_site(situation, chosen) and not permission.is_at_primarys_site(situation, name):

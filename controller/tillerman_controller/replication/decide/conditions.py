@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tillerman_controller.model.events import Event
+from tillerman_controller.model.operation import Plan
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import (
     death,
@@ -16,12 +17,18 @@ from tillerman_controller.replication.decide import (
     rebuilds,
     repair,
     scheduled_events,
+    sickness,
 )
 from tillerman_controller.replication.decide.assessment import how_to_start_applier
+from tillerman_controller.routing import reach
 from tillerman_controller.rules import membership, permission
 from tillerman_controller.rules.conditions import of_server
 from tillerman_core.advice import Condition
+from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerStatus
+
+# In units of failure_timeout: how long the alert about errant transactions waits for each.
+_READING_TAKES, _HEALING_TAKES = 3, 10
 
 
 def of(situation: Situation) -> Iterator[Event]:
@@ -35,6 +42,7 @@ def of(situation: Situation) -> Iterator[Event]:
         yield situation.report(Condition.PASSWORD_REFUSED, name, account=situation.settings.replication_account(name))
     for name in (name for name in situation.settings.servers if not situation.is_left_alone(name)):
         yield from of_server(situation, name)
+        yield from _of_reach(situation, name)
         if name != situation.state.primary and (status := situation.status(name)):
             yield from _of_replica(situation, name, status)
 
@@ -78,7 +86,12 @@ def _of_managed_primary(situation: Situation, name: str) -> Iterator[Event]:
 def _of_writes(situation: Situation, name: str) -> Iterator[Event]:
     settings, waited = situation.settings, protection.commits_have_waited(situation)
     if not (situation.primary and waited):
-        if cause := death.stall(situation):
+        if (sick := sickness.of_disk(situation)) and isinstance(
+            why := sickness.plan_or_refusal(situation, sick), Refused
+        ):
+            if situation.state.operation is None:
+                yield situation.report(Condition.STALLED_AND_NOT_LEFT, name, cause=sick.evidence, refusal=why.cause)
+        elif (cause := death.stall(situation)) and not sickness.is_about_to_be_left(situation):
             yield situation.report(
                 Condition.STALLED if settings.managed else Condition.STALLED_UNMANAGED, name, cause=cause
             )
@@ -90,6 +103,16 @@ def _of_writes(situation: Situation, name: str) -> Iterator[Event]:
             yield situation.report(Condition.COMMITS_WAIT_DURING_PAUSE, name)
         elif settings.without_ackers == "block":
             yield situation.report(Condition.COMMITS_WAIT_UNDER_BLOCK, name)
+
+
+def _of_reach(situation: Situation, name: str) -> Iterator[Event]:
+    if name == situation.state.primary and (sick := sickness.of_proxies(situation)):
+        answer = sickness.plan_or_refusal(situation, sick)
+        if not (isinstance(answer, Plan) or situation.state.operation):
+            outlook = f". It is not left unasked: {answer.cause}" if answer else ""
+            yield situation.report(Condition.CUT_FROM_PROXIES, name, evidence=sick.evidence, outlook=outlook)
+    elif hosts := reach.hosts_cut_from(situation, name):
+        yield situation.report(Condition.HIDDEN_FROM_PROXY, name, hosts=" or ".join(hosts))
 
 
 def _of_replica(situation: Situation, name: str, status: ServerStatus) -> Iterator[Event]:
@@ -137,11 +160,13 @@ def _of_errant(situation: Situation) -> Iterator[Event]:
         found = situation.report(condition, name, gtids=note.gtids, advice=advice)
         # The alert waits briefly for the transactions to be read, because their content decides what to do.
         read = note.finding is not None and (not is_quarantined or note.finding.saved_to or note.finding.error)
-        overdue = situation.seconds_since(note.since) >= 3 * situation.settings.failure_timeout
+        will_heal = healing.will_heal(situation, name)
+        patience = _HEALING_TAKES if will_heal and not errant_notes.is_growing(situation, name) else _READING_TAKES
+        overdue = situation.seconds_since(note.since) >= patience * situation.settings.failure_timeout
         if errant_notes.is_growing(situation, name):
             due = overdue and situation.seconds_since(note.changed_at) < situation.settings.failure_timeout
         else:
-            due = bool(overdue or (read and not healing.will_heal(situation, name)))
+            due = bool(overdue or (read and not will_heal))
         if due or found.condition in situation.state.announced.conditions:
             yield found
 

@@ -137,7 +137,8 @@ def _receivers_lost_it(situation: Situation) -> str | None:
     return f"{situation.state.primary} refuses connections, and the receivers of {', '.join(replicas)} have lost it"
 
 
-def _listeners(situation: Situation) -> dict[str, Source]:
+def listeners(situation: Situation) -> dict[str, Source]:
+    """The channels of the replicas that receive from the primary, or try to."""
     return {
         name: status.source
         for name, status in situation.replicas()
@@ -147,7 +148,7 @@ def _listeners(situation: Situation) -> dict[str, Source]:
 
 def _somebody_hears_it(situation: Situation) -> bool:
     timeout = situation.settings.failure_timeout
-    for name in _listeners(situation):
+    for name in listeners(situation):
         track = situation.snapshot.servers[name]
         if track.last and track.last.asked_at - track.quiet_since < timeout:
             return True
@@ -163,7 +164,7 @@ def _somebody_hears_it(situation: Situation) -> bool:
 def _nobody_hears_it(situation: Situation) -> str | None:
     timeout = situation.settings.failure_timeout
     # A replica with a longer heartbeat period is no witness, because it could not tell an idle primary from a dead one.
-    witnesses = [name for name, source in _listeners(situation).items() if 0 < source.heartbeat_period <= timeout / 4]
+    witnesses = [name for name, source in listeners(situation).items() if 0 < source.heartbeat_period <= timeout / 4]
     if not witnesses or _somebody_hears_it(situation):
         return None
     return (

@@ -57,7 +57,7 @@ def _without_primary(situation: Situation) -> Situation:
     name, now = situation.primary_name, snapshot.now
     tracks = dict(snapshot.servers) | {other: _orphaned(snapshot.servers[other]) for other, _ in situation.replicas()}
     tracks[name] = tracks[name].failed(now, ServerError("refused", "it refuses connections"), now)
-    return replace(situation, snapshot=replace(snapshot, servers=tracks, agents={}))
+    return replace(situation, snapshot=replace(snapshot, servers=tracks))
 
 
 def _orphaned(track: Track) -> Track:

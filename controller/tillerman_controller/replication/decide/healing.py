@@ -1,10 +1,10 @@
 """Which errant transactions are repaired unasked, and which on request."""
 
-from tillerman_controller.model.changes import AnyChange, DropRelayLog, Heal
+from tillerman_controller.model.changes import AnyChange, ClearErrant, DropRelayLog, Heal
 from tillerman_controller.model.errant import Finding
 from tillerman_controller.model.operation import Plan, Request
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import errant_notes
+from tillerman_controller.replication.decide import binlog_reset, errant_notes
 from tillerman_controller.replication.decide.errant import repair_command
 from tillerman_controller.rules import permission
 from tillerman_core.gtid import GtidSet
@@ -12,6 +12,8 @@ from tillerman_core.observation import ServerStatus
 from tillerman_core.refusals import Refusal
 
 MAX_EMPTY_TRANSACTIONS = 10_000
+# In units of failure_timeout. The job that ran one statement may run more.
+_CLEAR_AFTER = 3
 
 
 def next_change(situation: Situation, name: str, status: ServerStatus) -> AnyChange | None:
@@ -26,26 +28,57 @@ def next_change(situation: Situation, name: str, status: ServerStatus) -> AnyCha
         or not errant
     ):
         return None
-    is_delayed = status.source is not None and status.source.delay > 0
-    if is_delayed and name in state.errant.ahead_unacknowledged and not errant & status.executed:
+    will_not_apply = status.source is not None and (status.source.delay > 0 or not status.source.applier_running)
+    if will_not_apply and name in state.errant.ahead_unacknowledged and not errant & status.executed:
         return DropRelayLog(name)
     return Heal(name, state.primary, errant) if found and _heals_by_itself(situation, name, status, found) else None
 
 
 def _heals_by_itself(situation: Situation, name: str, status: ServerStatus, found: Finding) -> bool:
     errant = situation.errant(name)
-    too_many = errant.flavor == "mysql" and errant.size() > MAX_EMPTY_TRANSACTIONS
-    return found.effect != "data" and not errant.without_origins([status.origin]) and not too_many
+    if errant.flavor == "mysql":
+        can_be_repaired = errant.size() <= MAX_EMPTY_TRANSACTIONS
+    else:
+        can_be_repaired = binlog_reset.who_needs_them(situation, name) is None
+    return found.effect != "data" and not errant.without_origins([status.origin]) and can_be_repaired
+
+
+def next_to_clear(situation: Situation) -> ClearErrant | None:
+    """The repair of a replica's harmless errant transactions. It waits until the last such replica is back at work."""
+    name = next((name for name in situation.state.errant.sets if _clears_by_itself(situation, name)), None)
+    if name is None or situation.state.operation or errant_notes.is_growing(situation, name):
+        return None
+    at_rest_for = situation.seconds_since(situation.state.errant.notes[name].changed_at)
+    if at_rest_for < _CLEAR_AFTER * situation.settings.failure_timeout:
+        return None
+    in_sight = situation.reachable.keys()
+    if in_sight & {*situation.snapshot.changing, *situation.state.channels.interrupted}:
+        return None
+    return ClearErrant(name, situation.primary_name, situation.errant(name))
+
+
+def _clears_by_itself(situation: Situation, name: str) -> bool:
+    settings, status, found = situation.settings, situation.status(name), errant_notes.finding(situation, name)
+    if (settings.mode, settings.errant_repair) != ("auto", "if_no_data_changed") or not situation.primary_is_open:
+        return False
+    if status is None or status.source is None or found is None or found.effect != "no_data":
+        return False
+    if situation.is_quarantined(name) or situation.is_away(name) or errant_notes.is_silenced(situation, name):
+        return False
+    # MariaDB's repair restarts both threads, so it must not start what a person has stopped, nor wait for a lock.
+    source = status.source
+    is_at_work = (source.applier_running and not situation.is_stuck(name)) or bool(source.applier_error)
+    may_reset = (
+        is_at_work and source.receiver == "running" and not binlog_reset.has_the_only_copy(situation, name, status)
+    )
+    return _heals_by_itself(situation, name, status, found) and (status.flavor == "mysql" or may_reset)
 
 
 def will_heal(situation: Situation, name: str) -> bool:
     status, found = situation.status(name), errant_notes.finding(situation, name)
-    return bool(
-        name in situation.state.errant.quarantined
-        and status
-        and found
-        and _heals_by_itself(situation, name, status, found)
-    )
+    if name not in situation.state.errant.quarantined:
+        return _clears_by_itself(situation, name)
+    return bool(status and found and _heals_by_itself(situation, name, status, found))
 
 
 def advice(situation: Situation, name: str) -> str:

@@ -25,12 +25,17 @@ _PROBE_AFTER, _RUNS_OUT_AFTER = 0.5, 2
 
 
 def wanted_ackers(situation: Situation) -> set[str]:
-    """The reachable replicas that should acknowledge."""
+    """The reachable replicas that should acknowledge. One with a shortcoming does only if the others are too few."""
     if not situation.wants_semi_sync:
         return set()
-    able = {name for name in situation.others if not ReplicaAssessment(situation, name).obstacle_to_acknowledging()}
+    assessed, acks = {name: ReplicaAssessment(situation, name) for name in situation.others}, situation.settings.acks
+    able = {name for name, replica in assessed.items() if not replica.bar_to_acknowledging()}
+    sound = {name for name in able if not assessed[name].shortcoming_as_acker()}
+    # Without a primary nobody hears one. While it lives, only a replica that hears it can stand in for another.
+    if sum(_hears_the_primary(situation, name) or not situation.primary_is_open for name in sound) >= acks:
+        return sound
     clean = {name for name in able if not situation.errant(name)}
-    return clean if len(clean) >= situation.settings.acks else able
+    return clean if len(clean) >= acks else able
 
 
 def connected_ackers(situation: Situation) -> list[str]:
@@ -59,7 +64,7 @@ def is_proven(situation: Situation, name: str) -> bool:
     return not (restarted or lost_ground) and situation.follows_primary(status)
 
 
-def review(situation: Situation) -> Situation:
+def review(situation: Situation, may_degrade: bool = True) -> Situation:
     if not (situation.settings.managed and situation.wants_semi_sync):
         return situation.with_parts(situation.state.protection.left_alone())
     situation = note_relay_logs(_review_members(situation))
@@ -76,7 +81,7 @@ def review(situation: Situation) -> Situation:
             )
         situation = situation.with_parts(replace(situation.state.protection, semi_sync="off"))
     situation = _review_semi_sync(situation, primary)
-    situation = _review_degrade(situation, primary)
+    situation = _review_degrade(situation, primary) if may_degrade else situation
     barrier = current_barrier(situation)
     can_pass = semi_sync_is_strict(situation, primary) and not evidence_has_run_out(situation)
     return _pass_barrier(situation, primary, barrier) if barrier and can_pass else situation

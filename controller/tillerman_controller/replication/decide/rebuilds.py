@@ -48,6 +48,8 @@ def check_rebuild(situation: Situation, name: str, request: Request) -> None:
         raise Refusal.REBUILD_IS_RUNNING(server=name, operation=rebuild.id)
     if primary is None or not situation.primary_can_be_copied:
         raise Refusal.NO_PRIMARY_TO_COPY()
+    if (failure := situation.snapshot.servers[name].failure) and failure.kind == "denied":
+        raise Refusal.SERVER_REFUSES(server=name, why=situation.why_no_status(name), user=situation.settings.user)
     if status is None:
         raise Refusal.SERVER_IS_NOT_STARTED(server=name)
     history.check_may_erase(situation, name, request)

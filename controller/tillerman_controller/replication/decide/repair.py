@@ -5,6 +5,7 @@ from dataclasses import replace
 from tillerman_controller.model.changes import (
     AnyChange,
     Attach,
+    ClearErrant,
     Degrade,
     DropRelayLog,
     Fence,
@@ -76,6 +77,8 @@ def plan(situation: Situation) -> tuple[Situation, list[AnyChange]]:
         status = situation.status(change.server)
         if isinstance(change, Attach):
             interrupted[change.server] = change.start_applier
+        elif _restarts_both_threads(change):
+            interrupted[change.server] = True
         elif isinstance(change, _STOP_THREADS) and status and status.source and status.source.applier_running:
             interrupted.setdefault(change.server, True)
     situation = protection.without_proof(
@@ -126,7 +129,12 @@ def _is_unfenced(situation: Situation, name: str) -> bool:
 def _may_discard_relay_log(situation: Situation, change: AnyChange) -> bool:
     status = situation.status(change.server)
     applying = status is not None and status.source is not None and status.source.applier_running
-    return isinstance(change, Attach | DropRelayLog) or (isinstance(change, RestartReceiver) and not applying)
+    stops_both = isinstance(change, Attach | DropRelayLog) or _restarts_both_threads(change)
+    return stops_both or (isinstance(change, RestartReceiver) and not applying)
+
+
+def _restarts_both_threads(change: AnyChange) -> bool:
+    return isinstance(change, ClearErrant) and change.gtids.flavor == "mariadb"
 
 
 def closed_by_hand(situation: Situation) -> bool:
@@ -217,8 +225,15 @@ def _for_other(
         is_diverged = name in state.errant.quarantined and not situation.cannot_be_compared(name)
         return healing.next_change(situation, name, status) if is_diverged else None
     change = _for_replica(situation, name, status, primary, ackers) or eviction.next_change(situation, name)
-    change = change or passwords.next_change(situation, name, status)
+    change = change or passwords.next_change(situation, name, status) or _clearing(situation, name, status, primary)
     return change or (RestoreBeat(name, situation.primary_name) if misses_the_primarys_beat(situation, name) else None)
+
+
+def _clearing(situation: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> AnyChange | None:
+    change = healing.next_to_clear(situation) if situation.errant(name) else None
+    return (
+        change if change and change.server == name and _primary_has_all_of(situation, name, status, primary) else None
+    )
 
 
 def misses_the_primarys_beat(situation: Situation, name: str) -> bool:

@@ -19,6 +19,7 @@ from tillerman_controller.replication.decide import (
     rebuilds,
     repair,
     scheduled_events,
+    sickness,
 )
 from tillerman_controller.replication.decide.primary import promoted_by_hand
 from tillerman_controller.routing import routes
@@ -31,7 +32,9 @@ from tillerman_core.refusals import Refusal
 
 def review(situation: Situation, verdict: Verdict) -> Situation:
     situation = errant_notes.review(errant.review(feeds.review(channel_tls.review(situation))))
-    situation = _route(protection.review(eviction.review(passwords.review(situation))))
+    situation = eviction.review(passwords.review(situation))
+    # One pass chooses between leaving the primary and degrading it, so the two never race.
+    situation = _route(protection.review(situation, may_degrade=sickness.move(situation) is None))
     situation, missed_events = scheduled_events.review(situation)
     verdict.events += missed_events
     if situation.state.operation:
@@ -71,7 +74,7 @@ def _repair(situation: Situation, verdict: Verdict) -> Situation:
         verdict.row = None if promoted_by_hand(situation) else protection.row_to_commit(situation)
         if due := rebuilds.next_rebuild(situation, AUTOMATIC):
             verdict.rebuild = Plan(due[0], [f"{due[1]}, and rejoin is rebuild"])
-        verdict.switchover = promotion.replace_closed_primary(situation)
+        verdict.switchover, verdict.move = promotion.replace_closed_primary(situation), sickness.move(situation)
     verdict.row = verdict.row or protection.probe_to_commit(situation)
     return situation
 
