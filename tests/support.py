@@ -180,6 +180,14 @@ def stop(lab, node, process):
     wait_for(f"the {process} of {node} to end", lambda: not processes.pid_of(lab.nodes[node], process))
 
 
+def die_after(lab, step):
+    """Replace the controller with one that dies once that step of an operation is done."""
+    if processes.pid_of(lab.nodes["ctl1"], "controller"):
+        stop(lab, "ctl1", "controller")
+    script, settings = DATA.parent / "stories" / "dying_controller.py", lab.folder / "ctl1" / "controller.toml"
+    processes.start(lab.nodes["ctl1"], "controller", [sys.executable, script, step, "controller", "--config", settings])
+
+
 @contextmanager
 def edited(lab, node, process):
     """Change a daemon's settings, and restart it."""

@@ -107,6 +107,7 @@ def cancel(
     effects = {
         "failover": " There is then no writer, and no automatic failover.",
         "rebuild": " A copy is left half done.",
+        "rewind": " From its step undo on, the server then needs a rebuild.",
     }
     say(f"Cancel the {kind} of {plan['cluster']}, which is at {plan['steps'][-1]['name']}.{effects.get(kind, '')}")
     if not talk.go_on_with_what_can_be_undone(dry_run, yes):

@@ -54,7 +54,7 @@ def up(
     tls: Annotated[bool, typer.Option("--tls/--no-tls", help="TLS on every link of tillerman's.")] = True,
     timing: Timing = "fast",
     acks: Acks = 1,
-    rejoin: Annotated[Literal["quarantine", "rebuild"], typer.Option()] = "quarantine",
+    rejoin: Annotated[Literal["rewind", "quarantine", "rebuild"], typer.Option()] = "rewind",
     ipv6: Annotated[bool, typer.Option("--ipv6", help="Give the database servers IPv6 addresses.")] = False,
     alert_url: Annotated[str | None, typer.Option(metavar="URL", help="An Apprise URL for the alerts.")] = None,
     unmanaged: Annotated[bool, typer.Option("--unmanaged", help="An estate with no tillerman, to adopt.")] = False,

@@ -13,7 +13,7 @@ from tillerman_core.errors import Refused, TillermanError, UsageError
 _COMMANDS = {
     "look_commands": ("status", "explain", "history", "incidents", "operations", "audit", "runbook"),
     "cluster_commands": ("switchover", "failover", "adopt", "cancel", "pause", "resume", "cooldown"),
-    "server_commands": ("rebuild", "maintenance", "server"),
+    "server_commands": ("rewind", "rebuild", "maintenance", "server"),
     "errant_commands": ("errant",),
     "routing_commands": ("limits", "vip"),
     "alert_commands": ("alerts",),

@@ -20,6 +20,10 @@ Unprotected = Annotated[
 ]
 UntilInService = Annotated[bool, typer.Option("--wait", help="Return once it has caught up and is in service.")]
 
+AcceptLoss = Annotated[
+    bool, typer.Option("--accept-data-loss", help="Go on if it is the last acker, or its transactions cannot be saved.")
+]
+
 
 def _entry(cluster: Document, server: str) -> Document | None:
     return next((member for member in cluster["servers"] if member["name"] == server), None)
@@ -94,24 +98,37 @@ def end(
 
 
 @with_json
+def rewind(
+    cluster: ClusterName,
+    server: ServerName,
+    dry_run: DryRun = False,
+    yes: Yes = False,
+    accept_data_loss: AcceptLoss = False,
+) -> Document:
+    """Save a server's errant transactions and undo them, so that it rejoins with no copy."""
+    return _work_on(cluster, server, "rewind", dry_run, yes, accept_data_loss)
+
+
+@with_json
 def rebuild(
     cluster: ClusterName,
     server: ServerName,
     dry_run: DryRun = False,
     yes: Yes = False,
-    accept_data_loss: Annotated[
-        bool,
-        typer.Option("--accept-data-loss", help="Go on if it is the last acker, or its transactions cannot be saved."),
-    ] = False,
+    accept_data_loss: AcceptLoss = False,
 ) -> Document:
     """Replace all of a server's data with a copy of the primary's."""
-    api, route = talk.connect(), path("clusters", cluster, "servers", server, "rebuild")
+    return _work_on(cluster, server, "rebuild", dry_run, yes, accept_data_loss)
+
+
+def _work_on(cluster: str, server: str, kind: str, dry_run: bool, yes: bool, accept_data_loss: bool) -> Document:
+    api, route = talk.connect(), path("clusters", cluster, "servers", server, kind)
     body = {"accept_data_loss": accept_data_loss}
     operation = api.post(route, body | {"dry_run": True})
-    say(f"Rebuild {server}: {'; '.join(operation['reasons'])}.")
+    say(f"{kind.capitalize()} {server}: {'; '.join(operation['reasons'])}.")
     if talk.go_on(dry_run, yes):
         operation = talk.follow(api, api.post(route, body))
-        print(f"{server} is rebuilt, and returns once it has caught up.")
+        print(f"{server} is {'rewound' if kind == 'rewind' else 'rebuilt'}, and returns once it has caught up.")
     return operation
 
 

@@ -58,7 +58,7 @@ def show_incidents(page: Document) -> None:
 
 
 def _what(operation: Document) -> str:
-    if operation["kind"] in ("rebuild", "errant_repair"):
+    if operation["kind"] in ("rebuild", "rewind", "errant_repair"):
         return f"{operation['kind'].replace('_', ' ')} of {operation['target']}"
     return f"{operation['kind']} from {operation['old_primary']} to {operation['target']}"
 

@@ -349,6 +349,9 @@ ADVICE = {
     "split_brain": _mend("what is written on the other side is lost when it rejoins", "the writer is not moved"),
     "member_unfit": _mend("the cluster has a member fewer to serve"),
     "not_managed": _mend("there is no repair and no failover", "the proxies follow the one writable server"),
+    "consumer_ahead": _mend(
+        "that consumer may hold rows that the cluster lacks, and skip later ones", "the server was rewound"
+    ),
     "feed_stranded": _mend("the cluster falls behind the feed, and has a replica fewer", "the channel is untouched"),
     "acker_with_channel": _mend("a failover may be refused, or stop that channel with an error"),
     "stray_channel": _mend("{server} is not re-pointed after a promotion"),

@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ChannelTls, ServerStatus
+from tillerman_core.rewind import Rewindable
 from tillerman_core.schedule import ScheduledEvent
 from tillerman_core.schema_changes import OnlineSchemaChange
 from tillerman_core.transactions import Extract
@@ -212,5 +213,5 @@ class RebuiltServer(Protocol):
         """After a rebuild: forget any source, and on MariaDB the binlogs of the data that was replaced."""
 
 
-class Database(WatchedServer, ReplicaServer, PrimaryServer, ErrantServer, RebuiltServer, Protocol):
+class Database(WatchedServer, ReplicaServer, PrimaryServer, ErrantServer, RebuiltServer, Rewindable, Protocol):
     """Any server may come to have any role. Each method raises `ServerError` on failure, and has a deadline."""

@@ -255,6 +255,16 @@ class Refusal(Enum):
     COPY_DIVERGED = ("copy_diverged", "the copy has {extra}, which {primary} lacks; was it replaced meanwhile?")
     REBUILD_TIMEOUT = ("rebuild_timeout", "rebuild_timeout ran out while {waiting}")
 
+    # A rewind
+    REWIND_DURING_PAUSE = ("paused", "a rewind needs repair to be on; run `tillerman resume {cluster}`")
+    CANNOT_REWIND = (
+        "cannot_rewind",
+        "{server} cannot be rewound: {obstacle}",
+        "Run `tillerman rebuild {cluster} {server}`",
+    )
+    CLIENTS_MAY_KNOW = ("cannot_rewind", "clients may have been told OK for {gtids}: {sign}")
+    REWOUND_ROWS_DIFFER = ("rows_differ", "after the rewind, a row of {table} differs from the primary's")
+
     # Servers that leave or join
     PRIMARY_CANNOT_LEAVE = ("server_is_primary", "{server} is the primary; first run `tillerman switchover {cluster}`")
     LEAVING_DURING_PAUSE = ("paused", "{server} cannot leave during a pause; run `tillerman resume {cluster}`")

@@ -65,7 +65,7 @@ class Options(BaseModel):
     timing: TimingName = "fast"
     alert_url: str | None = None
     acks: int = 1
-    rejoin: Literal["quarantine", "rebuild"] = "quarantine"
+    rejoin: Literal["rewind", "quarantine", "rebuild"] = "rewind"
     errant_repair: Literal["if_no_data_changed", "on_request"] = "if_no_data_changed"
     # The database servers are known by IPv6 addresses.
     ipv6: bool = False

@@ -57,7 +57,14 @@ def of_controller(flavor: Flavor, version: tuple[int, ...], heartbeat_table: str
         *for_scheduled_events(flavor, version),
         *_on("tillerman.*", "SELECT, INSERT, DELETE, CREATE"),
         *_on(heartbeat_table, "SELECT, INSERT, DELETE"),
+        *for_rewinding(flavor),
     ]
+
+
+def for_rewinding(flavor: Flavor) -> list[Grant]:
+    """What the controller needs to read any table's rows, apply row events, and drop its own scratch tables."""
+    applies_row_events = "BINLOG REPLAY" if flavor == "mariadb" else "BINLOG_ADMIN"
+    return [*_on(EVERYTHING, f"SELECT, {applies_row_events}"), ("DROP", "tillerman.*")]
 
 
 def for_scheduled_events(flavor: Flavor, version: tuple[int, ...]) -> list[Grant]:

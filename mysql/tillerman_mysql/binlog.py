@@ -23,7 +23,7 @@ _EVENTS_BETWEEN_PAUSES = 100
 
 
 async def read(session: Dialect, gtids: GtidSet, known: GtidSet, heartbeat_table: str, save_to: Path | None) -> Extract:
-    first_file, purged = await _where_to_begin(session, gtids, known)
+    first_file, purged = await where_to_begin(session, gtids, known)
     listed: list[Transaction] = []
     effects: set[Effect] = {"no_data"}
     count, left = 0, gtids - purged
@@ -60,7 +60,7 @@ async def first_overtaken_write(
         return None
     number, stream = max(replicated)
     last, all_before = (GtidSet.parse(events.text_of(stream, end)) for end in (number, number - 1))
-    first_file, _ = await _where_to_begin(session, own, known)
+    first_file, _ = await where_to_begin(session, own, known)
     found, is_first = None, True
     async with (
         _deadline(),
@@ -84,7 +84,7 @@ async def _deadline() -> AsyncIterator[None]:
         raise ServerError("error", f"its binlogs could not be read within {DEADLINE} s") from None
 
 
-async def _where_to_begin(session: Dialect, gtids: GtidSet, known: GtidSet) -> tuple[str, GtidSet]:
+async def where_to_begin(session: Dialect, gtids: GtidSet, known: GtidSet) -> tuple[str, GtidSet]:
     """Return the binlog file that holds the first of `gtids`, and the part of `gtids` that has been purged."""
 
     def part_in(before: GtidSet) -> GtidSet:

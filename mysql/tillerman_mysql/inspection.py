@@ -27,6 +27,8 @@ _VARIABLES = (
     *READ_ONLY,
     "binlog_error_action",
     "binlog_expire_logs_seconds",
+    "binlog_format",
+    "binlog_row_image",
     "event_scheduler",
     "gtid_mode",
     "hostname",

@@ -18,6 +18,7 @@ from typing import Literal
 from tillerman_core.database import Housekeeping, LeaderLease, LoginResult, Upstream
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
+from tillerman_core.rewind import RewindPlan, RowComparison
 from tillerman_core.schedule import ScheduledEvent
 from tillerman_core.schema_changes import OnlineSchemaChange
 from tillerman_core.transactions import Extract
@@ -26,6 +27,8 @@ from tillerman_mysql.connection import Connection, Login, quote
 from tillerman_mysql.dialect import WRONG_PASSWORD, Dialect, making_sense, read_facts
 from tillerman_mysql.mariadb import Mariadb
 from tillerman_mysql.mysql import Mysql
+from tillerman_mysql.rewind import compare, gtid_state, limits, undo, waiting
+from tillerman_mysql.rewind.plan import make_plan
 from tillerman_mysql.watch import Watch
 
 Purpose = Literal["watch", "change", "commit"]
@@ -309,6 +312,30 @@ class Server:
         await session.run_unlogged(*housekeeping.statements(heartbeat_table, server_id, present, wanted))
         await session.on_own_channel("START REPLICA SQL_THREAD")
 
+    async def plan_rewind(self, gtids: GtidSet, known: GtidSet, heartbeat_table: str) -> RewindPlan:
+        async with self._rewind_step() as session:
+            return await make_plan(session, self._patient_session, gtids, known, heartbeat_table)
+
+    async def sign_of_an_answer(self, plan: RewindPlan) -> str:
+        async with self._rewind_step():
+            return await waiting.sign_of_an_answer(self._patient_session, plan)
+
+    async def undo_transactions(self, plan: RewindPlan) -> None:
+        async with self._rewind_step(changes_the_server=True) as session:
+            await undo.run(session, self._patient_session, plan)
+
+    async def rewind_gtid_state(self, plan: RewindPlan) -> None:
+        async with self._rewind_step(changes_the_server=True) as session:
+            await gtid_state.set_back(session, plan)
+
+    async def compare_rewound_rows(self, plan: RewindPlan, primary: "Server") -> RowComparison:
+        async with self._rewind_step() as session, primary._own_session() as on_primary:
+            return await compare.with_primary(session, on_primary, plan)
+
+    async def forget_rewind(self) -> None:
+        async with self._rewind_step(changes_the_server=True) as session:
+            await undo.forget(session)
+
     async def clone_from(self, donor: Upstream, seconds: float) -> None:
         async with self._own_session() as session:
             assert isinstance(session, Mysql)
@@ -360,6 +387,20 @@ class Server:
                 yield session
         finally:
             session.connection.quit()
+
+    def _patient_session(self) -> contextlib.AbstractAsyncContextManager[Dialect]:
+        return self._own_session(limits.STATEMENT_SECONDS)
+
+    @contextlib.asynccontextmanager
+    async def _rewind_step(self, *, changes_the_server: bool = False) -> AsyncIterator[Dialect]:
+        try:
+            async with asyncio.timeout(limits.STEP_SECONDS), self._patient_session() as session:
+                if changes_the_server:
+                    # An attempt that was given up may still be running on the server.
+                    await _take_lock(session, "tillerman.rewind")
+                yield session
+        except TimeoutError:
+            raise ServerError("error", f"a step of the rewind did not end within {limits.STEP_SECONDS} s") from None
 
     async def _open_watcher(self) -> Dialect:
         """Open the read-only watch connection, with no lease. The lock keeps `_oust_others` from killing it."""

@@ -96,6 +96,8 @@ def test_variables_and_replication(patient):
         ("sync_binlog", "sync_binlog", 0),
         ("innodb_flush_log_at_trx_commit", "innodb_flush_log_at_trx_commit", 2),
         ("binlog_retention", "binlog_expire_logs_seconds", 600),
+        ("binlog_format", "binlog_format", "MIXED"),
+        ("binlog_row_image", "binlog_row_image", "MINIMAL"),
         ("net_timeout", "replica_net_timeout" if patient.is_mysql else "slave_net_timeout", 1),
         ("writable_replica", "read_only", 0),
     ):

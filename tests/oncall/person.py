@@ -25,8 +25,8 @@ def chat_of(lab):
         return Webhook(CLIENT_ADDRESS, CHAT_PORT)
 
 
-def with_chat(make_lab, *arguments):
-    return make_lab(*arguments, alert_url=CHAT_URL)
+def with_chat(make_lab, *arguments, **options):
+    return make_lab(*arguments, alert_url=CHAT_URL, **options)
 
 
 def heard(chat, title):

@@ -32,7 +32,7 @@ def supervise(lab):
 
 @pytest.mark.one_database
 def test_failover_and_quarantine_are_one_incident_each_and_their_commands_work(make_lab, database):
-    lab = with_chat(make_lab, database)
+    lab = with_chat(make_lab, database, rejoin="quarantine")
     with chat_of(lab) as chat:
         thread, _ = write_that_reaches_no_replica(lab)
         stop(lab, "db1", "database")

@@ -1,10 +1,17 @@
 import contextlib
-import sys
-from pathlib import Path
 
 import pytest
 
-from tests.support import assert_nothing_lost, event, post, stop, until, until_whole, wait_until_equal, who_serves
+from tests.support import (
+    assert_nothing_lost,
+    die_after,
+    event,
+    post,
+    until,
+    until_whole,
+    wait_until_equal,
+    who_serves,
+)
 from tillerman_core.errors import TillermanError
 from tillerman_lab import access, faults, lifecycle, processes
 from tillerman_lab.client import CheckingClient
@@ -17,13 +24,6 @@ STEPS = {
 }
 
 
-def die_after(lab, step):
-    stop(lab, "ctl1", "controller")
-    script, settings = Path(__file__).with_name("dying_controller.py"), lab.folder / "ctl1" / "controller.toml"
-    processes.start(lab.nodes["ctl1"], "controller", [sys.executable, script, step, "controller", "--config", settings])
-    lifecycle.wait_until_ready(lab)
-
-
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("kind", ["failover", "switchover"])
 def test_controller_killed_after_each_step_ends_with_one_writer(make_lab, database, kind):
@@ -31,6 +31,7 @@ def test_controller_killed_after_each_step_ends_with_one_writer(make_lab, databa
     with CheckingClient(lab, writers=4) as client:
         for step in STEPS[kind]:
             die_after(lab, step)
+            lifecycle.wait_until_ready(lab)
             before = access.status(lab)
             if kind == "failover":
                 faults.kill(lab, before["primary"])

@@ -62,7 +62,8 @@ def test_old_primary_that_is_ahead_only_by_a_heartbeat_is_put_right_and_rejoins(
     wait_until_equal(lab, EVERYONE)
 
 
-def test_old_primary_with_a_write_of_its_own_is_quarantined_saved_and_rebuilt_on_request(lab):
+def test_old_primary_with_a_write_of_its_own_is_quarantined_saved_and_rebuilt_on_request(make_lab, database):
+    lab = make_lab(database, rejoin="quarantine")
     thread, told = write_that_reaches_no_replica(lab)
     faults.cut(lab, "db1", ["ctl1"])
     primary = until_replaced(lab, "db1")["primary"]

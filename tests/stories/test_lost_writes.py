@@ -17,6 +17,7 @@ from tests.support import (
     outlast,
     post,
     problem,
+    replication,
     server,
     stop,
     until,
@@ -96,6 +97,8 @@ def test_primary_that_stops_logging_and_dies_unseen_is_neither_replaced_unasked_
     stop(lab, "ctl1", "controller")
     faults.stop_logging(lab, "db1")
     access.sql(lab, "db1", "INSERT INTO app.ledger (run, number) VALUES (0, 1)")
+    # Killed before it has sent that announcement, it would leave no trace outside its own disk.
+    wait_for("a replica to hear of the next binlog", lambda: replication(lab, "db2")["Read_Source_Log_Pos"] == 4)
     stop(lab, "db1", "database")
     lifecycle.start(lab, "ctl1")
     assert "binlog" in refusal_of_failover(lab)

@@ -45,6 +45,7 @@ _REMEDIES = (
     "errant_cleared",
     "errant_repair",
     "rebuild",
+    "rewind",
 )
 
 

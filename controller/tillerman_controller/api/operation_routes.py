@@ -82,6 +82,14 @@ async def rebuild(starter: Starter, server: TheServer, body: bodies.RebuildBody 
     return await starter.start("rebuild", body.dry_run, request)
 
 
+@router.post("/clusters/{name}/servers/{server}/rewind", status_code=202)
+async def rewind(starter: Starter, server: TheServer, body: bodies.RebuildBody | None = None) -> Operation:
+    """Save a server's errant transactions, and undo them from its binlogs. It rejoins with no copy."""
+    body = body or bodies.RebuildBody()
+    request = Request(by=starter.by, to=server, accept_data_loss=body.accept_data_loss)
+    return await starter.start("rewind", body.dry_run, request)
+
+
 @router.post("/clusters/{name}/servers", dependencies=[fastapi.Depends(unscoped)])
 async def add_server(cluster: TheCluster, by: By, body: bodies.NewServerBody) -> AdditionDocument:
     """Add a read-only server. It catches up from the binlogs if it can, and is rebuilt if not."""

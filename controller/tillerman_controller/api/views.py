@@ -63,7 +63,7 @@ class ServerDocument(BaseModel):
     maintenance: Maintenance | None
     drained: bool
     needs_rebuild: str | None
-    rebuild: Operation | None
+    rebuild: Operation | None = Field(description="The rebuild or the rewind that is running on it")
     site: str | None
     member_state: str | None = Field(description="Where the servers have a view of one another, its state in that")
     obstacles: Obstacles

@@ -8,7 +8,9 @@ from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.operations import hooks
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.operations.run import new_operation, undo
-from tillerman_controller.replication.act import rebuild
+from tillerman_controller.replication.act import server_work
+from tillerman_controller.replication.act.rebuild import Rebuild
+from tillerman_controller.replication.act.rewind import Rewind
 from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerError
 from tillerman_service.tasks import BackgroundJobs, first_of, now
@@ -33,7 +35,7 @@ class Runner:
     async def recover(self) -> None:
         """Load the state. An operation that had not reached its commit point is undone."""
         await self.cluster.load()
-        await rebuild.end_those_that_cannot_go_on(self.cluster)
+        await server_work.end_those_that_cannot_go_on(self.cluster)
         if self.cluster.state.phase == "before_commit":
             await undo(self.cluster, "the controller stopped before the commit point", "interrupted")
 
@@ -81,7 +83,8 @@ class Runner:
         if due := verdict.operation_to_start(now() >= self._no_failover_before, now() >= self._no_move_before):
             await cluster.save(cluster.state.recording(new_operation(cluster.situation(), *due)))
         for name in cluster.state.rebuilds.running.keys() - self._rebuilds.busy():
-            self._rebuilds.start(name, rebuild.Rebuild(cluster, name).run())
+            work = Rewind if cluster.state.rebuilds.running[name].kind == "rewind" else Rebuild
+            self._rebuilds.start(name, work(cluster, name).run())
         if not self._hooks.busy() and hooks.is_after_promotion_due(replace(situation, state=cluster.state)):
             self._hooks.start("after_promotion", hooks.after_promotion(cluster))
 

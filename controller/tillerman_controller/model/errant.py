@@ -32,6 +32,22 @@ class ErrantNote:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FormerPrimary:
+    """What is known of the commits that a failover left on the old primary: whether a client may know of them."""
+
+    # Why they are not undone unasked. Empty while no client can have been told OK for one.
+    doubt: str = ""
+    # Its process's start time as the primary, and how many commits it had released with no acknowledgement by then.
+    boot: int | None = None
+    unacknowledged_commits: int = 0
+    # Its semi-sync was seen unbroken just before tillerman began to fence it. And its GTIDs once that had ended.
+    fence_begun: bool = False
+    fenced_with: str | None = None
+    # Those who read its binlog and are no members. They may have received what no replica did.
+    consumers: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Errant:
     # The errant GTID set of each server.
     sets: dict[str, str] = field(default_factory=dict)
@@ -43,6 +59,11 @@ class Errant:
     ahead_unacknowledged: list[str] = field(default_factory=list)
     # For a failover's old primary and each server that was unreachable then: the old GTIDs that the new primary kept.
     missed: dict[str, PrimaryRecord] = field(default_factory=dict)
+    # The primaries that a promotion has replaced, until each has rejoined.
+    former: dict[str, FormerPrimary] = field(default_factory=dict)
+
+    def doubting(self, name: str, doubt: str) -> Self:
+        return replace(self, former=self.former | {name: replace(self.former.get(name, FormerPrimary()), doubt=doubt)})
 
     def with_sets(self, sets: dict[str, str]) -> Self:
         """Replace the errant sets. A server that no longer has errant transactions leaves quarantine."""

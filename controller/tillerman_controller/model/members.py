@@ -8,6 +8,7 @@ from tillerman_controller.model.controls import Hold
 from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.primary import Feed
 from tillerman_core.observation import ChannelTls
+from tillerman_core.rewind import RewindPlan
 from tillerman_core.settings.controller import MAX_SERVERS, Priority
 
 Value = TypeVar("Value")
@@ -82,15 +83,20 @@ class Members:
 
 @dataclass(frozen=True, kw_only=True)
 class Rebuilds:
+    """The rebuilds and the rewinds, by server."""
+
     running: dict[str, Operation] = field(default_factory=dict)
-    # Servers whose data a rebuild has begun to replace.
+    # What each running rewind is undoing, and the GTID state that its server will have.
+    rewind_plans: dict[str, RewindPlan] = field(default_factory=dict)
+    # Servers whose data a rebuild or a rewind has begun to change.
     half_done: list[str] = field(default_factory=list)
     failed_at: dict[str, datetime] = field(default_factory=dict)
 
     def recording(self, rebuild: Operation) -> Self:
         name = rebuild.target or ""
-        running = self.running | {name: rebuild} if rebuild.state == "running" else without(self.running, name)
-        return replace(self, running=running)
+        if rebuild.state == "running":
+            return replace(self, running=self.running | {name: rebuild})
+        return replace(self, running=without(self.running, name), rewind_plans=without(self.rewind_plans, name))
 
     def erasing(self, name: str) -> Self:
         return replace(self, half_done=sorted({*self.half_done, name}))

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import ConfigDict, model_validator
 
-OperationKind = Literal["failover", "switchover", "errant_repair", "adopt", "rebuild"]
+OperationKind = Literal["failover", "switchover", "errant_repair", "adopt", "rebuild", "rewind"]
 OperationState = Literal["running", "succeeded", "failed", "rolled_back"]
 
 
@@ -102,6 +102,10 @@ class Operation(Record):
     error: str | None = None
     started_at: datetime
     finished_at: datetime | None = None
+
+    @property
+    def runs_beside_the_loop(self) -> bool:
+        return self.kind in ("rebuild", "rewind")
 
     def has_begun(self, *names: str) -> bool:
         return any(step.name in names for step in self.steps)

@@ -103,8 +103,18 @@ class Situation:
         """Whether a person or a rebuild is working on the server, so that repair should leave it alone."""
         maintenance, rebuild = self.state.members.maintenance.get(server), self.state.rebuilds.running.get(server)
         if rebuild:
-            return rebuild.steps[-1].name not in ("check", "leave")
+            return rebuild.steps[-1].name not in ("check", "leave", "compare")
         return maintenance is not None and maintenance.phase == "away"
+
+    def is_leaving_for_work(self, server: str) -> bool:
+        """Whether a rebuild or a rewind needs the server's receiver stopped. A rewind's last step needs it running."""
+        work = self.state.rebuilds.running.get(server)
+        return work is not None and not work.has_begun("compare")
+
+    def work_on(self, server: str) -> str | None:
+        if (work := self.state.rebuilds.running.get(server)) is None:
+            return None
+        return "is being rewound" if work.kind == "rewind" else "is being rebuilt"
 
     def lacks_binlogs(self, server: str) -> GtidSet:
         """Return the GTIDs that the server still needs and that the primary has purged from its binlogs."""

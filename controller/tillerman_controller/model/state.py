@@ -79,8 +79,8 @@ class ClusterState:
         return replace(self, primary=None, route=None, protection=self.protection.unprotected())
 
     def recording(self, operation: Operation) -> Self:
-        """Record that an operation has begun, progressed or ended. Rebuilds may run beside the one other operation."""
-        if operation.kind == "rebuild":
+        """Record that an operation has begun, progressed or ended. Rebuilds and rewinds run beside the one other."""
+        if operation.runs_beside_the_loop:
             return self.with_parts(self.rebuilds.recording(operation))
         if operation.state != "running":
             return replace(self, operation=None)

@@ -22,6 +22,7 @@ class Verdict:
     # A move away from a sick primary.
     move: tuple[OperationKind, Plan] | None = None
     rebuild: Plan | None = None
+    rewind: Plan | None = None
     finished: Operation | None = None
     # The conditions that hold now, announced or not.
     wrong: list[Event] = field(default_factory=list)
@@ -34,4 +35,6 @@ class Verdict:
         if self.switchover and may_promote:
             # The primary cannot take writes, so its clients must not be able to abort the switchover.
             return "switchover", replace(AUTOMATIC, cut_clients=True), self.switchover
+        if self.rewind:
+            return "rewind", AUTOMATIC, self.rewind
         return ("rebuild", AUTOMATIC, self.rebuild) if self.rebuild else None

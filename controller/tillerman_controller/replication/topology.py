@@ -8,7 +8,7 @@ from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.topology import Job
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.operations.run import Run
-from tillerman_controller.replication.act import steps
+from tillerman_controller.replication.act import rewind, steps
 from tillerman_controller.replication.act.adopt import Adoption
 from tillerman_controller.replication.act.errant_repair import ErrantRepair
 from tillerman_controller.replication.act.failover import Failover
@@ -24,6 +24,7 @@ from tillerman_controller.replication.decide import (
     promotion,
     rebuilds,
     review,
+    rewinds,
 )
 from tillerman_controller.replication.decide.assessment import ReplicaAssessment
 from tillerman_core.errors import Refused
@@ -63,6 +64,8 @@ class Replication:
                 return adoption.plan_adoption(situation, request)
             case "rebuild":
                 return rebuilds.plan(situation, request)
+            case "rewind":
+                return await rewind.try_plan(cluster, situation, rewinds.plan(situation, request))
             case "errant_repair":
                 return healing.plan_repair(situation, request)
 

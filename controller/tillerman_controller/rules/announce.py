@@ -37,6 +37,10 @@ def outcome(operation: Operation, state: ClusterState) -> Event:
         )
     if kind == "errant_repair":
         message = f"{operation.request.by} cleared the errant transactions of {target}; its rows are unchanged"
+    elif kind == "rewind":
+        found = [*operation.reasons, *(step.detail for step in operation.steps if step.name in ("save", "plan"))]
+        asked = "" if operation.request.automatic else f", as {operation.request.by} asked"
+        message = f"{target} has been rewound{asked}: {'; '.join(filter(None, found))}"
     elif kind == "rebuild":
         message = f"{target} has been rebuilt, as {operation.request.by} asked: {'; '.join(operation.reasons)}"
     else:

@@ -5,7 +5,11 @@ from tillerman_core.topology import BinlogReader
 
 
 def of(situation: Situation, server: str) -> list[BinlogReader]:
-    if (status := situation.status(server)) is None:
+    return last_seen_on(situation, server) if situation.status(server) else []
+
+
+def last_seen_on(situation: Situation, server: str) -> list[BinlogReader]:
+    if (status := situation.last_seen.get(server)) is None:
         return []
     left = list(status.binlog_readers)
     for name, track in situation.snapshot.servers.items():

@@ -35,6 +35,7 @@ from tillerman_core.settings.values import (
 )
 from tillerman_core.topology import Topology
 
+Rejoin = Literal["rewind", "quarantine", "rebuild"]
 Role = Literal["viewer", "operator", "agent"]
 Priority = Annotated[int, Field(ge=0, le=1000)] | Literal["never"]
 MaxLag = Annotated[Duration, at_least(0.2)]
@@ -116,7 +117,7 @@ class ClusterSettings(Section):
     after_promotion: Command | None = None
     hook_timeout: Annotated[Duration, Field(gt=0)] = 10.0
 
-    rejoin: Literal["quarantine", "rebuild"] = "quarantine"
+    rejoin: Rejoin = "rewind"
     rebuild_command: Command | None = None
     rebuild_timeout: Annotated[Duration, Field(gt=0)] = 86400.0
 

@@ -63,6 +63,17 @@ def binlog_retention(estate: Estate) -> Iterator[Finding]:
             yield Finding("binlog_retention", "warning", name, problem, set_for_good(name, server, variable, str(DAY)))
 
 
+def full_row_events(estate: Estate) -> Iterator[Finding]:
+    for name, server in estate.servers.items() if estate.settings.rejoin == "rewind" else ():
+        for variable, wanted in (("binlog_format", "ROW"), ("binlog_row_image", "FULL")):
+            if (found := server.value(variable)) != wanted:
+                problem = (
+                    f"with {variable} = {found} its binlogs lack the old rows, so it cannot be rewound, and a crash "
+                    "as the primary may cost a rebuild. Open connections keep the old value"
+                )
+                yield Finding(variable, "warning", name, problem, set_for_good(name, server, variable, wanted))
+
+
 def heartbeat_and_retries(estate: Estate) -> Iterator[Finding]:
     timeout = estate.settings.failure_timeout
     for name, server in estate.replicas.items():
@@ -110,4 +121,13 @@ def filters(estate: Estate) -> Iterator[Finding]:
             )
 
 
-CHECKS = (gtid_mode, auto_position, logs_updates, binlog_retention, heartbeat_and_retries, net_timeout, filters)
+CHECKS = (
+    gtid_mode,
+    auto_position,
+    logs_updates,
+    binlog_retention,
+    full_row_events,
+    heartbeat_and_retries,
+    net_timeout,
+    filters,
+)

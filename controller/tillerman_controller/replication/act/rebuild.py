@@ -1,17 +1,13 @@
-"""Replaces a server's data with the primary's. It runs beside the loop, so a failover never waits for it."""
+"""Replaces a server's data with the primary's."""
 
 import asyncio
-from collections.abc import Callable
 
 from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.operations.cluster import Cluster
-from tillerman_controller.replication.decide import errant, errant_notes, rebuilds
-from tillerman_controller.routing import routes
-from tillerman_controller.rules import announce
+from tillerman_controller.replication.act.server_work import ServerWork, Steps
+from tillerman_controller.replication.decide import errant, rebuilds
 from tillerman_core.database import Upstream
-from tillerman_core.errors import Refused, TillermanError
-from tillerman_core.gtid import EMPTY
+from tillerman_core.errors import TillermanError
 from tillerman_core.observation import ServerError
 from tillerman_core.refusals import Refusal
 from tillerman_service.tasks import first_of, now
@@ -19,59 +15,15 @@ from tillerman_service.tasks import first_of, now
 _PROGRESS_EVERY = 0.5
 
 
-class Rebuild:
-    """One rebuild. Each step is safe to repeat, so a restarted controller resumes at the stored step."""
+class Rebuild(ServerWork):
+    _FAILURE = "copy_failed"
+    _progress = ""
 
-    def __init__(self, cluster: Cluster, name: str) -> None:
-        self._cluster = cluster
-        self._name = name
-        self._database = cluster.databases[name]
-        self._deadline = now() + cluster.settings.rebuild_timeout
-        self._progress = ""
-        self._saved = EMPTY
+    def _steps(self) -> Steps:
+        return {"leave": self._leave, "save": self._save, "copy": self._copy, "restart": self._restart}
 
-    @property
-    def _operation(self) -> Operation:
-        return self._cluster.state.rebuilds.running[self._name]
-
-    async def run(self) -> None:
-        steps = {"leave": self._leave, "save": self._save, "copy": self._copy, "restart": self._restart}
-        done = [step.name for step in self._operation.steps[:-1]]
-        try:
-            for name, step in steps.items():
-                if name not in done:
-                    await self._begin(name)
-                    await step()
-        except TillermanError as error:
-            await self._end(error)
-        else:
-            await self._end(None)
-
-    async def _leave(self) -> None:
-        def has_left(situation: Situation) -> bool:
-            status = situation.settled(self._name)
-            at_rest = status and status.read_only and not (status.source and status.source.receiver != "stopped")
-            return bool(at_rest) and routes.is_drained(situation, self._name)
-
-        await self._until(has_left, "waiting for it to leave the readers and the ackers")
-
-    async def _save(self) -> None:
-        cluster, name = self._cluster, self._name
-        await cluster.look_afresh()
-        situation = errant.review(cluster.situation())
-        if situation.errant(name) <= self._saved or situation.cannot_be_compared(name):
-            return
-        self._saved = situation.errant(name)
-        found = errant_notes.finding(situation, name)
-        try:
-            if not (found and found.saved_to and not found.incomplete):
-                _, found = await cluster.errant_reader.read(errant_notes.what_to_read(situation, name, save=True))
-            fault = found.summary if found.incomplete else None
-        except ServerError as error:
-            fault = str(error)
-        if fault and not self._operation.request.accept_data_loss:
-            raise Refusal.NOT_SAVED(gtids=situation.errant(name), fault=fault)
-        await self._note(f"not saved: {fault}" if fault or not found else f"{found.gtids} in {found.saved_to}")
+    def _after(self, situation: Situation, ended: Operation, error: TillermanError | None) -> Situation:
+        return rebuilds.ended(situation, ended)
 
     async def _copy(self) -> None:
         def may_begin(situation: Situation) -> bool:
@@ -145,44 +97,3 @@ class Rebuild:
         status = situation.status(name)
         if status and situation.primary and (extra := errant.against_live_primary(status.received, situation.primary)):
             raise Refusal.COPY_DIVERGED(situation, extra=extra)
-
-    async def _until(self, holds: Callable[[Situation], bool], waiting: str) -> None:
-        while not holds(self._cluster.situation()):
-            self._cluster.stop_if_cancelled(self._operation)
-            if now() > self._deadline:
-                raise Refusal.REBUILD_TIMEOUT(waiting=waiting)
-            await self._note("waiting for `tillerman resume`" if self._cluster.state.controls.pause else waiting)
-            await asyncio.sleep(self._cluster.settings.poll_interval)
-
-    async def _begin(self, step: str) -> None:
-        self._cluster.stop_if_cancelled(self._operation)
-        if self._operation.steps[-1].name != step:
-            await self._record(self._operation.in_step(step, self._cluster.wall_clock()))
-
-    async def _note(self, detail: str) -> None:
-        if detail and detail != self._operation.steps[-1].detail:
-            await self._record(self._operation.with_detail(detail))
-
-    async def _record(self, operation: Operation) -> None:
-        async with self._cluster.turn:
-            await self._cluster.save(self._cluster.state.recording(operation))
-
-    async def _end(self, error: TillermanError | None) -> None:
-        async with self._cluster.turn:
-            situation = self._cluster.situation()
-            ended = self._operation.ended("succeeded", situation.snapshot.wall)
-            if error:
-                code = error.code if isinstance(error, Refused) else "copy_failed"
-                ended = self._operation.ended("failed", situation.snapshot.wall, str(error), code)
-            state = rebuilds.ended(situation, ended).state
-            await self._cluster.save(state, [announce.outcome(ended, state)], ended)
-
-
-async def end_those_that_cannot_go_on(cluster: Cluster) -> None:
-    """Fail each stored rebuild that the settings no longer allow. They may have changed since it began."""
-    for name, operation in cluster.state.rebuilds.running.items():
-        if name not in cluster.settings.servers or not cluster.settings.managed:
-            error = f"the settings no longer let tillerman change {name}"
-            ended = operation.ended("failed", cluster.wall_clock(), error, "mode_forbids")
-            state = cluster.state.recording(ended)
-            await cluster.save(state, [announce.outcome(ended, state)], ended)

@@ -101,8 +101,8 @@ class ReplicaAssessment:
         situation, name, status = self.situation, self.name, self.situation.status(self.name)
         if status is None:
             return situation.why_no_status(name)
-        if name in situation.state.rebuilds.running:
-            return "is being rebuilt"
+        if work := situation.work_on(name):
+            return work
         if name in situation.state.history.strangers:
             return "does not share the primary's history"
         if situation.is_quarantined(name):
@@ -179,7 +179,7 @@ class ReplicaAssessment:
 
     def _is_out_of_service(self) -> str | None:
         if self.situation.is_away(self.name):
-            return "is being rebuilt" if self.name in self.situation.state.rebuilds.running else "is in maintenance"
+            return self.situation.work_on(self.name) or "is in maintenance"
         return "needs binlogs that the primary has purged" if self.situation.lacks_binlogs(self.name) else None
 
     def _is_too_errant_for_reads(self) -> bool:

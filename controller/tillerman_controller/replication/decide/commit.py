@@ -7,7 +7,15 @@ from tillerman_controller.model.operation import Request
 from tillerman_controller.model.primary import PrimaryRecord, Tenure
 from tillerman_controller.model.protection import Protection
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import candidates, errant, feeds, history, promotion, protection
+from tillerman_controller.replication.decide import (
+    candidates,
+    errant,
+    feeds,
+    former_primaries,
+    history,
+    promotion,
+    protection,
+)
 from tillerman_controller.replication.decide.assessment import accepts
 from tillerman_controller.replication.decide.errant import ErrantVerdict
 from tillerman_core.gtid import EMPTY, GtidSet
@@ -33,9 +41,12 @@ def promote(situation: Situation, request: Request, status: ServerStatus, verdic
         if situation.primary_is_open or situation.primary is None
         else sorted({*before.tenure.tried, old})
     )
+    former = former_primaries.after_promotion(situation, name, nothing_is_lost and not request.accept_data_loss)
     state = before.with_parts(
         before.schedule.to_be_started(),
-        replace(before.errant, missed=_records_for_absent_servers(situation, status) | before.errant.missed),
+        replace(
+            before.errant, missed=_records_for_absent_servers(situation, status) | before.errant.missed, former=former
+        ),
         replace(before.channels, stranded=before.channels.stranded | ({old: fed} if fed else {})),
         replace(before.members, unfenced=before.members.unfenced | {old: before.tenure.opened_boot}),
     )

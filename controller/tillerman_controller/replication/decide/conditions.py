@@ -16,6 +16,7 @@ from tillerman_controller.replication.decide import (
     protection,
     rebuilds,
     repair,
+    rewinds,
     scheduled_events,
     sickness,
 )
@@ -154,13 +155,14 @@ def _of_errant(situation: Situation) -> Iterator[Event]:
         if name not in situation.others or errant_notes.is_silenced(situation, name) or being_replaced:
             continue
         is_quarantined, advice = name in situation.state.errant.quarantined, healing.advice(situation, name)
+        why_not = rewinds.why_not_unasked(situation, name) if is_quarantined else ""
         if is_quarantined:
-            advice = _who_may_know(situation, name) + advice
+            advice = f"It is not rewound unasked: {why_not}. " * bool(why_not) + _who_may_know(situation, name) + advice
         condition = Condition.QUARANTINED if is_quarantined else Condition.ERRANT
         found = situation.report(condition, name, gtids=note.gtids, advice=advice)
         # The alert waits briefly for the transactions to be read, because their content decides what to do.
         read = note.finding is not None and (not is_quarantined or note.finding.saved_to or note.finding.error)
-        will_heal = healing.will_heal(situation, name)
+        will_heal = why_not is None or healing.will_heal(situation, name)
         patience = _HEALING_TAKES if will_heal and not errant_notes.is_growing(situation, name) else _READING_TAKES
         overdue = situation.seconds_since(note.since) >= patience * situation.settings.failure_timeout
         if errant_notes.is_growing(situation, name):

@@ -93,7 +93,7 @@ def advice(situation: Situation, name: str) -> str:
     saved = f"They are saved in {found.saved_to}. " if found and found.saved_to else ""
     return (
         f"{known}{saved}`tillerman errant show {situation.name} {name}` lists them. "
-        f"`tillerman rebuild {situation.name} {name}` "
+        f"`tillerman rewind {situation.name} {name}` undoes them, and `tillerman rebuild {situation.name} {name}` "
         f"makes its data equal to the primary's{when}; `{repair_command(situation, name)}` only clears the GTIDs"
     )
 
@@ -107,9 +107,9 @@ def plan_repair(situation: Situation, request: Request) -> Plan:
     return Plan(name, [f"{request.by} named the exact errant set of {name}"])
 
 
-def check_repair(situation: Situation, server: str, gtids: GtidSet | None) -> None:
-    """Refuse unless `gtids` is exactly the server's errant set, or is None and the set changed no data."""
-    errant, found = situation.errant(server), errant_notes.finding(situation, server)
+def check_can_be_mended(situation: Situation, server: str) -> None:
+    """Refuse unless the server has an errant set that is at rest, and can be compared with the primary."""
+    errant = situation.errant(server)
     if not situation.primary_is_open:
         raise Refusal.NO_PRIMARY_TO_COMPARE_WITH()
     if situation.status(server) is None:
@@ -120,6 +120,12 @@ def check_repair(situation: Situation, server: str, gtids: GtidSet | None) -> No
         raise Refusal.NOTHING_TO_REPAIR(server=server)
     if errant_notes.is_growing(situation, server):
         raise Refusal.ERRANT_SET_GROWING(advice=advice(situation, server), server=server, errant=errant)
+
+
+def check_repair(situation: Situation, server: str, gtids: GtidSet | None) -> None:
+    """Refuse unless `gtids` is exactly the server's errant set, or is None and the set changed no data."""
+    errant, found = situation.errant(server), errant_notes.finding(situation, server)
+    check_can_be_mended(situation, server)
     if gtids is None and not (found and found.effect == "no_data"):
         raise Refusal.ERRANT_CHANGED_DATA(server=server, advice=advice(situation, server), errant=errant)
     if gtids is not None and gtids != errant:

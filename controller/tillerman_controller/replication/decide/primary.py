@@ -91,7 +91,9 @@ def _take_the_writable_one(situation: Situation) -> Situation:
         return situation
     state = situation.state.with_primary(roots[0], max(situation.state.epoch, journal) + 1, Tenure())
     return situation.with_state(replace(state, journal_epoch=0, operation=None)).with_parts(
-        state.protection.left_alone(), replace(state.errant, quarantined=[]), replace(state.channels, interrupted={})
+        state.protection.left_alone(),
+        replace(state.errant, quarantined=[], former={}),
+        replace(state.channels, interrupted={}),
     )
 
 

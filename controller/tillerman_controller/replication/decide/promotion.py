@@ -164,7 +164,8 @@ def plan_switchover(situation: Situation, request: Request) -> Plan:
         cause = stall(situation) or f"commits on {situation.state.primary} are waiting for an acknowledgement"
         raise Refusal.PRIMARY_STALLED(situation, cause=cause)
     for name, rebuild in situation.state.rebuilds.running.items():
-        raise Refusal.PRIMARY_IS_BEING_COPIED(server=name, operation=rebuild.id)
+        if rebuild.kind == "rebuild":
+            raise Refusal.PRIMARY_IS_BEING_COPIED(server=name, operation=rebuild.id)
     permission.check_proxies_would_follow(situation)
     plan = candidates.choose(situation, request, by_received=False)
     candidate, status = plan.candidate, situation.status(plan.candidate)

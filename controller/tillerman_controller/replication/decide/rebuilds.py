@@ -22,7 +22,7 @@ def why_it_needs_a_rebuild(situation: Situation, name: str) -> str | None:
     if why := situation.state.history.strangers.get(name):
         return why
     if name in situation.state.rebuilds.half_done:
-        return "a rebuild has begun to replace its data, and has not finished"
+        return "a rebuild or a rewind has begun to change its data, and has not finished"
     if missing := situation.lacks_binlogs(name):
         return f"it needs {missing}, which {situation.state.primary} has purged from its binlogs"
     if status and status.source and status.source.receiver_gave_up and situation.follows_primary(status):
@@ -120,8 +120,10 @@ def ended(situation: Situation, rebuild: Operation) -> Situation:
     failures = {other: at for other, at in rebuilds.failed_at.items() if other in situation.others and other != name}
     if rebuild.state != "succeeded":
         return situation.with_parts(replace(rebuilds, failed_at=failures | {name: wall}))
-    situation = history.accept(errant.with_verdicts(situation, {name: EMPTY}), name)
-    returning = Maintenance(by="tillerman", reason="it has been rebuilt", until=wall, phase="returning")
+    if rebuild.kind == "rebuild":
+        situation = history.accept(errant.with_verdicts(situation, {name: EMPTY}), name)
+    reason = "it has been rewound" if rebuild.kind == "rewind" else "it has been rebuilt"
+    returning = Maintenance(by="tillerman", reason=reason, until=wall, phase="returning")
     return situation.with_parts(
         replace(rebuilds.not_half_done(name), failed_at=failures),
         replace(situation.state.errant, missed=without(situation.state.errant.missed, name)),

@@ -218,7 +218,7 @@ def _for_other(
     if feeds.stays_detached(situation, name, status):
         return None
     maintenance = state.members.maintenance.get(name)
-    parting = name in state.rebuilds.running or (maintenance is not None and maintenance.phase == "removing")
+    parting = situation.is_leaving_for_work(name) or (maintenance is not None and maintenance.phase == "removing")
     if parting or situation.is_quarantined(name) or situation.lacks_binlogs(name):
         if (source and source.receiver != "stopped") or (situation.wants_semi_sync and status.semi_sync.replica_on):
             return StopAcknowledging(name)

@@ -13,11 +13,13 @@ from tillerman_controller.replication.decide import (
     errant_notes,
     eviction,
     feeds,
+    former_primaries,
     passwords,
     promotion,
     protection,
     rebuilds,
     repair,
+    rewinds,
     scheduled_events,
     sickness,
 )
@@ -32,7 +34,7 @@ from tillerman_core.refusals import Refusal
 
 def review(situation: Situation, verdict: Verdict) -> Situation:
     situation = errant_notes.review(errant.review(feeds.review(channel_tls.review(situation))))
-    situation = eviction.review(passwords.review(situation))
+    situation = eviction.review(passwords.review(former_primaries.review(situation)))
     # One pass chooses between leaving the primary and degrading it, so the two never race.
     situation = _route(protection.review(situation, may_degrade=sickness.move(situation) is None))
     situation, missed_events = scheduled_events.review(situation)
@@ -74,6 +76,7 @@ def _repair(situation: Situation, verdict: Verdict) -> Situation:
         verdict.row = None if promoted_by_hand(situation) else protection.row_to_commit(situation)
         if due := rebuilds.next_rebuild(situation, AUTOMATIC):
             verdict.rebuild = Plan(due[0], [f"{due[1]}, and rejoin is rebuild"])
+        verdict.rewind = rewinds.next_rewind(situation)
         verdict.switchover, verdict.move = promotion.replace_closed_primary(situation), sickness.move(situation)
     verdict.row = verdict.row or protection.probe_to_commit(situation)
     return situation

@@ -35,7 +35,7 @@ export function steps(operation) {
 
 export function operationPanel(one) {
   const { by, reason, accept_errant: errant, accept_data_loss: loss } = one.request;
-  const what = ["rebuild", "errant_repair"].includes(one.kind) ? `of ${one.target}` : `from ${one.old_primary} to ${one.target}`;
+  const what = ["rebuild", "rewind", "errant_repair"].includes(one.kind) ? `of ${one.target}` : `from ${one.old_primary} to ${one.target}`;
   const took = one.finished_at ? ` in ${duration(secondsBetween(one.started_at, one.finished_at))}` : "";
   return panel(
     [`${words(one.kind)} ${what} `, badge(words(one.state) + took, STATES[one.state])],

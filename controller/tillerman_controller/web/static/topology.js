@@ -69,7 +69,7 @@ function database(cluster, server, readings, mayAct) {
   if (server.member_state && !isPrimary) wires.push([`server ${cluster.primary}`, troubles.length ? "broken" : "copy"]);
   const state = (server.transfer_since || USUAL_STATES.includes(server.member_state)) && server.member_state;
   const role = server.member_state && !isPrimary ? "member" : server.role;
-  const away = server.rebuild ? "rebuilding" : server.maintenance && (server.maintenance.phase === "away" ? "maintenance" : server.maintenance.phase);
+  const away = server.rebuild ? `${server.rebuild.kind}ing` : server.maintenance && (server.maintenance.phase === "away" ? "maintenance" : server.maintenance.phase);
   return node(
     `div.node.${away || (state && !SERVING.includes(state)) ? "notice" : troubles.length ? "page" : isLagging ? "warning" : "ok"}`,
     `server ${server.name}`,
