@@ -177,7 +177,9 @@ async def test_store_and_export_from_the_middle_of_each_operation_open_whole(tmp
     with closing(SqliteStore(path)) as store:
         contents = await backup.read(store)
     assert contents == backup.parse(export, "file")
-    assert {name.partition("-")[0] for name in contents.states} == set(get_args(OperationKind))
+    assert {name.partition("-")[0] for name in contents.states} == set(get_args(OperationKind)) - {
+        "rewind"
+    }  # It had none.
     assert holds([json.loads(to_json(operation)) for operation in contents.operations], old["operations"])
     for name, state in contents.states.items():
         assert_has_every_field(state, old["states"][name])

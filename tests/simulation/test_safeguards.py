@@ -101,8 +101,7 @@ async def disk_closes_the_binlog_and_then_stalls_the_primary(world):
     world.acknowledged.add(row := next(world.rows))
     old.commit("app", row=row)
     old.disk_full = True
-    await moment(lambda: any("stalled:" in line for line in world.story))
-    await requests.operate(world.cluster, "failover", Request(by="dba"), False)
+    await moment(lambda: any(": bar_writes" in line for line in world.story))
     await moment(lambda: not world.stored.operation)
     old.disk_full = False
     await lasting(2)
@@ -239,8 +238,8 @@ async def only_acker_restarts_under_block(world):
     await moment(lambda: not world.primary.waiting)
 
 
-def take_charge_at_once(s, review=protection.review):
-    s = review(s)
+def take_charge_at_once(s, may_degrade=True, review=protection.review):
+    s = review(s, may_degrade)
     return storing(s, semi_sync="off") if s.state.protection.degraded else s
 
 
@@ -277,7 +276,7 @@ def without_priorities(world):
     return {name: one.model_copy(update={"priority": 100}) for name, one in world.settings.servers.items()}
 
 
-@story("mariadb", Switchover, "_end_sessions_with_temporary_tables", nothing)
+@story("mariadb", Switchover, "_end_sessions", nothing)
 async def session_has_a_temporary_table(world):
     await start(world)
     old = world.primary

@@ -18,12 +18,12 @@ SEEDS, DEPOSING_SEEDS = range(800), range(-200, 0)
 RARE_SEEDS = [1227, 1532, 6580, 9697, 17743]
 # Where a search for a fault is likely to end. They only save time.
 LIKELY_SEEDS = {
-    "revocation": [64],
-    "barriers": [285],
-    "the errant check": [10],
-    "a true forecast": [35],
-    "the lease's check": [-33],
-    "ousting its connections": [-167],
+    "revocation": [5],
+    "barriers": [58],
+    "the errant check": [63],
+    "a true forecast": [18],
+    "the lease's check": [-153],
+    "ousting its connections": [-196],
 }
 
 
