@@ -13,6 +13,8 @@ from tillerman_core.errors import TillermanError
 
 _LONGEST_LINE = 300
 _LOOK_EVERY = 0.05
+# On a busy host a look can run out before the output, which has long been written, is read.
+_LOOKS_AFTER_EXIT = 4
 
 
 class CommandError(TillermanError):
@@ -68,16 +70,17 @@ async def _run(arguments: Sequence[str], variables: Mapping[str, str], lock: int
     assert process.stdout is not None
     try:
         # Wait for the exit, not the end of the output: a server that the command started may hold the pipe open.
-        while True:
-            status, chunk = process.returncode, b""
+        looks_since_exit = 0
+        while looks_since_exit < _LOOKS_AFTER_EXIT:
+            looks_since_exit += process.returncode is not None
+            chunk = b""
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LOOK_EVERY):
                     if not (chunk := await process.stdout.read(1 << 16)):
-                        return await process.wait()
+                        break
             if lines := re.findall(r"[^\x00-\x1f\x7f]+", chunk.decode(errors="replace")):
                 hear(lines[-1][:_LONGEST_LINE])
-            if status is not None:
-                return status
+        return await process.wait()
     except asyncio.CancelledError:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
