@@ -33,8 +33,9 @@ def breaks(promise, safeguard, seeds):
 
 
 @pytest.mark.timeout(1200)
-def test_no_seed_breaks_a_promise():
-    assert list(failures([*SEEDS, *DEPOSING_SEEDS, *RARE_SEEDS])) == [], (
+@pytest.mark.parametrize("every", [4, pytest.param(1, marks=pytest.mark.soak)], ids=["a quarter", "all"])
+def test_no_seed_breaks_a_promise(every):
+    assert list(failures([*SEEDS[::every], *DEPOSING_SEEDS[::every], *RARE_SEEDS])) == [], (
         "replay one with `python -m tests.simulation --replay SEED`"
     )
 
