@@ -94,7 +94,9 @@ def bench(
     scenarios: Annotated[list[str] | None, typer.Option("--scenario", metavar="NAME", help="By default all.")] = None,
     contenders: Annotated[
         list[str] | None,
-        typer.Option("--contender", metavar="NAME", help="By default all but those with a large GTID set or logs."),
+        typer.Option(
+            "--contender", metavar="NAME", help="By default all but those with large GTID sets, logs or data."
+        ),
     ] = None,
     database: Database = None,
     mysql_home: MysqlHome = None,
@@ -141,9 +143,7 @@ def fleet(
 def chaos(
     seed: Annotated[int, typer.Option(help="The same seed gives the same faults.")] = 1,
     minutes: Annotated[float, typer.Option(min=0.01, max=480)] = 5,
-    folder: Annotated[
-        Path | None, typer.Option("--dir", help="A lab with --rejoin rebuild; by default a fresh one.")
-    ] = None,
+    folder: Annotated[Path | None, typer.Option("--dir", help="A running lab; by default a fresh one.")] = None,
     database: Database = None,
     mysql_home: MysqlHome = None,
     proxy: Proxy = None,
@@ -158,11 +158,9 @@ def chaos(
         if folder:
             running = running_lab(folder)
         else:
-            sizes = {"servers": servers, "acks": acks, "rejoin": "rebuild", "controllers": controllers}
+            sizes = {"servers": servers, "acks": acks, "controllers": controllers}
             options = lab_options(database, mysql_home, proxy).model_copy(update=sizes)
             running = stack.enter_context(measure.fresh_lab(options, mysql_home, print))
-        if running.options.rejoin != "rebuild":
-            raise UsageError("chaos needs a lab that heals itself; start one with `lab up --rejoin rebuild`")
         report = chaos.Chaos(running, seed, lambda line: print(line, flush=True)).run(minutes)
     print(chaos.describe(report))
     if report.broken_promises:

@@ -20,7 +20,8 @@ RECOVERY_SECONDS = 300
 PAGE_SECONDS = 30
 # The share of the rounds that begin with a new replication password.
 _ROTATIONS = 0.05
-_FOR_A_PERSON = ("primary_read_only", "needs_rebuild")
+_TO_REBUILD = ("needs_rebuild", "quarantined")
+_FOR_A_PERSON = ("primary_read_only", *_TO_REBUILD)
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Report:
     rounds: int = 0
     faults: Counter[str] = field(default_factory=Counter)
     events: Counter[str] = field(default_factory=Counter)
+    # The alerts on which the person had to act.
+    person: Counter[str] = field(default_factory=Counter)
     # The longest gap in writes of each round. It lasts as long as a fault that no failover can mend.
     outages: list[float] = field(default_factory=list)
     acknowledged: int = 0
@@ -180,6 +183,8 @@ class Chaos:
             "cut the primary from the controller": (1, primary, lambda: faults.cut(lab, primary, controllers)),
             "cut the primary from the replicas": (1, primary, lambda: faults.cut(lab, primary, replicas)),
             "cut the primary from the proxies": (2, primary, lambda: faults.cut(lab, primary, lab.names("proxy"))),
+            "deafen the primary to the replicas": (1, primary, lambda: faults.deafen(lab, primary, replicas)),
+            "deafen a replica to the primary": (1, replica, lambda: faults.deafen(lab, replica, [primary])),
             "hang the primary's disk": (2, primary, lambda: self._held.enter_context(faults.slow_disk(lab, primary))),
             "cut a replica from the proxies": (1, replica, lambda: faults.cut(lab, replica, lab.names("proxy"))),
             "kill a replica": (3, replica, lambda: faults.kill(lab, replica)),
@@ -295,12 +300,12 @@ class Chaos:
             kind, name = condition["kind"], condition["server"]
             if kind == "primary_read_only" and name in self._made_read_only and not cluster["operation"]:
                 self._note(f"the person makes {name} writable again")
+                self._report.person[kind] += 1
                 access.sql(self._lab, name, "SET GLOBAL read_only = 0")
             # What only that server has may be in no binlog, and so cannot be saved. The audit shows any loss.
-            elif (
-                kind == "needs_rebuild" and not is_busy and self._ask(f"servers/{name}/rebuild", accept_data_loss=True)
-            ):
+            elif kind in _TO_REBUILD and not is_busy and self._ask(f"servers/{name}/rebuild", accept_data_loss=True):
                 self._note(f"the person rebuilds {name}")
+                self._report.person[kind] += 1
                 is_busy = True
         if waiting := [one["message"] for one in cluster["conditions"] if one["kind"] in _FOR_A_PERSON]:
             raise TillermanError("; ".join(waiting))
@@ -352,6 +357,7 @@ def describe(report: Report) -> str:
         [
             f"{report.rounds} rounds, {report.faults.total()} faults: {counts(report.faults)}",
             f"Events: {counts(report.events)}",
+            f"The person had to act on: {counts(report.person)}",
             f"Writes that were sent again: {report.retries}",
             f"Longest gap in writes: {max(report.outages, default=0):.1f} s. Acknowledged: {report.acknowledged}",
             *(f"BROKEN: {promise}" for promise in report.broken_promises),

@@ -3,7 +3,6 @@
 import contextlib
 import secrets
 import signal
-import subprocess
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -75,6 +74,11 @@ def cut(lab: Lab, name: str, peers: Sequence[str] = ()) -> None:
         _drop_from(lab, netns, [node.address])
 
 
+def deafen(lab: Lab, name: str, peers: Sequence[str]) -> None:
+    """Drop the packets from `peers` to a node. Its own still reach them."""
+    _drop_from(lab, lab.node(name).netns, [lab.node(peer).address for peer in peers])
+
+
 def _drop_from(lab: Lab, netns: str, addresses: list[str]) -> None:
     four, six = (", ".join(family) for family in zip(*map(both_families, addresses), strict=True))
     drops = f"ip saddr {{ {four} }} drop; ip6 saddr {{ {six} }} drop;"
@@ -82,7 +86,7 @@ def _drop_from(lab: Lab, netns: str, addresses: list[str]) -> None:
 
 
 def heal(lab: Lab) -> None:
-    """Mend every link and thaw every process. What was killed stays dead until `lab start`."""
+    """Mend every link and disk, and thaw every process. What was killed stays dead until `lab start`."""
     links = "".join(f"link set {name} master {network.bridge_of(lab, name)}\n" for name in lab.nodes)
     run(lab.programs["ip"], "-n", network.switch_netns(lab), "-batch", "-", stdin=links)
     if lab.options.topology == "two-sites":
@@ -90,6 +94,8 @@ def heal(lab: Lab) -> None:
     for netns in [lab.client_netns, *(node.netns for node in lab.nodes.values())]:
         _nft(lab, netns, f"add {_TABLE}\ndelete {_TABLE}")
     processes.send(processes.pids_in(network.namespaces(lab.folder)), signal.SIGCONT)
+    for name in lab.names("database"):
+        _mend_disk(lab, name)
 
 
 def _nft(lab: Lab, netns: str, rules: str) -> None:
@@ -105,22 +111,44 @@ def lagging(lab: Lab, name: str, seconds: float = access.TIMEOUT) -> Iterator[No
         yield
 
 
+def slow_down_disk(lab: Lab, name: str, seconds_per_sync: float = 3600) -> None:
+    """Each sync of the server's takes that long. By default its disk hangs, while it goes on answering."""
+    if not (strace := which("strace")):
+        raise UsageError("a slow disk needs strace; on Debian, run `apt-get install strace`")
+    if _tracers(lab, name):
+        raise UsageError(f"the disk of {name} is slow already")
+    delay = f"inject=fsync,fdatasync:delay_enter={round(seconds_per_sync * 1000)}ms"
+    options = ["-f", "-o", "/dev/null", "-e", "trace=fsync,fdatasync", "-e", delay]
+    pidfile = lab.folder / name / "strace.pid"
+    (log := pidfile.with_suffix(".log")).write_text("")
+    with network.inside(lab.node(name).netns):
+        processes.spawn(pidfile, [strace, *options, "-p", str(_pid(lab, name, None))])
+    if "attached" not in (said := processes.wait_for("strace to attach", log.read_text, pause=0.002)):
+        raise TillermanError(said)
+
+
+def _tracers(lab: Lab, name: str) -> list[int]:
+    pidfile = lab.folder / name / "strace.pid"
+    started = int(pidfile.read_text()) if pidfile.exists() else None
+    return (
+        [pid for pid in processes.pids_in([network.NETNS_FOLDER / lab.node(name).netns]) if pid == started]
+        if started
+        else []
+    )
+
+
 @contextlib.contextmanager
 def slow_disk(lab: Lab, name: str, seconds_per_sync: float = 3600) -> Iterator[None]:
-    """Each sync of the server's takes that long. By default its disk hangs, while it goes on answering."""
-    delay = f"inject=fsync,fdatasync:delay_enter={round(seconds_per_sync * 1000)}ms"
-    command = [which("strace") or "strace", "-f", "-o", "/dev/null", "-e", "trace=fsync,fdatasync", "-e", delay]
+    slow_down_disk(lab, name, seconds_per_sync)
     try:
-        tracer = subprocess.Popen([*command, "-p", str(_pid(lab, name, None))], stderr=subprocess.PIPE, text=True)
-    except OSError as error:
-        raise UsageError(f"a slow disk needs strace: {error}") from None
-    with tracer:
-        try:
-            if tracer.stderr and "attached" not in (said := tracer.stderr.readline()):
-                raise TillermanError(said)
-            yield
-        finally:
-            tracer.kill()
+        yield
+    finally:
+        _mend_disk(lab, name)
+
+
+def _mend_disk(lab: Lab, name: str) -> None:
+    processes.send(_tracers(lab, name), signal.SIGKILL)
+    processes.wait_for("strace to end", lambda: not _tracers(lab, name), pause=0.005)
 
 
 def plant_errant(lab: Lab, name: str) -> None:

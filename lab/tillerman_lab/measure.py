@@ -47,13 +47,18 @@ SCENARIOS: dict[str, Callable[[Lab, str, str], object]] = {
     "freeze-primary": lambda lab, primary, _: faults.freeze(lab, primary),
     "silence-primary": lambda lab, primary, _: faults.cut(lab, primary),
     "isolate-primary": lambda lab, primary, _: faults.cut(lab, primary, _others(lab, primary)),
+    "stall-primary": lambda lab, primary, _: faults.slow_down_disk(lab, primary),
+    "cut-primary-from-replicas": lambda lab, primary, _: faults.cut(
+        lab, primary, [name for name in lab.names("database") if name != primary]
+    ),
+    "cut-primary-from-proxies": lambda lab, primary, _: faults.cut(lab, primary, lab.names("proxy")),
     "kill-proxy": lambda lab, _, holder: faults.kill(lab, holder, "proxy"),
     "freeze-proxy": lambda lab, _, holder: faults.freeze(lab, holder, "proxy"),
     "silence-proxy-host": lambda lab, _, holder: faults.cut(lab, holder),
     "switchover": lambda lab, *_: access.operate(lab, "switchover"),
 }
 # The old primary lives on, and must acknowledge nothing that the new one lacks.
-_LEAVE_A_ZOMBIE = ("freeze-primary", "silence-primary", "isolate-primary")
+_LEAVE_A_ZOMBIE = ("freeze-primary", "silence-primary", "isolate-primary", "stall-primary", "cut-primary-from-replicas")
 
 
 @contextmanager

@@ -44,8 +44,12 @@ def test_each_contender_gets_through_each_of_its_scenarios(as_root, forked_daemo
     [row] = run.bench([(scenario, contender)], 1, 200, options, home, print)
     if row.absent:
         pytest.skip(row.absent)
-    # The usual recipe asks only whether the process exists.
-    assert (row.median_ms is None) == ((scenario, contender.name) == ("proxy-frozen", "keepalived-usual"))
+    # The usual recipe asks only whether the process exists, and the peers only whether the primary answers.
+    is_peer = contender.name.startswith(("maxscale", "orchestrator"))
+    never_recovers = (scenario, contender.name) == ("proxy-frozen", "keepalived-usual") or (
+        scenario == "primary-stalled" and is_peer
+    )
+    assert (row.median_ms is None) == never_recovers
     assert (row.runs, row.lost, row.doubled) == (1, 0, 0) and row.acknowledged > 0
 
 

@@ -14,14 +14,16 @@ FAULTS = {
     "primary-killed": measure.SCENARIOS["kill-primary"],
     "primary-frozen": measure.SCENARIOS["freeze-primary"],
     "primary-silent": measure.SCENARIOS["silence-primary"],
+    "primary-stalled": measure.SCENARIOS["stall-primary"],
     "proxy-killed": measure.SCENARIOS["kill-proxy"],
     "proxy-frozen": measure.SCENARIOS["freeze-proxy"],
     "proxy-silent": measure.SCENARIOS["silence-proxy-host"],
 }
-OF_THE_PRIMARY = ("primary-killed", "primary-frozen", "primary-silent", "switchover")
+OF_THE_PRIMARY = ("primary-killed", "primary-frozen", "primary-silent", "primary-stalled", "switchover")
 OF_THE_PROXY = ("proxy-killed", "proxy-frozen", "proxy-silent")
 OF_A_READER = ("reader-lagging",)
-SCENARIOS = OF_THE_PRIMARY + OF_THE_PROXY + OF_A_READER
+OF_A_RETURN = ("primary-rejoins",)
+SCENARIOS = OF_THE_PRIMARY + OF_THE_PROXY + OF_A_READER + OF_A_RETURN
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
+from tillerman_core.settings.controller import Rejoin
 from tillerman_core.settings.values import TimingName
 from tillerman_lab import access, faults, lifecycle
 from tillerman_lab.bench.contender import Contender
@@ -17,9 +18,10 @@ class Tillerman(Contender):
     timing: TimingName
     # What the cluster has been through before the fault.
     past: Callable[[Lab], None] | None = None
+    rejoin: Rejoin = "rewind"
 
     def options(self, asked: Options) -> Options:
-        return asked.model_copy(update={"timing": self.timing})
+        return asked.model_copy(update={"timing": self.timing, "rejoin": self.rejoin})
 
     def build(self, scenario: str, lab: Lab, seeds: Seeds) -> None:
         lifecycle.build_managed(lab, seeds)

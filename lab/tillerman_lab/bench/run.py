@@ -12,8 +12,16 @@ import psutil
 
 from tillerman_core.errors import TillermanError, UsageError
 from tillerman_lab import access, faults, measure, network, programs, timings
-from tillerman_lab.bench import ageing, maxscale, orchestrator, recipes
-from tillerman_lab.bench.contender import OF_A_READER, OF_THE_PRIMARY, OF_THE_PROXY, PRIMARY, SCENARIOS, Contender
+from tillerman_lab.bench import ageing, maxscale, orchestrator, recipes, rejoining
+from tillerman_lab.bench.contender import (
+    OF_A_READER,
+    OF_A_RETURN,
+    OF_THE_PRIMARY,
+    OF_THE_PROXY,
+    PRIMARY,
+    SCENARIOS,
+    Contender,
+)
 from tillerman_lab.bench.floor import Floor
 from tillerman_lab.bench.own import Tillerman
 from tillerman_lab.bench.results import Outcome, Row, row_of
@@ -26,6 +34,7 @@ USUAL: tuple[Contender, ...] = (
     Floor("floor", OF_THE_PRIMARY + OF_THE_PROXY, cycle=0),
     Tillerman("tillerman", SCENARIOS, cycle=0.25, timing="fast"),
     Tillerman("tillerman-steady", SCENARIOS, cycle=1, timing="steady"),
+    Tillerman("tillerman-rebuild", OF_A_RETURN, cycle=0, timing="fast", rejoin="rebuild"),
     *orchestrator.CONTENDERS,
     *maxscale.CONTENDERS,
     *recipes.CONTENDERS,
@@ -35,6 +44,13 @@ ON_REQUEST: tuple[Contender, ...] = (
     Tillerman("tillerman-large-gtid-set", OF_THE_PRIMARY, 0.25, "fast", ageing.lengthen_gtid_set),
     Tillerman("tillerman-large-logs", OF_THE_PRIMARY, 0.25, "fast", ageing.fill_logs),
     Tillerman("tillerman-split-logs", OF_THE_PRIMARY, 0.25, "fast", partial(ageing.fill_logs, file_megabytes=16)),
+    *(
+        Tillerman(
+            f"tillerman-{rejoin}-{size}", OF_A_RETURN, 0, "fast", partial(rejoining.add_data, megabytes=many), rejoin
+        )
+        for rejoin in ("rewind", "rebuild")
+        for size, many in (("200mb", 200), ("2gb", 2000))
+    ),
 )
 # Seconds after which a contender counts as never recovering. Each is well over the slowest one's timeouts.
 _PATIENCE = dict.fromkeys(OF_THE_PRIMARY, 120) | dict.fromkeys(OF_THE_PROXY, 15)
@@ -110,6 +126,8 @@ def run_once(contender: Contender, scenario: str, lab: Lab, rate: int, phase: fl
         parts: dict[str, float] = {}
         if scenario in OF_A_READER:
             seconds = _stall_a_reader(lab, holder)
+        elif scenario in OF_A_RETURN:
+            seconds = rejoining.crash_and_return(lab, client)
         else:
             contender.meet(scenario, lab, client, holder)
             if _recovers(scenario, lab, client, writes=rate):
@@ -120,7 +138,7 @@ def run_once(contender: Contender, scenario: str, lab: Lab, rate: int, phase: fl
         client.abandon(patience=1)
         if seconds is None:
             faults.heal(lab)
-        writer = access.writer_behind(lab, client.target) if scenario in OF_THE_PRIMARY else PRIMARY
+        writer = access.writer_behind(lab, client.target) if scenario in OF_THE_PRIMARY + OF_A_RETURN else PRIMARY
         errors = client.failed_writes + client.failed_reads - errors_before
         return Outcome(seconds, parts, reached, errors, client.account(writer), stolen)
 
