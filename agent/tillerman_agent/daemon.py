@@ -67,6 +67,7 @@ class Agent:
         self._questions = Questions(self._driver, self._route_of, self._tell_bell.wake)
         self._controls_stamp, self._controls = self._controls_file.stamp(), self._controls_file.load()
         self._controls_problem: dict[str, str] = {}
+        self.reload_error = ""
         self._state = self._state_file.load()
         self._pass_on_controls()
         for name in self._state.routes.keys() & self._clusters.keys():
@@ -231,6 +232,7 @@ class Agent:
             drained=self._controls.drained is not None,
             called_by=floating_ip.called_by if floating_ip else None,
             problems=self._controls_problem
+            | ({"reload_failed": self.reload_error} if self.reload_error else {})
             | self._expiring_certificates()
             | (floating_ip.problems() if floating_ip and self._claim else {}),
             clusters={name: cluster.report(proxy_healthy) for name, cluster in self._clusters.items()},

@@ -106,7 +106,7 @@ def rewind(
     accept_data_loss: AcceptLoss = False,
 ) -> Document:
     """Save a server's errant transactions and undo them, so that it rejoins with no copy."""
-    return _work_on(cluster, server, "rewind", dry_run, yes, accept_data_loss)
+    return _work_on(cluster, server, "rewind", dry_run, yes, {"accept_data_loss": accept_data_loss})
 
 
 @with_json
@@ -116,14 +116,17 @@ def rebuild(
     dry_run: DryRun = False,
     yes: Yes = False,
     accept_data_loss: AcceptLoss = False,
+    donor: Annotated[
+        str | None,
+        typer.Option("--from", metavar="SERVER", help="The server to copy. By default a fit replica, or the primary."),
+    ] = None,
 ) -> Document:
-    """Replace all of a server's data with a copy of the primary's."""
-    return _work_on(cluster, server, "rebuild", dry_run, yes, accept_data_loss)
+    """Replace all of a server's data with a copy of another's."""
+    return _work_on(cluster, server, "rebuild", dry_run, yes, {"accept_data_loss": accept_data_loss, "donor": donor})
 
 
-def _work_on(cluster: str, server: str, kind: str, dry_run: bool, yes: bool, accept_data_loss: bool) -> Document:
+def _work_on(cluster: str, server: str, kind: str, dry_run: bool, yes: bool, body: Document) -> Document:
     api, route = talk.connect(), path("clusters", cluster, "servers", server, kind)
-    body = {"accept_data_loss": accept_data_loss}
     operation = api.post(route, body | {"dry_run": True})
     say(f"{kind.capitalize()} {server}: {'; '.join(operation['reasons'])}.")
     if talk.go_on(dry_run, yes):

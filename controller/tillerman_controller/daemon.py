@@ -40,12 +40,13 @@ class Controller:
     def __init__(self, settings: ControllerSettings) -> None:
         self._settings = settings
         self._leadership: Leadership | None = None
+        self.reload_error = ""
 
     async def run(self) -> None:
         settings, chat = self._settings, Chat(self._settings.alerts)
         async with opened(settings) as (store, elections), contextlib.aclosing(Peers(settings.api)) as peers:
             with _listen(settings.api.listen) as listener:
-                leadership = self._leadership = Leadership(settings, store, elections, chat)
+                leadership = self._leadership = Leadership(settings, store, elections, chat, lambda: self.reload_error)
                 context = Context(leadership, AgentLinks(leadership), TokenCheck(settings.api.tokens), peers)
                 log.info(
                     "the controller is listening", address=settings.api.listen, clusters=",".join(settings.clusters)

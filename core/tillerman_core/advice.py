@@ -24,6 +24,8 @@ class Condition(Enum):
     LOGIN_REFUSED = ("login_refused", "page", "{servers} refused the account {user!r}: {failure}; {fix}")
     CERTIFICATE_EXPIRES = ("certificate_expires", "warning", "{warning}")
     CERTIFICATE_EXPIRES_SOON = ("certificate_expires", "page", "{warning}")
+    RELOAD_FAILED = ("reload_failed", "warning", "{error}")
+    CONTROLLER_DOWN = ("controller_down", "warning", "the controller at {url} is down, and {left} remain(s); start it")
     NO_PRIMARY = ("no_primary", "page", "there is no primary to follow: {found}. Make exactly one server writable")
     NO_PRIMARY_TO_WATCH = ("no_primary", "warning", NO_PRIMARY[2])
     NO_MAJORITY = (
@@ -139,7 +141,13 @@ class Condition(Enum):
         "warning",
         "{server} needs a rebuild: {reason}. Run `tillerman rebuild {cluster} {server}{flag}`",
     )
+    WORK_WAITS = ("rebuild_waits", "warning", "{server} {work}, and that waits for its mysqld to be started")
     APPLIER_BLOCKED = ("applier_blocked", "warning", "{server} has a backlog, and applies nothing: {state}")
+    APPLIER_IS_RETRIED = (
+        "applier_blocked",
+        "warning",
+        "the applier of {server} has stopped for a cause that can pass, and is started again and again: {error}",
+    )
     APPLIER_ERROR = ("applier_error", "warning", "the applier of {server} has stopped: {error}")
     APPLIER_MISSES_BEAT = (
         "applier_error",
@@ -370,7 +378,10 @@ ADVICE = {
     "offline_mode": Advice("clients of {server} fail", "unless it is meant, turn offline_mode off, and check with"),
     "repair_failed": Advice(_NO_SPARE, "mend the cause, and check with", done="the repair is tried again and again"),
     "needs_rebuild": Advice("{server} cannot follow the primary", "replace its data with", (_REBUILD,)),
-    "applier_blocked": Advice(_NO_SPARE, "end what holds the lock on {server}, and check with"),
+    "rebuild_waits": Advice(
+        "{server} serves no clients and is no candidate", "start mysqld on {server}, and watch with", (_WATCH,)
+    ),
+    "applier_blocked": Advice(_NO_SPARE, "end what holds it up on {server}, and check with"),
     "applier_error": Advice(_NO_SPARE, "mend the cause and start the applier. Or replace its data with", (_REBUILD,)),
     "applier_stopped": Advice(_NO_SPARE, "start the applier of {server} as said above, and check with"),
     "receiver_error": Advice(_NO_SPARE, "mend the cause; it reconnects by itself. Check with"),
@@ -421,6 +432,12 @@ ADVICE = {
     "heartbeat_too_slow": _mend("fit replicas may be drained"),
     "backstop_off": _mend("if the agent dies, a lagging replica goes on serving"),
     "no_fit_reader": Advice("reads load the primary, or fail", "see why the replicas lag with", done=_SAID_ALREADY),
+    "reload_failed": Advice(
+        "the new settings are not in force, and that daemon may not start again",
+        "correct the file and reload again. Check with",
+        done="the old settings stay",
+    ),
+    "controller_down": _mend("one controller fewer can take over", "the others lead its clusters"),
     "store_unavailable": Advice(
         "this controller promotes and repairs nothing. Traffic flows",
         "mend the store; all then goes on by itself. To see the servers meanwhile, run",

@@ -97,6 +97,8 @@ class ReplicaServer(Protocol):
     async def drop_relay_log(self) -> None:
         """Stop replicating, and discard what has not been applied."""
 
+    async def start_applier(self) -> None: ...
+
     async def restart_receiver(self, *, acknowledge: bool, only_beside_applier: bool = False) -> None:
         """Reconnect to the same source, keeping the relay log while the applier runs."""
 
@@ -204,8 +206,8 @@ class ErrantServer(Protocol):
 class RebuiltServer(Protocol):
     """A server whose data is replaced."""
 
-    async def clone_from(self, donor: Upstream, seconds: float) -> None:
-        """MySQL: replace all data with the donor's. The server then restarts, or stops."""
+    async def clone_from(self, donor: Upstream, seconds: float, rate: int) -> None:
+        """MySQL: replace all data with the donor's, at up to `rate` MiB a second. The server then stops."""
 
     async def clone_progress(self) -> str: ...
 

@@ -15,6 +15,9 @@ from tillerman_core.topology import BinlogReader, Channel, ForeignKind, GaleraMe
 FailureKind = Literal["refused", "silent", "closed", "denied", "error"]
 Receiver = Literal["running", "connecting", "stopped"]
 
+# A database host says that it is about to stop its server by taking this named lock, with this account.
+STOP_LOCK, STOP_USER = "tillerman.stop", "tillerman_stop"
+
 
 class ServerError(TillermanError):
     def __init__(self, kind: FailureKind, message: str, number: int = 0) -> None:
@@ -60,6 +63,8 @@ class Source:
     # The source refused to send what this server needs; trying again cannot help.
     receiver_gave_up: bool = False
     applier_error: str = ""
+    # It was a lock or a lack of space, and not a row that differs.
+    applier_error_may_pass: bool = False
     applier_state: str = ""
     fetched: GtidSet = EMPTY
     # MariaDB's position in the replicated history. Unlike its binlog's, no local write moves it.
@@ -146,6 +151,9 @@ class ServerStatus:
     # Set if that is its disk: how long the oldest committing transaction had run by then. A long one may be huge.
     waits_for_disk_after: float | None = None
     connections_full: bool = False
+    # The connection that holds `STOP_LOCK`; and whether its host has lately announced a shutdown in that way.
+    stop_lock_holder: int | None = None
+    is_stopping: bool = False
     # The connection that read this has TLS.
     encrypted: bool = False
     # MySQL's offline_mode: only administrators can connect.
@@ -191,7 +199,7 @@ class ServerStatus:
         channel = source and (source.host, source.port, source.receiver, source.applier_running)
         switches = (sync.source_on, sync.source_lossless, sync.wait_count, sync.clients, self.can_acknowledge)
         member = self.galera and (self.galera.state, self.galera.view)
-        obstacles = (self.commits_wait_for, self.binlog_closed)
+        obstacles = (self.commits_wait_for, self.binlog_closed, self.is_stopping)
         return self.boot, self.read_only, obstacles, channel, switches, member, self.group
 
     @property

@@ -141,7 +141,7 @@ class Refusal(Enum):
     PRIMARY_AND_CLIENTS_BUSY = ("primary_busy", "{inner}. Also, {more}")
     PRIMARY_IS_BEING_COPIED = (
         "rebuild_in_progress",
-        "{server} is being rebuilt from the primary; wait for operation {operation}",
+        "{server} is being rebuilt; wait for operation {operation}",
     )
     AGENT_PAUSED = (
         "agent_paused",
@@ -227,6 +227,8 @@ class Refusal(Enum):
     REBUILD_DURING_PAUSE = ("paused", "a rebuild needs repair to be on; run `tillerman resume {cluster}`")
     REBUILD_OF_PRIMARY = ("server_is_primary", "{server} is the primary; switch over first")
     REBUILD_IS_RUNNING = ("rebuild_in_progress", "{server} is being rebuilt; see operation {operation}")
+    IS_BEING_COPIED = ("rebuild_in_progress", "{server} is being copied to {recipient}; wait for operation {operation}")
+    UNFIT_DONOR = ("unfit_donor", "{server} cannot be copied, since it {obstacle}; name another server, or none")
     NO_PRIMARY_TO_COPY = ("primary_unavailable", "a rebuild needs a working primary to copy from")
     SERVER_IS_NOT_STARTED = ("server_unreachable", "{server} does not answer; start it first")
     SERVER_REFUSES = ("server_unreachable", "{server} runs, and {why}; mend the account {user!r} there first")

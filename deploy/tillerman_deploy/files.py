@@ -8,6 +8,8 @@ import tomlkit
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tillerman_core.errors import UsageError
+from tillerman_core.gtid import Flavor
+from tillerman_core.observation import STOP_USER
 from tillerman_core.settings.values import TIMINGS, TimingName
 from tillerman_mysql.accounts import EVERYTHING
 from tillerman_mysql.connection import quote
@@ -15,10 +17,11 @@ from tillerman_proxysql import multiplexing
 
 REBUILD_MARIADB = Path(__file__).with_name("rebuild-mariadb")
 HEARTBEAT_UNIT = Path(__file__).with_name("systemd") / "tillerman-heartbeat.service"
-MYSQL_STOP = Path(__file__).with_name("mysql-stop")
-MYSQL_STOP_DROP_IN = HEARTBEAT_UNIT.with_name("tillerman-stop.conf")
-MYSQL_UNITS = ("mysql.service", "mysqld.service")
-STOP_USER = "tillerman_stop"
+# Each script that runs before a server stops, and its drop-in. systemd runs them in the order of the drop-ins' names.
+_HAND_OVER, _MYSQL_STOP = {"hand-over": "tillerman-hand-over.conf"}, {"mysql-stop": "tillerman-stop.conf"}
+_STOP_SCRIPTS = {"mysql": _HAND_OVER | _MYSQL_STOP, "mariadb": _HAND_OVER}
+_UNITS = {"mysql": ("mysql.service", "mysqld.service"), "mariadb": ("mariadb.service",)}
+_STOP_LOGIN = "mysql-stop.cnf"
 # SYSTEM_USER is for closing root's connections.
 STOP_GRANTS = [
     (privilege, EVERYTHING) for privilege in ("SYSTEM_VARIABLES_ADMIN", "CONNECTION_ADMIN", "PROCESS", "SYSTEM_USER")
@@ -74,12 +77,18 @@ def heartbeat(table: str, port: int, timing: TimingName, user: str, password: st
     }
 
 
-def mysql_stop(port: int, user: str, password: str) -> dict[str, str]:
-    """The drop-in under either name of MySQL's unit, its script and its login."""
-    return {f"{unit}.d/{MYSQL_STOP_DROP_IN.name}": MYSQL_STOP_DROP_IN.read_text() for unit in MYSQL_UNITS} | {
-        MYSQL_STOP.name: MYSQL_STOP.read_text(),
-        f"{MYSQL_STOP.name}.cnf": f"{_login(user, password)}host = 127.0.0.1\nport = {port}\n",
-    }
+def before_stopping(flavor: Flavor, port: int, password: str) -> dict[str, str]:
+    """The drop-ins under each name of the server's unit, their scripts and their login."""
+    written = {_STOP_LOGIN: f"{_login(STOP_USER, password)}host = 127.0.0.1\nport = {port}\n"}
+    for script, drop_in in _STOP_SCRIPTS[flavor].items():
+        written[script] = Path(__file__).with_name(script).read_text()
+        written |= {f"{unit}.d/{drop_in}": HEARTBEAT_UNIT.with_name(drop_in).read_text() for unit in _UNITS[flavor]}
+    return written
+
+
+def installed_for_stopping(flavor: Flavor) -> list[str]:
+    names = before_stopping(flavor, 0, "")
+    return [f"/etc/systemd/system/{name}" if "/" in name else f"/etc/tillerman/{name}" for name in names]
 
 
 def _login(user: str, password: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from tillerman_core.errors import Refused
+from tillerman_core.observation import STOP_USER
 from tillerman_core.settings.agent import AgentSettings
 from tillerman_deploy import files
 from tillerman_deploy.estate import Estate
@@ -162,9 +163,8 @@ def _by_hand(estate: Estate, kept: Record) -> Iterator[Step]:
         ]
         if before := [f"{variable.name} = {variable.value}" for variable in changed]:
             yield step("options", name, "# Optional: as it was found. Today's values are safer.", *before)
-    if files.STOP_USER in kept.users:
-        drop_ins = (f"/etc/systemd/system/{unit}.d/{files.MYSQL_STOP_DROP_IN.name}" for unit in files.MYSQL_UNITS)
-        removal = f"rm -f {' '.join(drop_ins)} /etc/tillerman/mysql-stop /etc/tillerman/mysql-stop.cnf"
+    if STOP_USER in kept.users and (seen := next(iter(estate.servers.values()), None)):
+        removal = f"rm -f {' '.join(files.installed_for_stopping(seen.status.flavor))}"
         yield step("shell", ", ".join(estate.servers), removal, "systemctl daemon-reload")
     if beating := [
         name for name, inspection in estate.servers.items() if kept.heartbeat_user in inspection.connected_users

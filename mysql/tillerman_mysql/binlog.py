@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ from tillerman_mysql.dialect import Dialect
 
 MOST_LISTED = 1000
 MOST_SAVED_BYTES = 1 << 30
+# The store is on the same disk. This much stays free for it, or a tenth of a disk that is small.
+_KEPT_FREE = 1 << 30
 DEADLINE = 600
 _COM_BINLOG_DUMP = 0x12
 # End at the last event rather than wait for more; and, on MariaDB, include the statements behind row events.
@@ -143,6 +146,9 @@ def _file(path: Path | None) -> Iterator[Callable[[bytes], None]]:
             def save(data: bytes) -> None:
                 if file.tell() + len(data) > MOST_SAVED_BYTES:
                     raise ServerError("error", "the transactions take more than 1 GiB, too much to save")
+                disk = shutil.disk_usage(path.parent)
+                if disk.free - len(data) < min(_KEPT_FREE, disk.total // 10):
+                    raise ServerError("error", f"the disk of {path.parent} is nearly full; make room on it")
                 file.write(data)
 
             save(events.FILE_MAGIC)

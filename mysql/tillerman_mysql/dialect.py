@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from tillerman_core.database import Upstream
 from tillerman_core.gtid import GtidError, GtidSet
-from tillerman_core.observation import JournalRow, Receiver, SemiSync, ServerError, ServerStatus
+from tillerman_core.observation import STOP_LOCK, JournalRow, Receiver, SemiSync, ServerError, ServerStatus
 from tillerman_core.topology import BinlogReader, ForeignKind
 from tillerman_mysql import galera, journal
 from tillerman_mysql.connection import Connection, Row, quote
@@ -38,6 +38,17 @@ _NO_SUCH_BINLOG = 1220
 _UNKNOWN_THREAD = 1094
 # A receiver's errors that come from the network, or 0 for none.
 NOT_FROM_THE_SOURCE = {0, 1158, 1159, 1160, 1161, 2002, 2003, 2005, 2006, 2013}
+# An applier's errors for a full disk or table, a lack of memory, a lock wait and a deadlock.
+APPLIER_ERRORS_THAT_PASS = {1021, 1037, 1038, 1041, 1114, 1205, 1213}
+# A source has one number for whatever keeps it from sending. These causes say nothing about the replica's data.
+_SENDING_ERRORS_THAT_PASS = (
+    "with the same server_",
+    "max_allowed_packet",
+    "truncated in the middle of event",
+    "i/o error reading",
+    "memory allocation failed",
+    "could not open log file",
+)
 _NO_SUCH_CHANNEL = {1617, 3074}
 FILTERS = (
     "Replicate_Do_DB",
@@ -52,14 +63,15 @@ FILTERS = (
     "Replicate_Ignore_Domain_Ids",
 )
 DISK_FULL, DISK_SLOW = "space on its disk, which is full", "its disk, which may be full or hung"
+_GLOBAL_LOCK = "a global read lock, such as a backup takes"
 # What a commit waits for, by a substring of its thread's state. The most specific come first.
 _COMMIT_OBSTACLES = {
     "disk space": DISK_FULL,
     "free space": DISK_FULL,
     "semi-sync": "a replica's acknowledgement",
-    "global read lock": "a global read lock, such as a backup takes",
-    "commit lock": "a global read lock, such as a backup takes",
-    "backup lock": "a global read lock, such as a backup takes",
+    "global read lock": _GLOBAL_LOCK,
+    "commit lock": _GLOBAL_LOCK,
+    "backup lock": _GLOBAL_LOCK,
     "commit": DISK_SLOW,
     "query end": DISK_SLOW,
 }
@@ -105,6 +117,8 @@ class Dialect(ABC):
     is_mariadb = False
     # Whether to read gtid_purged. On MySQL it may be large, and only the watcher needs it.
     reads_purged = True
+    # A query for the ids of the connections that hold FLUSH TABLES WITH READ LOCK or the like.
+    holders_of_global_lock: str
 
     def __init__(self, connection: Connection, facts: Facts, channel: str = "") -> None:
         self.connection = connection
@@ -270,7 +284,17 @@ class Dialect(ABC):
         raise ServerError("error", f"a connection of {account!r} does not end")
 
     async def commit_obstacle(self) -> str:
-        return commit_obstacle_among(await self.threads())
+        obstacle = commit_obstacle_among(threads := await self.threads())
+        if obstacle != _GLOBAL_LOCK:
+            return obstacle
+        try:
+            ids = {row["id"] for row in await self.connection.query(self.holders_of_global_lock)}
+        except ServerError as error:
+            if not error.answered:
+                raise
+            return obstacle  # The server does not list its locks, or not to this account.
+        holders = [f"connection {thread.id} ({thread.user}@{thread.host})" for thread in threads if thread.id in ids]
+        return f"{obstacle}, held by {' and '.join(holders[:3])}" if holders else obstacle
 
     async def age_of_oldest_commit(self) -> float:
         """How many whole seconds ago the oldest transaction that is now committing began."""
@@ -349,6 +373,11 @@ class Dialect(ABC):
                 message = message.replace(form, "***") if form else message
             raise ServerError(error.kind, message, error.number) from None
 
+    @property
+    def stop_lock_column(self) -> str:
+        # Galera has no named locks.
+        return f"{'NULL' if self.facts.is_galera else f'IS_USED_LOCK({quote(STOP_LOCK)})'} AS stop_lock_holder"
+
     def semi_sync_columns(self, wait_count: str) -> str:
         if not self.facts.role_words:
             return "NULL AS source_on"
@@ -420,6 +449,10 @@ def read_receiver(running: str) -> Receiver:
 
 def is_filtered(row: Row) -> bool:
     return any(row.get(column) for column in FILTERS)
+
+
+def source_may_yet_send(row: Row) -> bool:
+    return any(cause in row["Last_IO_Error"].lower() for cause in _SENDING_ERRORS_THAT_PASS)
 
 
 def describe_error(number: int, text: str) -> str:

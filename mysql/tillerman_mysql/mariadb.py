@@ -12,6 +12,7 @@ from tillerman_mysql import journal, mariadb_commits
 from tillerman_mysql.channel_tls import read_tls, tls_options
 from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
+    APPLIER_ERRORS_THAT_PASS,
     LOCK_WAIT_TIMEOUT,
     NO_TIMEOUT,
     NOT_FROM_THE_SOURCE,
@@ -25,6 +26,7 @@ from tillerman_mysql.dialect import (
     is_on,
     read_receiver,
     replicated_temporary_tables,
+    source_may_yet_send,
 )
 
 _SOURCE_CANNOT_SEND = 1236
@@ -32,6 +34,10 @@ _MOST_EMPTY_BINLOGS = 100
 
 
 class Mariadb(Dialect):
+    holders_of_global_lock = (
+        "SELECT THREAD_ID AS id FROM information_schema.METADATA_LOCK_INFO"
+        " WHERE LOCK_MODE REGEXP '^MDL_BACKUP_(FTWRL|WAIT_)'"
+    )
     is_mariadb = True
 
     async def read_status(self) -> ServerStatus:
@@ -41,7 +47,8 @@ class Mariadb(Dialect):
             "SELECT @@gtid_slave_pos AS gtids",
             "SELECT @@gtid_binlog_state AS executed, @@server_id AS server_id, @@read_only AS read_only,"
             " @@max_connections AS max_connections, @@global.gtid_domain_id AS domain, @@log_bin AS has_binlog,"
-            f" @@log_bin AND @@log_slave_updates AS logs_updates, {self.semi_sync_columns('1')}",
+            f" @@log_bin AND @@log_slave_updates AS logs_updates, {self.stop_lock_column},"
+            f" {self.semi_sync_columns('1')}",
             f"SHOW GLOBAL STATUS WHERE {OUR_COUNTERS}",
             "SHOW SLAVE HOSTS",
         )
@@ -68,6 +75,7 @@ class Mariadb(Dialect):
             logs_updates=is_on(variables["logs_updates"]),
             followers=tuple(row["Server_id"] for row in followers),
             connections_full=is_full(variables, semi_sync),
+            stop_lock_holder=variables["stop_lock_holder"],
             replicated_temporary_tables=replicated_temporary_tables(semi_sync),
         )
 
@@ -282,7 +290,8 @@ def _read_source(row: Row, applied: GtidSet) -> Source:
         receiver=read_receiver(row["Slave_IO_Running"]),
         applier_running=row["Slave_SQL_Running"] == "Yes",
         receiver_error=describe_error(row["Last_IO_Errno"], row["Last_IO_Error"]),
-        receiver_gave_up=row["Last_IO_Errno"] == _SOURCE_CANNOT_SEND,
+        receiver_gave_up=row["Last_IO_Errno"] == _SOURCE_CANNOT_SEND and not source_may_yet_send(row),
+        applier_error_may_pass=row["Last_SQL_Errno"] in APPLIER_ERRORS_THAT_PASS,
         applier_error=describe_error(row["Last_SQL_Errno"], row["Last_SQL_Error"]),
         applier_state=row["Slave_SQL_Running_State"],
         fetched=GtidSet.parse(row["Gtid_IO_Pos"], "mariadb") | applied,

@@ -14,6 +14,7 @@ from tillerman_mysql import groups, journal
 from tillerman_mysql.channel_tls import read_tls, tls_options
 from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
+    APPLIER_ERRORS_THAT_PASS,
     LOCK_WAIT_TIMEOUT,
     NO_TIMEOUT,
     NOT_FROM_THE_SOURCE,
@@ -29,6 +30,7 @@ from tillerman_mysql.dialect import (
     is_on,
     read_receiver,
     replicated_temporary_tables,
+    source_may_yet_send,
 )
 
 _SOURCE_CANNOT_SEND = {1236, 13114}
@@ -43,6 +45,11 @@ _LOCKED_FOR_BACKUP, _BACKUP_PAUSE = 3857, 0.5
 
 
 class Mysql(Dialect):
+    holders_of_global_lock = (
+        "SELECT PROCESSLIST_ID AS id FROM performance_schema.metadata_locks"
+        " JOIN performance_schema.threads ON THREAD_ID = OWNER_THREAD_ID"
+        " WHERE OBJECT_TYPE IN ('GLOBAL', 'COMMIT') AND LOCK_TYPE = 'SHARED' AND LOCK_STATUS = 'GRANTED'"
+    )
     _lists_a_channel = True
     _purged, _purged_holds_until = EMPTY, 0.0
 
@@ -65,7 +72,7 @@ class Mysql(Dialect):
             f" WHERE CHANNEL_NAME = {quote(self.channel)}",
             f"SELECT {executed} AS executed, @@server_uuid AS uuid, @@server_id AS server_id,"
             f" {purged} AS purged, @@max_connections AS max_connections, @@gtid_mode AS gtid_mode,"
-            " @@offline_mode AS offline, @@read_only AS read_only,"
+            f" @@offline_mode AS offline, @@read_only AS read_only, {self.stop_lock_column},"
             " @@log_bin AS has_binlog, @@log_bin AND @@log_replica_updates AS logs_updates,"
             f" {self.semi_sync_columns('@@' + self._wait_count)}",
             # SHOW GLOBAL STATUS takes twice as long.
@@ -110,6 +117,7 @@ class Mysql(Dialect):
             followers=tuple(row["Server_Id"] for row in followers),
             purged=self._purged,
             connections_full=is_full(variables, semi_sync),
+            stop_lock_holder=variables["stop_lock_holder"],
             offline=is_on(variables["offline"]),
             replicated_temporary_tables=replicated_temporary_tables(semi_sync),
         )
@@ -265,7 +273,7 @@ class Mysql(Dialect):
         for gtid in gtids.each_mysql_gtid():
             await self.connection.batch(f"SET gtid_next = {quote(gtid)}", "BEGIN", "COMMIT")
 
-    async def clone_from(self, donor: Upstream, seconds: float) -> None:
+    async def clone_from(self, donor: Upstream, seconds: float, rate: int) -> None:
         # A backup of this server, or a long read on it, is waited out.
         gives_up_at = time.monotonic() + seconds
         while await self.obstacle_to_leading() and time.monotonic() < gives_up_at:
@@ -273,6 +281,7 @@ class Mysql(Dialect):
         await self.stop_replication()
         await self.connection.query(f"SET SESSION lock_wait_timeout = {max(1, int(seconds))}")
         await self.connection.query(f"SET GLOBAL clone_valid_donor_list = {quote(f'{donor.host}:{donor.port}')}")
+        await self.connection.query(f"SET GLOBAL clone_max_data_bandwidth = {rate:d}")
         if donor.ca:
             await self.connection.query(f"SET GLOBAL clone_ssl_ca = {quote(donor.ca)}")
         await self.allow_own_writes()
@@ -332,7 +341,8 @@ def _read_source(row: Row, heartbeat: Row) -> Source:
         receiver=read_receiver(row["Replica_IO_Running"]),
         applier_running=row["Replica_SQL_Running"] == "Yes",
         receiver_error=describe_error(row["Last_IO_Errno"], row["Last_IO_Error"]),
-        receiver_gave_up=row["Last_IO_Errno"] in _SOURCE_CANNOT_SEND,
+        receiver_gave_up=row["Last_IO_Errno"] in _SOURCE_CANNOT_SEND and not source_may_yet_send(row),
+        applier_error_may_pass=row["Last_SQL_Errno"] in APPLIER_ERRORS_THAT_PASS,
         applier_error=describe_error(row["Last_SQL_Errno"], row["Last_SQL_Error"]),
         applier_state=row["Replica_SQL_Running_State"],
         fetched=fetched,

@@ -107,6 +107,9 @@ class Server:
     async def drop_relay_log(self) -> None:
         await (await self._session("change")).drop_relay_log()
 
+    async def start_applier(self) -> None:
+        await (await self._session("change")).on_own_channel("START REPLICA SQL_THREAD")
+
     async def restart_receiver(self, *, acknowledge: bool, only_beside_applier: bool = False) -> None:
         session = await self._session("change")
         # This waits for a STOP REPLICA that is under way.
@@ -336,11 +339,11 @@ class Server:
         async with self._rewind_step(changes_the_server=True) as session:
             await undo.forget(session)
 
-    async def clone_from(self, donor: Upstream, seconds: float) -> None:
+    async def clone_from(self, donor: Upstream, seconds: float, rate: int) -> None:
         async with self._own_session() as session:
             assert isinstance(session, Mysql)
             await _take_lock(session, "tillerman.clone")
-            await session.clone_from(donor, seconds)
+            await session.clone_from(donor, seconds, rate)
 
     async def clone_progress(self) -> str:
         async with self._own_session() as session:

@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from tillerman_core.gtid import EMPTY
-from tillerman_core.observation import ServerError, ServerStatus, Source
+from tillerman_core.observation import STOP_USER, ServerError, ServerStatus, Source
 from tillerman_core.schedule import Schedule
 from tillerman_core.topology import BinlogReader, ForeignKind
 from tillerman_mysql import scheduler
@@ -15,6 +15,8 @@ from tillerman_mysql.mariadb import Mariadb
 # In units of the timeout.
 _SURVEY_EVERY, _LIST_BINLOGS_AT_LEAST_EVERY = 3, 20
 _PUT_OFF_BY = 0.3
+# In seconds. The lock is let go now and then, and for good just before the shutdown.
+_STOPPING_FOR = 10.0
 
 
 class Watch:
@@ -26,6 +28,8 @@ class Watch:
         self.binlog_closed_in: int | None = None
         self._looked_at = self._surveyed_at = self._schedule_read_at = -math.inf
         self._boot: int | None = None
+        self._stop_announced_at = -math.inf
+        self._stop_lock_holder: int | None = None
         self._applier_obstacle = ""
         self._clear_at = 0.0
         self._oldest_commit_ran: float | None = None
@@ -43,7 +47,9 @@ class Watch:
         status, now = await session.status(), time.monotonic()
         if status.boot != self._boot:
             self._boot, self._position, self._purged_at = status.boot, None, -math.inf
+            self._stop_announced_at = -math.inf
             self.forget_schedule()
+        await self._note_shutdown(session, status.stop_lock_holder, now)
         moved = status.position != self._position
         if moved:
             self._position, self._position_since = status.position, now
@@ -88,6 +94,7 @@ class Watch:
             shell_topology=self._shell_topology,
             schedule=self._schedule,
             binlog_closed=is_closed,
+            is_stopping=status.boot == self._boot and time.monotonic() - self._stop_announced_at < _STOPPING_FOR,
             logs_updates=status.logs_updates and not is_closed,
         )
 
@@ -98,6 +105,13 @@ class Watch:
 
     def forget_schedule(self) -> None:
         self._schedule_read_at = -math.inf
+
+    async def _note_shutdown(self, session: Dialect, holder: int | None, now: float) -> None:
+        """Any client can take a named lock, so look once at who each new holder is."""
+        if holder is not None and holder != self._stop_lock_holder:
+            if any((thread.id, thread.user) == (holder, STOP_USER) for thread in await session.threads()):
+                self._stop_announced_at = now
+            self._stop_lock_holder = holder
 
     async def _commit_obstacle(self, session: Dialect, now: float) -> str:
         """What commits wait for, if anything. After finding nothing, wait a while: the server may just be idle."""

@@ -25,6 +25,9 @@ _POLL = 0.02
 
 
 class Daemon(Protocol):
+    # Why the last reload failed, or "". It is set from outside, and the daemon tells people.
+    reload_error: str
+
     async def run(self) -> None:
         """Run until cancelled, and then close everything, so that a reloaded daemon can take over."""
 
@@ -66,12 +69,13 @@ class Reloader(Generic[Settings]):
         self._settings = load()
         # What to go back to, until the new settings have been seen to work.
         self._earlier: Settings | None = None
-        self._status = "running"
+        self._error = ""
 
     async def run(self) -> None:
         while True:
             try:
                 daemon = self._create(self._settings)
+                daemon.reload_error = self._error
                 await first_of(daemon.run(), self._feed_watchdog(daemon), self._until_new_settings(daemon))
             except (TillermanError, OSError) as error:
                 if self._earlier is None:
@@ -83,8 +87,8 @@ class Reloader(Generic[Settings]):
         await _until(lambda: daemon.turned_at() is not None)
         if self._earlier is not None:
             log.info("the new settings are in force")
-            self._earlier, self._status = None, "running"
-        systemd.notify("READY=1", f"STATUS={self._status}")
+            self._earlier = None
+        systemd.notify("READY=1", f"STATUS={self._error or 'running'}")
         while True:
             if now() - (daemon.turned_at() or 0.0) < STUCK_AFTER:
                 systemd.notify("WATCHDOG=1")
@@ -98,7 +102,9 @@ class Reloader(Generic[Settings]):
                 fresh = await asyncio.to_thread(self._load)
             except (TillermanError, OSError) as error:
                 self._refuse(error)
+                daemon.reload_error = self._error
                 continue
+            daemon.reload_error = self._error = ""
             if fresh != self._settings:
                 break
             log.info("the settings have not changed")
@@ -109,9 +115,9 @@ class Reloader(Generic[Settings]):
         self._settings, self._earlier = fresh, self._settings
 
     def _refuse(self, error: Exception) -> None:
-        self._status = f"the reload failed, and the old settings stay: {error}"
-        log.error(self._status)
-        systemd.notify(f"STATUS={self._status}")
+        self._error = f"the reload failed, and the old settings stay: {error}"
+        log.error(self._error)
+        systemd.notify(f"STATUS={self._error}")
 
 
 async def _until(holds: Callable[[], bool]) -> None:

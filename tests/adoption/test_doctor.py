@@ -96,7 +96,6 @@ def test_variables_and_replication(patient):
         ("sync_binlog", "sync_binlog", 0),
         ("innodb_flush_log_at_trx_commit", "innodb_flush_log_at_trx_commit", 2),
         ("binlog_retention", "binlog_expire_logs_seconds", 600),
-        ("binlog_format", "binlog_format", "MIXED"),
         ("binlog_row_image", "binlog_row_image", "MINIMAL"),
         ("net_timeout", "replica_net_timeout" if patient.is_mysql else "slave_net_timeout", 1),
         ("writable_replica", "read_only", 0),
@@ -106,6 +105,8 @@ def test_variables_and_replication(patient):
         patient.sql("db2", f"SET GLOBAL {variable} = {value}")
         patient.cure(check, "db2")
         faults.thaw(lab, "db2", "heartbeat")
+    patient.sql("db2", "STOP REPLICA SQL_THREAD", "SET GLOBAL binlog_format = MIXED", "START REPLICA SQL_THREAD")
+    patient.cure("binlog_format", "db2")
     for check, option in (
         ("replication_heartbeat", "SOURCE_HEARTBEAT_PERIOD = 30"),
         ("replication_retries", "SOURCE_CONNECT_RETRY = 60"),

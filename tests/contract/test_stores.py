@@ -350,3 +350,12 @@ async def test_member_that_answers_nonsense_is_passed_over(etcd_url):
     client = Etcd(EtcdSettings(urls=[f"http://127.0.0.1:{port}", etcd_url]), 30)
     async with await asyncio.start_server(answer, "127.0.0.1", port), contextlib.aclosing(client):
         assert (await client.read("nothing"), client.member) == ([], etcd_url)
+
+
+async def test_trial_write_leaves_no_revision_in_etcd(open_etcd):
+    store = open_etcd()
+    await store.prepare()
+    await store.try_writing()
+    before = store.client.revision
+    await store.try_writing()
+    assert (store.client.revision, await store.client.read(store.key("trial"))) == (before, [])

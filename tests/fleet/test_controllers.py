@@ -184,6 +184,7 @@ def test_cluster_is_not_handed_back_under_a_request(make_three):
     codes, long_after = set(), time.monotonic() + leaders.HAND_OVER_AFTER * 1.3
     while time.monotonic() < long_after:
         codes.add(post(leader, "switchover", dry_run=True).status_code)
+        time.sleep(0.2)
     assert 202 in codes and codes <= {202, 409} and [access.status(lab)["leader"]] == leader.api
     wait_for("the handover", lambda: access.leader(lab) == choice, 120, pause=0.5)
 
@@ -292,13 +293,15 @@ def test_full_disk_and_a_damaged_store_are_named_and_traffic_goes_on(make_lab, t
         with chat_of(lab) as chat, CheckingClient(lab, writers=1) as client:
             with pytest.raises(OSError, match="No space"):
                 (tmp_path / "filler").write_bytes(bytes(4 << 20))
+            cluster = until(lab, lambda now: now["health"] == "page")
+            assert (cluster["protected"], cluster["failover_ready"]["ready"]) == (False, False)
             assert "make room on its disk" in post(lab, "pause", duration="1h").json()["detail"]
             stop(lab, "db3", "database")
-            wait_for("the page", lambda: "tillerman lab: store unavailable" in chat.titles)
+            wait_for("the page", lambda: "tillerman controller: store unavailable" in chat.titles)
             wait_for("status to say why", lambda: "disk is full" in run(lab, "status"))
             (tmp_path / "filler").unlink()
             until_whole(lab)
-            wait_for("the closing", lambda: "tillerman lab: resolved: store unavailable" in chat.titles)
+            wait_for("the closing", lambda: "tillerman controller: resolved: store unavailable" in chat.titles)
 
             faults.shut_down(lab, "ctl1")
             (tmp_path / "store.db").write_bytes(b"damaged" * 999)

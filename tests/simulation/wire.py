@@ -266,7 +266,7 @@ class Wire:
     async def write_housekeeping(self, heartbeat_table, server_id, rows):
         await self._change(iter(()))
 
-    async def clone_from(self, donor, seconds):
+    async def clone_from(self, donor, seconds, rate):
         await self.world.copy(self.world.servers[donor.host], self.server)
         self.server.crash()
         self.world.later(0.2, self.server.start)

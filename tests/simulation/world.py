@@ -174,7 +174,7 @@ class World:
 
     async def run_command(self, _arguments, variables, *_):
         try:
-            await self.copy(self.servers[variables["TILLERMAN_PRIMARY"]], self.servers[variables["TILLERMAN_SERVER"]])
+            await self.copy(self.servers[variables["TILLERMAN_DONOR"]], self.servers[variables["TILLERMAN_SERVER"]])
         except ServerError as error:
             raise CommandError(str(error)) from None
 

@@ -1,9 +1,13 @@
 """Servers that are alive and of no use, and those that only look so."""
 
+import shlex
+import struct
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.adoption import person
 from tests.support import (
     HOSTS,
     INSERT,
@@ -14,7 +18,9 @@ from tests.support import (
     events,
     outlast,
     post,
+    problem,
     refusal,
+    replication,
     server,
     until,
     until_replaced,
@@ -23,8 +29,10 @@ from tests.support import (
     write_on_replica,
 )
 from tillerman_core.settings.values import Address
+from tillerman_deploy import files
 from tillerman_lab import access, faults, lifecycle
 from tillerman_lab.client import CheckingClient
+from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
 
 EVERYONE = ["db1", "db2", "db3"]
@@ -149,3 +157,82 @@ def test_slow_disk_a_lock_and_the_commit_of_a_long_transaction_move_nothing(lab)
         commit.result()
         client.wait_for_writes()
     assert access.get(lab, "/v1/operations")["operations"] == []
+
+
+def test_primary_hands_over_before_its_host_stops_it_and_no_other_account_can_ask_for_that(lab, tmp_path):
+    configure(lab, failover_cooldown="10m")
+    access.sql(lab, "db1", "CREATE USER tillerman_stop@'127.0.0.1' IDENTIFIED BY 'secret'")
+    written = files.before_stopping(lab.options.database, 3306, "secret")
+    for name in ("hand-over", "mysql-stop.cnf"):
+        (tmp_path / name).write_text(written[name])
+    [drop_in] = {text for name, text in written.items() if name.endswith("tillerman-hand-over.conf")}
+    command = shlex.split(drop_in.partition("ExecStop=-")[2].replace("/etc/tillerman", str(tmp_path)))
+
+    def exec_stop(name):
+        with inside(lab.nodes[name].netns):
+            done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert (done.returncode, done.stderr) == (0, "")
+
+    with CheckingClient(lab) as client, ThreadPoolExecutor() as pool:
+        with access.connect(lab, lab.nodes["db1"].address, 3306, lab.app) as application:
+            access.execute(application, "DO GET_LOCK('tillerman.stop', 0)")
+            outlast(1.5)
+        assert access.status(lab)["epoch"] == 1
+
+        stopping_too = pool.submit(exec_stop, "db2")
+        until(lab, lambda now: "about to be stopped" in (server(now, "db2")["obstacles"]["to_promotion"] or ""))
+        exec_stop("db1")
+        stopping_too.result()
+        faults.shut_down(lab, "db1")
+        client.wait_for_writes(50)
+        assert (access.status(lab)["primary"], events(lab, "failover")) == ("db3", [])
+        assert "the host of db1 is about to stop it" in event(lab, "switchover")["message"]
+        assert_nothing_lost(client)
+    if lab.options.proxy == "proxysql":
+        assert (client.failed_writes, client.failed_reads) == (0, 0), client.last_error
+
+
+@pytest.mark.one_database
+def test_applier_that_gave_up_on_a_lock_is_started_again_and_nobody_is_told_to_erase_it(lab):
+    word = "replica" if lab.options.database == "mysql" else "slave"
+    access.sql(
+        lab, "db1", "CREATE TABLE app.prices (id INT PRIMARY KEY, cents INT)", "INSERT INTO app.prices VALUES (1, 5)"
+    )
+    wait_for("the row", lambda: access.sql(lab, "db3", "SELECT * FROM app.prices"))
+    impatient = f"SET GLOBAL {word}_transaction_retries = 0, GLOBAL innodb_lock_wait_timeout = 1"
+    access.sql(lab, "db3", "STOP REPLICA SQL_THREAD", impatient, "START REPLICA SQL_THREAD")
+    with access.as_admin(lab, "db3", 60) as report:
+        access.execute(report, "BEGIN", "SELECT * FROM app.prices LOCK IN SHARE MODE")
+        access.sql(lab, "db1", "UPDATE app.prices SET cents = 6")
+        until(lab, lambda now: any("a cause that can pass" in problem for problem in now["problems"]))
+    wait_for("the new price", lambda: access.have_equal_rows(lab, EVERYONE, "app.prices"))
+    assert events(lab, "applier_error") == []
+
+
+def test_receiver_that_another_reader_has_displaced_is_started_again(make_lab, mysql):
+    lab = make_lab(mysql)
+    [own] = access.sql(lab, "db3", "SELECT @@server_uuid AS uuid, @@server_id AS id")
+    with access.as_admin(lab, "db1") as reader:
+        access.execute(reader, f"SET @replica_uuid = '{own['uuid']}', @source_binlog_checksum = 'NONE'")
+        reader._execute_command(0x12, struct.pack("<IHI", 4, 0, own["id"]))
+        log = lab.nodes["db3"].pidfiles["database"].with_suffix(".log")
+        wait_for("the source to drop db3", lambda: "same server_uuid" in log.read_text())
+    wait_for("the receiver", lambda: replication(lab, "db3")["Replica_IO_Running"] == "Yes")
+    access.sql(lab, "db1", INSERT)
+    wait_until_equal(lab, EVERYONE)
+    assert events(lab, "needs_rebuild") == []
+
+
+@pytest.mark.one_database
+def test_page_names_who_holds_the_lock_that_stops_the_writes(make_lab, database):
+    lab = make_lab(database, servers=2, proxies=1)
+    if lab.options.database == "mysql":
+        post(lab, "pause", duration="1h")
+        person.set_options(lab, "db1", "performance_schema = ON")
+        person.restart(lab, "db1")
+        post(lab, "resume")
+        until(lab, lambda now: server(now, "db1")["read_only"] is False and now["protected"])
+    else:
+        access.sql(lab, "db1", "INSTALL PLUGIN IF NOT EXISTS metadata_lock_info SONAME 'metadata_lock_info'")
+    with faults.lagging(lab, "db1"):
+        assert f"({lab.admin.user}@" in problem(lab, "held by connection")

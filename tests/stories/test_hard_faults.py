@@ -164,7 +164,9 @@ def test_block_acknowledges_nothing_until_a_replica_is_back(lab):
         assert event(lab, "writes_blocked")["severity"] == "page"
         before = len(client.acknowledged)
         outlast(1)
-        assert (len(client.acknowledged), access.status(lab)["protected"]) == (before, True)
+        assert (len(client.acknowledged), events(lab, "unprotected")) == (before, [])
+        cluster = access.status(lab)
+        assert (cluster["protected"], cluster["failover_ready"]["ready"], cluster["health"]) == (False, False, "page")
         faults.heal(lab)
         client.wait_for_writes()
         assert_nothing_lost(client)

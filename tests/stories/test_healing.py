@@ -366,3 +366,29 @@ def test_rebuild_waits_out_a_pause_and_saves_what_was_written_meanwhile(make_lab
     assert [
         b"ledger" in path.read_bytes() for path in (lab.folder / "ctl1" / "saved").rglob("*") if path.is_file()
     ] == [True]
+
+
+def test_rebuild_copies_a_replica_at_its_rate_and_that_one_can_still_take_over(make_lab, database):
+    lab = make_lab(database)
+    filler = "INSERT INTO app.filler VALUES ({}, REPEAT('x', 1000000))"
+    access.sql(
+        lab, "db1", "CREATE TABLE app.filler (id INT PRIMARY KEY, text MEDIUMTEXT)", *map(filler.format, range(6))
+    )
+    configure(lab, rebuild_rate=10 if lab.options.database == "mysql" else 1)
+    lifecycle.wait_until_ready(lab)
+    assert refusal(post(lab, "servers/db3/rebuild", donor="db3")) == "unfit_donor"
+    assert "a copy of db1" in run(lab, "rebuild", "lab", "db3", "--from", "db1", "--dry-run")
+    wait_for("db2 to be fit", lambda: "a copy of db2" in post(lab, "servers/db3/rebuild", dry_run=True).text)
+
+    with CheckingClient(lab, writers=1) as client:
+        started = post(lab, "servers/db3/rebuild").json()
+        until(lab, lambda now: server(now, "db3")["rebuild"]["donor"])
+        assert "is being copied to db3" in post(lab, "servers/db2/rebuild", accept_data_loss=True).text
+        faults.kill(lab, "db1")
+        assert until_replaced(lab, "db1")["primary"] == "db2"
+        until_whole(lab)
+        assert_nothing_lost(client)
+    done = access.outcome(lab, started["id"])
+    assert (done["state"], done["donor"]) == ("succeeded", "db2")
+    wait_until_equal(lab, EVERYONE)
+    assert access.have_equal_rows(lab, EVERYONE, "app.filler")

@@ -225,8 +225,8 @@ def test_new_controller_fails_over_by_itself_when_the_relay_logs_are_as_they_wer
 def test_client_that_times_out_and_retries_is_not_told_ok_for_a_row_that_no_replica_has(routed_lab):
     lab, told_ok = routed_lab, []
     access.sql(lab, "db1", "CREATE TABLE app.pay (id INT PRIMARY KEY, paid INT)", "INSERT INTO app.pay VALUES (3, 0)")
-    configure(lab, degrade_after="1h")
-    lifecycle.wait_until_ready(lab)
+    # Or the primary would be left, and the next one would rightly say OK.
+    post(lab, "pause", duration="1h")
     faults.cut(lab, "db1", REPLICAS)
     for statement in (
         "INSERT IGNORE INTO app.pay VALUES (1, 1)",
@@ -238,8 +238,9 @@ def test_client_that_times_out_and_retries_is_not_told_ok_for_a_row_that_no_repl
             with contextlib.suppress(TillermanError), access.connect(lab, lab.vip, lab.write_port, lab.app, 0.4) as one:
                 access.execute(one, statement)
                 told_ok.append(statement)
-    assert (told_ok, access.status(lab)["protected"]) == ([], True)
-    faults.kill(lab, "db1")
+    assert (told_ok, events(lab, "unprotected")) == ([], [])
+    stop(lab, "db1", "database")
+    post(lab, "resume")
     until_replaced(lab, "db1")
 
 

@@ -70,7 +70,7 @@ def test_lost_store_releases_no_commit_that_waits_for_an_acker(lab):
         finally:
             faults.heal(lab)
         commit.result()
-    lifecycle.wait_until_ready(lab)
+    until(lab, lambda now: now["protected"] and ackers(now) == ["db2", "db3"])
 
 
 def test_unprotected_cluster_does_not_fail_over(lab):

@@ -1,7 +1,10 @@
 from collections import Counter
+from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
+from tests.unit.clusters import WALL, cluster
 from tillerman_controller.model.leaders import (
     HAND_OVER_AFTER,
     Member,
@@ -10,6 +13,8 @@ from tillerman_controller.model.leaders import (
     should_hand_over,
     should_stand,
 )
+from tillerman_controller.model.snapshot import Controllers
+from tillerman_controller.rules import controllers
 
 CLUSTERS = [f"shop{number}" for number in range(120)]
 MEMBERS = {name: Member(f"http://{name}", CLUSTERS, 0) for name in "abc"}
@@ -47,3 +52,22 @@ def test_who_stands(me, leader, vacant_for, stands):
 )
 def test_cluster_goes_back_only_to_a_controller_that_has_stayed(me, now, hands_over):
     assert should_hand_over(Standing(me, MEMBERS), "shop0", now, 0) == hands_over
+
+
+def controllers_after(*moments):
+    """Each moment is the seconds since the first, and the controllers that run. Returns the alerts of the last."""
+    state = cluster().state
+    for seconds, running in moments:
+        situation = cluster(snapshot={"controllers": Controllers(frozenset(running))}).with_state(state)
+        later = replace(situation.snapshot, wall=WALL + timedelta(seconds=seconds))
+        situation = controllers.review(replace(situation, snapshot=later))
+        state = situation.state
+    return [event.condition for event in controllers.conditions(situation)]
+
+
+def test_controller_that_stays_away_is_missed_until_it_returns_is_replaced_or_is_long_gone():
+    died = [(0, "abc"), (1, "ab")]
+    assert controllers_after(*died, (30, "ab")) == []
+    assert controllers_after(*died, (70, "ab")) == ["controller_down:c"]
+    for end in [(71, "abc"), (71, "abd"), (71, ""), (90_000, "ab")]:
+        assert controllers_after(*died, (70, "ab"), end) == []

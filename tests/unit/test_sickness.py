@@ -45,7 +45,7 @@ def hosts(**silent_by_host):
 
 
 def remedy(situation):
-    return (move := decide(situation).move) and (move[0], move[1].candidate)
+    return (move := decide(situation).move) and (move[0], move[2].candidate)
 
 
 def pages(situation):
@@ -153,3 +153,25 @@ def test_errant_transaction_is_repaired_unasked_only_if_it_and_the_reset_are_har
         with_flush(interrupted={"db3": True}),
     ):
         assert healing.next_to_clear(situation) is None
+
+
+def test_primary_that_is_about_to_be_stopped_hands_over_in_spite_of_the_cooldown():
+    stopping = primary(is_stopping=True)
+    assert remedy(cluster(stopping, last_move_at=WALL)) == ("switchover", "db2")
+    assert not decide(cluster(stopping)).move[1].cannot_drain
+    assert remedy(cluster(stopping, settings={"mode": "manual"})) is None
+
+
+def test_status_is_not_ready_while_no_acker_hears_the_primary_and_its_death_still_loses_nothing():
+    assert readiness.forecast(cut_off(waited=0.5)).obstacles == []
+    assert readiness.forecast(cut_off(db3=replica("db3"))).obstacles == []
+    assert readiness.forecast(cut_off()).obstacles == ["commits on db1 wait, and too few ackers hear it"]
+    assert promotion.doubt_about_data(cut_off()) is None
+
+
+def test_plan_warns_of_each_server_that_would_be_older_than_its_source():
+    upgraded = cluster(db2=replica("db2", version=(9, 1, 0)), db3=replica("db3", version=(9, 1, 4)))
+    warnings = [
+        line for line in promotion.plan_switchover(upgraded, replace(AUTOMATIC, to="db3")).choice if "older" in line
+    ]
+    assert [line.partition(", and")[0] for line in warnings] == ["db1 (8.4) would be older than its source, db3 (9.1)"]

@@ -58,8 +58,12 @@ class ErrantAckBody(Body):
     gtids: GtidText
 
 
-class RebuildBody(Body):
+class RewindBody(Body):
     accept_data_loss: bool = False
+
+
+class RebuildBody(RewindBody):
+    donor: Annotated[str, Field(max_length=63, description="The server to copy")] | None = None
 
 
 class PauseBody(Body):

@@ -76,16 +76,16 @@ async def repair_errant(starter: Starter, server: TheServer, body: bodies.Errant
 
 @router.post("/clusters/{name}/servers/{server}/rebuild", status_code=202)
 async def rebuild(starter: Starter, server: TheServer, body: bodies.RebuildBody | None = None) -> Operation:
-    """Replace all of a server's data with a copy of the primary's."""
+    """Replace all of a server's data with a copy of a fit replica's, or else of the primary's."""
     body = body or bodies.RebuildBody()
-    request = Request(by=starter.by, to=server, accept_data_loss=body.accept_data_loss)
+    request = Request(by=starter.by, to=server, donor=body.donor, accept_data_loss=body.accept_data_loss)
     return await starter.start("rebuild", body.dry_run, request)
 
 
 @router.post("/clusters/{name}/servers/{server}/rewind", status_code=202)
-async def rewind(starter: Starter, server: TheServer, body: bodies.RebuildBody | None = None) -> Operation:
+async def rewind(starter: Starter, server: TheServer, body: bodies.RewindBody | None = None) -> Operation:
     """Save a server's errant transactions, and undo them from its binlogs. It rejoins with no copy."""
-    body = body or bodies.RebuildBody()
+    body = body or bodies.RewindBody()
     request = Request(by=starter.by, to=server, accept_data_loss=body.accept_data_loss)
     return await starter.start("rewind", body.dry_run, request)
 

@@ -28,7 +28,8 @@ def _describe(context: Context, cluster: Cluster) -> ClusterDocument:
 
 def _unable(cluster: Cluster, fault: Event, reason: str, leader: str | None = None) -> ClusterDocument:
     document = views.describe_cluster(cluster.situation(), [fault, *cluster.wrong], leader)
-    return document.model_copy(update={"failover_ready": Readiness(ready=False, reasons=[reason], candidate=None)})
+    not_ready = Readiness(ready=False, reasons=[reason], candidate=None)
+    return document.model_copy(update={"protected": False, "failover_ready": not_ready})
 
 
 async def documents(context: Context, request: Request, names: Sequence[str]) -> list[ClusterDocument]:

@@ -14,6 +14,7 @@ from tillerman_controller.cluster import topologies
 from tillerman_controller.cluster.runner import Runner
 from tillerman_controller.cluster.trend import Trend
 from tillerman_controller.model import leaders
+from tillerman_controller.model.snapshot import Controllers
 from tillerman_controller.observe import certificates
 from tillerman_controller.observe.pace import FailureElsewhere
 from tillerman_controller.operations.cluster import Cluster, Dependencies
@@ -31,6 +32,8 @@ from tillerman_service.tasks import BackgroundJobs, WakeUp, first_of, now
 log = structlog.get_logger()
 
 _LOOK_EVERY, _RETRY_AFTER, _TIDY_EVERY = 0.25, 1.0, 60.0
+# The store is tried this often. One failure may be an election in etcd, so it takes two in a row.
+_TRY_WRITING_EVERY, _FAILURES_THAT_COUNT = 2.0, 2
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,14 @@ class LedCluster:
 
 
 class Leadership:
-    def __init__(self, settings: ControllerSettings, store: Store, elections: Elections, chat: Chat) -> None:
+    def __init__(
+        self,
+        settings: ControllerSettings,
+        store: Store,
+        elections: Elections,
+        chat: Chat,
+        reload_error: Callable[[], str],
+    ) -> None:
         self.settings, self.store, self.elections, self.chat = settings, store, elections, chat
         self.led: dict[str, LedCluster] = {}
         self.news = EventFeed()
@@ -55,6 +65,8 @@ class Leadership:
         self._wake_up = WakeUp()
         self._terms = BackgroundJobs(self._wake_up.wake)
         self._turned_at = 0.0
+        self._failed_writes = 0
+        self._reload_error = reload_error
 
     def turned_at(self) -> float | None:
         """Return the oldest of the loops' last run times. A cluster that was just taken up counts from then."""
@@ -69,7 +81,7 @@ class Leadership:
         )
 
     async def run(self) -> None:
-        await first_of(self._take_part(), self._mind_the_store())
+        await first_of(self._take_part(), self._mind_the_store(), self._try_writing())
 
     async def _take_part(self) -> None:
         while True:
@@ -93,7 +105,8 @@ class Leadership:
             standing, busy = self.elections.standing, self._terms.busy()
             if standing.me is None:
                 continue
-            self.alarm.works(None)
+            if self._failed_writes < _FAILURES_THAT_COUNT:
+                self.alarm.works(None)
             for name in self.settings.clusters:
                 if led_cluster := self.led.get(name):
                     self._review(led_cluster)
@@ -161,8 +174,15 @@ class Leadership:
             leader=self.settings.api.url,
             leader_lease=leader_lease,
             failure_elsewhere=self._failure_elsewhere,
+            controllers=partial(self._controllers, name),
         )
         return Cluster(name, settings, topologies.of(settings), about)
+
+    def _controllers(self, cluster: str) -> Controllers:
+        members = self.elections.standing.members.values() if self.settings.store.etcd else ()
+        running = frozenset(member.url for member in members if cluster in member.clusters)
+        error = self._reload_error()
+        return Controllers(running, error and f"the controller at {self.settings.api.url}: {error}")
 
     @contextlib.asynccontextmanager
     async def glance(self, name: str) -> AsyncIterator[Cluster]:
@@ -187,6 +207,18 @@ class Leadership:
             if now() - tidied_at >= _TIDY_EVERY:
                 tidied_at = now()
                 self._terms.start("", self._tidy())
+
+    async def _try_writing(self) -> None:
+        """A calm cluster stores nothing, so a full disk would otherwise show only when a failover needs it."""
+        while True:
+            await asyncio.sleep(_TRY_WRITING_EVERY)
+            try:
+                await self.store.try_writing()
+                self._failed_writes = 0
+            except StoreError as error:
+                self._failed_writes += 1
+                if self._failed_writes >= _FAILURES_THAT_COUNT:
+                    self.alarm.fails(None, str(error))
 
     async def _tidy(self) -> None:
         try:

@@ -7,7 +7,7 @@ from tillerman_controller.model.events import Event, notice
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.verdict import Verdict
 from tillerman_controller.routing import hosts
-from tillerman_controller.rules import announce, conditions, membership, readiness
+from tillerman_controller.rules import announce, conditions, controllers, membership, readiness
 
 
 def decide(situation: Situation) -> Verdict:
@@ -16,7 +16,7 @@ def decide(situation: Situation) -> Verdict:
     if not situation.has_looked:
         return verdict
 
-    situation = situation.topology.find_primary(hosts.note_holders(situation))
+    situation = situation.topology.find_primary(hosts.note_holders(controllers.review(situation)))
     if situation.state.primary in situation.settings.servers and not membership.identity_clash(situation):
         for review in (controls.review, members.review):
             situation, events = review(situation)
@@ -26,6 +26,7 @@ def decide(situation: Situation) -> Verdict:
 
     verdict.wrong += [*conditions.of_logins(situation), *situation.topology.conditions(situation)]
     verdict.wrong += [*conditions.of_certificates(situation), *hosts.conditions(situation)]
+    verdict.wrong += controllers.conditions(situation)
     wrong = {event.condition or "": event for event in verdict.wrong}
     verdict.wrong = list(wrong.values())
     verdict.events += [announce.outcome(verdict.finished, situation.state)] if verdict.finished else []

@@ -112,6 +112,11 @@ class ClearErrant(Change):
 
 
 @dataclass(frozen=True)
+class StartApplier(Change):
+    """Try again after an error that can pass. Nothing is skipped."""
+
+
+@dataclass(frozen=True)
 class RestoreBeat(Change):
     """Copy the primary's heartbeat row to a replica, and start the applier that stopped because it was missing."""
 
@@ -144,6 +149,7 @@ class CommitRow:
 AnyChange = (
     Attach
     | RestartReceiver
+    | StartApplier
     | StopAcknowledging
     | Lead
     | Degrade

@@ -48,3 +48,5 @@ class Announced:
     not_ready_since: datetime | None = None
     # For each floating IP, the agent that was last seen as its only holder.
     vip_holders: dict[str, str] = field(default_factory=dict)
+    # The controllers by their URLs, each with the time since which it has been missing.
+    controllers: dict[str, datetime | None] = field(default_factory=dict)

@@ -25,7 +25,11 @@ class Request(Record):
     automatic: bool = False
     # True if tillerman started it to leave a primary that is alive, and of no use to clients.
     leaves_sick_primary: bool = False
+    # True for such a move if the primary still works, and its host is about to stop it.
+    before_shutdown: bool = False
     to: str | None = None
+    # For a rebuild: the server to copy.
+    donor: str | None = None
     accept_errant: str | None = None
     accept_data_loss: bool = False
     # Clients that outlast a switchover's drain_timeout are disconnected, and do not abort it.
@@ -34,6 +38,11 @@ class Request(Record):
     # The epoch in which the plan was shown. The request is refused in any other epoch.
     expected_epoch: int | None = None
     reason: str = ""
+
+    @property
+    def cannot_drain(self) -> bool:
+        """Whether the primary's clients can no longer end their work."""
+        return self.leaves_sick_primary and not self.before_shutdown
 
     @model_validator(mode="before")
     @classmethod
@@ -47,6 +56,7 @@ class Request(Record):
 AUTOMATIC = Request(by="tillerman", automatic=True)
 # No client of a sick primary can finish its work, so none may hold the move up.
 MOVE = replace(AUTOMATIC, leaves_sick_primary=True, cut_clients=True)
+HAND_OVER = replace(MOVE, before_shutdown=True)
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,8 @@ class Operation(Record):
     epoch: int | None = None
     old_primary: str | None
     target: str | None = None
+    # For a rebuild: the server that is being copied.
+    donor: str | None = None
     # The evidence, the rule, and why each other server was passed over.
     reasons: list[str] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)

@@ -140,6 +140,14 @@ class Barrier:
 
 
 @dataclass(frozen=True)
+class Controllers:
+    # The URLs of those that could lead this cluster. Empty unless they share an etcd.
+    running: frozenset[str] = frozenset()
+    # Why this one still has its old settings.
+    reload_error: str = ""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     now: float
     wall: datetime
@@ -165,3 +173,6 @@ class Snapshot:
     logins: dict[str, tuple[float, LoginResult]] = field(default_factory=dict)
     # When each certificate expires, by a description of the certificate.
     expiries: dict[str, datetime] = field(default_factory=dict)
+    controllers: Controllers = Controllers()
+    # When repair last started each applier that an error had stopped.
+    applier_started_at: dict[str, float] = field(default_factory=dict)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from tillerman_controller.model.changes import AnyChange, CommitRow, Inspect
 from tillerman_controller.model.events import Event
-from tillerman_controller.model.operation import AUTOMATIC, MOVE, Operation, OperationKind, Plan, Request
+from tillerman_controller.model.operation import AUTOMATIC, Operation, OperationKind, Plan, Request
 from tillerman_controller.model.state import ClusterState
 
 
@@ -20,7 +20,7 @@ class Verdict:
     failover: Plan | None = None
     switchover: Plan | None = None
     # A move away from a sick primary.
-    move: tuple[OperationKind, Plan] | None = None
+    move: tuple[OperationKind, Request, Plan] | None = None
     rebuild: Plan | None = None
     rewind: Plan | None = None
     finished: Operation | None = None
@@ -31,7 +31,7 @@ class Verdict:
         if self.failover and may_promote:
             return "failover", AUTOMATIC, self.failover
         if self.move and may_move:
-            return self.move[0], MOVE, self.move[1]
+            return self.move
         if self.switchover and may_promote:
             # The primary cannot take writes, so its clients must not be able to abort the switchover.
             return "switchover", replace(AUTOMATIC, cut_clients=True), self.switchover

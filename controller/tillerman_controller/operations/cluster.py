@@ -12,7 +12,7 @@ import structlog
 from tillerman_controller.model.events import Event
 from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.model.snapshot import Snapshot
+from tillerman_controller.model.snapshot import Controllers, Snapshot
 from tillerman_controller.model.state import ClusterState
 from tillerman_controller.model.topology import Rules
 from tillerman_controller.observe.agents import AgentRegistry
@@ -52,6 +52,7 @@ class Dependencies:
     leader: str | None = None
     leader_lease: LeaderLease | None = None
     failure_elsewhere: FailureElsewhere = field(default_factory=FailureElsewhere)
+    controllers: Callable[[], Controllers] = Controllers
 
 
 class Cluster:
@@ -135,6 +136,8 @@ class Cluster:
             passwords_given=dict(self.repairs.passwords_given),
             logins=dict(self.repairs.logins),
             expiries=dict(self.expiries),
+            controllers=self.dependencies.controllers(),
+            applier_started_at=dict(self.repairs.applier_started_at),
         )
         return Situation(
             self.name,
@@ -195,11 +198,9 @@ class Cluster:
             self.cancellations.pop(ended.id, None)
         self.wake_up.wake()
 
-    async def run_command(
-        self, arguments: Sequence[str], server: str, seconds: float, on_line: Callable[[str], None] = lambda _: None
-    ) -> None:
+    async def run_command(self, arguments: Sequence[str], server: str, seconds: float) -> None:
         """Run a command from the settings, with `server` and the primary in its environment."""
-        await self.run_with(arguments, {"SERVER": server, "PRIMARY": self.state.primary}, {}, server, seconds, on_line)
+        await self.run_with(arguments, {"SERVER": server, "PRIMARY": self.state.primary}, {}, server, seconds)
 
     async def run_with(
         self,

@@ -49,6 +49,7 @@ class Repairs:
         self.event_failures: dict[str, tuple[float, str]] = {}
         self.passwords_given: dict[str, str] = {}
         self.logins: dict[str, tuple[float, LoginResult]] = {}
+        self.applier_started_at: dict[str, float] = {}
 
     @property
     def _settings(self) -> ClusterSettings:
@@ -78,6 +79,7 @@ class Repairs:
             self.event_failures,
             self.passwords_given,
             self.logins,
+            self.applier_started_at,
         ):
             known.pop(name, None)
 
@@ -164,6 +166,9 @@ class Repairs:
                 await database.restart_receiver(
                     acknowledge=change.acknowledge, only_beside_applier=change.only_beside_applier
                 )
+            case changes.StartApplier():
+                self.applier_started_at[change.server] = now()
+                await database.start_applier()
             case changes.StopAcknowledging():
                 await database.stop_acknowledging()
             case changes.Lead():

@@ -28,7 +28,7 @@ async def check_primary_is_free(cluster: Cluster, situation: Situation, request:
 async def hold(run: Run) -> None:
     """Have the proxies hold new writes, and return when the open transactions have ended or have been cut."""
     old, seconds = run.old_primary, run.cluster.settings.drain_timeout
-    is_cut_off = run.operation.request.leaves_sick_primary
+    is_cut_off = run.operation.request.cannot_drain
     run.state = routes.publish(run.look(), writer=old, hold=True, cut=is_cut_off).state
     await run.begin("hold")
     if is_cut_off:

@@ -17,7 +17,7 @@ def committed(situation: Situation, detail: str, lossless: bool) -> ClusterState
     operation = state.operation.in_step("commit", at, detail).in_step("open", at)
     due = [*state.hooks_due, operation][-_MOST_HOOKS_DUE:] if situation.settings.after_promotion else state.hooks_due
     operation = replace(operation, committed=True, lossless=lossless if operation.kind == "failover" else None)
-    controls = replace(state.controls, last_move_at=at) if operation.request.leaves_sick_primary else state.controls
+    controls = replace(state.controls, last_move_at=at) if operation.request.cannot_drain else state.controls
     return replace(state, operation=operation, hooks_due=due, controls=controls)
 
 

@@ -35,9 +35,9 @@ def check_epoch(situation: Situation, request: Request) -> None:
 
 
 def check_server_is_known(situation: Situation, request: Request) -> None:
-    if request.to is not None and request.to not in situation.settings.servers:
-        servers = ", ".join(situation.settings.servers)
-        raise Refusal.UNKNOWN_SERVER(situation, server=request.to, servers=servers)
+    for name in (request.to, request.donor):
+        if name is not None and name not in situation.settings.servers:
+            raise Refusal.UNKNOWN_SERVER(situation, server=name, servers=", ".join(situation.settings.servers))
 
 
 def hindrance_to_automatic(situation: Situation, request: Request = AUTOMATIC) -> Refused | None:
@@ -49,6 +49,8 @@ def hindrance_to_automatic(situation: Situation, request: Request = AUTOMATIC) -
     if request.leaves_sick_primary:
         if len(controls.moves_undone_at) >= _MOST_MOVES_UNDONE:
             return Refusal.MOVES_WERE_UNDONE(situation, count=len(controls.moves_undone_at))
+        if request.before_shutdown:
+            return None  # The primary goes in any case, so waiting would prevent no flapping.
         ends = controls.last_move_at and controls.last_move_at + timedelta(seconds=cooldown)
         return Refusal.MOVE_COOLDOWN(situation, ends=ends) if ends and situation.seconds_since(ends) < 0 else None
     if controls.last_failover_at and situation.seconds_since(controls.last_failover_at) < cooldown:

@@ -282,6 +282,11 @@ class EtcdStore:
         for part in _in_transactions(puts):
             await self.client.transact(part)
 
+    async def try_writing(self) -> None:
+        # etcd holds it to the quorum and the quota like any write. The comparison fails, so it leaves no revision.
+        key = self.key("format")
+        await self.client.transact([etcd.put(self.key("trial"), "")], [etcd.has_version(key, -1)])
+
     async def tidy(self) -> None:
         await self.client.stay_logged_in(self.key("format"))
         clusters = await self.clusters()

@@ -97,5 +97,8 @@ class Store(Protocol):
     async def fill(self, contents: Contents) -> None:
         """Fill an empty store. The states are written last, so a store that has them has everything."""
 
+    async def try_writing(self) -> None:
+        """Raise `StoreError` unless the store could record a failover now. No record changes."""
+
     async def tidy(self) -> None:
         """Delete the oldest records beyond the numbers that are kept."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import shutil
 import sqlite3
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -53,6 +54,8 @@ _REAL_OPERATIONS = """(
     SELECT number AS id, json_extract(operation, '$.cluster') AS cluster, operation FROM operations
     WHERE NOT json_extract(operation, '$.dry_run')
 )"""
+
+_ROOM_FOR_A_FAILOVER = 256 << 10
 
 Result = TypeVar("Result")
 
@@ -253,6 +256,15 @@ class SqliteStore:
 
         await self._run(write)
 
+    async def try_writing(self) -> None:
+        def write() -> None:
+            self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            # One page may still fit into the log's file where a failover's would not.
+            if shutil.disk_usage(self._path.parent).free < _ROOM_FOR_A_FAILOVER:
+                raise StoreError(f"the store {self._path} failed: its disk is full; make room on its disk")
+
+        await self._run(write)
+
     async def tidy(self) -> None:
         """Do nothing, because each write already deletes the oldest records."""
 
@@ -286,7 +298,7 @@ class SqliteStore:
     async def _run(self, work: Callable[[], Result], thread: ThreadPoolExecutor | None = None) -> Result:
         try:
             return await asyncio.get_running_loop().run_in_executor(thread or self._thread, work)
-        except (sqlite3.Error, ValueError) as error:
+        except (sqlite3.Error, OSError, ValueError) as error:
             cause = "a record cannot be read" if isinstance(error, ValueError) else str(error)
             raise StoreError(f"the store {self._path} failed: {cause}; {_advice(error) or 'check its disk'}") from None
 

@@ -119,6 +119,8 @@ class ClusterSettings(Section):
 
     rejoin: Rejoin = "rewind"
     rebuild_command: Command | None = None
+    # In MiB a second. 0 is no limit.
+    rebuild_rate: Annotated[int, Field(ge=0, le=1 << 20)] = 100
     rebuild_timeout: Annotated[Duration, Field(gt=0)] = 86400.0
 
     heartbeat_table: TableName = "meta.heartbeat"

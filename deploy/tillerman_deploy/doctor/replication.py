@@ -71,7 +71,12 @@ def full_row_events(estate: Estate) -> Iterator[Finding]:
                     f"with {variable} = {found} its binlogs lack the old rows, so it cannot be rewound, and a crash "
                     "as the primary may cost a rebuild. Open connections keep the old value"
                 )
-                yield Finding(variable, "warning", name, problem, set_for_good(name, server, variable, wanted))
+                fix = set_for_good(name, server, variable, wanted)
+                # MySQL refuses that change while an applier runs.
+                if server.is_mysql and variable == "binlog_format" and server.status.source:
+                    stop, start = (step("sql", name, f"{verb} REPLICA SQL_THREAD") for verb in ("STOP", "START"))
+                    fix = [stop, *fix, *[start] * server.status.source.applier_running]
+                yield Finding(variable, "warning", name, problem, fix)
 
 
 def heartbeat_and_retries(estate: Estate) -> Iterator[Finding]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tillerman_core.errors import Refused, UsageError
+from tillerman_core.observation import STOP_USER
 from tillerman_core.settings.agent import ProxyKind
 from tillerman_core.settings.tls import TlsSettings
 from tillerman_core.settings.values import Address, TimingName
 from tillerman_deploy.admin import Administrator
-from tillerman_deploy.files import STOP_USER
 from tillerman_deploy.init import proxies, servers
 from tillerman_deploy.init.proxies import FoundAddress, FoundProxysql
 from tillerman_deploy.init.servers import Member, Search

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from tillerman_core.errors import UsageError
+from tillerman_core.observation import STOP_USER
 from tillerman_core.settings.agent import AgentSettings
 from tillerman_core.settings.controller import hash_of
 from tillerman_core.settings.load import load_either
@@ -85,7 +86,7 @@ def _record(request: Request, found: Discovery) -> Record:
         servers={name: FoundServer.of(member.seen) for name, member in found.members.items()},
         replication_user=found.replication_user,
         account_host=request.account_host,
-        users=[CONTROLLER_USER, AGENT_USER, HEARTBEAT_USER, *[files.STOP_USER] * primary.is_mysql],
+        users=[CONTROLLER_USER, AGENT_USER, HEARTBEAT_USER, STOP_USER],
         agent_user=AGENT_USER,
         heartbeat_user=HEARTBEAT_USER,
         objects=objects,
@@ -125,9 +126,8 @@ def _files(request: Request, found: Discovery, kept: Record) -> dict[str, str]:
         )
         written |= {f"{name}/{file}": text for file, text in beat.items()}
         written[f"{name}/{files.HEARTBEAT_UNIT.name}"] = files.HEARTBEAT_UNIT.read_text()
-        if member.seen.is_mysql:
-            stop = files.mysql_stop(member.address.port, files.STOP_USER, passwords[files.STOP_USER])
-            written |= {f"{name}/{file}": text for file, text in stop.items()}
+        stop = files.before_stopping(member.seen.status.flavor, member.address.port, passwords[STOP_USER])
+        written |= {f"{name}/{file}": text for file, text in stop.items()}
     return written
 
 
@@ -159,8 +159,8 @@ def _accounts_sql(found: Discovery, kept: Record, passwords: dict[str, str]) -> 
         Account(CONTROLLER_USER, kept.account_host): accounts.of_controller(flavor, oldest, table),
         Account(AGENT_USER, kept.account_host): accounts.of_agent(flavor, table),
         writer: accounts.of_heartbeat(table) + accounts.of_stock_heartbeat(flavor) * has_stock_columns,
+        Account(STOP_USER, "127.0.0.1"): files.STOP_GRANTS * primary.is_mysql,
     }
-    needs |= {Account(files.STOP_USER, "127.0.0.1"): files.STOP_GRANTS} if primary.is_mysql else {}
     lines = ["SET SESSION sql_mode = ''", *statements.create_heartbeat_table(table)]
     lines += [
         line for account, grants in needs.items() for line in accounts.create(account, passwords[account.user], grants)

@@ -1,4 +1,4 @@
-"""Replaces a server's data with the primary's."""
+"""Replaces a server's data with another's."""
 
 import asyncio
 
@@ -43,7 +43,7 @@ class Rebuild(ServerWork):
         if (status := situation.status(self._name)) and situation.primary:
             rebuilds.check_can_copy(situation, self._name, status, situation.primary)
         async with self._cluster.turn:
-            erased = rebuilds.about_to_be_erased(self._cluster.situation(), self._name, self._operation.request)
+            erased = rebuilds.about_to_be_erased(self._cluster.situation(), self._operation)
             await self._cluster.save(erased.state)
         await first_of(self._copy_data(), self._show_progress())
 
@@ -51,14 +51,16 @@ class Rebuild(ServerWork):
         cluster, settings = self._cluster, self._cluster.settings
         seconds = self._deadline - now()
         if settings.rebuild_command:
-            await cluster.run_command(settings.rebuild_command, self._name, seconds, self._hear)
+            servers = {"SERVER": self._name, "PRIMARY": cluster.state.primary, "DONOR": self._operation.donor}
+            rate = {"RATE": str(settings.rebuild_rate)}
+            await cluster.run_with(settings.rebuild_command, servers, rate, self._name, seconds, self._hear)
             return
-        address = settings.servers[cluster.situation().primary_name].replication_address
+        address = settings.servers[self._operation.donor or ""].replication_address
         donor = Upstream(
             address.host, address.port, settings.user, settings.password.get_secret_value(), 0, settings.replication_ca
         )
         before = cluster.situation().snapshot.servers[self._name].last
-        await self._database.clone_from(donor, seconds)
+        await self._database.clone_from(donor, seconds, settings.rebuild_rate)
         boot = before.status.boot if before else None
         await self._until(lambda situation: (status := situation.status(self._name)) is None or status.boot != boot, "")
 

@@ -60,7 +60,7 @@ class Switchover(Promotion):
         deadline = now() + self.cluster.settings.drain_timeout
         applied = await steps.apply(self, self.target, self._closed.executed, deadline)
         # The clients of a primary that is cut off cannot hang up, and their row locks would block its applier.
-        if applied.replicated_temporary_tables or self.operation.request.leaves_sick_primary:
+        if applied.replicated_temporary_tables or self.operation.request.cannot_drain:
             await self._end_sessions(deadline)
         stopped = await (self._revoke_while_fed() if feeds.of_primary(self.look()) else steps.revoke(self))
         if self.target not in stopped:

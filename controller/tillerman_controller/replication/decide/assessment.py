@@ -13,6 +13,7 @@ from tillerman_core.observation import ServerStatus, Source
 
 _NO_BINLOG = "keeps no binlog of what it replicates; set log_bin and log_slave_updates"
 _HIDDEN = "is reached by no proxy host"
+_STOPPING = "is about to be stopped by its host"
 _NO_PLUGINS = "lacks the semi-sync plugins"
 
 
@@ -33,7 +34,7 @@ class ReplicaAssessment:
             return Reads(None if name == writer else before, "is the primary")
         if situation.is_quarantined(name) or situation.is_down(name):
             return Reads(None, "is quarantined" if situation.is_quarantined(name) else "is unreachable")
-        if obstacle := self._is_out_of_service():
+        if obstacle := self._is_out_of_service() or (_STOPPING if status and status.is_stopping else None):
             return Reads(draining, obstacle)
         if status is None or name in situation.state.channels.interrupted or name in situation.snapshot.changing:
             weight = 0 if before is None and situation.state.route and situation.state.route.writer == name else before
@@ -143,6 +144,7 @@ class ReplicaAssessment:
             or permission.ruled_out(situation, name, request)
             or (_NO_PLUGINS if lacks_plugins else None)
             or (_HIDDEN if reach.is_cut_from_every_host(situation, name) and not is_last_resort else None)
+            or (_STOPPING if status and status.is_stopping and not is_last_resort else None)
         )
 
     def obstacle_to_commits(self) -> str | None:

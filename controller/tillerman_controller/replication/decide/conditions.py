@@ -30,6 +30,8 @@ from tillerman_core.observation import ServerStatus
 
 # In units of failure_timeout: how long the alert about errant transactions waits for each.
 _READING_TAKES, _HEALING_TAKES = 3, 10
+# Likewise: how long a supervisor is given to start a server again.
+_RESTART_TAKES = 20
 
 
 def of(situation: Situation) -> Iterator[Event]:
@@ -37,7 +39,7 @@ def of(situation: Situation) -> Iterator[Event]:
     if situation.state.primary in situation.settings.servers:
         yield from _of_managed_primary(situation, situation.primary_name) if situation.settings.managed else ()
         yield from _of_writes(situation, situation.primary_name)
-    for check in (_of_errant, _of_channels, scheduled_events.conditions):
+    for check in (_of_errant, _of_channels, _of_work, scheduled_events.conditions):
         yield from check(situation)
     for name in passwords.refused(situation):
         yield situation.report(Condition.PASSWORD_REFUSED, name, account=situation.settings.replication_account(name))
@@ -126,7 +128,10 @@ def _of_replica(situation: Situation, name: str, status: ServerStatus) -> Iterat
         yield situation.report(Condition.APPLIER_BLOCKED, name, state=source.applier_state)
     if source is None or name in situation.state.channels.interrupted:
         return
-    if not source.applier_running and source.applier_error:
+    if not source.applier_running and source.applier_error_may_pass and situation.may_repair:
+        if situation.is_stuck(name):
+            yield situation.report(Condition.APPLIER_IS_RETRIED, name, error=source.applier_error)
+    elif not source.applier_running and source.applier_error:
         heals = situation.settings.managed and repair.misses_the_primarys_beat(situation, name)
         condition = Condition.APPLIER_MISSES_BEAT if heals else Condition.APPLIER_ERROR
         yield situation.report(condition, name, error=source.applier_error)
@@ -147,6 +152,19 @@ def _of_channels(situation: Situation) -> Iterator[Event]:
     for name, status in situation.reachable.items():
         if (stray := feeds.stray_channel(situation, status)) is not None and not situation.state.foreign:
             yield situation.report(Condition.STRAY_CHANNEL, name, channel=stray)
+
+
+def _of_work(situation: Situation) -> Iterator[Event]:
+    for name, work in situation.state.rebuilds.running.items():
+        # A rebuild_command may keep the server down for as long as it copies.
+        if name not in situation.others or not situation.is_down(name) or work.steps[-1].name == "copy":
+            continue
+        down_for = situation.snapshot.now - situation.snapshot.servers[name].failing_since
+        if (
+            min(down_for, situation.seconds_since(work.steps[-1].started_at))
+            >= _RESTART_TAKES * situation.settings.failure_timeout
+        ):
+            yield situation.report(Condition.WORK_WAITS, name, work=situation.work_on(name))
 
 
 def _of_errant(situation: Situation) -> Iterator[Event]:

@@ -7,7 +7,7 @@ from tillerman_controller.model.operation import AUTOMATIC
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.snapshot import Track
 from tillerman_controller.model.topology import Forecast, NoPromotion
-from tillerman_controller.replication.decide import candidates, eviction, feeds, promotion, review
+from tillerman_controller.replication.decide import candidates, eviction, feeds, promotion, protection, review
 from tillerman_controller.replication.decide.assessment import ReplicaAssessment
 from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerError
@@ -33,6 +33,8 @@ def _every_fault(situation: Situation) -> Iterator[str]:
         yield f"{effect}; to allow that, set strand_feeds"
     if (doubt := promotion.doubt_about_data(situation) if situation.wants_semi_sync else None) is not None:
         yield doubt.cause
+    elif protection.is_unheard(situation):
+        yield f"commits on {situation.state.primary} wait, and too few ackers hear it"
     for name in sorted(situation.state.protection.ackers.keys() & set(situation.others)):
         if situation.status(name) is None:
             if doubt and eviction.shares_account(situation, name):

@@ -75,7 +75,18 @@ def _with_side_effects(situation: Situation, request: Request, kind: OperationKi
     effects = feeds.check_may_strand(situation, request, kind) + scheduled_events.for_the_plan(
         situation, plan.candidate
     )
-    return replace(plan, choice=plan.choice + effects)
+    return replace(plan, choice=plan.choice + effects + _older_followers(situation, plan.candidate))
+
+
+def _older_followers(situation: Situation, candidate: str) -> list[str]:
+    series = {name: seen.version[:2] for name, seen in situation.last_seen.items()}
+    shown = {name: ".".join(map(str, numbers)) for name, numbers in series.items()}
+    return [
+        f"{name} ({shown[name]}) would be older than its source, {candidate} ({shown[candidate]}), and may fail to "
+        "replicate; upgrade it next"
+        for name in series
+        if series[name] < series.get(candidate, ())
+    ]
 
 
 def _gap_between(situation: Situation, candidate: str, donor: str) -> GtidSet:

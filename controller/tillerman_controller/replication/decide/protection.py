@@ -114,6 +114,13 @@ def evidence_has_run_out(situation: Situation) -> bool:
     return _unproven_for(situation) >= _RUNS_OUT_AFTER
 
 
+def is_unheard(situation: Situation) -> bool:
+    """Whether commits wait, and too few ackers hear the primary. What was acknowledged before is still safe."""
+    if situation.primary is None or commits_have_waited(situation) < situation.settings.failure_timeout:
+        return False
+    return sum(_hears_the_primary(situation, name) for name in connected_ackers(situation)) < situation.settings.acks
+
+
 def probe_to_commit(situation: Situation) -> CommitRow | None:
     """Return a probe row if the primary is idle. Any commit is evidence, so a busy primary needs no probe."""
     state = situation.state

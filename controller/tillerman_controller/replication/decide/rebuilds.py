@@ -5,7 +5,7 @@ from dataclasses import replace
 from tillerman_controller.model.members import Maintenance, without
 from tillerman_controller.model.operation import Operation, Plan, Request
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import errant, errant_notes, feeds, healing, history, protection
+from tillerman_controller.replication.decide import donors, errant, errant_notes, feeds, healing, history, protection
 from tillerman_controller.rules import permission
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY
@@ -37,7 +37,9 @@ def plan(situation: Situation, request: Request) -> Plan:
     if situation.state.controls.pause:
         raise Refusal.REBUILD_DURING_PAUSE(situation)
     saved = [f"{situation.errant(name)} is saved to a file first"] if situation.errant(name) else []
-    return Plan(name, [f"all data on {name} is replaced with a copy of {situation.state.primary}", *saved])
+    return Plan(
+        name, [f"all data on {name} is replaced with a copy of {donors.choose(situation, name, request)}", *saved]
+    )
 
 
 def check_rebuild(situation: Situation, name: str, request: Request) -> None:
@@ -46,6 +48,7 @@ def check_rebuild(situation: Situation, name: str, request: Request) -> None:
         raise Refusal.REBUILD_OF_PRIMARY(server=name)
     if rebuild := situation.state.rebuilds.running.get(name):
         raise Refusal.REBUILD_IS_RUNNING(server=name, operation=rebuild.id)
+    donors.check_is_no_donor(situation, name)
     if primary is None or not situation.primary_can_be_copied:
         raise Refusal.NO_PRIMARY_TO_COPY()
     if (failure := situation.snapshot.servers[name].failure) and failure.kind == "denied":
@@ -74,7 +77,7 @@ def check_can_copy(situation: Situation, name: str, status: ServerStatus, primar
 
 
 def next_rebuild(situation: Situation, request: Request) -> tuple[str, str] | None:
-    """Return the server that `rejoin = "rebuild"` rebuilds now, and why. Only one runs, to spare the primary."""
+    """Return the server that `rejoin = "rebuild"` rebuilds now, and why. Only one runs, to spare the donors."""
     state = situation.state
     if situation.settings.rejoin != "rebuild" or state.controls.pause or state.operation or state.rebuilds.running:
         return None
@@ -103,14 +106,18 @@ def next_rebuild(situation: Situation, request: Request) -> tuple[str, str] | No
     return None
 
 
-def about_to_be_erased(situation: Situation, name: str, request: Request) -> Situation:
-    """Mark the server as half rebuilt. From here on, only a complete rebuild makes it usable."""
+def about_to_be_erased(situation: Situation, rebuild: Operation) -> Situation:
+    """Choose the donor, and mark the server as half rebuilt. From here on, only a complete rebuild makes it usable."""
+    name = rebuild.target or ""
     # The primary may have begun a new history since the last pass.
     situation = history.review(situation)
-    history.check_may_erase(situation, name, request)
+    history.check_may_erase(situation, name, rebuild.request)
+    donor = donors.choose(situation, name, rebuild.request)
+    # A rebuild_command may copy the primary, whichever donor it is given.
+    locks = situation.state.protection.with_locks_copied(situation.state.primary, [name])
     return history.joining(situation, name).with_parts(
-        situation.state.rebuilds.erasing(name),
-        situation.state.protection.with_locks_copied(situation.state.primary, [name]),
+        situation.state.rebuilds.erasing(name).recording(replace(rebuild, donor=donor)),
+        locks.with_locks_copied(donor, [name]),
     )
 
 

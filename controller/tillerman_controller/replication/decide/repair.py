@@ -1,5 +1,6 @@
 """The next change that brings each server closer to the stored state."""
 
+import math
 from dataclasses import replace
 
 from tillerman_controller.model.changes import (
@@ -14,6 +15,7 @@ from tillerman_controller.model.changes import (
     MakeWritable,
     RestartReceiver,
     RestoreBeat,
+    StartApplier,
     StopAcknowledging,
 )
 from tillerman_controller.model.situation import Situation
@@ -34,6 +36,8 @@ from tillerman_core.observation import ServerStatus, Source
 
 _STOP_THREADS = (StopAcknowledging, DropRelayLog)
 _USUAL_STEP = 0.2
+# In units of failure_timeout.
+_RETRY_APPLIER_EVERY = 5
 # MySQL reads a row for each interval before it resets a channel: a quarter of a second for 100,000.
 _INTERVALS_THAT_SLOW_A_RESET = 5000
 
@@ -226,7 +230,18 @@ def _for_other(
         return healing.next_change(situation, name, status) if is_diverged else None
     change = _for_replica(situation, name, status, primary, ackers) or eviction.next_change(situation, name)
     change = change or passwords.next_change(situation, name, status) or _clearing(situation, name, status, primary)
-    return change or (RestoreBeat(name, situation.primary_name) if misses_the_primarys_beat(situation, name) else None)
+    return change or _for_stopped_applier(situation, name, status)
+
+
+def _for_stopped_applier(situation: Situation, name: str, status: ServerStatus) -> AnyChange | None:
+    if misses_the_primarys_beat(situation, name):
+        return RestoreBeat(name, situation.primary_name)
+    source, tried_at = status.source, situation.snapshot.applier_started_at.get(name, -math.inf)
+    # With its receiver stopped too, MariaDB would discard the relay log.
+    if source is None or source.applier_running or not source.applier_error_may_pass or source.receiver == "stopped":
+        return None
+    is_due = situation.snapshot.now - tried_at >= _RETRY_APPLIER_EVERY * situation.settings.failure_timeout
+    return StartApplier(name) if is_due else None
 
 
 def _clearing(situation: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> AnyChange | None:

@@ -8,6 +8,7 @@ from tillerman_controller.model.operation import Operation, Plan, Request
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import (
     binlog_reset,
+    donors,
     errant,
     errant_notes,
     feeds,
@@ -31,6 +32,7 @@ def plan(situation: Situation, request: Request) -> Plan:
         raise Refusal.REBUILD_IS_RUNNING(server=name, operation=work.id)
     if situation.state.controls.pause:
         raise Refusal.REWIND_DURING_PAUSE(situation)
+    donors.check_is_no_donor(situation, name)
     healing.check_can_be_mended(situation, name)
     if obstacle := _obstacle(situation, name):
         raise Refusal.CANNOT_REWIND(situation, server=name, obstacle=obstacle)

@@ -8,7 +8,7 @@ a person has locked.
 from dataclasses import replace
 from typing import NamedTuple
 
-from tillerman_controller.model.operation import MOVE, OperationKind, Plan
+from tillerman_controller.model.operation import HAND_OVER, MOVE, OperationKind, Plan, Request
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import death, primary, promotion, protection
 from tillerman_controller.replication.decide.assessment import ReplicaAssessment
@@ -26,6 +26,7 @@ _COMMIT_PER_WORK = 2
 class Sickness(NamedTuple):
     remedy: OperationKind
     evidence: str
+    request: Request = MOVE
 
 
 def of_disk(situation: Situation) -> Sickness | None:
@@ -57,11 +58,17 @@ def of_proxies(situation: Situation) -> Sickness | None:
     return Sickness("switchover", f"no proxy host reaches {name} ({', '.join(reach.hosts_cut_from(situation, name))})")
 
 
-def move(situation: Situation) -> tuple[OperationKind, Plan] | None:
+def of_shutdown(situation: Situation) -> Sickness | None:
+    if situation.primary is None or not situation.primary.is_stopping:
+        return None
+    return Sickness("switchover", f"the host of {situation.state.primary} is about to stop it", HAND_OVER)
+
+
+def move(situation: Situation) -> tuple[OperationKind, Request, Plan] | None:
     """The operation that leaves a sick primary now, if any."""
-    found = of_disk(situation) or of_replication(situation) or of_proxies(situation)
+    found = of_disk(situation) or of_replication(situation) or of_proxies(situation) or of_shutdown(situation)
     answer = found and plan_or_refusal(situation, found)
-    return (found.remedy, answer) if found and isinstance(answer, Plan) else None
+    return (found.remedy, found.request, answer) if found and isinstance(answer, Plan) else None
 
 
 def is_about_to_be_left(situation: Situation) -> bool:
@@ -77,12 +84,12 @@ def plan_or_refusal(situation: Situation, sickness: Sickness) -> Plan | Refused 
         return None
     try:
         permission.check_may_operate(situation)
-        if hindrance := permission.hindrance_to_automatic(situation, MOVE):
+        if hindrance := permission.hindrance_to_automatic(situation, sickness.request):
             return hindrance
         if sickness.remedy == "switchover":
-            return replace(promotion.plan_switchover(situation, MOVE), evidence=sickness.evidence)
+            return replace(promotion.plan_switchover(situation, sickness.request), evidence=sickness.evidence)
         permission.check_proxies_would_follow(situation)
-        plan = promotion.choose_successor(situation, MOVE)
+        plan = promotion.choose_successor(situation, sickness.request)
     except Refused as refusal:
         return refusal
     if sickness == of_replication(situation) and not _can_be_protected(situation, plan.candidate):

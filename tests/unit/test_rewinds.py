@@ -1,0 +1,98 @@
+"""Which former primary is rewound unasked."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from tests.unit.clusters import NOW, WALL, A, C, failing, status, storing
+from tests.unit.test_healing import returned
+from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.model.controls import Hold
+from tillerman_controller.model.errant import FormerPrimary
+from tillerman_controller.model.operation import AUTOMATIC, Operation
+from tillerman_controller.replication.decide import conditions, former_primaries, rewinds
+from tillerman_core.observation import SemiSync
+from tillerman_core.topology import BinlogReader
+
+
+def crashed(own=f"{C}:1", former=None, state=None, rejoin="rewind", **found):
+    stored = {"former": {"db3": former or FormerPrimary()}} | (state or {})
+    return returned(own, stored, rejoin, **{"saved_to": "file"} | found)
+
+
+def seen(situation, track):
+    return replace(situation, snapshot=replace(situation.snapshot, servers=situation.snapshot.servers | {"db3": track}))
+
+
+def answering(situation, **changes):
+    track = situation.snapshot.servers["db3"]
+    return seen(situation, replace(track, last=replace(track.last, status=replace(track.last.status, **changes))))
+
+
+def test_saved_commits_of_a_former_primary_are_undone():
+    assert decide(crashed()).rewind.candidate == "db3"
+
+
+@pytest.mark.parametrize(
+    "situation",
+    [
+        crashed(saved_to=None),
+        crashed(incomplete=True),
+        crashed(rejoin="quarantine"),
+        crashed(state={"former": {}}),
+        crashed(f"{A}:11,{C}:1"),
+        crashed(former=FormerPrimary(doubt="it released commits")),
+        crashed(f"{C}:1-2", FormerPrimary(fence_begun=True, fenced_with=f"{C}:1")),
+        crashed(state={"pause": Hold(by="dba", reason="", until=WALL + timedelta(hours=1))}),
+        answering(crashed(), binlog_readers=(BinlogReader("debezium", "10.0.0.9"),)),
+    ],
+    ids=[
+        "not saved",
+        "partly purged",
+        "not wanted",
+        "never the primary",
+        "another's commits",
+        "in doubt",
+        "written after the fence",
+        "paused",
+        "a consumer reads it",
+    ],
+)
+def test_nothing_is_undone_unasked(situation):
+    assert decide(situation).rewind is None
+
+
+@pytest.mark.parametrize(
+    ("semi_sync", "is_doubted"),
+    [
+        (SemiSync(source_on=True, source_lossless=True), False),
+        (SemiSync(source_on=True, source_lossless=True, unacknowledged_commits=1), True),
+        (SemiSync(), True),
+    ],
+)
+def test_commit_that_was_released_before_the_fence_casts_doubt(semi_sync, is_doubted):
+    situation = answering(crashed(former=FormerPrimary(boot=status("db3", "").boot)), semi_sync=semi_sync)
+    assert bool(former_primaries.review(situation).state.errant.former["db3"].doubt) == is_doubted
+
+
+def rewinding(step, since=WALL):
+    operation = Operation(
+        id="x", cluster="main", kind="rewind", request=AUTOMATIC, old_primary="db1", target="db3", started_at=since
+    )
+    return operation.in_step(step, since)
+
+
+def test_each_consumer_of_the_failed_primary_is_paged_for():
+    situation = crashed(former=FormerPrimary(consumers=["debezium@10.0.0.9"]))
+    [page] = rewinds.page_for_consumers(situation, rewinding("compare"), f"{C}:1")
+    assert (page.severity, "debezium@10.0.0.9" in page.message, f"{C}:1" in page.message) == ("page", True, True)
+
+
+@pytest.mark.parametrize(
+    ("step", "down_for", "alerts"), [("restart", 25, True), ("restart", 5, False), ("copy", 25, False)]
+)
+def test_work_that_waits_for_a_server_to_be_started_raises_an_alert(step, down_for, alerts):
+    situation = storing(crashed(), rebuilds={"db3": rewinding(step, WALL - timedelta(minutes=1))})
+    situation = seen(situation, replace(failing(situation.snapshot.servers["db3"]), failing_since=NOW - down_for))
+    assert ("rebuild_waits" in [event.kind for event in conditions.of(situation)]) == alerts
