@@ -352,6 +352,8 @@ class Server:
 
     async def start_afresh(self) -> None:
         async with self._own_session() as session:
+            # The clone of a replica boots with that replica's channel running.
+            await session.stop_receiver()
             await session.stop_replication("RESET REPLICA ALL")
             # A server with another channel is never rebuilt, so any other channel here was cloned from the donor.
             last = ["RESET MASTER"] if isinstance(session, Mariadb) else ["STOP REPLICA", "RESET REPLICA ALL"]

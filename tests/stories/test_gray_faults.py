@@ -225,14 +225,13 @@ def test_receiver_that_another_reader_has_displaced_is_started_again(make_lab, m
 
 @pytest.mark.one_database
 def test_page_names_who_holds_the_lock_that_stops_the_writes(make_lab, database):
-    lab = make_lab(database, servers=2, proxies=1)
+    lab = make_lab(database, proxies=1)
     if lab.options.database == "mysql":
-        post(lab, "pause", duration="1h")
-        person.set_options(lab, "db1", "performance_schema = ON")
-        person.restart(lab, "db1")
-        post(lab, "resume")
-        until(lab, lambda now: server(now, "db1")["read_only"] is False and now["protected"])
-    else:
-        access.sql(lab, "db1", "INSTALL PLUGIN IF NOT EXISTS metadata_lock_info SONAME 'metadata_lock_info'")
-    with faults.lagging(lab, "db1"):
+        person.set_options(lab, "db2", "performance_schema = ON")
+        person.restart(lab, "db2")
+        until_whole(lab)
+    access.operate(lab, "switchover", to="db2")
+    if lab.options.database == "mariadb":
+        access.sql(lab, "db2", "INSTALL PLUGIN IF NOT EXISTS metadata_lock_info SONAME 'metadata_lock_info'")
+    with faults.lagging(lab, "db2"):
         assert f"({lab.admin.user}@" in problem(lab, "held by connection")

@@ -380,7 +380,7 @@ def test_rebuild_copies_a_replica_at_its_rate_and_that_one_can_still_take_over(m
     assert "a copy of db1" in run(lab, "rebuild", "lab", "db3", "--from", "db1", "--dry-run")
     wait_for("db2 to be fit", lambda: "a copy of db2" in post(lab, "servers/db3/rebuild", dry_run=True).text)
 
-    with CheckingClient(lab, writers=1) as client:
+    with CheckingClient(lab, writers=1, fixed_rate=50) as client:
         started = post(lab, "servers/db3/rebuild").json()
         until(lab, lambda now: server(now, "db3")["rebuild"]["donor"])
         assert "is being copied to db3" in post(lab, "servers/db2/rebuild", accept_data_loss=True).text

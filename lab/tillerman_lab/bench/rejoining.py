@@ -2,6 +2,7 @@
 
 import time
 
+from tillerman_core.errors import TillermanError
 from tillerman_lab import access, faults, lifecycle
 from tillerman_lab.bench.contender import PRIMARY
 from tillerman_lab.client import CheckingClient
@@ -32,12 +33,17 @@ def add_data(lab: Lab, megabytes: int) -> None:
 
 def crash_and_return(lab: Lab, client: CheckingClient) -> float:
     """Return the seconds from the start of its mysqld until it is in service."""
+    # A beat alone would be put right with no rewind.
+    faults.kill(lab, PRIMARY, "heartbeat")
     faults.cut(lab, PRIMARY, [name for name in lab.names("database") if name != PRIMARY])
-    # For the clients' commits to reach its binlog.
+    waiting = "SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_%_wait_sessions'"
+    wait_for("a commit to wait", lambda: int(access.sql(lab, PRIMARY, waiting)[0]["Value"]))
+    # That one may have got through, and lack only its acknowledgement.
     time.sleep(0.3)
     faults.kill(lab, PRIMARY)
-    faults.heal(lab)
     wait_for("a failover", lambda: access.status(lab)["primary"] != PRIMARY)
+    # Any earlier, its host would still deliver what it had sent.
+    faults.heal(lab)
     client.wait_for_writes()
     began = time.monotonic()
 
@@ -47,4 +53,7 @@ def crash_and_return(lab: Lab, client: CheckingClient) -> float:
         return lifecycle.is_ready(lab)
 
     wait_for("the old primary to be in service", is_in_service, _PATIENCE)
-    return time.monotonic() - began
+    seconds = time.monotonic() - began
+    if access.get(lab, "/v1/operations")["operations"][0]["kind"] != lab.options.rejoin:
+        raise TillermanError(f"{PRIMARY} rejoined with no {lab.options.rejoin}, so that was not measured")
+    return seconds
