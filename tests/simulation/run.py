@@ -102,6 +102,8 @@ async def check_that_ready_is_true(world, faults):
         # A further fault, which status could not know of, ends the promise.
         if not harm(world) - {(old, "down"), (old, old.boot)} <= before or world.cluster is not cluster:
             return
+        if old.running:
+            return  # An earlier fault had crashed it already, with a restart to follow. So it is not dead for good.
         world.check(now() < deadline, "ready", f"status was ready, and there is no new primary: {world.stored}")
         await asyncio.sleep(TICK)
     named, promoted = (world.settings.servers[name].priority for name in (forecast.candidate, world.primary.name))
