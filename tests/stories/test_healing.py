@@ -376,7 +376,7 @@ def test_rebuild_copies_a_replica_at_its_rate_and_that_one_can_still_take_over(m
     )
     configure(lab, rebuild_rate=10 if lab.options.database == "mysql" else 1)
     lifecycle.wait_until_ready(lab)
-    assert refusal(post(lab, "servers/db3/rebuild", donor="db3")) == "unfit_donor"
+    assert {refusal(post(lab, "servers/db3/rebuild", donor=name)) for name in ("db3", "nope")} == {"unfit_donor"}
     assert "a copy of db1" in run(lab, "rebuild", "lab", "db3", "--from", "db1", "--dry-run")
     wait_for("db2 to be fit", lambda: "a copy of db2" in post(lab, "servers/db3/rebuild", dry_run=True).text)
 

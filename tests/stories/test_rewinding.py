@@ -107,6 +107,21 @@ def test_write_that_a_degraded_primary_acknowledged_is_undone_only_on_request(la
     wait_until_equal(lab, EVERYONE)
 
 
+def test_write_between_a_restart_and_a_second_crash_is_not_taken_for_a_waiting_commit(lab):
+    stop(lab, "db1", "heartbeat")
+    wait_until_equal(lab, EVERYONE)
+    stop(lab, "db1", "database")
+    until_replaced(lab, "db1")
+    faults.cut(lab, "db1", ["ctl1"])
+    lifecycle.start(lab, "db1")
+    write_on_replica(lab, "db1", "INSERT INTO app.ledger (run, number) VALUES (0, 424242)")
+    stop(lab, "db1", "database")
+    lifecycle.start(lab, "db1")
+    faults.heal(lab)
+    assert "clients may have been told OK" in event(lab, "rewind_failed")["message"]
+    assert (server(access.status(lab), "db1")["role"], count(lab, "db1")) == ("quarantined", 1)
+
+
 def test_errant_rows_of_a_replica_are_undone_on_request_under_load(lab):
     access.sql(
         lab,
@@ -121,7 +136,10 @@ def test_errant_rows_of_a_replica_are_undone_on_request_under_load(lab):
 
     with CheckingClient(lab) as client:
         client.wait_for_writes(50)
-        run(lab, "rewind", "lab", "db3", "--yes")
+        with access.as_admin(lab, "db3", 60) as report:
+            access.execute(report, "BEGIN", "SELECT * FROM app.prices LOCK IN SHARE MODE")
+            post(lab, "servers/db3/rewind")
+            until(lab, lambda now: "a lock that a client holds" in server(now, "db3")["rebuild"]["steps"][-1]["detail"])
         until_whole(lab)
         assert_nothing_lost(client)
     assert access.have_equal_rows(lab, EVERYONE, "app.prices")

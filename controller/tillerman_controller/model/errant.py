@@ -43,6 +43,8 @@ class FormerPrimary:
     # Its semi-sync was seen unbroken just before tillerman began to fence it. And its GTIDs once that had ended.
     fence_begun: bool = False
     fenced_with: str | None = None
+    # The last of its binlogs that a replica read from. A restart begins another.
+    binlog: str = ""
     # Those who read its binlog and are no members. They may have received what no replica did.
     consumers: list[str] = field(default_factory=list)
 

@@ -35,9 +35,9 @@ def check_epoch(situation: Situation, request: Request) -> None:
 
 
 def check_server_is_known(situation: Situation, request: Request) -> None:
-    for name in (request.to, request.donor):
-        if name is not None and name not in situation.settings.servers:
-            raise Refusal.UNKNOWN_SERVER(situation, server=name, servers=", ".join(situation.settings.servers))
+    if request.to is not None and request.to not in situation.settings.servers:
+        servers = ", ".join(situation.settings.servers)
+        raise Refusal.UNKNOWN_SERVER(situation, server=request.to, servers=servers)
 
 
 def hindrance_to_automatic(situation: Situation, request: Request = AUTOMATIC) -> Refused | None:

@@ -17,8 +17,8 @@ from tillerman_core.refusals import Refusal
 from tillerman_core.rewind import CannotRewind, RewindPlan, RowComparison
 
 Result = TypeVar("Result")
-# A server's error may pass, as that of a lock does. Silence is waited out for as long as `rebuild_timeout` allows.
-_MOST_ERRORS = 5
+# A server's error may pass. Silence and locks are waited out for as long as `rebuild_timeout` allows.
+_MOST_ERRORS, _LOCK_WAIT_TIMEOUT = 5, 1205
 # A dry run holds the cluster's lock, which a failover would need.
 _DRY_RUN_PATIENCE = 0.5
 # Stored as the detail of `compare`, before the server forgets which rows those were.
@@ -52,7 +52,8 @@ class Rewind(ServerWork):
         await self._until(lambda situation: rewinds.is_at_rest(situation, name), "waiting for its applier")
         found = await self._patiently(lambda: _read_plan(cluster, cluster.situation(), name))
         if rewinds.needs_the_binlogs_word(cluster.situation(), self._operation) and (
-            sign := await self._patiently(lambda: self._database.sign_of_an_answer(found))
+            sign := rewinds.sign_of_a_later_write(cluster.situation(), name, found)
+            or await self._patiently(lambda: self._database.sign_of_an_answer(found))
         ):
             raise Refusal.CLIENTS_MAY_KNOW(gtids=found.gtids, sign=sign)
         await self._note(_describe(found))
@@ -122,10 +123,11 @@ class Rewind(ServerWork):
             try:
                 return await call()
             except ServerError as error:
-                errors += error.answered
+                is_locked = error.number == _LOCK_WAIT_TIMEOUT
+                errors += error.answered and not is_locked
                 if errors >= _MOST_ERRORS or error.kind == "denied":
                     raise
-            await self._pause("")
+            await self._pause("waiting for a lock that a client holds" * is_locked)
 
 
 async def try_plan(cluster: Cluster, situation: Situation, plan: Plan) -> Plan:

@@ -28,6 +28,8 @@ def choose(situation: Situation, recipient: str, request: Request) -> str:
 def _obstacle(situation: Situation, name: str, recipient: str) -> str | None:
     if name == situation.state.primary:
         return None
+    if name not in situation.settings.servers:
+        return f"is no server of {situation.name}"
     if name == recipient:
         return "is the server to be rebuilt"
     assessment, status = ReplicaAssessment(situation, name), situation.status(name)

@@ -17,7 +17,13 @@ def after_promotion(situation: Situation, successor: str, nothing_is_lost: bool)
     """The records once the primary has been replaced. A promotion with no proof casts doubt on the earlier ones too."""
     state, old = situation.state, situation.primary_name
     readers = consumers.last_seen_on(situation, old)
+    files = [
+        status.source.read_to[0]
+        for _, status in situation.replicas()
+        if status.source and situation.follows_primary(status)
+    ]
     record = FormerPrimary(
+        binlog=max(files, key=lambda file: (len(file), file), default=""),
         boot=state.tenure.opened_boot,
         unacknowledged_commits=state.protection.unacknowledged_commits,
         fence_begun=state.tenure.fence_begun,

@@ -81,7 +81,7 @@ def next_rewind(situation: Situation) -> Plan | None:
         found = errant_notes.finding(situation, name)
         is_ready = found and found.saved_to and situation.settled(name) and name not in situation.state.members.unfenced
         if is_ready and not healing.will_heal(situation, name) and why_not_unasked(situation, name) is None:
-            return Plan(name, [f"no replica received {situation.errant(name)}, so no client was told OK"])
+            return Plan(name, [f"its last commits, {situation.errant(name)}, reached no replica"])
     return None
 
 
@@ -95,6 +95,13 @@ def needs_the_binlogs_word(situation: Situation, rewind: Operation) -> bool:
     """Whether only its binlog can show that the commits were still waiting, because it was not seen to be fenced."""
     former = situation.state.errant.former.get(rewind.target or "")
     return rewind.request.automatic and (former is None or former.fenced_with is None)
+
+
+def sign_of_a_later_write(situation: Situation, name: str, found: RewindPlan) -> str:
+    """What is in a later binlog than the replicas read may have been written after a restart, with semi-sync off."""
+    former = situation.state.errant.former.get(name)
+    is_from_its_term = former is not None and former.binlog == found.binlog_file
+    return "" if is_from_its_term else f"they are in {found.binlog_file}, which no replica was reading when it failed"
 
 
 def about_to_undo(situation: Situation, name: str, found: RewindPlan) -> Situation:
