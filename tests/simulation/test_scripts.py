@@ -78,7 +78,9 @@ def test_lock_that_a_copy_took_along_is_lifted_though_the_primary_has_lifted_its
     async def script(world):
         may_end = asyncio.Event()
 
-        async def copy(donor, recipient):
+        async def copy(_, recipient):
+            # A rebuild_command may copy the primary, whichever donor it is given.
+            donor = world.primary
             await moment(lambda: donor.locked)
             recipient.become_copy_of(donor)
             await may_end.wait()

@@ -35,10 +35,13 @@ def crash_and_return(lab: Lab, client: CheckingClient) -> float:
     """Return the seconds from the start of its mysqld until it is in service."""
     # A beat alone would be put right with no rewind.
     faults.kill(lab, PRIMARY, "heartbeat")
-    faults.cut(lab, PRIMARY, [name for name in lab.names("database") if name != PRIMARY])
+    # Only this way, or a commit could get through and lack just its acknowledgement.
+    for name in lab.names("database"):
+        if name != PRIMARY:
+            faults.deafen(lab, name, [PRIMARY])
     waiting = "SHOW GLOBAL STATUS LIKE 'Rpl_semi_sync_%_wait_sessions'"
     wait_for("a commit to wait", lambda: int(access.sql(lab, PRIMARY, waiting)[0]["Value"]))
-    # That one may have got through, and lack only its acknowledgement.
+    # Some commit waits at any moment, so let those that had got through end.
     time.sleep(0.3)
     faults.kill(lab, PRIMARY)
     wait_for("a failover", lambda: access.status(lab)["primary"] != PRIMARY)
