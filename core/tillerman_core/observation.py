@@ -17,6 +17,7 @@ Receiver = Literal["running", "connecting", "stopped"]
 
 # A database host says that it is about to stop its server by taking this named lock, with this account.
 STOP_LOCK, STOP_USER = "tillerman.stop", "tillerman_stop"
+LOCK_WAIT_TIMEOUT = 1205
 
 
 class ServerError(TillermanError):

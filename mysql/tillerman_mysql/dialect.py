@@ -31,7 +31,6 @@ _COUNTERS = [
 OUR_COUNTERS = f"Variable_name IN ({', '.join(map(quote, _COUNTERS))})"
 _SEMI_SYNC_SWITCHES = "SHOW GLOBAL VARIABLES WHERE Variable_name LIKE 'rpl_semi_sync_%_enabled'"
 SERVERS_OWN = "system user"
-LOCK_WAIT_TIMEOUT = 1205
 WRONG_PASSWORD = 1045
 NO_BINLOG = 1381
 _NO_SUCH_BINLOG = 1220

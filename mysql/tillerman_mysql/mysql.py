@@ -8,14 +8,13 @@ from collections.abc import AsyncIterator
 
 from tillerman_core.database import Upstream
 from tillerman_core.gtid import EMPTY, GtidSet
-from tillerman_core.observation import ServerError, ServerStatus, Source
+from tillerman_core.observation import LOCK_WAIT_TIMEOUT, ServerError, ServerStatus, Source
 from tillerman_core.topology import Channel, ForeignKind
 from tillerman_mysql import groups, journal
 from tillerman_mysql.channel_tls import read_tls, tls_options
 from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
     APPLIER_ERRORS_THAT_PASS,
-    LOCK_WAIT_TIMEOUT,
     NO_TIMEOUT,
     NOT_FROM_THE_SOURCE,
     OUR_COUNTERS,

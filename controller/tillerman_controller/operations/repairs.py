@@ -13,7 +13,7 @@ from tillerman_controller.model.snapshot import Barrier
 from tillerman_controller.observe.servers import Observer
 from tillerman_core.database import Database, LoginResult
 from tillerman_core.gtid import EMPTY
-from tillerman_core.observation import ServerError, ServerStatus
+from tillerman_core.observation import LOCK_WAIT_TIMEOUT, ServerError, ServerStatus
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_service.tasks import BackgroundJobs, now
 
@@ -21,8 +21,6 @@ log = structlog.get_logger()
 
 # Rows are committed in a job of their own, so that a waiting commit cannot block `Degrade` on the same server.
 _ROW_JOB = ""
-# This error is expected while an earlier try still locks the row and waits for its acknowledgement.
-_LOCK_WAIT_TIMEOUT = 1205
 
 
 class Repairs:
@@ -256,7 +254,8 @@ class Repairs:
             else:
                 position = await database.write_barrier()
         except ServerError as error:
-            if error.answered and error.number != _LOCK_WAIT_TIMEOUT and not error.rejects_queries:
+            # A lock wait is expected while an earlier try still holds the row and waits for its acknowledgement.
+            if error.answered and error.number != LOCK_WAIT_TIMEOUT and not error.rejects_queries:
                 fix = "; grant the account all privileges on tillerman.*" if error.kind == "denied" else ""
                 self._row_errors = {row.server: f"{error}{fix}"}
             await asyncio.sleep(self._settings.poll_interval)

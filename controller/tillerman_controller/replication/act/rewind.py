@@ -12,13 +12,13 @@ from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.replication.act.server_work import ServerWork, Steps
 from tillerman_controller.replication.decide import errant_notes, rewinds
 from tillerman_core.errors import TillermanError
-from tillerman_core.observation import ServerError
+from tillerman_core.observation import LOCK_WAIT_TIMEOUT, ServerError
 from tillerman_core.refusals import Refusal
 from tillerman_core.rewind import CannotRewind, RewindPlan, RowComparison
 
 Result = TypeVar("Result")
 # A server's error may pass. Silence and locks are waited out for as long as `rebuild_timeout` allows.
-_MOST_ERRORS, _LOCK_WAIT_TIMEOUT = 5, 1205
+_MOST_ERRORS = 5
 # A dry run holds the cluster's lock, which a failover would need.
 _DRY_RUN_PATIENCE = 0.5
 # Stored as the detail of `compare`, before the server forgets which rows those were.
@@ -123,7 +123,7 @@ class Rewind(ServerWork):
             try:
                 return await call()
             except ServerError as error:
-                is_locked = error.number == _LOCK_WAIT_TIMEOUT
+                is_locked = error.number == LOCK_WAIT_TIMEOUT
                 errors += error.answered and not is_locked
                 if errors >= _MOST_ERRORS or error.kind == "denied":
                     raise
