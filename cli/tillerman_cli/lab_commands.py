@@ -163,5 +163,5 @@ def down(folder: Folder) -> None:
     print("The lab is gone." if lifecycle.down(folder) else f"There is no lab in {folder}.")
 
 
-for trial in (trials.measure, trials.bench, trials.chart, trials.fleet, trials.chaos):
+for trial in (trials.measure, trials.bench, trials.chart, trials.fleet, trials.chaos, trials.strain):
     lab.command()(trial)

@@ -27,6 +27,9 @@ Scenario = Literal[
     "freeze-primary",
     "silence-primary",
     "isolate-primary",
+    "stall-primary",
+    "cut-primary-from-replicas",
+    "cut-primary-from-proxies",
     "kill-primary-and-leader",
     "kill-proxy",
     "freeze-proxy",
@@ -165,3 +168,22 @@ def chaos(
     print(chaos.describe(report))
     if report.broken_promises:
         raise TillermanError(f"a promise was broken; --seed {seed} strikes the same faults again")
+
+
+def strain(
+    minutes: Annotated[float, typer.Option(min=0.01, max=120)] = 5,
+    megabytes: Annotated[int, typer.Option(min=1, max=1000, help="The size of the large transaction.")] = 1000,
+    database: Database = None,
+    mysql_home: MysqlHome = None,
+    proxy: Proxy = None,
+    timing: Timing = "fast",
+) -> None:
+    """Put loads on a sound primary that make it look sick, and check that nothing moves it."""
+    from tillerman_lab import measure, strain
+
+    options = lab_options(database, mysql_home, proxy).model_copy(update={"timing": timing})
+    with measure.fresh_lab(options, mysql_home, print) as started, measure.explained(started):
+        report = strain.run(started, minutes, megabytes, lambda line: print(line, flush=True))
+    print(strain.describe(report))
+    if report.broken_promises:
+        raise TillermanError("a promise was broken")

@@ -109,6 +109,16 @@ class Condition(Enum):
         "warning",
         "{server} answers the controller, and not {hosts}; mend the network or the firewall between them",
     )
+    ACCOUNT_UNUSABLE = (
+        "account_unusable",
+        "warning",
+        "{server} {fault} after a failover. Set that account up on the primary, so that every replica gets it",
+    )
+    NO_HEARTBEAT_WRITER = (
+        "no_heartbeat_writer",
+        "warning",
+        "no pt-heartbeat is connected to {server}; on its host, run `systemctl enable --now tillerman-heartbeat`",
+    )
     TOO_MANY_CONNECTIONS = (
         "too_many_connections",
         "warning",
@@ -339,6 +349,8 @@ ADVICE = {
     ),
     "primary_cut_off": _mend("writes fail", "the primary was not moved"),
     "hidden_from_proxy": _mend("{server} serves none of those clients, and is a worse candidate for a failover"),
+    "account_unusable": _mend("nothing yet, but {server} might be unprotected as the primary"),
+    "no_heartbeat_writer": _mend("nothing yet, but lag would be measured less well with {server} as the primary"),
     "no_writer": _mend(_NO_WRITES),
     "no_primary": _mend("no proxy is told where to write"),
     "primary_read_only": _mend(_NO_WRITES),

@@ -10,6 +10,7 @@ from tillerman_core.observation import ChannelTls, ServerStatus
 from tillerman_core.rewind import Rewindable
 from tillerman_core.schedule import ScheduledEvent
 from tillerman_core.schema_changes import OnlineSchemaChange
+from tillerman_core.topology import Preparedness
 from tillerman_core.transactions import Extract
 
 # unknown: the account is not for the controller's host, so a refusal says nothing of the password.
@@ -135,6 +136,9 @@ class PrimaryServer(Protocol):
     async def try_login(self, upstream: Upstream) -> LoginResult:
         """Whether this server takes a replica's password."""
 
+    async def preparedness(self, followers: Collection[Upstream], heartbeat_table: str) -> Preparedness:
+        """Try the followers' accounts, and look for a pt-heartbeat on the server's host."""
+
     async def write_journal(self, cluster: str, epoch: int, primary: str) -> GtidSet:
         """Commit the journal row, and return a position that includes it."""
 
@@ -191,7 +195,9 @@ class ErrantServer(Protocol):
     async def commit_empty_transactions(self, gtids: GtidSet) -> None:
         """MySQL's errant repair, run on the primary."""
 
-    async def replace_binlog_state(self, gtids: GtidSet, primary: GtidSet, *, detached: bool) -> None:
+    async def replace_binlog_state(
+        self, gtids: GtidSet, primary: GtidSet, *, detached: bool, was_reset: bool = False
+    ) -> None:
         """MariaDB's errant repair, run on the replica: forget `gtids`, and restart replication unless detached."""
 
     async def read_housekeeping(self, heartbeat_table: str, server_id: int) -> Housekeeping: ...

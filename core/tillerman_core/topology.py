@@ -10,6 +10,17 @@ Topology = Literal["replication", "galera"]
 MemberState = Literal["synced", "donor", "desynced", "joining", "rejecting", "non-primary"]
 # What tillerman recognises, and does not manage.
 ForeignKind = Literal["group_replication", "replica_set", "cluster_set", "galera", "no_gtids", "mixed"]
+# Why a replication account cannot be used on a server.
+AccountFault = Literal["missing", "locked", "privilege", "password"]
+
+
+@dataclass(frozen=True)
+class Preparedness:
+    """What a server has of the things that it would need as the primary."""
+
+    # By the user name of each other server's replication account.
+    account_faults: dict[str, AccountFault]
+    runs_heartbeat: bool
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ class Chaos:
         # What the person who is on call has to see to.
         self._made_read_only: set[str] = set()
         self._is_whole = True
+        self._history_was_broken = False
 
     def run(self, minutes: float) -> Report:
         lab, report = self._lab, self._report
@@ -131,9 +132,11 @@ class Chaos:
         lab, primary = self._lab, self._primary
         match kind:
             case "reset the primary's binlogs":
+                self._history_was_broken = True
                 faults.reset_binlogs(lab, primary)
                 self._until_told_of("history_broken", "needs_rebuild")
             case "stop the primary's logging":
+                self._history_was_broken = True
                 faults.stop_logging(lab, primary)
                 self._until_told_of("history_broken")
                 self._note(f"the person restarts {primary}")
@@ -289,7 +292,7 @@ class Chaos:
 
         processes.wait_for("every server to be in service", is_healthy, RECOVERY_SECONDS, pause=0.3)
         self._primary, self._leader = access.status(self._lab)["primary"], access.leader(self._lab)
-        self._is_whole = True
+        self._is_whole, self._history_was_broken = True, False
         self._made_read_only.clear()
 
     def _do_as_paged(self) -> None:
@@ -306,6 +309,8 @@ class Chaos:
             elif kind in _TO_REBUILD and not is_busy and self._ask(f"servers/{name}/rebuild", accept_data_loss=True):
                 self._note(f"the person rebuilds {name}")
                 self._report.person[kind] += 1
+                if not self._history_was_broken:
+                    self._report.broken_promises.append(f"a person was needed: {condition['message']}")
                 is_busy = True
         if waiting := [one["message"] for one in cluster["conditions"] if one["kind"] in _FOR_A_PERSON]:
             raise TillermanError("; ".join(waiting))

@@ -250,13 +250,14 @@ class Mariadb(Dialect):
         doomed = {client.id for client in await self.others_clients()}
         await mariadb_commits.close_in_order(self, lambda client: client.id in doomed)
 
-    async def replace_binlog_state(self, gtids: GtidSet, primary: GtidSet, detached: bool) -> None:
+    async def replace_binlog_state(self, gtids: GtidSet, primary: GtidSet, detached: bool, was_reset: bool) -> None:
         await self.stop_replication()
         executed = await self.executed()
         if not executed.in_streams_of(gtids) <= gtids | primary:
             raise ServerError("error", f"the errant set has changed to {executed - primary}")
         # A server that was restored from a backup has applied more than it has logged, and must not apply that again.
-        has_position = (await self.status()).source or not executed - gtids
+        # The position of one that was reset as the primary is from a history that has ended.
+        has_position = (await self.status()).source or not (executed - gtids or was_reset)
         applied = GtidSet.parse(
             await self.connection.value("SELECT @@gtid_slave_pos") if has_position else "", "mariadb"
         )

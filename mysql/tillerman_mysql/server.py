@@ -21,12 +21,14 @@ from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.rewind import RewindPlan, RowComparison
 from tillerman_core.schedule import ScheduledEvent
 from tillerman_core.schema_changes import OnlineSchemaChange
+from tillerman_core.topology import Preparedness
 from tillerman_core.transactions import Extract
 from tillerman_mysql import binlog, blockers, galera, housekeeping, journal, mariadb_commits, scheduler, schema_changes
 from tillerman_mysql.connection import Connection, Login, quote
 from tillerman_mysql.dialect import WRONG_PASSWORD, Dialect, making_sense, read_facts
 from tillerman_mysql.mariadb import Mariadb
 from tillerman_mysql.mysql import Mysql
+from tillerman_mysql.preparedness import Examination
 from tillerman_mysql.rewind import compare, gtid_state, limits, undo, waiting
 from tillerman_mysql.rewind.plan import make_plan
 from tillerman_mysql.watch import Watch
@@ -61,6 +63,7 @@ class Server:
         self._boot_and_plugins: object = None
         self._barriers = 0
         self._watch = Watch(watch_timeout)
+        self._examination = Examination(self.try_login)
 
     async def status(self) -> ServerStatus:
         return await self._watch.look(await self._session("watch"))
@@ -163,6 +166,10 @@ class Server:
             async with self._own_session(self._watch_timeout) as session:
                 return "refused" if await session.hosts_of(upstream.user) == ["%"] else "unknown"
         return "accepted"
+
+    async def preparedness(self, followers: Collection[Upstream], heartbeat_table: str) -> Preparedness:
+        async with self._own_session(self._watch_timeout) as session:
+            return await self._examination.run(session, followers, heartbeat_table)
 
     async def release_received(self, received: GtidSet) -> None:
         await mariadb_commits.release_received(await self._session("change"), received)
@@ -280,10 +287,12 @@ class Server:
             assert isinstance(session, Mysql)
             await session.commit_empty_transactions(gtids)
 
-    async def replace_binlog_state(self, gtids: GtidSet, primary: GtidSet, *, detached: bool) -> None:
+    async def replace_binlog_state(
+        self, gtids: GtidSet, primary: GtidSet, *, detached: bool, was_reset: bool = False
+    ) -> None:
         session = await self._session("change")
         assert isinstance(session, Mariadb)
-        await session.replace_binlog_state(gtids, primary, detached)
+        await session.replace_binlog_state(gtids, primary, detached, was_reset)
 
     async def read_transactions(
         self, gtids: GtidSet, known: GtidSet, heartbeat_table: str, save_to: Path | None = None

@@ -9,6 +9,7 @@ from tests.simulation.servers import PERSON
 from tests.simulation.world import FAILURE_TIMEOUT
 from tillerman_controller.cluster import members, requests
 from tillerman_controller.model.operation import Request
+from tillerman_controller.replication.decide import rewinds
 from tillerman_controller.store.interface import Deposed
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY
@@ -16,12 +17,15 @@ from tillerman_service.tasks import now
 
 
 class Faults:
-    def __init__(self, world):
-        self.world, self.dice = world, world.dice
-        self.over = False
+    def __init__(self, world, by_people=True):
+        """Without `by_people`, only machines fail, and nobody mends anything."""
+        self.world, self.dice, self.by_people = world, world.dice, by_people
+        self.over = self.for_good = False
         self.by_hand, self.visits = None, 0
 
     def for_a_while(self, undo):
+        if self.for_good:
+            return
         self.world.later(
             FAILURE_TIMEOUT * self.dice.choice((0.1, 0.5, 1.2, 1.5, 3, 6)) * (0.5 + self.dice.random()), undo
         )
@@ -30,29 +34,54 @@ class Faults:
         world, dice = self.world, self.dice
         primary = world.primary
         replica = dice.choice([server for server in world.servers.values() if server is not primary])
-        everyone = ["ctl", "proxy", *world.servers]
-        replicas = [name for name in world.servers if name != primary.name]
-        faults = [
+        faults = self._of_one_server(primary, replica)
+        if not self.for_good:
+            faults += self._that_pass(primary, replica) + self._of_people(primary, replica) * self.by_people
+        [(_, fault, *arguments)] = dice.choices(faults, [weight for weight, *_ in faults])
+        world.tell(f"{fault.__name__} {arguments}")
+        fault(*arguments)
+
+    def _of_one_server(self, primary, replica):
+        """A whole cluster has to get over any one of these, even if it lasts."""
+        everyone = ["ctl", "proxy", *self.world.servers]
+        replicas = [name for name in self.world.servers if name != primary.name]
+        return [
             (6, self.crash, primary),
             (3, self.freeze, primary),
             (5, self.cut, primary.name, everyone),
-            (4, self.flap, primary.name, replicas),
-            (1, self.cut, primary.name, ["ctl"]),
             (2, self.cut, primary.name, replicas),
-            (1, self.fill_disk, primary),
-            (1, self.turn_semi_sync_off, primary),
+            (2, self.deafen, primary.name, replicas),
+            (2, self.hang_disk, primary),
+            (2, self.cut, primary.name, ["proxy"]),
             (4, self.crash, replica),
             (1, self.freeze, replica),
             (3, self.cut, replica.name, ["ctl"]),
             (4, self.cut, replica.name, [primary.name]),
+            (1, self.deafen, primary.name, [replica.name]),
             (1, self.cut, replica.name, everyone),
-            (4, self.slow_down, replica),
-            (5, self.lose_the_only_holder, replica),
+            (1, self.cut, replica.name, ["proxy"]),
             (2, self.block_applier, replica),
-            (2, self.plant_errant, replica),
+        ]
+
+    def _that_pass(self, primary, replica):
+        replicas = [name for name in self.world.servers if name != primary.name]
+        return [
+            (4, self.flap, primary.name, replicas),
+            (1, self.cut, primary.name, ["ctl"]),
+            (4, self.slow_down, replica),
             (2, self.kill_controller),
-            (1, self.cut, "ctl", everyone),
+            (1, self.cut, "ctl", ["proxy", *self.world.servers]),
             (1, self.cut, "ctl", ["proxy"]),
+            (2, self.deafen, "ctl", [self.dice.choice((primary, replica)).name]),
+            (1, self.send_large_transaction, primary),
+        ]
+
+    def _of_people(self, primary, replica):
+        return [
+            (1, self.fill_disk, primary),
+            (1, self.turn_semi_sync_off, primary),
+            (5, self.lose_the_only_holder, replica),
+            (2, self.plant_errant, replica),
             (4, self.ask, "switchover", replica.name),
             (1, self.ask, "failover", None),
             (1, self.ask, "rebuild", replica.name),
@@ -67,15 +96,8 @@ class Faults:
             (1, self.seed_by_hand, replica),
             (1, self.maintain, primary.name),
             (1, self.rotate_password),
-            (1, self.send_large_transaction, primary),
             (2, self.promote_by_hand),
-            (2, self.hang_disk, primary),
-            (2, self.cut, primary.name, ["proxy"]),
-            (1, self.cut, replica.name, ["proxy"]),
         ]
-        [(_, fault, *arguments)] = dice.choices(faults, [weight for weight, *_ in faults])
-        world.tell(f"{fault.__name__} {arguments}")
-        fault(*arguments)
 
     def on_step(self):
         """Each step of an operation is a moment for bad luck."""
@@ -123,6 +145,13 @@ class Faults:
         pairs = {frozenset((name, other)) for other in others if other != name}
         self.world.cuts |= pairs
         self.for_a_while(partial(self.world.cuts.difference_update, pairs))
+
+    def deafen(self, name, others):
+        """What it sends still arrives, until TCP waits for an answer. From then on that is a cut like any other."""
+        pairs = {(other, name) for other in others}
+        self.world.one_way_cuts |= pairs
+        self.world.later(FAILURE_TIMEOUT / 4, partial(self.cut, name, others))
+        self.world.later(FAILURE_TIMEOUT / 4, partial(self.world.one_way_cuts.difference_update, pairs))
 
     def flap(self, name, replicas):
         """The primary is back for its replicas just as the controller gives up on it."""
@@ -295,6 +324,8 @@ class Faults:
     def mend(self):
         """Only what tillerman leaves to a person by design."""
         world, stored, primary = self.world, self.world.stored, self.world.primary
+        if not self.by_people:
+            return
         for server in world.servers.values():
             is_known = server.name in stored.history.strangers or (stored.history.broken and server is primary)
             if server.running and server.binlog_closed and is_known:
@@ -308,16 +339,22 @@ class Faults:
         if (self.visits > 40 or is_barred) and primary.running and primary.read_only and not stored.operation:
             world.tell("go on with the primary's data")
             primary.read_only, primary.tampered_with = False, True
-        to_mend = [("rebuild", name) for name in stored.history.strangers if name != primary.name]
+        unfit = [*stored.history.strangers, *stored.rebuilds.half_done]
+        to_mend = [("rebuild", name) for name in unfit if name != primary.name]
         for name, note in stored.errant.notes.items():
             if name not in stored.errant.quarantined and note.finding:
                 to_mend.append(("errant_repair" if note.finding.effect == "no_data" else "rebuild", name))
-            elif note.finding and note.finding.incomplete:
-                # What cannot be saved is not erased unasked.
+            elif note.finding and (note.finding.incomplete or self._stays_quarantined(name)):
+                # What cannot be saved, or may be known to a client, is not erased unasked.
                 to_mend.append(("rebuild", name))
         for kind, name in [(kind, name) for kind, name in to_mend if name not in stored.rebuilds.running][:1]:
             request = Request(by="dba", to=name, accept_data_loss=True)
             self.request(partial(requests.operate, kind=kind, request=request, dry_run=False))
+
+    def _stays_quarantined(self, name):
+        situation = self.world.cluster and self.world.cluster.situation()
+        is_rewinding = situation and situation.settings.rejoin == "rewind" and situation.status(name)
+        return is_rewinding and rewinds.why_not_unasked(situation, name) is not None
 
     def kill_controller(self):
         if self.world.deposing:

@@ -49,7 +49,10 @@ async def until(world, waits_for, meanwhile=lambda: None):
 
 
 async def play(world):
-    faults = Faults(world)
+    faults = Faults(world, by_people=world.dice.random() < 0.7)
+    if not faults.by_people or world.dice.random() < 0.7:
+        world.settings = world.settings.model_copy(update={"rejoin": "rewind"})
+    world.tell(f"rejoin is {world.settings.rejoin}{', and nobody is on call' * (not faults.by_people)}")
     world.start_controller()
     await until(world, lambda: what_is_not_whole(world))
     world.on_step, world.on_new_proof = faults.on_step, faults.on_new_proof
@@ -61,6 +64,7 @@ async def play(world):
     def is_calm():
         return not (
             world.cuts
+            or world.one_way_cuts
             or any(
                 not one.running or one.blocked or one.slow or one.disk_full or one.binlog_closed or one.closing
                 for one in world.servers.values()
@@ -81,6 +85,28 @@ async def play(world):
     )
     if world.dice.random() < 0.3:
         await check_that_ready_is_true(world, faults)
+    elif not faults.by_people and len(world.servers) > world.settings.acks + 1:
+        await check_that_it_heals_around_a_lasting_fault(world, faults)
+
+
+async def check_that_it_heals_around_a_lasting_fault(world, faults):
+    """One server fails for good. The others have to end writable through the proxy, and protected."""
+
+    def what_is_missing():
+        primary, status = world.primary, world.cluster.situation()
+        takes_writes = primary.running and not (primary.read_only or primary.disk_full)
+        if not (takes_writes and world.proxy.live.writers == (primary.name,) and world.reaches("proxy", primary.name)):
+            return f"no client can write to {primary}"
+        if not (status.state.protection.protected and primary.source_on):
+            return "it is unprotected"
+        return len(world.acknowledged) < acknowledged + 20 and "no write succeeds"
+
+    await until(world, lambda: what_is_not_whole(world))
+    faults.for_good = True
+    faults.strike()
+    await asyncio.sleep(10 * FAILURE_TIMEOUT)
+    acknowledged = len(world.acknowledged)
+    await until(world, what_is_missing)
 
 
 async def check_that_ready_is_true(world, faults):
@@ -121,6 +147,7 @@ def harm(world):
     servers = world.servers.values()
     return {
         *world.cuts,
+        *world.one_way_cuts,
         *((server, server.boot) for server in servers),
         *((server, "down") for server in servers if not server.running),
         *((server, "tampered with") for server in servers if server.tampered_with or server.binlog_closed),

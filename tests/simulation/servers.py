@@ -9,6 +9,7 @@ from functools import cache
 
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import JournalRow, SemiSync, ServerError, ServerStatus, Source
+from tillerman_core.rewind import CannotRewind
 from tillerman_core.schedule import Schedule, ScheduledEvent
 from tillerman_mysql.dialect import Dialect, Thread
 from tillerman_service.tasks import now as clock
@@ -26,6 +27,8 @@ class Transaction:
     kind: str
     row: int | None = None
     epoch: int = 0
+    # Which of its starts the server was in when it made this. Each start begins a binlog.
+    boot: int = 0
 
 
 @dataclass
@@ -88,6 +91,8 @@ class Server:
         # What it had applied when it was restored from a backup. MariaDB sends on from after that without a word.
         self.seeded_at = EMPTY
         self.unlogged_rows = set()
+        # The plan of the rewind whose rows have been put back.
+        self.undone = None
         self.start()
 
     def __repr__(self):
@@ -274,7 +279,7 @@ class Server:
             applied = EMPTY if self.position is self.position_at_reset else self.position
             number = (self.logged | applied).size() + 1
             gtid = parse(f"0-{self.number}-{number}")
-        transaction = Transaction(gtid, number, kind, row, epoch)
+        transaction = Transaction(gtid, number, kind, row, epoch, self.boot)
         self.log(transaction)
         if self.source_on:
             self.waiting.append(Waiting(len(self.binlog) - 1, transaction, tell, user, next(self.ids)))
@@ -346,7 +351,7 @@ class Server:
             return
         # The replica-side flag is read here, and only here.
         channel.link = source.links[self] = Link(self, self.replica_on, start)
-        channel.receiver = "running"
+        channel.receiver, channel.read_to = "running", (f"{source.boot:03}", 256 + channel.progress)
 
     def where_to_start(self, replica):
         """An index into the binlog, or None for error 1236."""
@@ -374,7 +379,7 @@ class Server:
         if source.frozen:
             return  # The receiver goes on saying Yes.
         channel.progress += 1
-        if link.on_its_way > link.acknowledged:
+        if link.on_its_way > link.acknowledged and self.world.is_heard(self.name, source.name):
             link.acknowledged = link.on_its_way
             source.count_acks()
         if source.sends_large_transaction and not source.binlog_closed:
@@ -522,11 +527,11 @@ class Server:
         yield
         self.links = {replica: link for replica, link in self.links.items() if self.world.account(replica) != account}
 
-    def replace_binlog_state(self, gtids, primary, detached):
+    def replace_binlog_state(self, gtids, primary, detached, was_reset):
         yield from self.stop_replication()
         if not self.logged.in_streams_of(gtids) <= gtids | primary:
             raise ServerError("error", "the errant set has changed")
-        applied = self.position if self.channel or not self.logged - gtids else EMPTY
+        applied = self.position if self.channel or not (self.logged - gtids or was_reset) else EMPTY
         self.restart_binlog(((self.logged | applied) - gtids) | primary.in_streams_of(gtids))
         if detached:
             self.position = self.last_logged() if self.logged else EMPTY
@@ -534,6 +539,27 @@ class Server:
             yield
             self.start_receiver()
             self.channel.applier = True
+
+    def undo(self, plan, transactions):
+        yield from self.stop_replication()
+        self.channel = None
+        yield
+        if self.undone != plan.id:
+            self.rows -= {transaction.row for transaction in transactions}
+            self.undone = plan.id
+
+    def set_gtid_state_back(self, plan):
+        before, after = parse(plan.executed_before), parse(plan.executed_after)
+        if self.undone != plan.id:
+            raise CannotRewind("not_undone")
+        if self.logged != after:
+            if not self.logged <= before:
+                raise CannotRewind("gtids_changed", gtids=str(self.logged))
+            self.restart_binlog(EMPTY)
+            yield
+            self.restart_binlog(after)
+        if self.flavor == "mariadb" and not self.position <= after:
+            self.position = self.last_logged()
 
     def become_copy_of(self, donor):
         committed = donor.status().executed

@@ -341,6 +341,7 @@ async def acker_is_struck_from_the_file(world):
 @story(None, passwords, "is_due", lambda *_: False)
 async def replication_password_is_changed(world):
     await start(world)
+    world.story.clear()
     Faults(world).rotate_password()
     await until_whole(world)
     assert not any("unprotected" in line for line in world.story)
@@ -349,6 +350,7 @@ async def replication_password_is_changed(world):
 @story(None, protection, "ackers_are_receiving", lambda _: False)
 async def large_transaction_takes_longer_than_degrade_after(world):
     await start(world)
+    world.story.clear()
     Faults(world).send_large_transaction(world.primary)
     await lasting(8)
     assert not any("unprotected" in line for line in world.story)

@@ -3,12 +3,16 @@
 import asyncio
 import contextlib
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 
 from tests.simulation.servers import IDLE_CLIENT, PERSON, parse
 from tests.simulation.sessions import session_on
 from tillerman_core.database import Housekeeping
 from tillerman_core.gtid import EMPTY
 from tillerman_core.observation import JournalRow, ServerError
+from tillerman_core.rewind import CannotRewind, RewindPlan, RowComparison
+from tillerman_core.topology import Preparedness
 from tillerman_core.transactions import Extract
 from tillerman_mysql.connection import Login
 from tillerman_mysql.server import Server
@@ -88,6 +92,9 @@ class Wire:
                 raise ServerError("closed", "its answer was lost")
             server.late = []
             pause = next(statements, "done")
+            if not self.world.is_heard(server.name, "ctl"):
+                await asyncio.sleep(deadline - now())
+                raise ServerError("silent", "no answer")
             if pause == "done":
                 return server.status()
             await asyncio.sleep(pause or 0)
@@ -190,14 +197,17 @@ class Wire:
         await self._ask()
         return "accepted" if upstream.password == self.world.password else "refused"
 
+    async def preparedness(self, followers, heartbeat_table):
+        return Preparedness({}, self.world.has_heartbeat)
+
     async def switch_events(self, events, *, on):
         await self._change(at_once(lambda: setattr(self.server, "event_is_enabled", on)) if events else iter(()))
 
     async def read_schedule_afresh(self):
         return await self._change(iter(()))
 
-    async def replace_binlog_state(self, gtids, primary, *, detached):
-        await self._change(self.server.replace_binlog_state(gtids, primary, detached))
+    async def replace_binlog_state(self, gtids, primary, *, detached, was_reset):
+        await self._change(self.server.replace_binlog_state(gtids, primary, detached, was_reset))
 
     async def _commit(self, kind, even_if_read_only=True, **details):
         deadline, told = now() + COMMIT_TIMEOUT, []
@@ -247,7 +257,7 @@ class Wire:
 
     async def read_transactions(self, gtids, known, heartbeat_table, save_to=None):
         await self._ask()
-        found = [one for one in self.server.binlog if one.gtid <= gtids and not one.gtid <= known]
+        found = self._logged(gtids, known)
         gone = gtids
         for one in found:
             gone -= one.gtid
@@ -265,6 +275,47 @@ class Wire:
 
     async def write_housekeeping(self, heartbeat_table, server_id, rows):
         await self._change(iter(()))
+
+    def _logged(self, gtids, known):
+        return [one for one in self.server.binlog if one.gtid <= gtids and not one.gtid <= known]
+
+    async def plan_rewind(self, gtids, known, heartbeat_table):
+        await self._ask()
+        executed, known = self.server.logged, known.in_streams_of(gtids) if gtids.flavor == "mariadb" else EMPTY
+        if not gtids <= executed:
+            raise ServerError("error", "it cannot undo what it has not executed")
+        found = self._logged(gtids, known)
+        if not gtids <= reduce(or_, (one.gtid for one in found), EMPTY):
+            raise CannotRewind("purged", gtids=str(gtids))
+        if any(one.kind == "flush" for one in found):
+            raise CannotRewind("ddl", gtid=str(gtids), verb="FLUSH")
+        states = map(str, (gtids, known, executed, (executed - gtids) | known))
+        return RewindPlan(repr(found), *states, f"{found[0].boot:03}", 4, heartbeat_table, len(found), 0, (), False)
+
+    async def sign_of_an_answer(self, plan):
+        """Only the signs that always show. Whether a client was told OK is for the controller to work out."""
+        await self._ask()
+        boots = {one.boot for one in self._logged(parse(plan.gtids), parse(plan.known))}
+        return "no crash came just after them" if len(boots) > 1 or self.server.boot in boots else ""
+
+    async def undo_transactions(self, plan):
+        world, found = self.world, self._logged(parse(plan.gtids), parse(plan.known))
+        known_of = world.acknowledged & {one.row for one in found}
+        world.check(not known_of, "lost", f"{self.server} undoes the acknowledged writes {known_of}")
+        await self._change(self.server.undo(plan, found))
+
+    async def rewind_gtid_state(self, plan):
+        await self._change(self.server.set_gtid_state_back(plan))
+
+    async def compare_rewound_rows(self, plan, primary):
+        await primary._ask()
+        wanted = set(primary.server.rows)
+        await asyncio.sleep(0.1)
+        await self._ask()
+        return RowComparison("equal" if wanted <= self.server.rows else "behind")
+
+    async def forget_rewind(self):
+        await self._change(at_once(lambda: setattr(self.server, "undone", None)))
 
     async def clone_from(self, donor, seconds, rate):
         await self.world.copy(self.world.servers[donor.host], self.server)

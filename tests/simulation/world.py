@@ -77,6 +77,7 @@ class World:
         self.settings = choose_settings(self.dice, self.flavor)
         self.watch_timeout = FAILURE_TIMEOUT * 0.8
         self.cuts, self.password, self.acknowledged = set(), "secret", set()
+        self.one_way_cuts = set()
         self.stored, self.version = ClusterState(), 0
         self.servers = {name: Server(self, int(name[2:]), self.flavor) for name in self.settings.servers}
         self.servers["db1"].read_only = False
@@ -123,6 +124,9 @@ class World:
 
     def reaches(self, one, other):
         return not self.cuts or frozenset((one, other)) not in self.cuts
+
+    def is_heard(self, sender, receiver):
+        return (sender, receiver) not in self.one_way_cuts
 
     def account(self, server):
         return self.settings.replication_account(server.name)

@@ -22,6 +22,7 @@ from tests.support import (
     refusal,
     replication,
     server,
+    tillerman,
     until,
     until_replaced,
     until_whole,
@@ -235,3 +236,32 @@ def test_page_names_who_holds_the_lock_that_stops_the_writes(make_lab, database)
         access.sql(lab, "db2", "INSTALL PLUGIN IF NOT EXISTS metadata_lock_info SONAME 'metadata_lock_info'")
     with faults.lagging(lab, "db2"):
         assert f"({lab.admin.user}@" in problem(lab, "held by connection")
+
+
+def test_replica_that_others_could_not_follow_or_that_would_not_beat_is_named_and_passed_over(lab):
+    configure(lab, servers={"db2": {"priority": 500}})
+    account = lab.accounts["repl_db3"]
+    user = f"{account.user}@'%'"
+    changes = [
+        (f"ALTER USER {user} ACCOUNT LOCK", f"ALTER USER {user} ACCOUNT UNLOCK", "has locked"),
+        (f"REVOKE REPLICATION SLAVE ON *.* FROM {user}", f"GRANT REPLICATION SLAVE ON *.* TO {user}", "not granted"),
+        (f"RENAME USER {user} TO gone@'%'", f"RENAME USER gone@'%' TO {user}", "has no account"),
+        (*(f"ALTER USER {user} IDENTIFIED BY '{word}'" for word in ("other", account.password)), "another password"),
+    ]
+    for change, undoing, words in changes:
+        write_on_replica(lab, "db2", "SET sql_log_bin = 0", change)
+        assert words in post(lab, "switchover", to="db2").json()["detail"]
+        assert "db3 could not replicate from it" in problem(lab, words)
+        write_on_replica(lab, "db2", "SET sql_log_bin = 0", undoing)
+    until(lab, lambda now: now["problems"] == [] and now["failover_ready"]["candidate"] == "db2")
+
+    faults.kill(lab, "db2", "heartbeat")
+    assert access.operate(lab, "switchover")["target"] == "db3"
+    assert "db2 was passed over: it runs no pt-heartbeat" in event(lab, "switchover")["message"]
+    assert event(lab, "no_heartbeat_writer")["server"] == "db2"
+
+
+def test_strain_puts_every_load_on_the_primary_and_moves_nothing(as_root):
+    done = tillerman("lab", "strain", "--minutes", "0.25", "--megabytes", "20")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("time(s): the longest gap in writes") == 5

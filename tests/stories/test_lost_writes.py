@@ -136,8 +136,10 @@ def test_replica_that_was_down_during_a_reset_is_not_trusted_when_the_numbers_ha
     wait_until_equal(lab, SERVERS)
 
 
-@pytest.mark.parametrize("domains", ["one domain", "a domain each"])
-def test_primary_that_was_reset_rejoins_at_its_place_in_the_new_history(make_lab, domains):
+@pytest.mark.parametrize(
+    ("domains", "has_a_last_beat"), [("one domain", False), ("one domain", True), ("a domain each", False)]
+)
+def test_primary_that_was_reset_rejoins_at_its_place_in_the_new_history(make_lab, domains, has_a_last_beat):
     lab = make_lab()
     configure(lab, servers={"db3": {"priority": "never"}})
     for name in SERVERS if domains == "a domain each" else ():
@@ -152,8 +154,13 @@ def test_primary_that_was_reset_rejoins_at_its_place_in_the_new_history(make_lab
     until_whole(lab)
 
     # db1 passes the number that db2 still has from its time as db1's replica.
+    if has_a_last_beat:
+        for name in ("db1", "db3"):
+            faults.deafen(lab, name, ["db2"])
+        outlast(0.4)
     stop(lab, "db2", "database")
     assert until_replaced(lab, "db2")["primary"] == "db1"
+    faults.heal(lab)
     access.sql(lab, "db1", *[INSERT] * 2000)
     until_whole(lab)
     wait_until_equal(lab, SERVERS)

@@ -3,15 +3,17 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import get_args
 from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
 
 from tests.support import one_message, tillerman
+from tillerman_cli import trial_commands
 from tillerman_core.errors import TillermanError, UsageError
 from tillerman_core.gtid import GtidSet
-from tillerman_lab import ledger
+from tillerman_lab import ledger, measure, timings
 from tillerman_lab.bench import ageing, own, results, run
 from tillerman_lab.model import Options
 
@@ -116,3 +118,7 @@ def test_wrong_choice_is_refused_with_the_right_ones(scenarios, contenders, said
 def test_large_set_is_as_large_as_it_is_said_to_be():
     parsed = GtidSet.parse(ageing.mysql_set())
     assert (len(parsed.origins()), sum(len(ranges) for _, ranges in parsed.streams)) == (1000, 100_000)
+
+
+def test_lab_measure_offers_every_scenario_that_the_lab_has():
+    assert set(get_args(trial_commands.Scenario)) == {*measure.SCENARIOS, *timings.SERIES}

@@ -51,9 +51,30 @@ def test_healthy_cluster_is_left_alone():
 
 def test_replica_is_stored_in_the_set_by_the_verdict_that_lets_it_acknowledge():
     verdict = decide(cluster(primary(semi_sync={"clients": 1}), db3=replica("db3", acks=False), ackers={"db2": PROVEN}))
-    assert verdict.state.protection.ackers["db3"] == Acker()
+    assert verdict.state.protection.ackers["db3"] == Acker(boot=BOOT)
     assert verdict.changes == [RestartReceiver("db3", acknowledge=True)]
     assert verdict.state.protection.protected
+
+
+@pytest.mark.parametrize(
+    ("at_first", "at_the_death", "is_replaced"),
+    [
+        ({}, orphan("db3"), True),
+        ({}, orphan("db3", boot=BOOT + 1), False),
+        ({}, replace(orphan("db3"), lost_ground_at=NOW), False),
+        ({"watched_since": NOW - 1}, orphan("db3"), False),
+    ],
+    ids=[
+        "it has kept all",
+        "it has restarted",
+        "it has dropped its relay log",
+        "it may restart within its first second",
+    ],
+)
+def test_newcomer_bars_a_failover_only_if_it_may_have_lost_what_it_acknowledged(at_first, at_the_death, is_replaced):
+    newcomer = replace(replica("db3", acks=False), **at_first)
+    joined = decide(cluster(primary(semi_sync={"clients": 1}), db3=newcomer, ackers={"db2": PROVEN})).state
+    assert bool(decide(replace(bereaved(db3=at_the_death), state=joined)).failover) == is_replaced
 
 
 def test_errant_acker_leaves_only_after_it_is_off_and_a_barrier_has_followed():

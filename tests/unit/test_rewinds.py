@@ -96,3 +96,17 @@ def test_work_that_waits_for_a_server_to_be_started_raises_an_alert(step, down_f
     situation = storing(crashed(), rebuilds={"db3": rewinding(step, WALL - timedelta(minutes=1))})
     situation = seen(situation, replace(failing(situation.snapshot.servers["db3"]), failing_since=NOW - down_for))
     assert ("rebuild_waits" in [event.kind for event in conditions.of(situation)]) == alerts
+
+
+@pytest.mark.parametrize(
+    ("quarantined_for", "primary_in_sight_for", "is_paged"),
+    [(15, None, False), (15, 1, False), (15, 15, True), (61, None, True), (61, 1, True)],
+)
+def test_page_waits_while_the_rewind_has_had_no_chance(quarantined_for, primary_in_sight_for, is_paged):
+    situation, long_ago = crashed(), WALL - timedelta(seconds=quarantined_for)
+    note = replace(situation.state.errant.notes["db3"], since=long_ago, changed_at=long_ago)
+    situation = storing(situation, errant_notes={"db3": note}, opened_at=long_ago)
+    track = situation.primary_track
+    track = replace(track, watched_since=NOW - primary_in_sight_for) if primary_in_sight_for else failing(track)
+    snapshot = replace(situation.snapshot, servers=situation.snapshot.servers | {"db1": track})
+    assert ("quarantined" in [event.kind for event in conditions.of(replace(situation, snapshot=snapshot))]) == is_paged

@@ -279,7 +279,7 @@ def _describe_server(situation: Situation, name: str) -> ServerDocument:
         reachable=status is not None,
         lag_seconds=situation.lag_seconds(name) if status and role in ("primary", "replica") else None,
         errant=situation.state.errant.sets.get(name, ""),
-        acker=name in situation.state.protection.ackers,
+        acker=(acker := situation.state.protection.ackers.get(name)) is not None and not acker.is_newcomer,
         read_only=status.read_only if status else None,
         source=situation.source_of(status) if status else None,
         version=f"{status.flavor} {'.'.join(map(str, status.version))}" if status else None,

@@ -46,7 +46,7 @@ class Runner:
             ending.callback(cluster.close_connections)
             for background in (self._hooks, self._rebuilds, cluster.errant_reader.jobs, cluster.repairs):
                 ending.push_async_callback(background.stop)
-            await first_of(cluster.observer.run(), self._loop())
+            await first_of(cluster.observer.run(), cluster.examiner.run(lambda: cluster.state), self._loop())
 
     async def _loop(self) -> None:
         cluster = self.cluster

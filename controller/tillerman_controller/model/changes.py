@@ -101,6 +101,7 @@ class Heal(Change):
 
     primary: str
     gtids: GtidSet
+    was_reset: bool = False
 
 
 @dataclass(frozen=True)

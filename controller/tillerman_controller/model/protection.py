@@ -10,13 +10,18 @@ SemiSyncMode = Literal["strict", "off", "as_found"]
 
 @dataclass(frozen=True, kw_only=True)
 class Acker:
-    # joining: may acknowledge, but what it holds is unproven. proven: has passed a barrier.
+    # joining: may acknowledge, and has not passed a barrier. proven: has passed a barrier.
     # leaving: cannot acknowledge, and stays in the set until a barrier has followed.
     standing: Literal["joining", "proven", "leaving"] = "joining"
-    # The start time of the server process that passed the barrier.
+    # The start time of the server process that is known to hold all that it has acknowledged.
     boot: int | None = None
     # These identify the relay log that holds the acknowledged writes. A new controller checks that it is still there.
     relay_log_marks: list[str] = field(default_factory=list)
+
+    @property
+    def is_newcomer(self) -> bool:
+        """Whether it has just been let in, and has lost nothing that it may have acknowledged since."""
+        return self.standing == "joining" and self.boot is not None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from tillerman_core.database import LoginResult
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import Receiver, ServerError, ServerStatus
 from tillerman_core.route import Report
+from tillerman_core.topology import Preparedness
 
 # An agent reports at least once a second.
 _AGENT_SILENT_AFTER = 3.0
@@ -176,3 +177,5 @@ class Snapshot:
     controllers: Controllers = Controllers()
     # When repair last started each applier that an error had stopped.
     applier_started_at: dict[str, float] = field(default_factory=dict)
+    # Of each server that has been examined lately.
+    preparedness: dict[str, Preparedness] = field(default_factory=dict)

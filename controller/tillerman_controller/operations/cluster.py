@@ -18,6 +18,7 @@ from tillerman_controller.model.topology import Rules
 from tillerman_controller.observe.agents import AgentRegistry
 from tillerman_controller.observe.errant import ErrantReader
 from tillerman_controller.observe.pace import FailureElsewhere
+from tillerman_controller.observe.preparedness import Examiner
 from tillerman_controller.observe.servers import Observer
 from tillerman_controller.operations.repairs import Repairs
 from tillerman_controller.rules import membership
@@ -81,6 +82,7 @@ class Cluster:
         self.expiries: dict[str, datetime] = {}
         self.route_listeners: set[WakeUp] = set()
         self.observer = Observer(settings, self.databases, self.wake_up.wake, name, dependencies.failure_elsewhere)
+        self.examiner = Examiner(lambda: self.settings, self.databases, self.observer)
         self.agents = AgentRegistry(self.wake_up.wake)
         self.repairs = Repairs(name, lambda: self.settings, self.databases, self.observer, self.wake_up.wake)
         self.errant_reader = ErrantReader(name, settings, self.databases, dependencies.folder, self.wake_up.wake)
@@ -138,6 +140,7 @@ class Cluster:
             expiries=dict(self.expiries),
             controllers=self.dependencies.controllers(),
             applier_started_at=dict(self.repairs.applier_started_at),
+            preparedness=self.examiner.findings(),
         )
         return Situation(
             self.name,

@@ -188,7 +188,7 @@ class Repairs:
             case changes.Heal():
                 await self._heal(change, database)
             case changes.ClearErrant():
-                await self._repair_gtids(change, database, detached=False)
+                await self._repair_gtids(change, database)
             case changes.RestoreBeat():
                 table, server_id = self._settings.heartbeat_table, self._last_status(change.primary).server_id
                 rows = await self._databases[change.primary].read_housekeeping(table, server_id)
@@ -226,16 +226,18 @@ class Repairs:
         primary, table = self._databases[change.primary], self._settings.heartbeat_table
         server_id = self._last_status(change.server).server_id
         await database.write_housekeeping(table, server_id, await primary.read_housekeeping(table, server_id))
-        await self._repair_gtids(change, database, detached=True)
+        await self._repair_gtids(change, database)
 
-    async def _repair_gtids(
-        self, change: changes.Heal | changes.ClearErrant, database: Database, detached: bool
-    ) -> None:
+    async def _repair_gtids(self, change: changes.Heal | changes.ClearErrant, database: Database) -> None:
         if change.gtids.flavor == "mysql":
             await self._databases[change.primary].commit_empty_transactions(change.gtids)
         else:
+            heal = change if isinstance(change, changes.Heal) else None
             await database.replace_binlog_state(
-                change.gtids, self._last_status(change.primary).executed, detached=detached
+                change.gtids,
+                self._last_status(change.primary).executed,
+                detached=bool(heal),
+                was_reset=bool(heal and heal.was_reset),
             )
         await self._observer.refresh([change.server])
         await self._observer.refresh([change.primary])

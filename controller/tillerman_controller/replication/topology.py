@@ -1,6 +1,7 @@
 """Implements `operations.topology.Topology` for replication."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from tillerman_controller.model.operation import OperationKind, Plan, Request
@@ -58,6 +59,9 @@ class Replication:
             case "failover":
                 return await _plan_failover(cluster, situation, request)
             case "switchover":
+                await cluster.examiner.refresh(situation.state.primary)
+                examined = replace(situation.snapshot, preparedness=cluster.examiner.findings())
+                situation = replace(situation, snapshot=examined)
                 plan = partial(promotion.plan_switchover, request=request)
                 return await steps.plan_for_one_that_can_lead(cluster, situation, plan, beside_repairs=True)
             case "adopt":

@@ -27,7 +27,10 @@ class ErrantRepair(Run):
             )
             await self.begin("reset_binlog_state", f"{gtids} on {name}")
             await databases[name].replace_binlog_state(
-                gtids, primary.executed, detached=not situation.follows_primary(status)
+                gtids,
+                primary.executed,
+                detached=not situation.follows_primary(status),
+                was_reset=name in situation.state.history.reset_as_primary,
             )
 
         await self.begin("verify")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tillerman_controller.model.operation import AUTOMATIC, Request
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.topology import Reads
-from tillerman_controller.replication.decide import chains, death, errant_notes, feeds
+from tillerman_controller.replication.decide import chains, death, errant_notes, feeds, preparedness
 from tillerman_controller.routing import reach
 from tillerman_controller.rules import permission
 from tillerman_core.gtid import GtidSet
@@ -137,6 +137,9 @@ class ReplicaAssessment:
         if name == situation.state.primary:
             return "is the primary already"
         is_last_resort = request.to == name and situation.primary is None
+        can_be_put_off = (
+            not request.automatic and situation.primary_is_open and not death.grounds_for_failover(situation)
+        )
         lacks_plugins = situation.wants_semi_sync and status is not None and not status.semi_sync.installed
         return (
             self.obstacle_to_passing_on(request)
@@ -145,6 +148,7 @@ class ReplicaAssessment:
             or (_NO_PLUGINS if lacks_plugins else None)
             or (_HIDDEN if reach.is_cut_from_every_host(situation, name) and not is_last_resort else None)
             or (_STOPPING if status and status.is_stopping and not is_last_resort else None)
+            or (preparedness.refused_followers(situation, name) if can_be_put_off else None)
         )
 
     def obstacle_to_commits(self) -> str | None:

@@ -27,5 +27,10 @@ def has_the_only_copy(situation: Situation, name: str, status: ServerStatus) -> 
 
 
 def _sources_for(situation: Situation, name: str, status: ServerStatus) -> list[str]:
-    reachable = situation.reachable.items()
-    return [other for other, source in reachable if other != name and situation.can_follow(name, status, source)]
+    """The primary counts even while it is out of sight, since nothing is erased until there is one again."""
+    known = {other: seen for other, seen in situation.last_seen.items() if other == situation.state.primary}
+    return [
+        other
+        for other, source in (known | situation.reachable).items()
+        if other != name and situation.can_follow(name, status, source)
+    ]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tillerman_controller.model.operation import Plan, Request
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import healing
+from tillerman_controller.replication.decide import healing, preparedness
 from tillerman_controller.replication.decide.assessment import ReplicaAssessment, accepts
 from tillerman_controller.routing import reach
 from tillerman_controller.rules import permission
@@ -54,6 +54,8 @@ def best_first(situation: Situation, names: list[str], by_received: bool) -> lis
             received(situation, name).size() if by_received else 0,
             _is_applying(situation, name),
             -len(reach.hosts_cut_from(situation, name)),
+            not preparedness.refused_followers(situation, name),
+            not preparedness.lacks_heartbeat(situation, name),
             priority if isinstance(priority, int) else -1,
             permission.is_at_primarys_site(situation, name),
             status.version[:2] <= oldest,
@@ -103,6 +105,8 @@ def choose(situation: Situation, request: Request, by_received: bool) -> Plan:
         raise Refusal.NO_CANDIDATE(obstacles=listed or "there is none", way_on=way_on)
     chosen = request.to or eligible[0]
     reasons = [f"{chosen} was asked for" if request.to else f"{chosen} is the best eligible replica"]
+    if shortcoming := preparedness.shortcoming(situation, chosen):
+        reasons.append(f"{chosen} {shortcoming}")
     for name, obstacle in obstacles.items():
         if name != chosen and (obstacle or not request.to):
             reasons.append(
@@ -120,6 +124,8 @@ def _why_second(situation: Situation, name: str, chosen: str, by_received: bool)
         return "is not applying what it receives"
     if len(hosts := reach.hosts_cut_from(situation, name)) > len(reach.hosts_cut_from(situation, chosen)):
         return f"is not reached by {' and '.join(hosts)}"
+    if shortcoming := preparedness.shortcoming(situation, name):
+        return shortcoming
     if situation.settings.servers[name].priority != situation.settings.servers[chosen].priority:
         return "has a lower priority"
     if permission.is_at_primarys_site(situation, chosen) and not permission.is_at_primarys_site(situation, name):

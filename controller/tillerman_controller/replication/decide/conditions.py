@@ -12,6 +12,7 @@ from tillerman_controller.replication.decide import (
     healing,
     history,
     passwords,
+    preparedness,
     primary,
     protection,
     rebuilds,
@@ -28,8 +29,8 @@ from tillerman_core.advice import Condition
 from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerStatus
 
-# In units of failure_timeout: how long the alert about errant transactions waits for each.
-_READING_TAKES, _HEALING_TAKES = 3, 10
+# In units of failure_timeout: how long the alert about errant transactions waits for each, and at most.
+_READING_TAKES, _HEALING_TAKES, _PAGED_AT_LAST = 3, 10, 60
 # Likewise: how long a supervisor is given to start a server again.
 _RESTART_TAKES = 20
 
@@ -123,6 +124,8 @@ def _of_replica(situation: Situation, name: str, status: ServerStatus) -> Iterat
         flag = " --accept-data-loss" * (name in situation.state.history.strangers)
         yield situation.report(Condition.NEEDS_REBUILD, name, reason=reason, flag=flag)
         return
+    if not situation.work_on(name) and not situation.is_quarantined(name):
+        yield from _of_preparedness(situation, name)
     source = status.source
     if source and source.applier_running and not source.delay and situation.is_stuck(name):
         yield situation.report(Condition.APPLIER_BLOCKED, name, state=source.applier_state)
@@ -140,6 +143,13 @@ def _of_replica(situation: Situation, name: str, status: ServerStatus) -> Iterat
     is_cut_off = situation.primary and situation.quiet_for(name) >= 3 * situation.settings.failure_timeout
     if source.receiver_error and source.receiver != "running" and is_cut_off and name not in situation.locked_out:
         yield situation.report(Condition.RECEIVER_ERROR, name, error=source.receiver_error)
+
+
+def _of_preparedness(situation: Situation, name: str) -> Iterator[Event]:
+    if fault := preparedness.refused_followers(situation, name):
+        yield situation.report(Condition.ACCOUNT_UNUSABLE, name, fault=fault)
+    if preparedness.lacks_heartbeat(situation, name) and situation.settings.servers[name].priority != "never":
+        yield situation.report(Condition.NO_HEARTBEAT_WRITER, name)
 
 
 def _of_channels(situation: Situation) -> Iterator[Event]:
@@ -182,13 +192,36 @@ def _of_errant(situation: Situation) -> Iterator[Event]:
         read = note.finding is not None and (not is_quarantined or note.finding.saved_to or note.finding.error)
         will_heal = why_not is None or healing.will_heal(situation, name)
         patience = _HEALING_TAKES if will_heal and not errant_notes.is_growing(situation, name) else _READING_TAKES
-        overdue = situation.seconds_since(note.since) >= patience * situation.settings.failure_timeout
+        waited = situation.seconds_since(note.since)
+        is_recent = waited < _PAGED_AT_LAST * situation.settings.failure_timeout
+        if is_quarantined and is_recent and _may_yet_rejoin(situation, name):
+            will_heal, patience, waited = True, _HEALING_TAKES, min(waited, _time_to_repair(situation, name))
+        overdue = waited >= patience * situation.settings.failure_timeout
         if errant_notes.is_growing(situation, name):
             due = overdue and situation.seconds_since(note.changed_at) < situation.settings.failure_timeout
         else:
             due = bool(overdue or (read and not will_heal))
         if due or found.condition in situation.state.announced.conditions:
             yield found
+
+
+def _may_yet_rejoin(situation: Situation, name: str) -> bool:
+    """Whether a quarantined server may need no person. While it or the primary is out of sight, that is a guess."""
+    former = situation.state.errant.former.get(name)
+    if not situation.may_repair or errant_notes.is_growing(situation, name):
+        return False
+    if situation.primary_is_open and situation.status(name):
+        return rewinds.why_not_unasked(situation, name) is None or healing.will_heal(situation, name)
+    return former is not None and not former.doubt and situation.settings.rejoin == "rewind"
+
+
+def _time_to_repair(situation: Situation, name: str) -> float:
+    """How long the server and an open primary have both been in sight."""
+    opened_at = situation.state.tenure.opened_at
+    if not (situation.primary_is_open and situation.status(name) and opened_at):
+        return 0.0
+    in_sight_since = max(situation.primary_track.watched_since, situation.snapshot.servers[name].watched_since)
+    return min(situation.seconds_since(opened_at), situation.snapshot.now - in_sight_since)
 
 
 def _who_may_know(situation: Situation, name: str) -> str:

@@ -101,7 +101,9 @@ def review(situation: Situation) -> Situation:
             # Keep the old set. A rebuilt server numbers its transactions again from where its copy ends, so the
             # primary may come to have the same GTIDs for other transactions.
             found |= (situation.errant(name) & held).without_origins([status.origin])
-        left_behind = _left_behind(status, missed.pop(name)) if name in missed else EMPTY
+        left_behind = _left_behind(status, missed[name]) if name in missed else EMPTY
+        if situation.settled(name):
+            missed.pop(name, None)  # Any earlier answer may be from before the promotion.
         # Transactions from a stranded feed are not errant: they reach the primary when the feed is moved.
         found, left_behind = (gtids.without_origins(situation.stranded_origins(name)) for gtids in (found, left_behind))
         verdicts[name] = found | left_behind

@@ -7,7 +7,16 @@ from tillerman_controller.model.operation import AUTOMATIC
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.snapshot import Track
 from tillerman_controller.model.topology import Forecast, NoPromotion
-from tillerman_controller.replication.decide import candidates, eviction, feeds, promotion, protection, review
+from tillerman_controller.replication.decide import (
+    candidates,
+    eviction,
+    feeds,
+    passwords,
+    preparedness,
+    promotion,
+    protection,
+    review,
+)
 from tillerman_controller.replication.decide.assessment import ReplicaAssessment
 from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerError
@@ -42,6 +51,12 @@ def _every_fault(situation: Situation) -> Iterator[str]:
         elif obstacle := ReplicaAssessment(situation, name).obstacle_to_passing_on():
             # Even if it holds no such write now, it will after the next commit that it alone receives.
             yield f"{name} could be the only holder of an acknowledged write, and it {obstacle}"
+        elif passwords.is_pending(situation, name) and situation.may_repair:
+            yield f"{name} is being given a new replication password"
+        elif ReplicaAssessment(situation, name).obstacle_to_promotion() and (
+            obstacle := preparedness.refused_followers(situation, name)
+        ):
+            yield f"{name} could have to pass an acknowledged write on, and it {obstacle}"
 
 
 def is_lossless(situation: Situation) -> bool:

@@ -31,7 +31,8 @@ def next_change(situation: Situation, name: str, status: ServerStatus) -> AnyCha
     will_not_apply = status.source is not None and (status.source.delay > 0 or not status.source.applier_running)
     if will_not_apply and name in state.errant.ahead_unacknowledged and not errant & status.executed:
         return DropRelayLog(name)
-    return Heal(name, state.primary, errant) if found and _heals_by_itself(situation, name, status, found) else None
+    heal = Heal(name, state.primary, errant, was_reset=name in state.history.reset_as_primary)
+    return heal if found and _heals_by_itself(situation, name, status, found) else None
 
 
 def _heals_by_itself(situation: Situation, name: str, status: ServerStatus, found: Finding) -> bool:

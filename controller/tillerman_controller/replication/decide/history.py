@@ -208,7 +208,12 @@ def _note_those_that_left_it(situation: Situation) -> Situation:
         own = GtidSet.parse(kept.gtids).of_origins([status.origin]) if kept else EMPTY
         if status.binlog_closed:
             found[name] = "it stopped writing its binlog, which now has a gap. First restart its mysqld"
-        elif (gone := own - (status.executed | status.in_flight)) and _was_reset(name, status):
+        # An answer from before the promotion may lack what the replicas went on to receive.
+        elif (
+            situation.settled(name)
+            and (gone := own - (status.executed | status.in_flight))
+            and _was_reset(name, status)
+        ):
             found[name] = f"its GTIDs were reset: it no longer lists {gone.abridged()}, which it wrote"
     return situation.with_parts(situation.state.history.setting_aside(found))
 

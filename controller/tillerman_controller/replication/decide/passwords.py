@@ -48,6 +48,12 @@ def next_change(situation: Situation, name: str, status: ServerStatus) -> TryLog
     return TryLogin(name, situation.primary_name) if is_untried else None
 
 
+def is_pending(situation: Situation, name: str) -> bool:
+    """Whether the replica is about to be given a new password, and so to reconnect."""
+    status = situation.status(name)
+    return bool(status and _is_next(situation, name, status)) and name not in refused(situation)
+
+
 def refused(situation: Situation) -> Iterator[str]:
     for name, (_, result) in situation.snapshot.logins.items():
         if (

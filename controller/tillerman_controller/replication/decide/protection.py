@@ -22,6 +22,8 @@ from tillerman_core.refusals import Refusal
 _NUDGE_AFTER_POLLS = 3
 # In units of failure_timeout: how long without a commit until a probe row is written, and until protection ends.
 _PROBE_AFTER, _RUNS_OUT_AFTER = 0.5, 2
+# In seconds. A server gives its start time only to the second.
+_START_TIMES_DIFFER_AFTER = 2.0
 
 
 def wanted_ackers(situation: Situation) -> set[str]:
@@ -52,7 +54,7 @@ def connected_ackers(situation: Situation) -> list[str]:
 def is_proven(situation: Situation, name: str) -> bool:
     """Whether this acker still holds everything that it has acknowledged."""
     acker, status = situation.state.protection.ackers.get(name), situation.status(name)
-    if acker is None or status is None or acker.standing == "joining":
+    if acker is None or status is None or acker.boot is None:
         return False
     lost_ground = situation.snapshot.servers[name].lost_ground_at is not None
     if situation.state.tenure.revoked and name in situation.state.channels.interrupted:
@@ -167,8 +169,10 @@ def _review_members(situation: Situation) -> Situation:
             intrudes = status.can_acknowledge and situation.follows_primary(status) and name not in locked_out
             protected = protected and not intrudes
             # A protected cluster admits only a replica that keeps up, since an unproven acker can block a failover.
-            if intrudes or (name in wanted and situation.primary and (not protected or _keeps_up(situation, name))):
+            if intrudes or (name in wanted and situation.primary and not protected):
                 ackers[name] = Acker()
+            elif name in wanted and situation.primary and _keeps_up(situation, name):
+                ackers[name] = _newcomer(situation, name, status)
         elif name not in wanted and not status.can_acknowledge:
             ackers[name] = (
                 replace(acker, standing="leaving") if is_proven(situation, name) else Acker(standing="leaving")
@@ -181,6 +185,14 @@ def _review_members(situation: Situation) -> Situation:
     if ackers == situation.state.protection.ackers:
         return situation
     return situation.with_parts(replace(situation.state.protection.with_ackers(ackers), protected=protected))
+
+
+def _newcomer(situation: Situation, name: str, status: ServerStatus) -> Acker:
+    """It has acknowledged nothing yet, so it has lost nothing. A failover need not wait for its first barrier."""
+    track = situation.snapshot.servers[name]
+    if status.can_acknowledge or situation.snapshot.now - track.watched_since < _START_TIMES_DIFFER_AFTER:
+        return Acker()
+    return Acker(boot=status.boot, relay_log_marks=sorted(track.relay_log_marks))
 
 
 def note_relay_logs(situation: Situation) -> Situation:

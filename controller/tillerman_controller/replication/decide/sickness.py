@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tillerman_controller.model.operation import HAND_OVER, MOVE, OperationKind, Plan, Request
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import death, primary, promotion, protection
+from tillerman_controller.replication.decide import death, preparedness, primary, promotion, protection
 from tillerman_controller.replication.decide.assessment import ReplicaAssessment
 from tillerman_controller.routing import reach
 from tillerman_controller.rules import permission
@@ -101,4 +101,4 @@ def _can_be_protected(situation: Situation, candidate: str) -> bool:
     """Whether enough ackers would be left. A successor that had to degrade at once would be no better a place."""
     others = protection.wanted_ackers(situation) - {candidate}
     sound = [name for name in others if not ReplicaAssessment(situation, name).shortcoming_as_acker()]
-    return len(sound) >= situation.settings.acks
+    return len(sound) >= situation.settings.acks and not preparedness.refused_followers(situation, candidate)
