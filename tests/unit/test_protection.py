@@ -62,13 +62,13 @@ def test_replica_is_stored_in_the_set_by_the_verdict_that_lets_it_acknowledge():
         ({}, orphan("db3"), True),
         ({}, orphan("db3", boot=BOOT + 1), False),
         ({}, replace(orphan("db3"), lost_ground_at=NOW), False),
-        ({"watched_since": NOW - 1}, orphan("db3"), False),
+        ({"watched_since": NOW - 0.5}, orphan("db3", acks=False, boot=BOOT + 1), True),
     ],
     ids=[
         "it has kept all",
         "it has restarted",
         "it has dropped its relay log",
-        "it may restart within its first second",
+        "it had only just appeared, and was not let in",
     ],
 )
 def test_newcomer_bars_a_failover_only_if_it_may_have_lost_what_it_acknowledged(at_first, at_the_death, is_replaced):

@@ -5,13 +5,13 @@ from datetime import timedelta
 
 import pytest
 
-from tests.unit.clusters import NOW, WALL, A, C, failing, status, storing
+from tests.unit.clusters import BOOT, NOW, WALL, A, C, failing, status, storing
 from tests.unit.test_healing import returned
 from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.model.controls import Hold
 from tillerman_controller.model.errant import FormerPrimary
 from tillerman_controller.model.operation import AUTOMATIC, Operation
-from tillerman_controller.replication.decide import conditions, former_primaries, rewinds
+from tillerman_controller.replication.decide import conditions, errant_notes, former_primaries, rewinds
 from tillerman_core.observation import SemiSync
 from tillerman_core.topology import BinlogReader
 
@@ -110,3 +110,11 @@ def test_page_waits_while_the_rewind_has_had_no_chance(quarantined_for, primary_
     track = replace(track, watched_since=NOW - primary_in_sight_for) if primary_in_sight_for else failing(track)
     snapshot = replace(situation.snapshot, servers=situation.snapshot.servers | {"db1": track})
     assert ("quarantined" in [event.kind for event in conditions.of(replace(situation, snapshot=snapshot))]) == is_paged
+
+
+@pytest.mark.parametrize(("fenced_with", "is_growing"), [(None, False), (f"{C}:1-2", False), (f"{C}:1", True)])
+def test_commits_that_end_with_the_fence_are_no_sign_of_a_writer(fenced_with, is_growing):
+    situation = crashed(former=FormerPrimary(boot=BOOT, fence_begun=True, fenced_with=fenced_with))
+    note = replace(situation.state.errant.notes["db3"], since=WALL - timedelta(seconds=1))
+    situation = errant_notes.review(storing(situation, errant={"db3": f"{C}:1-2"}, errant_notes={"db3": note}))
+    assert errant_notes.is_growing(situation, "db3") == is_growing

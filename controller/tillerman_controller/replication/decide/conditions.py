@@ -206,19 +206,19 @@ def _of_errant(situation: Situation) -> Iterator[Event]:
 
 
 def _may_yet_rejoin(situation: Situation, name: str) -> bool:
-    """Whether a quarantined server may need no person. While it or the primary is out of sight, that is a guess."""
+    """Whether a quarantined server may need no person. While no repair can begin, that is a guess."""
     former = situation.state.errant.former.get(name)
     if not situation.may_repair or errant_notes.is_growing(situation, name):
         return False
-    if situation.primary_is_open and situation.status(name):
+    if situation.primary_is_open and situation.status(name) and situation.may_heal(name):
         return rewinds.why_not_unasked(situation, name) is None or healing.will_heal(situation, name)
     return former is not None and not former.doubt and situation.settings.rejoin == "rewind"
 
 
 def _time_to_repair(situation: Situation, name: str) -> float:
-    """How long the server and an open primary have both been in sight."""
+    """How long a repair has been possible: the server and an open primary have both been in sight."""
     opened_at = situation.state.tenure.opened_at
-    if not (situation.primary_is_open and situation.status(name) and opened_at):
+    if not (situation.primary_is_open and situation.status(name) and situation.may_heal(name) and opened_at):
         return 0.0
     in_sight_since = max(situation.primary_track.watched_since, situation.snapshot.servers[name].watched_since)
     return min(situation.seconds_since(opened_at), situation.snapshot.now - in_sight_since)

@@ -22,6 +22,7 @@ def review(situation: Situation) -> Situation:
             # Only the server's own writes count as growth. What it got from a former primary ends by itself.
             new, status = situation.errant(name) - GtidSet.parse(note.gtids), situation.status(name)
             grew = status is not None and new != new.without_origins([status.origin])
+            grew = grew and not _were_under_way(situation, name)
             note = ErrantNote(gtids=gtids, since=note.since if grew else wall, changed_at=wall)
         found = situation.snapshot.findings.get(name)
         note = replace(note, finding=found) if found and found.gtids == gtids else note
@@ -29,6 +30,14 @@ def review(situation: Situation) -> Situation:
     silenced = GtidSet.parse(errant.silenced)
     in_use = any(silenced.in_streams_of(situation.errant(name)) for name in errant.sets)
     return situation.with_parts(replace(errant, notes=notes, silenced=errant.silenced if in_use else ""))
+
+
+def _were_under_way(situation: Situation, name: str) -> bool:
+    """Whether the set has only the commits that a former primary had begun before its fence, and that end with it."""
+    former, status = situation.state.errant.former.get(name), situation.status(name)
+    if former is None or status is None or status.boot != former.boot:
+        return False
+    return former.fenced_with is None or situation.errant(name) <= GtidSet.parse(former.fenced_with)
 
 
 def _has_applied_more(situation: Situation, name: str, found: Finding | None) -> bool:

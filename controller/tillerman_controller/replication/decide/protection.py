@@ -23,7 +23,7 @@ _NUDGE_AFTER_POLLS = 3
 # In units of failure_timeout: how long without a commit until a probe row is written, and until protection ends.
 _PROBE_AFTER, _RUNS_OUT_AFTER = 0.5, 2
 # In seconds. A server gives its start time only to the second.
-_START_TIMES_DIFFER_AFTER = 2.0
+_START_TIMES_DIFFER_AFTER = 1.0
 
 
 def wanted_ackers(situation: Situation) -> set[str]:
@@ -172,7 +172,7 @@ def _review_members(situation: Situation) -> Situation:
             if intrudes or (name in wanted and situation.primary and not protected):
                 ackers[name] = Acker()
             elif name in wanted and situation.primary and _keeps_up(situation, name):
-                ackers[name] = _newcomer(situation, name, status)
+                ackers |= _let_in(situation, name, status)
         elif name not in wanted and not status.can_acknowledge:
             ackers[name] = (
                 replace(acker, standing="leaving") if is_proven(situation, name) else Acker(standing="leaving")
@@ -187,12 +187,16 @@ def _review_members(situation: Situation) -> Situation:
     return situation.with_parts(replace(situation.state.protection.with_ackers(ackers), protected=protected))
 
 
-def _newcomer(situation: Situation, name: str, status: ServerStatus) -> Acker:
-    """It has acknowledged nothing yet, so it has lost nothing. A failover need not wait for its first barrier."""
+def _let_in(situation: Situation, name: str, status: ServerStatus) -> dict[str, Acker]:
+    """A newcomer has acknowledged nothing, and so has lost nothing. A failover need not wait for its first barrier.
+
+    That holds only if a restart would show. So a server that has just appeared waits, unless commits need it.
+    """
     track = situation.snapshot.servers[name]
-    if status.can_acknowledge or situation.snapshot.now - track.watched_since < _START_TIMES_DIFFER_AFTER:
-        return Acker()
-    return Acker(boot=status.boot, relay_log_marks=sorted(track.relay_log_marks))
+    if situation.snapshot.now - track.watched_since >= _START_TIMES_DIFFER_AFTER and not status.can_acknowledge:
+        return {name: Acker(boot=status.boot, relay_log_marks=sorted(track.relay_log_marks))}
+    at_work = sum(_hears_the_primary(situation, acker) for acker in connected_ackers(situation))
+    return {name: Acker()} if at_work < situation.settings.acks or status.can_acknowledge else {}
 
 
 def note_relay_logs(situation: Situation) -> Situation:
