@@ -165,12 +165,23 @@ def test_replica_that_points_at_the_wrong_source_is_put_right(lab):
     lifecycle.wait_until_ready(lab)
 
 
-def test_replica_that_needs_purged_binlogs_is_not_re_pointed_and_is_rebuilt_on_request(lab):
+def test_replica_fetches_purged_binlogs_from_another_and_is_rebuilt_on_request_if_none_has_them(lab):
+    stop(lab, "db3", "database")
+    until(lab, lambda now: ackers(now) == ["db2"])
+    access.sql(lab, "db1", INSERT)
+    wait_until_equal(lab, ["db1", "db2"])
+    purge_binlogs(lab, "db1")
+    outlast(1)
+    until_whole(lab)
+    wait_until_equal(lab, ["db1", "db2", "db3"])
+    assert (events(lab, "needs_rebuild"), server(access.status(lab), "db3")["source"]) == ([], "db1")
+
     run(lab, "maintenance", "start", "lab", "db3", "--for", "5m", "--reason", "test", "--wait")
     access.sql(lab, "db3", "STOP REPLICA IO_THREAD")
     access.sql(lab, "db1", INSERT)
     wait_until_equal(lab, ["db1", "db2"])
     purge_binlogs(lab, "db2")
+    purge_binlogs(lab, "db1")
     outlast(1)
     access.operate(lab, "switchover", to="db2")
     run(lab, "maintenance", "end", "lab", "db3")

@@ -78,7 +78,7 @@ class ReplicaAssessment:
         if obstacle := "is quarantined" if situation.is_quarantined(name) else self._is_out_of_service():
             return obstacle
         if chains.is_chained(situation, name):
-            return f"is chained to {situation.settings.servers[name].source}"
+            return f"is chained to {chains.wanted_source(situation, name)}"
         if feeds.stays_detached(situation, name, status) or status.has_running_channel:
             return "has a channel that is not tillerman's"
         if not (status.semi_sync.installed and status.logs_updates):
@@ -121,7 +121,7 @@ class ReplicaAssessment:
             # This is a former primary that has not been attached yet.
             return "has not been fenced yet" if name in situation.state.members.unfenced else None
         if chains.is_chained(situation, name) and not situation.follows_primary(status):
-            return f"is chained to {situation.settings.servers[name].source}"
+            return f"is chained to {chains.wanted_source(situation, name)}"
         if source is None or not situation.in_replica_role(name, status):
             return f"does not replicate from {situation.state.primary}"
         if obstacle := _is_incomplete_on_purpose(source):

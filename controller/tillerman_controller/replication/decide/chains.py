@@ -5,6 +5,35 @@ from tillerman_core.observation import ServerStatus
 
 
 def wanted_source(situation: Situation, name: str) -> str | None:
+    return detour(situation, name) or _usual_source(situation, name)
+
+
+def detour(situation: Situation, name: str) -> str | None:
+    """The replica from which a server fetches what the primary has purged, so that it needs no copy."""
+    status, primary = situation.status(name), situation.primary
+    if status is None or primary is None or not (situation.compares_gtids and situation.settings.managed):
+        return None
+    if status.has_applied(primary.purged) or situation.is_quarantined(name):
+        return None
+    present = situation.source_of(status)
+    is_on_its_way = present in situation.others and not situation.follows_its_own_source(name, status)
+    if not (is_on_its_way or situation.lacks_binlogs(name)):
+        return None
+    able = [
+        other
+        for other, above in situation.replicas()
+        if other != name
+        and not (other == present and status.source and status.source.receiver_gave_up)
+        and not (situation.is_quarantined(other) or situation.is_away(other) or situation.errant(other))
+        and above.logs_updates
+        and not (above.source and above.source.filtered)
+        and above.has_applied(primary.purged)
+        and situation.can_follow(name, status, above)
+    ]
+    return present if present in able else next(iter(able), None)
+
+
+def _usual_source(situation: Situation, name: str) -> str | None:
     middle, status = situation.settings.servers[name].source, situation.status(name)
     if (
         middle is None

@@ -5,7 +5,16 @@ from dataclasses import replace
 from tillerman_controller.model.members import Maintenance, without
 from tillerman_controller.model.operation import Operation, Plan, Request
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import donors, errant, errant_notes, feeds, healing, history, protection
+from tillerman_controller.replication.decide import (
+    chains,
+    donors,
+    errant,
+    errant_notes,
+    feeds,
+    healing,
+    history,
+    protection,
+)
 from tillerman_controller.rules import permission
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import EMPTY
@@ -23,6 +32,8 @@ def why_it_needs_a_rebuild(situation: Situation, name: str) -> str | None:
         return why
     if name in situation.state.rebuilds.half_done:
         return "a rebuild or a rewind has begun to change its data, and has not finished"
+    if chains.detour(situation, name):
+        return None
     if missing := situation.lacks_binlogs(name):
         return f"it needs {missing}, which {situation.state.primary} has purged from its binlogs"
     if status and status.source and status.source.receiver_gave_up and situation.follows_primary(status):

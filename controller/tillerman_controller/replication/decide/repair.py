@@ -223,7 +223,8 @@ def _for_other(
         return None
     maintenance = state.members.maintenance.get(name)
     parting = situation.is_leaving_for_work(name) or (maintenance is not None and maintenance.phase == "removing")
-    if parting or situation.is_quarantined(name) or situation.lacks_binlogs(name):
+    is_left_behind = situation.lacks_binlogs(name) and not chains.detour(situation, name)
+    if parting or situation.is_quarantined(name) or is_left_behind:
         if (source and source.receiver != "stopped") or (situation.wants_semi_sync and status.semi_sync.replica_on):
             return StopAcknowledging(name)
         is_diverged = name in state.errant.quarantined and not situation.cannot_be_compared(name)
@@ -284,7 +285,8 @@ def _for_replica(
     if source is None or _needs_attaching(situation, name, status, source):
         if assessment.cannot_be_moved(situation, name, status):
             return None if situation.follows_primary(status) else silence
-        if not (_primary_has_all_of(situation, name, status, primary) and situation.can_follow(name, status, primary)):
+        has_binlogs = situation.can_follow(name, status, primary) or chains.detour(situation, name)
+        if not (has_binlogs and _primary_has_all_of(situation, name, status, primary)):
             return None
         start_applier = channels.interrupted.get(name, source is None or source.applier_running)
         wanted = chains.wanted_source(situation, name) or ""
