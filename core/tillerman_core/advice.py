@@ -72,6 +72,11 @@ class Condition(Enum):
         "{evidence}, so no client can write{outlook}. Mend the network, or run "
         "`tillerman switchover {cluster} --cut-clients`",
     )
+    LARGE_COMMIT = (
+        "large_commit",
+        "warning",
+        "commits on {server} wait for its disk, behind a transaction that ran for long. It is given time to end",
+    )
     STALLED_UNMANAGED = ("stalled", "page", "{cause}")
     COMMITS_WAIT_UNMANAGED = (
         "writes_blocked",
@@ -341,6 +346,7 @@ ADVICE = {
     "stalled": Advice(
         "commits hang", "mend the cause on {server}. If you cannot, replace it with", (_FAILOVER,), _NOT_PROMOTED
     ),
+    "large_commit": _mend("commits hang"),
     "history_broken": Advice(
         "no replica can follow {server}, so there is no failover, and {server} serves the reads",
         "choose one of the ways above. Then watch with",

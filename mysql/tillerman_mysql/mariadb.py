@@ -293,7 +293,7 @@ def _read_source(row: Row, applied: GtidSet) -> Source:
         receiver_gave_up=row["Last_IO_Errno"] == _SOURCE_CANNOT_SEND and not source_may_yet_send(row),
         applier_error_may_pass=row["Last_SQL_Errno"] in APPLIER_ERRORS_THAT_PASS,
         applier_error=describe_error(row["Last_SQL_Errno"], row["Last_SQL_Error"]),
-        applier_state=row["Slave_SQL_Running_State"],
+        applier_state=row["Slave_SQL_Running_State"] or "",
         fetched=GtidSet.parse(row["Gtid_IO_Pos"], "mariadb") | applied,
         progress=f"{row['Master_Log_File']}:{row['Read_Master_Log_Pos']}:{row['Slave_received_heartbeats']}",
         applied=applied,

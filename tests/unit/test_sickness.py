@@ -69,7 +69,7 @@ def test_sick_primary_is_left_and_nobody_is_paged(situation, expected):
 STAYS = {
     "too soon": (stalled(seconds=1.1), []),
     "a lock": (stalled(seconds=60, after=None), ["stalled"]),
-    "a long transaction": (stalled(seconds=20, after=10), ["stalled"]),
+    "a long transaction": (stalled(seconds=20, after=10), []),
     "manual mode": (stalled(settings={"mode": "manual"}), ["stalled"]),
     "unprotected": (stalled(protected=False), ["stalled"]),
     "after another move": (stalled(last_move_at=WALL), ["stalled"]),
@@ -175,3 +175,8 @@ def test_plan_warns_of_each_server_that_would_be_older_than_its_source():
         line for line in promotion.plan_switchover(upgraded, replace(AUTOMATIC, to="db3")).choice if "older" in line
     ]
     assert [line.partition(", and")[0] for line in warnings] == ["db1 (8.4) would be older than its source, db3 (9.1)"]
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(20, ("large_commit", "warning")), (61, ("stalled", "page"))])
+def test_commit_of_a_long_transaction_wakes_nobody_for_a_minute(seconds, expected):
+    assert [(event.kind, event.severity) for event in decide(stalled(seconds, after=600)).wrong] == [expected]

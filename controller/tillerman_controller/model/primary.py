@@ -43,6 +43,8 @@ class Tenure:
     # The start time of the primary's process when it was last seen to take writes.
     opened_boot: int | None = None
     opened_at: datetime | None = None
+    # What `opened_boot` was before an operation that closed the primary was undone.
+    closed_boot: int | None = None
     # Since when the primary has been reachable while repair has yet to make it writable.
     closed_since: datetime | None = None
     # A failover has stopped the receivers, so their silence is no longer evidence about the primary.

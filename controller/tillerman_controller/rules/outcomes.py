@@ -25,7 +25,7 @@ def undone(state: ClusterState, ended: Operation, cancelled_by: str | None) -> C
     """Return the state after an operation ends before its commit point. Repair then restores a live old primary."""
     tenure = state.tenure
     if ended.kind != "adopt" and ended.has_begun("read_only", "fence_stalled", "revoke"):
-        tenure = replace(tenure, opened_boot=None)
+        tenure = replace(tenure, opened_boot=None, closed_boot=tenure.opened_boot or tenure.closed_boot)
     if ended.kind == "switchover" and ended.request.automatic and ended.code == "target_not_eligible":
         tenure = replace(tenure, tried=sorted({*tenure.tried, ended.target or ""}))
     if ended.kind == "failover" and ended.code == "cancelled":

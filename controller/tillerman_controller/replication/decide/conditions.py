@@ -95,7 +95,9 @@ def _of_writes(situation: Situation, name: str) -> Iterator[Event]:
         ):
             if situation.state.operation is None:
                 yield situation.report(Condition.STALLED_AND_NOT_LEFT, name, cause=sick.evidence, refusal=why.cause)
-        elif (cause := death.stall(situation)) and not sickness.is_about_to_be_left(situation):
+        elif (cause := death.stall(situation)) and sickness.may_be_a_large_commit(situation):
+            yield situation.report(Condition.LARGE_COMMIT, name)
+        elif cause and not sickness.is_about_to_be_left(situation):
             yield situation.report(
                 Condition.STALLED if settings.managed else Condition.STALLED_UNMANAGED, name, cause=cause
             )
@@ -128,7 +130,7 @@ def _of_replica(situation: Situation, name: str, status: ServerStatus) -> Iterat
         yield from _of_preparedness(situation, name)
     source = status.source
     if source and source.applier_running and not source.delay and situation.is_stuck(name):
-        yield situation.report(Condition.APPLIER_BLOCKED, name, state=source.applier_state)
+        yield situation.report(Condition.APPLIER_BLOCKED, name, state=source.applier_state or "its applier is busy")
     if source is None or name in situation.state.channels.interrupted:
         return
     if not source.applier_running and source.applier_error_may_pass and situation.may_repair:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tillerman_controller.model.changes import SetLock
 from tillerman_controller.model.protection import Acker
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import protection
+from tillerman_controller.replication.decide import chains, protection
 from tillerman_controller.rules import consumers
 
 
@@ -100,5 +100,5 @@ def _may_let_in(situation: Situation, server: str, replica: str) -> bool:
         return False
     if server != situation.state.primary:
         # Keep the lock while the replica points at this former primary, which may have abandoned transactions.
-        return situation.source_of(status) != server
+        return situation.source_of(status) != server or chains.detour(situation, replica) == server
     return not status.can_acknowledge or (acker is not None and acker.standing != "leaving")

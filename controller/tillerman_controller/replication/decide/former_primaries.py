@@ -24,7 +24,7 @@ def after_promotion(situation: Situation, successor: str, nothing_is_lost: bool)
     ]
     record = FormerPrimary(
         binlog=max(files, key=lambda file: (len(file), file), default=""),
-        boot=state.tenure.opened_boot,
+        boot=state.tenure.opened_boot or state.tenure.closed_boot,
         unacknowledged_commits=state.protection.unacknowledged_commits,
         fence_begun=state.tenure.fence_begun,
         consumers=sorted({f"{reader.user}@{reader.host}" for reader in readers}),

@@ -195,8 +195,7 @@ def _let_in(situation: Situation, name: str, status: ServerStatus) -> dict[str, 
     track = situation.snapshot.servers[name]
     if situation.snapshot.now - track.watched_since >= _START_TIMES_DIFFER_AFTER and not status.can_acknowledge:
         return {name: Acker(boot=status.boot, relay_log_marks=sorted(track.relay_log_marks))}
-    at_work = sum(_hears_the_primary(situation, acker) for acker in connected_ackers(situation))
-    return {name: Acker()} if at_work < situation.settings.acks or status.can_acknowledge else {}
+    return {name: Acker()} if is_unheard(situation) or status.can_acknowledge else {}
 
 
 def note_relay_logs(situation: Situation) -> Situation:

@@ -21,6 +21,8 @@ from tillerman_core.refusals import Refusal
 _WAITING_FOR, _STALLED_FOR = 2, 1.2
 # To log a transaction takes no longer than it took to make. This many times as long is allowed.
 _COMMIT_PER_WORK = 2
+# In seconds.
+_LARGE_COMMIT_IS_PAGED_AFTER = 60
 
 
 class Sickness(NamedTuple):
@@ -37,6 +39,14 @@ def of_disk(situation: Situation) -> Sickness | None:
     patience = _STALLED_FOR * situation.settings.failure_timeout + _COMMIT_PER_WORK * status.waits_for_disk_after
     is_overdue = track.last.answered_at - track.stalled_since >= patience
     return Sickness("failover", cause) if is_overdue and (cause := death.stall(situation)) else None
+
+
+def may_be_a_large_commit(situation: Situation) -> bool:
+    """Whether commits wait behind one whose transaction ran for long enough to explain that, for the time being."""
+    status, since = situation.primary, situation.primary_track.stalled_since
+    if status is None or since is None or not status.waits_for_disk_after or of_disk(situation):
+        return False
+    return situation.snapshot.now - since < _LARGE_COMMIT_IS_PAGED_AFTER
 
 
 def of_replication(situation: Situation) -> Sickness | None:
