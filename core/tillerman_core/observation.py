@@ -1,5 +1,6 @@
 """What one database server said about itself, or why it said nothing."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -95,6 +96,12 @@ class Source:
     def verified_by(self) -> str | None:
         """The CA file against which the replica verifies its source, or None if it does not verify."""
         return self.tls.ca if self.tls and self.tls.verifies_source else None
+
+
+def furthest_read(sources: Iterable[Source | None]) -> tuple[str, int]:
+    """The furthest place in one server's binlogs that these receivers have read. A file's number can gain a digit."""
+    places = [source.read_to for source in sources if source]
+    return max(places, key=lambda place: (len(place[0]), place), default=("", 0))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tillerman_mysql.server import Server
 
 SEEDS, DEPOSING_SEEDS = range(800), range(-200, 0)
 # Each of these has shown a fault that the others miss.
-RARE_SEEDS = [1227, 1532, 6580, 9697, 17743]
+RARE_SEEDS = [114, 127, 227, 511, 868, 938, 1197, 1227, 1358, 1532, 6580, 9697, 17743]
 # Where a search for a fault is likely to end. They only save time.
 LIKELY_SEEDS = {
     "revocation": [5],

@@ -1,6 +1,7 @@
 """A server's own transactions are undone, so that it rejoins with no copy, or it stays as it is and says why."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -156,4 +157,25 @@ def test_rewind_goes_on_though_the_controller_and_the_server_are_killed_after_ea
         stop(lab, "db1", "database")
     until_whole(lab)
     assert (count(lab, "db1"), len(events(lab, "rewind")), events(lab, "rebuild")) == (0, 1, [])
+    wait_until_equal(lab, EVERYONE)
+
+
+def test_replica_that_alone_received_a_waiting_commit_is_rewound_after_the_old_primary(lab):
+    run(lab, "maintenance", "start", "lab", "db3", "--for", "10m", "--reason", "a backup", "--wait")
+    stop(lab, "db1", "heartbeat")
+    wait_until_equal(lab, EVERYONE)
+    faults.cut(lab, "db3", ["ctl1"])
+    faults.cut(lab, "db1", ["db2"])
+    with ThreadPoolExecutor() as pool:
+        write = pool.submit(access.sql, lab, "db1", "INSERT INTO app.ledger (run, number) VALUES (0, 424242)")
+        wait_for("db3 to have the row", lambda: count(lab, "db3"))
+        stop(lab, "db1", "database")
+    assert write.exception()
+    assert until_replaced(lab, "db1")["primary"] == "db2"
+    faults.heal(lab)
+    run(lab, "maintenance", "end", "lab", "db3")
+    until_whole(lab)
+    assert ([count(lab, name) for name in EVERYONE], events(lab, "rebuild")) == ([0, 0, 0], [])
+    access.operate(lab, "switchover", to="db3")
+    access.sql(lab, "db3", INSERT)
     wait_until_equal(lab, EVERYONE)

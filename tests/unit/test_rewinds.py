@@ -9,7 +9,7 @@ from tests.unit.clusters import BOOT, NOW, WALL, A, C, failing, status, storing
 from tests.unit.test_healing import returned
 from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.model.controls import Hold
-from tillerman_controller.model.errant import FormerPrimary
+from tillerman_controller.model.errant import Errant, FormerPrimary
 from tillerman_controller.model.operation import AUTOMATIC, Operation
 from tillerman_controller.replication.decide import conditions, errant_notes, former_primaries, rewinds
 from tillerman_core.observation import SemiSync
@@ -61,6 +61,23 @@ def test_saved_commits_of_a_former_primary_are_undone():
 )
 def test_nothing_is_undone_unasked(situation):
     assert decide(situation).rewind is None
+
+
+@pytest.mark.parametrize(
+    ("undone_there", "effect", "is_rewound"),
+    [(f"{A}:11-13", "data", True), (f"{A}:11", "data", False), ("", "data", False), ("", "housekeeping", True)],
+)
+def test_replica_that_was_ahead_is_rewound_of_what_no_client_knows(undone_there, effect, is_rewound):
+    situation = crashed(f"{A}:11-12", FormerPrimary(received_from="db2", undone_there=undone_there), effect=effect)
+    assert bool(rewinds.next_rewind(situation)) == is_rewound
+
+
+def test_replica_that_had_diverged_before_the_failover_gets_no_record():
+    before = Errant(quarantined=["db3"])
+    after = Errant(quarantined=["db3", "db4"], former={"db1": FormerPrimary(doubt="no proof")})
+    assert former_primaries.noting_receivers(before, after, "db1").former == after.former | {
+        "db4": FormerPrimary(doubt="no proof", received_from="db1")
+    }
 
 
 @pytest.mark.parametrize(

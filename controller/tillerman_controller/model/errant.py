@@ -33,7 +33,7 @@ class ErrantNote:
 
 @dataclass(frozen=True, kw_only=True)
 class FormerPrimary:
-    """What is known of the commits that a failover left on the old primary: whether a client may know of them."""
+    """What is known of the old primary's commits that a failover left out: whether a client may know of them."""
 
     # Why they are not undone unasked. Empty while no client can have been told OK for one.
     doubt: str = ""
@@ -47,6 +47,10 @@ class FormerPrimary:
     binlog: str = ""
     # Those who read its binlog and are no members. They may have received what no replica did.
     consumers: list[str] = field(default_factory=list)
+    # Set if the server is a replica, which may have received those commits: the name of that primary. And the commits
+    # that have been undone there, because its binlog showed that they were still waiting.
+    received_from: str = ""
+    undone_there: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +65,7 @@ class Errant:
     ahead_unacknowledged: list[str] = field(default_factory=list)
     # For a failover's old primary and each server that was unreachable then: the old GTIDs that the new primary kept.
     missed: dict[str, PrimaryRecord] = field(default_factory=dict)
-    # The primaries that a promotion has replaced, until each has rejoined.
+    # The primaries that a promotion has replaced, and the replicas that may have more of them, until each has rejoined.
     former: dict[str, FormerPrimary] = field(default_factory=dict)
 
     def doubting(self, name: str, doubt: str) -> Self:

@@ -52,8 +52,9 @@ def promote(situation: Situation, request: Request, status: ServerStatus, verdic
     )
     situation = situation.with_state(state.with_primary(name, before.epoch + 1, Tenure(record=record, tried=tried)))
     situation = _quarantine_those_ahead(errant.with_verdicts(history.after_promotion(situation, old), {}), status)
+    after = former_primaries.noting_receivers(before.errant, situation.state.errant, old)
     return situation.with_parts(
-        _noting_unacknowledged(before.errant, situation.state.errant, nothing_is_lost), _first_ackers(situation, status)
+        _noting_unacknowledged(before.errant, after, nothing_is_lost), _first_ackers(situation, status)
     )
 
 

@@ -213,7 +213,8 @@ def _may_yet_rejoin(situation: Situation, name: str) -> bool:
     if not situation.may_repair or errant_notes.is_growing(situation, name):
         return False
     if situation.primary_is_open and situation.status(name) and situation.may_heal(name):
-        return rewinds.why_not_unasked(situation, name) is None or healing.will_heal(situation, name)
+        is_next = former is not None and former.received_from in situation.state.errant.former and not former.doubt
+        return is_next or rewinds.why_not_unasked(situation, name) is None or healing.will_heal(situation, name)
     return former is not None and not former.doubt and situation.settings.rejoin == "rewind"
 
 

@@ -7,23 +7,19 @@ For one that has crashed, its binlog has to show it.
 
 from dataclasses import replace
 
-from tillerman_controller.model.errant import FormerPrimary
+from tillerman_controller.model.errant import Errant, FormerPrimary
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.rules import consumers
-from tillerman_core.observation import ServerStatus
+from tillerman_core.observation import ServerStatus, furthest_read
 
 
 def after_promotion(situation: Situation, successor: str, nothing_is_lost: bool) -> dict[str, FormerPrimary]:
     """The records once the primary has been replaced. A promotion with no proof casts doubt on the earlier ones too."""
     state, old = situation.state, situation.primary_name
     readers = consumers.last_seen_on(situation, old)
-    files = [
-        status.source.read_to[0]
-        for _, status in situation.replicas()
-        if status.source and situation.follows_primary(status)
-    ]
+    sources = [status.source for _, status in situation.replicas() if situation.follows_primary(status)]
     record = FormerPrimary(
-        binlog=max(files, key=lambda file: (len(file), file), default=""),
+        binlog=furthest_read(sources)[0],
         boot=state.tenure.opened_boot or state.tenure.closed_boot,
         unacknowledged_commits=state.protection.unacknowledged_commits,
         fence_begun=state.tenure.fence_begun,
@@ -37,13 +33,30 @@ def after_promotion(situation: Situation, successor: str, nothing_is_lost: bool)
     return former if is_failover else {name: known for name, known in former.items() if name != old}
 
 
+def noting_receivers(before: Errant, after: Errant, old: str) -> Errant:
+    """Add a record for each replica that this failover found ahead of the new primary, or could not ask."""
+    if old not in after.former:
+        return after
+    new = {*after.missed, *after.quarantined} - {*before.missed, *before.quarantined, *after.former}
+    record = FormerPrimary(doubt=after.former[old].doubt, received_from=old)
+    return replace(after, former=after.former | dict.fromkeys(sorted(new), record))
+
+
+def noting_undone(errant: Errant, old: str, gtids: str) -> Errant:
+    """No client knows of these commits of `old`, so they may be undone on its replicas too."""
+    former = {
+        name: replace(known, undone_there=gtids) if known.received_from == old and not known.undone_there else known
+        for name, known in errant.former.items()
+    }
+    return replace(errant, former=former)
+
+
 def review(situation: Situation) -> Situation:
     former = {}
     for name, known in situation.state.errant.former.items():
         status = situation.settled(name)
-        has_rejoined = (
-            status and situation.source_of(status) and not (situation.errant(name) or situation.work_on(name))
-        )
+        is_clean = not (situation.errant(name) or situation.work_on(name) or name in situation.state.errant.missed)
+        has_rejoined = status and situation.source_of(status) and is_clean
         if name in situation.others and not has_rejoined:
             former[name] = _as_it_is_fenced(known, status) if status and status.boot == known.boot else known
     return situation.with_parts(replace(situation.state.errant, former=former))

@@ -14,7 +14,7 @@ from tillerman_controller.model.primary import History, HistoryBreak
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import death
 from tillerman_core.gtid import EMPTY, GtidSet
-from tillerman_core.observation import ServerStatus
+from tillerman_core.observation import ServerStatus, furthest_read
 from tillerman_core.refusals import Refusal
 from tillerman_core.settings.controller import MAX_SERVERS
 
@@ -117,12 +117,9 @@ def died_between_binlogs(situation: Situation) -> bool:
     """Whether the lost primary announced a next binlog that never began. MariaDB then commits without a binlog."""
     if situation.primary is not None:
         return False
-    places = [
-        status.source.read_to
-        for _, status in _unbroken_ackers(situation)
-        if status.source and status.flavor == "mariadb"
-    ]
-    file, offset = max(places, key=lambda place: (len(place[0]), place), default=("", 0))
+    file, offset = furthest_read(
+        status.source for _, status in _unbroken_ackers(situation) if status.flavor == "mariadb"
+    )
     return bool(file) and offset == _START_OF_A_BINLOG
 
 

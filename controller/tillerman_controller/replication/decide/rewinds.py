@@ -12,6 +12,7 @@ from tillerman_controller.replication.decide import (
     errant,
     errant_notes,
     feeds,
+    former_primaries,
     healing,
     protection,
     rebuilds,
@@ -64,7 +65,11 @@ def why_not_unasked(situation: Situation, name: str) -> str | None:
     if former is None or status is None or situation.settings.rejoin != "rewind" or not situation.may_heal(name):
         return ""
     extra, found = situation.errant(name), errant_notes.finding(situation, name)
-    if extra.without_origins([status.origin]):
+    if former.received_from:
+        is_harmless = found is None or found.effect == "housekeeping"
+        if not (is_harmless or extra <= GtidSet.parse(former.undone_there)):
+            return f"only the binlog of {former.received_from} can show that no client was told of them"
+    elif extra.without_origins([status.origin]):
         return "not all of them are its own commits"
     if former.fenced_with is not None and not extra <= GtidSet.parse(former.fenced_with):
         return "some were written after it was fenced"
@@ -74,14 +79,14 @@ def why_not_unasked(situation: Situation, name: str) -> str | None:
 
 
 def next_rewind(situation: Situation) -> Plan | None:
-    """The former primary to rewind now. Its commits have been saved by then, and change more than beats."""
+    """The server to rewind now: a former primary, or a replica that was ahead. Its commits have been saved by then."""
     if situation.state.operation or not situation.primary_is_open:
         return None
     for name in situation.state.errant.quarantined:
         found = errant_notes.finding(situation, name)
         is_ready = found and found.saved_to and situation.settled(name) and name not in situation.state.members.unfenced
         if is_ready and not healing.will_heal(situation, name) and why_not_unasked(situation, name) is None:
-            return Plan(name, [f"its last commits, {situation.errant(name)}, reached no replica"])
+            return Plan(name, [f"{situation.errant(name)}, the failed primary's last commits, reached no acker"])
     return None
 
 
@@ -94,7 +99,7 @@ def is_at_rest(situation: Situation, name: str) -> bool:
 def needs_the_binlogs_word(situation: Situation, rewind: Operation) -> bool:
     """Whether only its binlog can show that the commits were still waiting, because it was not seen to be fenced."""
     former = situation.state.errant.former.get(rewind.target or "")
-    return rewind.request.automatic and (former is None or former.fenced_with is None)
+    return rewind.request.automatic and (former is None or (former.fenced_with is None and not former.received_from))
 
 
 def sign_of_a_later_write(situation: Situation, name: str, found: RewindPlan) -> str:
@@ -109,6 +114,8 @@ def about_to_undo(situation: Situation, name: str, found: RewindPlan) -> Situati
     if situation.cannot_be_compared(name) or situation.errant(name) != GtidSet.parse(found.gtids):
         raise Refusal.CANNOT_REWIND(situation, server=name, obstacle="its errant set has changed meanwhile")
     stored = situation.state.rebuilds
+    if stored.running[name].request.automatic:
+        situation = situation.with_parts(former_primaries.noting_undone(situation.state.errant, name, found.gtids))
     return situation.with_parts(replace(stored.erasing(name), rewind_plans=stored.rewind_plans | {name: found}))
 
 
