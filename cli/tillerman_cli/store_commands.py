@@ -52,7 +52,7 @@ def export(file: Backup, config: Config = administrator.USUAL_FILES[0]) -> Docum
         raise UsageError(f"there is no folder {file.parent}; make it, or choose another file")
     if file.exists():
         # So that a slip of the hand replaces nothing but an older backup.
-        backup.parse(file.read_bytes(), f"{file} exists, and")
+        backup.from_file(file, f"{file} exists, and")
 
     async def read() -> "Contents":
         async with opened(settings, only_to_read=True) as (source, _):
@@ -74,7 +74,7 @@ def import_(
     from tillerman_controller.store import backup
     from tillerman_controller.store.opening import hand_to_the_service, opened
 
-    settings, contents = _settings(config), backup.parse(file.read_bytes(), str(file))
+    settings, contents = _settings(config), backup.from_file(file, str(file))
 
     async def check() -> None:
         async with opened(settings, only_to_read=True) as (target, _):

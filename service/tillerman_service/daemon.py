@@ -1,6 +1,7 @@
 """A daemon's life: start, systemd's watchdog, reload on SIGHUP, and the end."""
 
 import asyncio
+import resource
 import signal
 import sys
 from collections.abc import Callable
@@ -22,6 +23,7 @@ Settings = TypeVar("Settings")
 STUCK_AFTER = 60.0
 _FEED_EVERY = 1.0
 _POLL = 0.02
+_OPEN_FILES = 65536
 
 
 class Daemon(Protocol):
@@ -50,6 +52,9 @@ def run_daemon(load: Callable[[], Settings], create: Callable[[Settings], Daemon
         await first_of(life.run(), stop.wait())
 
     configure_logging(log_format)
+    # The usual soft limit of 1,024 open files is too few for the connections of a hundred clusters.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     # A thread that stores something needs the GIL after each statement, and by default waits 5 ms for it.
     sys.setswitchinterval(0.0002)
     uvloop.run(until_signalled())

@@ -6,6 +6,7 @@ import random
 import subprocess
 import uuid
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -359,3 +360,12 @@ async def test_trial_write_leaves_no_revision_in_etcd(open_etcd):
     before = store.client.revision
     await store.try_writing()
     assert (store.client.revision, await store.client.read(store.key("trial"))) == (before, [])
+
+
+def test_file_that_is_too_large_for_a_backup_is_refused(tmp_path, monkeypatch):
+    with (sparse := tmp_path / "dump.sql").open("wb") as file:
+        file.truncate(1 << 40)
+    monkeypatch.setattr(backup, "MAX_BYTES", 1 << 20)
+    for path in (sparse, Path("/dev/zero")):
+        with pytest.raises(UsageError, match="is over 1 MiB"):
+            backup.from_file(path, "it")

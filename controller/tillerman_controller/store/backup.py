@@ -4,6 +4,7 @@ import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import TypeVar
 
 from tillerman_controller.model.state import ClusterState
@@ -16,6 +17,8 @@ from tillerman_service.files import format_of
 
 Item = TypeVar("Item")
 _PAGE = 1000
+# Several times a store whose history is full.
+MAX_BYTES = 512 << 20
 
 
 @dataclass
@@ -47,6 +50,15 @@ async def read(store: Store) -> Contents:
 
 def as_text(contents: Contents) -> str:
     return to_json(_Backup(FORMAT_VERSION, datetime.now(UTC), contents))
+
+
+def from_file(path: Path, name: str) -> Contents:
+    """Read a backup. `name` is what an error calls the file."""
+    with path.open("rb") as file:
+        # A pipe has no size to ask for.
+        if path.stat().st_size > MAX_BYTES or len(text := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+            raise UsageError(f"{name} is over {MAX_BYTES >> 20} MiB; give a file of `tillerman store export`")
+    return parse(text, name)
 
 
 def parse(text: bytes, name: str) -> Contents:
