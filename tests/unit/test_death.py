@@ -24,6 +24,9 @@ DEAD = {
     "an unreachable replica has no say": bereaved(db3=failing(replica("db3"))),
     "receivers say Yes but hear nothing": cluster(SILENT, *quiet(1.1)),
     "the agents lost its heartbeat too": cluster(SILENT, *quiet(1.1), snapshot=agent_saw_a_beat(1.2)),
+    "the beats show that it fell silent just before a poll": cluster(
+        SILENT, *quiet(0.95), snapshot=agent_saw_a_beat(1.03)
+    ),
     "it has refused since its last beat": cluster(
         primary().failed(NOW - 0.05, ServerError("refused", ""), NOW - 0.05), *quiet(9), snapshot=agent_saw_a_beat(0.1)
     ),
@@ -38,6 +41,7 @@ ALIVE = {
     "one receiver is still connected": bereaved(db3=replica("db3")),
     "only the controller is cut off": cluster(SILENT),
     "not quiet for long enough": cluster(SILENT, *quiet(0.9)),
+    "the beats ended long before the silence began": cluster(SILENT, *quiet(0.95), snapshot=agent_saw_a_beat(9)),
     "one replica still hears it": cluster(SILENT, replica("db2", quiet=5)),
     "heartbeats too rare to prove anything": cluster(SILENT, *quiet(9, heartbeat_period=30)),
     "the receivers were stopped by hand": cluster(SILENT, *quiet(9, receiver="stopped")),

@@ -148,17 +148,23 @@ def listeners(situation: Situation) -> dict[str, Source]:
 
 def _somebody_hears_it(situation: Situation) -> bool:
     timeout = situation.settings.failure_timeout
+    reports = ((agent.heard_at, agent.report.clusters[situation.name]) for agent in situation.live_agents().values())
+    beats = [at - report.heartbeat_age for at, report in reports if report.heartbeat_age is not None]
+    last_beat = max(beats, default=-math.inf)
     for name in listeners(situation):
         track = situation.snapshot.servers[name]
-        if track.last and track.last.asked_at - track.quiet_since < timeout:
+        if track.last and track.last.asked_at - _start_of_silence(situation, track.quiet_since, last_beat) < timeout:
             return True
     # A heartbeat from before the primary began to refuse connections does not show that it still runs.
     refused_since = situation.primary_track.failing_since if has_ended(situation) else -math.inf
-    for contact in situation.live_agents().values():
-        age = contact.report.clusters[situation.name].heartbeat_age
-        if age is not None and contact.heard_at - age > max(situation.snapshot.now - timeout, refused_since):
-            return True
-    return False
+    return last_beat > max(situation.snapshot.now - timeout, refused_since)
+
+
+def _start_of_silence(situation: Situation, polled_at: float, last_beat: float) -> float:
+    """A receiver fell silent between two polls. If the beats ended about then, the agents know the moment better."""
+    interval = situation.settings.calm_interval
+    has_ended_then = polled_at - 2 * interval <= last_beat < polled_at
+    return max(last_beat, polled_at - interval) if has_ended_then else polled_at
 
 
 def _nobody_hears_it(situation: Situation) -> str | None:
