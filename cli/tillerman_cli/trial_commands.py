@@ -97,9 +97,7 @@ def bench(
     scenarios: Annotated[list[str] | None, typer.Option("--scenario", metavar="NAME", help="By default all.")] = None,
     contenders: Annotated[
         list[str] | None,
-        typer.Option(
-            "--contender", metavar="NAME", help="By default all but those with large GTID sets, logs or data."
-        ),
+        typer.Option("--contender", metavar="NAME", help="By default all but those with large GTID sets or data."),
     ] = None,
     database: Database = None,
     mysql_home: MysqlHome = None,

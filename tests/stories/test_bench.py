@@ -13,6 +13,9 @@ from tillerman_lab.bench import run
 from tillerman_lab.model import Options
 from tillerman_lab.processes import wait_for
 
+# test_catching_up.py has these, in small.
+IN_STORIES = ("large-logs", "backlog")
+
 
 def test_bench_times_tillerman_and_the_floor_and_names_an_absent_peer(as_root):
     contenders = [word for name in ("floor", "tillerman", "orchestrator") for word in ("--contender", name)]
@@ -31,7 +34,7 @@ def cells():
     """Without `--whole-matrix`, tillerman in each scenario, and each other contender in its first."""
     seen, on_request = set(), [one.name for one in run.ON_REQUEST]
     for scenario, contender in run.choose([], []) + run.choose(["primary-killed"], on_request):
-        marks = [pytest.mark.whole_matrix] if contender.name in seen - {"tillerman"} else []
+        marks = [pytest.mark.whole_matrix] if contender.name in seen - {"tillerman"} or scenario in IN_STORIES else []
         seen.add(contender.name)
         yield pytest.param(scenario, contender, marks=marks, id=f"{scenario}-{contender.name}")
 

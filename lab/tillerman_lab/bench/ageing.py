@@ -1,15 +1,18 @@
-"""Gives a fresh cluster what a long life leaves behind: a large GTID set, or large logs."""
+"""Gives a fresh cluster what a long life leaves behind: a large GTID set, large logs, or a backlog."""
 
+import contextlib
 import os
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
-from tillerman_lab import access
+from tillerman_lab import access, faults
 from tillerman_lab.bench.contender import PRIMARY
 from tillerman_lab.model import Lab
 from tillerman_lab.processes import wait_for
 
 SOURCES, INTERVALS = 1000, 100_000
-LOGGED_MEGABYTES = 200
+LOGGED_MEGABYTES = 950
+BACKLOG, _WRITERS = 20_000, 32
 
 
 def mysql_set() -> str:
@@ -28,16 +31,27 @@ def lengthen_gtid_set(lab: Lab) -> None:
     access.sql(lab, PRIMARY, *turns)
 
 
-def fill_logs(lab: Lab, file_megabytes: int = 1024) -> None:
+def fill_logs(lab: Lab, megabytes: int = LOGGED_MEGABYTES) -> None:
     """The servers' own default is 1 GB a file, for binlogs and relay logs alike."""
-    for name in lab.names("database"):
-        access.sql(
-            lab, name, *(f"SET GLOBAL max_{log}_size = {file_megabytes << 20}" for log in ("binlog", "relay_log"))
-        )
     # A change of one column logs the whole row twice.
-    change = ["UPDATE app.filler SET turn = turn + 1"] * LOGGED_MEGABYTES
+    change = ["UPDATE app.filler SET turn = turn + 1"] * megabytes
     table = "CREATE TABLE app.filler (id INT PRIMARY KEY, turn INT, words MEDIUMTEXT)"
     access.sql(lab, PRIMARY, table, "INSERT INTO app.filler VALUES (1, 0, REPEAT('x', 500000))", *change)
-    last = f"SELECT 1 FROM app.filler WHERE turn = {LOGGED_MEGABYTES}"
+    last = f"SELECT 1 FROM app.filler WHERE turn = {megabytes}"
     wait_for("the replicas to catch up", lambda: all(access.sql(lab, name, last) for name in lab.names("database")))
     os.sync()
+
+
+def build_backlog(lab: Lab, transactions: int = BACKLOG) -> None:
+    """Put this many small transactions into each replica's relay log. It has just begun to apply them on return."""
+    access.sql(lab, PRIMARY, "CREATE TABLE app.backlog (id INT PRIMARY KEY)")
+
+    def write(writer: int) -> None:
+        inserts = (f"INSERT INTO app.backlog VALUES ({number})" for number in range(writer, transactions, _WRITERS))
+        access.sql(lab, PRIMARY, *inserts)
+
+    with contextlib.ExitStack() as locks:
+        for name in set(lab.names("database")) - {PRIMARY}:
+            locks.enter_context(faults.lagging(lab, name))
+        with ThreadPoolExecutor(_WRITERS) as pool:
+            list(pool.map(write, range(_WRITERS)))

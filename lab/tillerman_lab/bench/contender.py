@@ -15,11 +15,21 @@ FAULTS = {
     "primary-frozen": measure.SCENARIOS["freeze-primary"],
     "primary-silent": measure.SCENARIOS["silence-primary"],
     "primary-stalled": measure.SCENARIOS["stall-primary"],
+    "large-logs": measure.SCENARIOS["kill-primary"],
+    "backlog": measure.SCENARIOS["kill-primary"],
     "proxy-killed": measure.SCENARIOS["kill-proxy"],
     "proxy-frozen": measure.SCENARIOS["freeze-proxy"],
     "proxy-silent": measure.SCENARIOS["silence-proxy-host"],
 }
-OF_THE_PRIMARY = ("primary-killed", "primary-frozen", "primary-silent", "primary-stalled", "switchover")
+OF_THE_PRIMARY = (
+    "primary-killed",
+    "primary-frozen",
+    "primary-silent",
+    "primary-stalled",
+    "large-logs",
+    "backlog",
+    "switchover",
+)
 OF_THE_PROXY = ("proxy-killed", "proxy-frozen", "proxy-silent")
 OF_A_READER = ("reader-lagging",)
 OF_A_RETURN = ("primary-rejoins",)

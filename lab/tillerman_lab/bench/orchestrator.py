@@ -1,4 +1,4 @@
-"""orchestrator, with ProxySQL following `read_only` through its replication hostgroups."""
+"""Percona's orchestrator, with ProxySQL following `read_only` through its replication hostgroups."""
 
 import json
 import time
@@ -30,9 +30,7 @@ class Orchestrator(Contender):
     def why_absent(self, scenario: str, options: Options, mysql_home: Path | None) -> str | None:
         if not programs.which("orchestrator"):
             return "orchestrator is not on PATH"
-        if mysql_home is None or programs.mysql_release(mysql_home)[:2] != (8, 0):
-            return "it is run on MySQL 8.0, since it cannot read 8.4 or later"
-        return without_proxysql(options)
+        return without_proxysql(options) if options.database == "mysql" else "it is run on MySQL"
 
     def build(self, scenario: str, lab: Lab, seeds: Seeds) -> None:
         if self.replicas_patience:

@@ -42,8 +42,6 @@ USUAL: tuple[Contender, ...] = (
 ON_REQUEST: tuple[Contender, ...] = (
     Floor("floor-large-gtid-set", OF_THE_PRIMARY, 0, ageing.lengthen_gtid_set),
     Tillerman("tillerman-large-gtid-set", OF_THE_PRIMARY, 0.25, "fast", ageing.lengthen_gtid_set),
-    Tillerman("tillerman-large-logs", OF_THE_PRIMARY, 0.25, "fast", ageing.fill_logs),
-    Tillerman("tillerman-split-logs", OF_THE_PRIMARY, 0.25, "fast", partial(ageing.fill_logs, file_megabytes=16)),
     *(
         Tillerman(
             f"tillerman-{rejoin}-{size}", OF_A_RETURN, 0, "fast", partial(rejoining.add_data, megabytes=many), rejoin
@@ -114,14 +112,18 @@ def bench(
 
 
 def run_once(contender: Contender, scenario: str, lab: Lab, rate: int, phase: float) -> Outcome:
+    if scenario == "large-logs":
+        ageing.fill_logs(lab)
     with contender.client(scenario, lab, rate) as client:
         client.wait_for_writes(rate // 4)
         holder = _holder(lab) if client.target.host == lab.vip else ""
         before, began = len(client.acknowledged), time.monotonic()
         psutil.cpu_times_percent()  # The next call covers the time since this one.
         time.sleep(measure.WARM_UP + phase * contender.cycle)
+        reached = (len(client.acknowledged) - before) / (time.monotonic() - began)
+        if scenario == "backlog":
+            ageing.build_backlog(lab)
         struck, errors_before = time.monotonic(), client.failed_writes + client.failed_reads
-        reached = (len(client.acknowledged) - before) / (struck - began)
         seconds: float | None = None
         parts: dict[str, float] = {}
         if scenario in OF_A_READER:
