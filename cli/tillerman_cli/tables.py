@@ -47,6 +47,7 @@ def clusters_view(document: Document) -> Group:
 
 def cluster_view(cluster: Document) -> Group:
     readiness = cluster["failover_ready"]
+    outage = readiness["expected_outage_seconds"] or 0
     heading = Text.assemble(
         (cluster["name"], "bold"),
         f"  primary {cluster['primary'] or 'unknown'}, epoch {cluster['epoch']}, {cluster['mode']} mode, ",
@@ -54,7 +55,7 @@ def cluster_view(cluster: Document) -> Group:
         ("no quorum, " * any(condition["kind"] == "no_quorum" for condition in cluster["conditions"]), COLOURS["page"]),
         ("protected", "green") if cluster["protected"] else ("unprotected", "yellow"),
         ", ",
-        (f"ready to fail over to {readiness['candidate']}", "green")
+        (f"ready to fail over to {readiness['candidate']}" + f" in about {outage:.1f} s" * bool(outage), "green")
         if readiness["ready"]
         else ("not ready to fail over", "yellow"),
     )

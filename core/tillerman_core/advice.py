@@ -72,6 +72,11 @@ class Condition(Enum):
         "{evidence}, so no client can write{outlook}. Mend the network, or run "
         "`tillerman switchover {cluster} --cut-clients`",
     )
+    SLOW_FAILOVER_AHEAD = (
+        "slow_failover_ahead",
+        "warning",
+        "a failover now would stop writes for about {seconds} s, because {server} has {left} transaction(s) to apply",
+    )
     LARGE_COMMIT = (
         "large_commit",
         "warning",
@@ -346,6 +351,7 @@ ADVICE = {
     "stalled": Advice(
         "commits hang", "mend the cause on {server}. If you cannot, replace it with", (_FAILOVER,), _NOT_PROMOTED
     ),
+    "slow_failover_ahead": _mend("nothing yet, but writes would stop for that long if the primary died"),
     "large_commit": _mend("commits hang"),
     "history_broken": Advice(
         "no replica can follow {server}, so there is no failover, and {server} serves the reads",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from tillerman_core.gtid import EMPTY, GtidSet
-from tillerman_core.observation import ChannelTls, ServerStatus
+from tillerman_core.observation import ChannelTls, ServerStatus, Source
 from tillerman_core.rewind import Rewindable
 from tillerman_core.schedule import ScheduledEvent
 from tillerman_core.schema_changes import OnlineSchemaChange
@@ -40,6 +40,14 @@ class Housekeeping:
     barriers: list[dict[str, object]]
     # The whole journal, as (cluster, epoch).
     epochs: set[tuple[str, int]]
+
+
+@dataclass(frozen=True)
+class Relaxed:
+    """A server's start time, and the values that its variables had before its syncing was relaxed."""
+
+    boot: int
+    variables: dict[str, int]
 
 
 class LeaderLease(Protocol):
@@ -114,6 +122,18 @@ class ReplicaServer(Protocol):
 
     async def rotate_binlog(self) -> None:
         """Start a new binlog file, without taking a GTID."""
+
+    async def rotate_large_logs(self, source: Source, limit: int) -> bool:
+        """Start a new binlog or relay log in place of one that is over `limit` bytes. Returns whether it did."""
+
+    async def syncing_to_restore(self) -> Relaxed:
+        """What `relax_syncing` would change. It has to be stored first."""
+
+    async def relax_syncing(self, relaxed: Relaxed) -> None:
+        """Sync the relay log and keep it, and then sync no commit. Fails if the server has restarted."""
+
+    async def restore_syncing(self, relaxed: Relaxed) -> ServerStatus:
+        """Sync each commit again, and all that has been applied. Fails if the server has restarted."""
 
 
 class PrimaryServer(Protocol):

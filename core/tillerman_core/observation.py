@@ -75,8 +75,10 @@ class Source:
     progress: str = ""
     # The receiver's place in its source's binlog: a file, and an offset.
     read_to: tuple[str, int] = ("", 0)
-    # MariaDB: the applier's place in the relay log.
+    # The applier's place in that binlog, and in the relay log; and the size of all the relay log's files.
+    applied_to: tuple[str, int] = ("", 0)
     applying_at: tuple[str, int] = ("", 0)
+    relay_log_bytes: int = 0
     # Values that all change when the relay log is discarded. If any is still there, the relay log was kept.
     relay_log_marks: frozenset[str] = frozenset()
     # The source refused the replica's login because of a wrong password.
@@ -93,9 +95,19 @@ class Source:
     by_file_position: bool = False
 
     @property
+    def unapplied_bytes(self) -> int:
+        exactly = bytes_between(self.applied_to, self.read_to)
+        return max(0, self.relay_log_bytes - self.applying_at[1] if exactly is None else exactly)
+
+    @property
     def verified_by(self) -> str | None:
         """The CA file against which the replica verifies its source, or None if it does not verify."""
         return self.tls.ca if self.tls and self.tls.verifies_source else None
+
+
+def bytes_between(start: tuple[str, int], end: tuple[str, int]) -> int | None:
+    """None if the two places are in different files."""
+    return end[1] - start[1] if start[0] == end[0] else None
 
 
 def furthest_read(sources: Iterable[Source | None]) -> tuple[str, int]:

@@ -58,7 +58,13 @@ def of_controller(flavor: Flavor, version: tuple[int, ...], heartbeat_table: str
         *_on("tillerman.*", "SELECT, INSERT, DELETE, CREATE"),
         *_on(heartbeat_table, "SELECT, INSERT, DELETE"),
         *for_rewinding(flavor),
+        *for_catching_up(flavor),
     ]
+
+
+def for_catching_up(flavor: Flavor) -> list[Grant]:
+    """MariaDB has no narrower privilege for setting innodb_flush_log_at_trx_commit."""
+    return [("SUPER", EVERYTHING)] * (flavor == "mariadb")
 
 
 def for_rewinding(flavor: Flavor) -> list[Grant]:

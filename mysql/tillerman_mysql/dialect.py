@@ -37,8 +37,8 @@ _NO_SUCH_BINLOG = 1220
 _UNKNOWN_THREAD = 1094
 # A receiver's errors that come from the network, or 0 for none.
 NOT_FROM_THE_SOURCE = {0, 1158, 1159, 1160, 1161, 2002, 2003, 2005, 2006, 2013}
-# An applier's errors for a full disk or table, a lack of memory, a lock wait and a deadlock.
-APPLIER_ERRORS_THAT_PASS = {1021, 1037, 1038, 1041, 1114, 1205, 1213}
+# An applier's errors for a full disk or table, a lack of memory, a lock wait, a deadlock, and a killed coordinator.
+APPLIER_ERRORS_THAT_PASS = {1021, 1037, 1038, 1041, 1114, 1205, 1213, 1756}
 # A source has one number for whatever keeps it from sending. These causes say nothing about the replica's data.
 _SENDING_ERRORS_THAT_PASS = (
     "with the same server_",

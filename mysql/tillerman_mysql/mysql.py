@@ -346,6 +346,9 @@ def _read_source(row: Row, heartbeat: Row) -> Source:
         applier_state=row["Replica_SQL_Running_State"],
         fetched=fetched,
         read_to=(row["Source_Log_File"], row["Read_Source_Log_Pos"]),
+        applied_to=(row["Relay_Source_Log_File"], row["Exec_Source_Log_Pos"]),
+        applying_at=(row["Relay_Log_File"], row["Relay_Log_Pos"]),
+        relay_log_bytes=row["Relay_Log_Space"],
         # Retrieved_Gtid_Set outlasts the applied relay log files, and begins anew when the relay log is discarded.
         relay_log_marks=fetched.first_of_each_stream(),
         password_refused=row["Last_IO_Errno"] == WRONG_PASSWORD,

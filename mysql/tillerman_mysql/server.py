@@ -15,15 +15,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from tillerman_core.database import Housekeeping, LeaderLease, LoginResult, Upstream
+from tillerman_core.database import Housekeeping, LeaderLease, LoginResult, Relaxed, Upstream
 from tillerman_core.gtid import EMPTY, GtidSet
-from tillerman_core.observation import ServerError, ServerStatus
+from tillerman_core.observation import ServerError, ServerStatus, Source
 from tillerman_core.rewind import RewindPlan, RowComparison
 from tillerman_core.schedule import ScheduledEvent
 from tillerman_core.schema_changes import OnlineSchemaChange
 from tillerman_core.topology import Preparedness
 from tillerman_core.transactions import Extract
-from tillerman_mysql import binlog, blockers, galera, housekeeping, journal, mariadb_commits, scheduler, schema_changes
+from tillerman_mysql import (
+    binlog,
+    blockers,
+    galera,
+    housekeeping,
+    journal,
+    log_files,
+    mariadb_commits,
+    scheduler,
+    schema_changes,
+    syncing,
+)
 from tillerman_mysql.connection import Connection, Login, quote
 from tillerman_mysql.dialect import WRONG_PASSWORD, Dialect, making_sense, read_facts
 from tillerman_mysql.mariadb import Mariadb
@@ -215,10 +226,13 @@ class Server:
         return after
 
     async def make_writable(self, boot: int) -> None:
+        await (await self._changing_since(boot)).make_writable()
+
+    async def _changing_since(self, boot: int) -> Dialect:
         session = await self._session("change")
         if session.facts.boot != boot:
             raise ServerError("closed", "it has restarted since it was last seen")
-        await session.make_writable()
+        return session
 
     async def make_read_only(self) -> ServerStatus:
         session = await self._session("change")
@@ -278,6 +292,21 @@ class Server:
 
     async def rotate_binlog(self) -> None:
         await (await self._session("change")).connection.query("FLUSH LOCAL BINARY LOGS")
+
+    async def rotate_large_logs(self, source: Source, limit: int) -> bool:
+        async with self._own_session() as session:
+            return await log_files.rotate_large_ones(session, source, limit)
+
+    async def syncing_to_restore(self) -> Relaxed:
+        session = await self._session("change")
+        return Relaxed(session.facts.boot, await syncing.to_restore(session))
+
+    async def relax_syncing(self, relaxed: Relaxed) -> None:
+        await syncing.relax(await self._changing_since(relaxed.boot), relaxed.variables)
+
+    async def restore_syncing(self, relaxed: Relaxed) -> ServerStatus:
+        await syncing.restore(session := await self._changing_since(relaxed.boot), relaxed.variables)
+        return self._watch.completed(await session.status())
 
     async def open_transactions(self) -> list[str]:
         return await blockers.open_transactions(await self._session("change"))

@@ -324,7 +324,8 @@ class Faults:
     def mend(self):
         """Only what tillerman leaves to a person by design."""
         world, stored, primary = self.world, self.world.stored, self.world.primary
-        if not self.by_people:
+        has_lost_power_relaxed = any("syncing relaxed" in why for why in stored.history.strangers.values())
+        if not (self.by_people or has_lost_power_relaxed):
             return
         for server in world.servers.values():
             is_known = server.name in stored.history.strangers or (stored.history.broken and server is primary)

@@ -35,6 +35,8 @@ def what_is_not_whole(world):
         return f"{writable} are writable, and the proxy writes to {world.proxy.live.writers}"
     if [one.name for one in world.servers.values() if one.event_is_enabled] != [s.state.primary] * world.has_event:
         return "the scheduled event does not run on the primary alone"
+    if any(one.synced_rows is not None for one in world.servers.values()) or s.state.channels.relaxed:
+        return "a server's syncing is relaxed"
     if any(one.channel and one.channel.password != world.password for one in world.servers.values()):
         return "a replica has an old password"
     return None

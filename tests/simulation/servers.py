@@ -93,6 +93,8 @@ class Server:
         self.unlogged_rows = set()
         # The plan of the rewind whose rows have been put back.
         self.undone = None
+        # While its syncing is relaxed: the rows that are on its disk.
+        self.synced_rows = None
         self.start()
 
     def __repr__(self):
@@ -121,6 +123,9 @@ class Server:
         """Whatever reached the binlog is committed at the next start, acknowledged or not."""
         if self.channel:
             self.disconnect()
+        # The worst that a loss of power can do: its binlog names transactions that its tables have lost.
+        if self.synced_rows is not None:
+            self.rows, self.synced_rows = self.rows & self.synced_rows, None
         self.up, self.waiting, self.links, self.late = False, [], {}, []
 
     @property
@@ -504,6 +509,9 @@ class Server:
 
     def forget_source(self):
         if self.backup_lock:
+            # MySQL's coordinator has been killed by then.
+            if self.channel and self.flavor == "mysql":
+                self.channel.applier = False
             raise ServerError("error", "the instance is locked for backup", 3857)
         yield from self.stop_replication()
         self.channel = None
@@ -521,6 +529,19 @@ class Server:
             raise ServerError("closed", "it has restarted")
         self.read_only = self.offline = False
         yield
+
+    def relax_syncing(self, boot):
+        if boot != self.boot:
+            raise ServerError("closed", "it has restarted")
+        yield
+        self.synced_rows = set(self.rows) if self.synced_rows is None else self.synced_rows
+        self.world.on_step()
+
+    def restore_syncing(self, boot):
+        if boot != self.boot:
+            raise ServerError("closed", "it has restarted")
+        yield
+        self.synced_rows = None
 
     def lock_out(self, account):
         self.locked.add(account)

@@ -182,3 +182,58 @@ def test_candidate_with_no_source_that_goes_silent_once_it_is_chosen_has_the_fai
         await moment(lambda: any("failover_rolled_back" in line for line in world.story))
 
     played(script)
+
+
+@pytest.mark.parametrize("victim", ["controller", "candidate", "both"])
+@pytest.mark.parametrize("after", [0, 0.005, 0.015, 0.05, "restoring", "restored"])
+def test_crash_at_any_moment_of_a_catch_up_loses_nothing_and_leaves_no_server_relaxed(victim, after):
+    async def script(world):
+        await start(world, evict_after=3600)
+        old, *replicas = world.servers.values()
+        for replica in replicas:
+            replica.blocked = True
+        await moment(lambda: all(len(replica.channel.relay) > 150 for replica in replicas))
+        old.crash()
+        for replica in replicas:
+            replica.blocked = False
+        await moment(lambda: world.stored.channels.relaxed)
+        [candidate] = (world.servers[name] for name in world.stored.channels.relaxed)
+        if isinstance(after, str):
+            await moment(
+                lambda: not candidate.channel.relay and (after == "restoring" or candidate.synced_rows is None)
+            )
+        else:
+            await asyncio.sleep(after)
+        was_unsynced = candidate.synced_rows is not None
+        if victim != "candidate":
+            world.kill_controller()
+        if victim != "controller":
+            candidate.crash()
+            candidate.start()
+        world.start_controller()
+        if victim == "controller":
+            await moment(lambda: world.primary is not old)
+        elif was_unsynced:
+            await moment(lambda: candidate.name in world.stored.history.strangers)
+        old.start()
+        await until(world, lambda: what_is_not_whole(world), Faults(world).mend)
+        written = set(world.acknowledged)
+        await moment(lambda: all(written <= server.rows for server in world.servers.values()))
+
+    played(script)
+
+
+def test_new_primary_that_a_backup_keeps_closed_hands_over_and_nobody_is_needed():
+    async def script(world):
+        servers = {name: one.model_copy(update={"priority": 100}) for name, one in world.settings.servers.items()}
+        await start(world, rejoin="rewind", servers=servers)
+        old = world.primary
+        cut(world, old.name)
+        await moment(lambda: world.primary is not old)
+        (locked := world.primary).backup_lock = True
+        await moment(lambda: world.primary is not locked)
+        locked.backup_lock = False
+        world.cuts.clear()
+        await until_whole(world)
+
+    played(script, "mysql")

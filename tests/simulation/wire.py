@@ -8,7 +8,7 @@ from operator import or_
 
 from tests.simulation.servers import IDLE_CLIENT, PERSON, parse
 from tests.simulation.sessions import session_on
-from tillerman_core.database import Housekeeping
+from tillerman_core.database import Housekeeping, Relaxed
 from tillerman_core.gtid import EMPTY
 from tillerman_core.observation import JournalRow, ServerError
 from tillerman_core.rewind import CannotRewind, RewindPlan, RowComparison
@@ -250,6 +250,18 @@ class Wire:
 
     async def rotate_binlog(self):
         """The models have no files."""
+
+    async def rotate_large_logs(self, source, limit):
+        return False
+
+    async def syncing_to_restore(self):
+        return Relaxed((await self._change(iter(()))).boot, {"sync_binlog": 1})
+
+    async def relax_syncing(self, relaxed):
+        await self._change(self.server.relax_syncing(relaxed.boot))
+
+    async def restore_syncing(self, relaxed):
+        return await self._change(self.server.restore_syncing(relaxed.boot))
 
     async def switchover_blockers(self, longer_than):
         await self._ask()

@@ -212,6 +212,7 @@ class World:
     def _check_promotion(self, old, new):
         lost = self.acknowledged - new.rows
         self.check(not lost, "lost", f"{new} is promoted without the acknowledged writes {sorted(lost)}")
+        self.check(new.synced_rows is None, "lost", f"{new} is promoted with its syncing relaxed")
         for holder, transaction in self.planted:
             unrepaired = transaction in new.binlog and not transaction.gtid <= old.logged
             self.check(not (holder is new and unrepaired), "errant", f"{new} is promoted with {transaction.gtid}")

@@ -43,6 +43,11 @@ def _of_cluster(found: Scrape, document: views.ClusterDocument) -> None:
         ("writable", "Whether the primary answers, and is not read-only", writable),
         ("protected", "Whether no acknowledged write can be lost", document.protected),
         ("failover_ready", "Whether a dead primary would be replaced unasked", document.failover_ready.ready),
+        (
+            "expected_outage_seconds",
+            "How long writes would stop if the primary were killed",
+            document.failover_ready.expected_outage_seconds,
+        ),
         ("paused", "Whether failover and repair are paused", document.pause is not None),
         ("silenced", "Whether its alerts are silenced", document.silence is not None),
         ("operation_running", "Whether an operation runs", document.operation is not None),

@@ -28,7 +28,7 @@ def _describe(context: Context, cluster: Cluster) -> ClusterDocument:
 
 def _unable(cluster: Cluster, fault: Event, reason: str, leader: str | None = None) -> ClusterDocument:
     document = views.describe_cluster(cluster.situation(), [fault, *cluster.wrong], leader)
-    not_ready = Readiness(ready=False, reasons=[reason], candidate=None)
+    not_ready = Readiness(ready=False, reasons=[reason], candidate=None, expected_outage_seconds=None)
     return document.model_copy(update={"protected": False, "failover_ready": not_ready})
 
 

@@ -26,6 +26,9 @@ class Readiness(BaseModel):
     ready: bool
     reasons: list[str]
     candidate: str | None
+    expected_outage_seconds: float | None = Field(
+        description="How long writes would stop if the primary were killed now. A silent one adds failure_timeout"
+    )
 
 
 class ChannelDocument(BaseModel):
@@ -192,7 +195,10 @@ def describe_cluster(situation: Situation, wrong: list[Event], leader: str | Non
         not_managed=permission.why_unmanaged(situation),
         protected=state.protection.protected and not protection.is_unheard(situation),
         failover_ready=Readiness(
-            ready=not assessed.obstacles, reasons=assessed.obstacles, candidate=assessed.candidate
+            ready=not assessed.obstacles,
+            reasons=assessed.obstacles,
+            candidate=assessed.candidate,
+            expected_outage_seconds=assessed.outage and round(assessed.outage, 2),
         ),
         servers=[_describe_server(situation, name) for name in situation.settings.servers],
         agents=[_describe_agent(situation, name) for name in sorted(situation.snapshot.agents)],

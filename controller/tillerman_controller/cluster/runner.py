@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tillerman_controller.cluster import topologies
 from tillerman_controller.cluster.verdict import decide
-from tillerman_controller.operations import hooks
+from tillerman_controller.operations import hooks, log_rotation
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.operations.run import new_operation, undo
 from tillerman_controller.replication.act import server_work
@@ -46,7 +46,12 @@ class Runner:
             ending.callback(cluster.close_connections)
             for background in (self._hooks, self._rebuilds, cluster.errant_reader.jobs, cluster.repairs):
                 ending.push_async_callback(background.stop)
-            await first_of(cluster.observer.run(), cluster.examiner.run(lambda: cluster.state), self._loop())
+            await first_of(
+                cluster.observer.run(),
+                cluster.examiner.run(lambda: cluster.state),
+                log_rotation.run(lambda: cluster.settings, cluster.situation, cluster.databases),
+                self._loop(),
+            )
 
     async def _loop(self) -> None:
         cluster = self.cluster

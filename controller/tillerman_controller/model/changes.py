@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tillerman_core.database import Relaxed
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ChannelTls
 from tillerman_core.schedule import ScheduledEvent
@@ -125,6 +126,11 @@ class RestoreBeat(Change):
 
 
 @dataclass(frozen=True)
+class RestoreSyncing(Change):
+    relaxed: Relaxed
+
+
+@dataclass(frozen=True)
 class Inspect:
     """Read a server's errant transactions. It changes no server."""
 
@@ -162,6 +168,7 @@ AnyChange = (
     | Heal
     | ClearErrant
     | RestoreBeat
+    | RestoreSyncing
     | ReleaseReceived
     | SwitchEvents
     | TryLogin

@@ -7,6 +7,7 @@ from typing import Literal, Self, TypeVar
 from tillerman_controller.model.controls import Hold
 from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.primary import Feed
+from tillerman_core.database import Relaxed
 from tillerman_core.observation import ChannelTls
 from tillerman_core.rewind import RewindPlan
 from tillerman_core.settings.controller import MAX_SERVERS, Priority
@@ -122,6 +123,11 @@ class Channels:
     passwords: dict[str, GivenPassword] = field(default_factory=dict)
     # The TLS options of each server whose most recent replication channel was encrypted.
     tls: dict[str, ChannelTls] = field(default_factory=dict)
+    # Replicas that a failover lets apply with no syncs, or is about to, until they have been made durable again.
+    relaxed: dict[str, Relaxed] = field(default_factory=dict)
+
+    def with_relaxed(self, name: str, relaxed: Relaxed | None) -> Self:
+        return replace(self, relaxed=self.relaxed | {name: relaxed} if relaxed else without(self.relaxed, name))
 
     def to_be_started(self, name: str) -> Self:
         """Have repair start both replication threads, and not assume that a person stopped them."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from tillerman_controller.model.applier_speed import ApplierSpeed
 from tillerman_controller.model.errant import Finding
 from tillerman_core.database import LoginResult
 from tillerman_core.gtid import GtidSet
@@ -50,6 +51,7 @@ class Track:
     lost_ground_at: float | None = None
     # These identify the relay log as it was last seen, by this controller or by the one that stored them.
     relay_log_marks: frozenset[str] = frozenset()
+    speed: ApplierSpeed = field(default_factory=ApplierSpeed)
 
     @property
     def status(self) -> ServerStatus | None:
@@ -99,7 +101,14 @@ class Track:
             received_at=now if has_received else self.received_at,
             lost_ground_at=now if lost_ground else self.lost_ground_at,
             relay_log_marks=marks,
+            speed=self._speed_after(sample) if before else self.speed,
         )
+
+    def _speed_after(self, sample: Sample) -> ApplierSpeed:
+        assert self.last is not None
+        stood_still_for = 0.0 if self.stuck_since is None else self.last.answered_at - self.stuck_since
+        seconds = sample.answered_at - self.last.answered_at
+        return self.speed.after(self.last.status, sample.status, seconds, stood_still_for) if seconds else self.speed
 
 
 def _may_have_received_unseen(before: ServerStatus | None, status: ServerStatus) -> bool:
@@ -177,5 +186,7 @@ class Snapshot:
     controllers: Controllers = Controllers()
     # When repair last started each applier that an error had stopped.
     applier_started_at: dict[str, float] = field(default_factory=dict)
+    # The servers whose syncing repair has restored since the last operation.
+    syncing_restored: frozenset[str] = frozenset()
     # Of each server that has been examined lately.
     preparedness: dict[str, Preparedness] = field(default_factory=dict)

@@ -57,6 +57,8 @@ class Forecast:
     # Obstacles to a failover: `faults` are wrong with the cluster, and `choices` come from settings or a person.
     faults: list[str] = field(default_factory=list)
     choices: list[str] = field(default_factory=list)
+    # In seconds, for a primary that is killed. None where there is no candidate, or nothing to tell it by.
+    outage: float | None = None
 
     @property
     def obstacles(self) -> list[str]:

@@ -140,6 +140,7 @@ class Cluster:
             expiries=dict(self.expiries),
             controllers=self.dependencies.controllers(),
             applier_started_at=dict(self.repairs.applier_started_at),
+            syncing_restored=frozenset(self.repairs.syncing_restored),
             preparedness=self.examiner.findings(),
         )
         return Situation(

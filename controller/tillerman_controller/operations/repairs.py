@@ -48,6 +48,7 @@ class Repairs:
         self.passwords_given: dict[str, str] = {}
         self.logins: dict[str, tuple[float, LoginResult]] = {}
         self.applier_started_at: dict[str, float] = {}
+        self.syncing_restored: set[str] = set()
 
     @property
     def _settings(self) -> ClusterSettings:
@@ -101,8 +102,8 @@ class Repairs:
 
     async def stop(self) -> None:
         await self._jobs.stop()
-        # An operation follows, which may disable the events again.
-        self.events_started, self.event_failures = False, {}
+        # An operation follows, which may disable the events or relax a server again.
+        self.events_started, self.event_failures, self.syncing_restored = False, {}, set()
 
     async def _claim(self, name: str) -> None:
         while True:
@@ -193,6 +194,9 @@ class Repairs:
                 table, server_id = self._settings.heartbeat_table, self._last_status(change.primary).server_id
                 rows = await self._databases[change.primary].read_housekeeping(table, server_id)
                 await database.restore_beat(table, server_id, rows)
+            case changes.RestoreSyncing():
+                await database.restore_syncing(change.relaxed)
+                self.syncing_restored.add(change.server)
             case _:
                 assert_never(change)
 

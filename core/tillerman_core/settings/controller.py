@@ -108,6 +108,9 @@ class ClusterSettings(Section):
     degrade_after: Duration = TIMINGS["steady"].degrade_after
     failure_timeout: Annotated[Duration, at_least(0.2)] = TIMINGS["steady"].failure_timeout
     failover_cooldown: Duration = 600.0
+    max_expected_outage: Annotated[Duration, at_least(1)] = 10.0
+    # In MiB. 0 leaves the replicas' files as large as the servers make them.
+    replica_log_size: Annotated[int, Field(ge=0, le=1024)] = 16
     failover_sites: list[Name] = []
     strand_feeds: bool = False
     drain_timeout: Annotated[Duration, Field(gt=0)] = 3.0

@@ -61,9 +61,13 @@ def _lacking_grants(estate: Estate, name: str, server: Inspection) -> Iterator[F
             if missing := [grant for grant in needed if not account.has(grant)]:
                 lacks = listed([f"{privilege} on {place}" for privilege, place in missing])
                 fix = _on(estate, name, *accounts.give(account, missing))
-                # No failover waits for the scheduled events, or for a rewind.
+                # A failover succeeds without these.
                 flavor, version = server.status.flavor, server.status.version
-                optional = {*accounts.for_scheduled_events(flavor, version), *accounts.for_rewinding(flavor)}
+                optional = {
+                    *accounts.for_scheduled_events(flavor, version),
+                    *accounts.for_rewinding(flavor),
+                    *accounts.for_catching_up(flavor),
+                }
                 severity: Severity = "warning" if set(missing) <= optional else "error"
                 yield Finding("grants", severity, name, f"{account} lacks {lacks}", [fix], safe=True)
 

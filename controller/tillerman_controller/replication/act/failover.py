@@ -117,7 +117,9 @@ class Failover(Promotion):
         if (plan := await plan_for_a_free_one()) is None:
             best = choose(situation).candidate
             await self.begin("apply", best)
-            await steps.apply(self, best, candidates.received(situation, best), unless=plan_for_a_free_one)
+            await steps.apply(
+                self, best, candidates.received(situation, best), meanwhile=lambda _: plan_for_a_free_one()
+            )
             plan = await steps.plan_for_one_that_can_lead(self.cluster, situation, choose)
         self._received = {name: candidates.received(situation, name) for name in (plan.candidate, plan.donor) if name}
         reasons, self._donor = [self.operation.reasons[0], *plan.reasons], plan.donor
@@ -128,10 +130,10 @@ class Failover(Promotion):
             steps.stop_if_primary_is_back(self)
         name = self.target
         self.note_step("apply", name)
-        if self._donor or not self._has_just_shown_all_applied():
+        if self._donor or name in self.state.channels.relaxed or not self._has_just_shown_all_applied():
             self.stop_if_cancelled()
             await self.store()
-            status = await steps.apply(self, name, self._received[name])
+            status = await steps.apply_quickly(self, name, self._received[name])
             if self._donor:
                 status = await self._fetch_the_rest_from(self._donor, self._received[self._donor])
             self._stopped[name] = status
@@ -150,12 +152,12 @@ class Failover(Promotion):
     async def _fetch_the_rest_from(self, donor: str, gtids: GtidSet) -> ServerStatus:
         name, database = self.target, self.cluster.databases[self.target]
         await self.begin("catch_up", f"{name} from {donor}")
-        await steps.apply(self, donor, gtids)
+        await steps.apply_quickly(self, donor, gtids)
         # The candidate has applied all that it acknowledged, so its relay log is no longer needed as proof.
         self.change(self.state.channels.to_be_started(name), self.state.protection.with_marks({name: []}))
         await self.store()
         await database.attach(self.cluster.settings.upstream(name, donor), acknowledge=False, start_applier=True)
-        await steps.apply(self, name, gtids)
+        await steps.apply_quickly(self, name, gtids)
         status = await self.ask(name, database.stop_receiver())
         return await steps.apply(self, name, status.received)
 

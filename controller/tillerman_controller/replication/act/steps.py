@@ -6,20 +6,25 @@ import math
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 
+import structlog
+
 from tillerman_controller.model.operation import Plan
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.operations.promotion import Promoted
 from tillerman_controller.operations.run import Run
-from tillerman_controller.replication.decide import commit, death, promotion
+from tillerman_controller.replication.decide import backlog, commit, death, promotion
 from tillerman_controller.replication.decide.errant import ErrantVerdict
 from tillerman_controller.rules import announce
+from tillerman_core.database import Relaxed
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.refusals import Refusal
 from tillerman_service.tasks import now
 
-_WAIT_SLICE = 0.5
+log = structlog.get_logger()
+
+_FIRST_SLICE, _WAIT_SLICE = 0.03, 0.5
 
 
 async def revoke(run: Run, but_for: str | None = None) -> dict[str, ServerStatus]:
@@ -52,18 +57,57 @@ async def stop_receivers(run: Run, names: Iterable[str]) -> dict[str, ServerStat
     return stopped
 
 
+async def apply_quickly(run: Run, server: str, gtids: GtidSet) -> ServerStatus:
+    """Wait until `server` has applied `gtids`, with its syncing relaxed if that is many. It returns durable."""
+    database, before = run.cluster.databases[server], run.look().status(server)
+
+    async def relax_if_worth_it(status: ServerStatus) -> None:
+        nonlocal before
+        if before and backlog.is_worth_relaxing(run.look(), server, before, status):
+            before = None
+            relaxed = run.state.channels.relaxed.get(server) or await database.syncing_to_restore()
+            run.change(run.state.channels.with_relaxed(server, relaxed))
+            await run.store()
+            await _relax(run, server, relaxed)
+
+    status = await apply(run, server, gtids, meanwhile=relax_if_worth_it)
+    if relaxed := run.state.channels.relaxed.get(server):
+        status = await run.ask(server, database.restore_syncing(relaxed))
+        run.change(run.state.channels.with_relaxed(server, None))
+    return status
+
+
+async def _relax(run: Run, server: str, relaxed: Relaxed) -> None:
+    """A server that refuses is only slower, and the failover goes on."""
+    run.answered.discard(server)
+    try:
+        await run.cluster.databases[server].relax_syncing(relaxed)
+    except ServerError as error:
+        if not error.answered:
+            raise ServerError(error.kind, f"{server}: {error}", error.number) from None
+        log.warning("its syncing could not be relaxed", cluster=run.cluster.name, server=server, error=error)
+
+
 async def apply(
     run: Run,
     server: str,
     gtids: GtidSet,
     deadline: float | None = None,
-    unless: Callable[[], Awaitable[object]] | None = None,
+    meanwhile: Callable[[ServerStatus], Awaitable[object]] | None = None,
 ) -> ServerStatus:
-    """Wait until `server` has applied `gtids`. Without a deadline there is no writer, so a long wait is paged."""
+    """Wait until `server` has applied `gtids`, or `meanwhile` returns something.
+
+    Without a deadline there is no writer, so a long wait is paged.
+    """
     page_at = now() + 2 * run.cluster.settings.failure_timeout if deadline is None else math.inf
+    boot, seconds = run.look().last_seen[server].boot, _FIRST_SLICE
     while True:
-        status = await run.ask(server, run.cluster.databases[server].wait_until_applied(gtids, _WAIT_SLICE))
-        if status.has_applied(gtids) or (unless and await unless()):
+        status = await run.ask(server, run.cluster.databases[server].wait_until_applied(gtids, seconds))
+        seconds = _WAIT_SLICE
+        # It may have lost its relay log, and would then be waited for in vain.
+        if status.boot != boot:
+            raise ServerError("closed", f"{server} has restarted")
+        if status.has_applied(gtids) or (meanwhile and await meanwhile(status)):
             return status
         run.stop_if_cancelled()
         progress = promotion.progress_of_applier(run.look(), server, status, gtids)

@@ -4,13 +4,16 @@ from dataclasses import replace
 
 from tillerman_controller.model.operation import Plan, Request
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import healing, preparedness
+from tillerman_controller.replication.decide import backlog, healing, preparedness
 from tillerman_controller.replication.decide.assessment import ReplicaAssessment, accepts
 from tillerman_controller.routing import reach
 from tillerman_controller.rules import permission
 from tillerman_core.errors import Refused
 from tillerman_core.gtid import GtidSet
 from tillerman_core.refusals import Refusal
+
+# The seconds that a replica with a higher priority may add to an outage.
+_WORTH_WAITING = 1.0
 
 
 def errant_refusal(situation: Situation, server: str) -> Refused:
@@ -54,6 +57,7 @@ def best_first(situation: Situation, names: list[str], by_received: bool) -> lis
             received(situation, name).size() if by_received else 0,
             _is_applying(situation, name),
             -len(reach.hosts_cut_from(situation, name)),
+            not _is_far_behind(situation, name, names),
             not preparedness.refused_followers(situation, name),
             not preparedness.lacks_heartbeat(situation, name),
             priority if isinstance(priority, int) else -1,
@@ -63,6 +67,16 @@ def best_first(situation: Situation, names: list[str], by_received: bool) -> lis
         )
 
     return sorted(names, key=rank, reverse=True)
+
+
+def _is_far_behind(situation: Situation, name: str, rivals: list[str]) -> bool:
+    """Whether another would be ready so much sooner that it counts for more than a priority."""
+    seconds = backlog.seconds_left(situation, name)
+    return seconds > _WORTH_WAITING and any(
+        seconds > 2 * backlog.seconds_left(situation, rival) + _WORTH_WAITING
+        for rival in rivals
+        if _is_applying(situation, rival)
+    )
 
 
 def _would_only_hold_up(situation: Situation, name: str) -> bool:
@@ -124,6 +138,8 @@ def _why_second(situation: Situation, name: str, chosen: str, by_received: bool)
         return "is not applying what it receives"
     if len(hosts := reach.hosts_cut_from(situation, name)) > len(reach.hosts_cut_from(situation, chosen)):
         return f"is not reached by {' and '.join(hosts)}"
+    if _is_far_behind(situation, name, [chosen]):
+        return f"would take about {backlog.seconds_left(situation, name):.0f} s to apply its backlog"
     if shortcoming := preparedness.shortcoming(situation, name):
         return shortcoming
     if situation.settings.servers[name].priority != situation.settings.servers[chosen].priority:

@@ -31,6 +31,8 @@ def promote(situation: Situation, request: Request, status: ServerStatus, verdic
     if not accepts(request, name, verdict.errant):
         raise candidates.errant_refusal(errant.with_verdicts(situation, {name: verdict.errant}), name)
     check_is_not_being_rebuilt(situation, name)
+    if name in before.channels.relaxed:
+        raise Refusal.NOT_ELIGIBLE(server=name, obstacle="has yet to sync what it applied in the last failover")
     _check_all_is_applied(situation, request, status)
     nothing_is_lost = situation.wants_semi_sync and status.read_only and promotion.doubt_about_data(situation) is None
 
@@ -41,13 +43,21 @@ def promote(situation: Situation, request: Request, status: ServerStatus, verdic
         if situation.primary_is_open or situation.primary is None
         else sorted({*before.tenure.tried, old})
     )
-    former = former_primaries.after_promotion(situation, name, nothing_is_lost and not request.accept_data_loss)
+    # A switchover keeps all that the old primary has, whether or not the cluster is protected.
+    is_switchover = before.operation is not None and before.operation.kind == "switchover"
+    former = former_primaries.after_promotion(
+        situation, name, is_switchover or (nothing_is_lost and not request.accept_data_loss)
+    )
+    channels = replace(before.channels, stranded=before.channels.stranded | ({old: fed} if fed else {}))
+    # One that never opened still has its channel, which its own promotion has stopped.
+    if (seen := situation.last_seen.get(old)) and situation.source_of(seen):
+        channels = channels.to_be_started(old)
     state = before.with_parts(
         before.schedule.to_be_started(),
         replace(
             before.errant, missed=_records_for_absent_servers(situation, status) | before.errant.missed, former=former
         ),
-        replace(before.channels, stranded=before.channels.stranded | ({old: fed} if fed else {})),
+        channels,
         replace(before.members, unfenced=before.members.unfenced | {old: before.tenure.opened_boot}),
     )
     situation = situation.with_state(state.with_primary(name, before.epoch + 1, Tenure(record=record, tried=tried)))

@@ -6,6 +6,7 @@ from tillerman_controller.model.events import Event
 from tillerman_controller.model.operation import Plan
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import (
+    backlog,
     death,
     errant_notes,
     feeds,
@@ -40,7 +41,7 @@ def of(situation: Situation) -> Iterator[Event]:
     if situation.state.primary in situation.settings.servers:
         yield from _of_managed_primary(situation, situation.primary_name) if situation.settings.managed else ()
         yield from _of_writes(situation, situation.primary_name)
-    for check in (_of_errant, _of_channels, _of_work, scheduled_events.conditions):
+    for check in (_of_backlog, _of_errant, _of_channels, _of_work, scheduled_events.conditions):
         yield from check(situation)
     for name in passwords.refused(situation):
         yield situation.report(Condition.PASSWORD_REFUSED, name, account=situation.settings.replication_account(name))
@@ -152,6 +153,18 @@ def _of_preparedness(situation: Situation, name: str) -> Iterator[Event]:
         yield situation.report(Condition.ACCOUNT_UNUSABLE, name, fault=fault)
     if preparedness.lacks_heartbeat(situation, name) and situation.settings.servers[name].priority != "never":
         yield situation.report(Condition.NO_HEARTBEAT_WRITER, name)
+
+
+def _of_backlog(situation: Situation) -> Iterator[Event]:
+    if not (situation.settings.manages_replication and situation.primary):
+        return
+    for name, status in situation.replicas():
+        # Once it has been announced, it ends only well below the limit.
+        is_announced = f"{Condition.SLOW_FAILOVER_AHEAD.kind}:{name}" in situation.state.announced.conditions
+        limit = situation.settings.max_expected_outage / (2 if is_announced else 1)
+        if name in situation.state.protection.ackers and (seconds := backlog.seconds_left(situation, name)) > limit:
+            left = backlog.transactions_left(situation, name, status)
+            yield situation.report(Condition.SLOW_FAILOVER_AHEAD, name, seconds=round(seconds), left=left)
 
 
 def _of_channels(situation: Situation) -> Iterator[Event]:

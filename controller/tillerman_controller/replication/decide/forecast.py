@@ -8,6 +8,7 @@ from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.snapshot import Track
 from tillerman_controller.model.topology import Forecast, NoPromotion
 from tillerman_controller.replication.decide import (
+    backlog,
     candidates,
     eviction,
     feeds,
@@ -30,11 +31,14 @@ def of(situation: Situation, so_far: Forecast) -> Forecast:
     # The replicas were read at different moments, so which of them has received most says nothing yet.
     try:
         if faults or choices:
-            return Forecast(candidates.choose(situation, AUTOMATIC, by_received=False).candidate, [], faults, choices)
+            best = candidates.choose(situation, AUTOMATIC, by_received=False).candidate
+            return Forecast(best, [], faults, choices, backlog.expected_outage(situation, best))
         plan = promotion.plan_failover(_without_primary(situation), AUTOMATIC, by_received=False)
     except Refused as refusal:
         return Forecast(None, [], [*faults, str(refusal)], choices)
-    return Forecast(plan.candidate, [plan.proof, *plan.choice])
+    return Forecast(
+        plan.candidate, [plan.proof, *plan.choice], outage=backlog.expected_outage(situation, plan.candidate)
+    )
 
 
 def _every_fault(situation: Situation) -> Iterator[str]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from tillerman_controller.model.operation import AUTOMATIC, OperationKind, Plan, Request
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import (
+    backlog,
     candidates,
     errant,
     feeds,
@@ -217,4 +218,7 @@ def progress_of_applier(situation: Situation, name: str, status: ServerStatus, g
     if source.receiver == "stopped" and not status.has_received(gtids):
         raise Refusal.CATCH_UP_FAILED(server=name, error=source.receiver_error or "it is stopped")
     left = max(1, gtids.size() - (status.executed - situation.errant(name)).size())
-    return f"{name} has {left} transaction(s) to apply ({source.applier_state})"
+    if " lock" in source.applier_state:
+        return f"{name} has {left} transaction(s) to apply, and its applier is blocked ({source.applier_state})"
+    seconds = max(1, round(backlog.seconds_left(situation, name)))
+    return f"{name} has {left} transaction(s) to apply, in about {seconds} s"

@@ -7,6 +7,7 @@ from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.topology import NoPromotion
 from tillerman_controller.model.verdict import Verdict
 from tillerman_controller.replication.decide import (
+    backlog,
     channel_tls,
     death,
     errant,
@@ -33,6 +34,13 @@ from tillerman_core.refusals import Refusal
 
 
 def review(situation: Situation, verdict: Verdict) -> Situation:
+    situation = _review(backlog.review(situation), verdict)
+    # Of several changes to one server, the first is made.
+    verdict.changes = [*backlog.restorations(situation), *verdict.changes]
+    return situation
+
+
+def _review(situation: Situation, verdict: Verdict) -> Situation:
     situation = errant_notes.review(errant.review(feeds.review(channel_tls.review(situation))))
     situation = eviction.review(passwords.review(former_primaries.review(situation)))
     # One pass chooses between leaving the primary and degrading it, so the two never race.

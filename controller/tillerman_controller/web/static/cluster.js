@@ -12,12 +12,13 @@ const OLD_LOOK_SECONDS = 10;
 export const worst = (cluster) => ({ ok: "", warning: "! ", page: "!! " })[cluster.health];
 
 export function badges(cluster) {
-  const ready = cluster.failover_ready.ready;
+  const { ready, expected_outage_seconds: outage } = cluster.failover_ready;
   return h(
     "span.badges",
     badge(HEALTH[cluster.health], `${cluster.health} strong`),
     badge(cluster.protected ? "protected" : "unprotected", cluster.protected ? "ok" : "warning"),
     badge(ready ? "ready to fail over" : "not ready to fail over", ready ? "ok" : "warning"),
+    ready && outage && badge(`in about ${outage.toFixed(1)} s`),
     badge(`${cluster.mode} mode`),
     cluster.topology !== "replication" && badge(words(cluster.topology)),
     cluster.pause && badge("paused", "warning"),
