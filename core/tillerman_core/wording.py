@@ -1,4 +1,4 @@
-"""Puts facts into the texts of `refusals.py` and `advice.py`."""
+"""Puts facts into the texts of `refusals.py` and `conditions.py`."""
 
 from collections.abc import Mapping
 from typing import Protocol

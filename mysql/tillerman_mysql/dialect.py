@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 
 from tillerman_core.database import Upstream
 from tillerman_core.gtid import GtidError, GtidSet
-from tillerman_core.observation import STOP_LOCK, JournalRow, Receiver, SemiSync, ServerError, ServerStatus
+from tillerman_core.observation import STOP_LOCK, JournalRow, SemiSync, ServerError, ServerStatus
 from tillerman_core.topology import BinlogReader, ForeignKind
 from tillerman_mysql import galera, journal
 from tillerman_mysql.connection import Connection, Row, quote
+from tillerman_mysql.threads import GLOBAL_LOCK, SERVERS_OWN, Thread, commit_obstacle_among
 
 # The longest semi-sync timeout that both servers take: 49 days.
 NO_TIMEOUT = 4294967295
@@ -30,50 +31,10 @@ _COUNTERS = [
 ]
 OUR_COUNTERS = f"Variable_name IN ({', '.join(map(quote, _COUNTERS))})"
 _SEMI_SYNC_SWITCHES = "SHOW GLOBAL VARIABLES WHERE Variable_name LIKE 'rpl_semi_sync_%_enabled'"
-SERVERS_OWN = "system user"
-WRONG_PASSWORD = 1045
 NO_BINLOG = 1381
 _NO_SUCH_BINLOG = 1220
 _UNKNOWN_THREAD = 1094
-# A receiver's errors that come from the network, or 0 for none.
-NOT_FROM_THE_SOURCE = {0, 1158, 1159, 1160, 1161, 2002, 2003, 2005, 2006, 2013}
-# An applier's errors for a full disk or table, a lack of memory, a lock wait, a deadlock, and a killed coordinator.
-APPLIER_ERRORS_THAT_PASS = {1021, 1037, 1038, 1041, 1114, 1205, 1213, 1756}
-# A source has one number for whatever keeps it from sending. These causes say nothing about the replica's data.
-_SENDING_ERRORS_THAT_PASS = (
-    "with the same server_",
-    "max_allowed_packet",
-    "truncated in the middle of event",
-    "i/o error reading",
-    "memory allocation failed",
-    "could not open log file",
-)
 _NO_SUCH_CHANNEL = {1617, 3074}
-FILTERS = (
-    "Replicate_Do_DB",
-    "Replicate_Ignore_DB",
-    "Replicate_Do_Table",
-    "Replicate_Ignore_Table",
-    "Replicate_Wild_Do_Table",
-    "Replicate_Wild_Ignore_Table",
-    "Replicate_Ignore_Server_Ids",
-    "Replicate_Rewrite_DB",
-    "Replicate_Do_Domain_Ids",
-    "Replicate_Ignore_Domain_Ids",
-)
-DISK_FULL, DISK_SLOW = "space on its disk, which is full", "its disk, which may be full or hung"
-_GLOBAL_LOCK = "a global read lock, such as a backup takes"
-# What a commit waits for, by a substring of its thread's state. The most specific come first.
-_COMMIT_OBSTACLES = {
-    "disk space": DISK_FULL,
-    "free space": DISK_FULL,
-    "semi-sync": "a replica's acknowledgement",
-    "global read lock": _GLOBAL_LOCK,
-    "commit lock": _GLOBAL_LOCK,
-    "backup lock": _GLOBAL_LOCK,
-    "commit": DISK_SLOW,
-    "query end": DISK_SLOW,
-}
 _DUMPS = ("Binlog Dump", "Binlog Dump GTID")
 _MOST_READERS = 128
 _KILL_ROUNDS, _KILL_PAUSE = 200, 0.01
@@ -94,20 +55,6 @@ class Facts:
     @property
     def is_galera(self) -> bool:
         return self.view_timeout is not None
-
-
-@dataclass(frozen=True)
-class Thread:
-    id: int
-    user: str
-    host: str
-    command: str
-    state: str
-    statement: str
-
-    @property
-    def is_committing(self) -> bool:
-        return self.command == "Query" and any(part in self.state.lower() for part in ("commit", "semi-sync"))
 
 
 class Dialect(ABC):
@@ -284,7 +231,7 @@ class Dialect(ABC):
 
     async def commit_obstacle(self) -> str:
         obstacle = commit_obstacle_among(threads := await self.threads())
-        if obstacle != _GLOBAL_LOCK:
+        if obstacle != GLOBAL_LOCK:
             return obstacle
         try:
             ids = {row["id"] for row in await self.connection.query(self.holders_of_global_lock)}
@@ -420,11 +367,6 @@ def making_sense() -> Iterator[None]:
         raise ServerError("error", f"its answer is not understood ({error!r}); please report this") from None
 
 
-def commit_obstacle_among(threads: Iterable[Thread]) -> str:
-    states = "\n".join(thread.state.lower() for thread in threads if thread.command in ("Query", "Execute", "Killed"))
-    return next((cause for part, cause in _COMMIT_OBSTACLES.items() if part in states), "")
-
-
 def for_channel(name: str) -> str:
     return f"FOR CHANNEL {quote(name)}"
 
@@ -440,24 +382,6 @@ def replicated_temporary_tables(status_rows: list[Row]) -> int:
 
 def is_on(value: object) -> bool:
     return value not in (0, "0", "OFF")
-
-
-def read_receiver(running: str) -> Receiver:
-    return "running" if running == "Yes" else "stopped" if running == "No" else "connecting"
-
-
-def is_filtered(row: Row) -> bool:
-    return any(row.get(column) for column in FILTERS)
-
-
-def source_may_yet_send(row: Row) -> bool:
-    return any(cause in row["Last_IO_Error"].lower() for cause in _SENDING_ERRORS_THAT_PASS)
-
-
-def describe_error(number: int, text: str) -> str:
-    """Format a replication error without the statement that it quotes, which may hold a password."""
-    cause = re.split(r" on query|\bQuery:| near '", text)[0]
-    return f"{cause[:300]} ({number})" if number else ""
 
 
 async def read_facts(connection: Connection, cluster: str) -> tuple[bool, Facts]:

@@ -9,8 +9,10 @@ from tillerman_core.observation import ServerStatus
 from tillerman_mysql import accounts
 from tillerman_mysql.accounts import Account
 from tillerman_mysql.connection import Connection, Row, quote, table_name
-from tillerman_mysql.dialect import FILTERS, Dialect, Thread, making_sense
+from tillerman_mysql.dialect import Dialect, making_sense
 from tillerman_mysql.heartbeat import read_beats
+from tillerman_mysql.replica_status import FILTERS
+from tillerman_mysql.threads import Thread
 
 MOST_LISTED = 100
 SEMI_SYNC_ROLES = ("rpl_semi_sync_source_enabled", "rpl_semi_sync_replica_enabled")

@@ -12,19 +12,21 @@ from tillerman_mysql import journal, mariadb_commits
 from tillerman_mysql.channel_tls import read_tls, tls_options
 from tillerman_mysql.connection import Row, quote
 from tillerman_mysql.dialect import (
-    APPLIER_ERRORS_THAT_PASS,
     NO_TIMEOUT,
-    NOT_FROM_THE_SOURCE,
     OUR_COUNTERS,
-    WRONG_PASSWORD,
     AnotherSession,
     Dialect,
-    describe_error,
-    is_filtered,
     is_full,
     is_on,
-    read_receiver,
     replicated_temporary_tables,
+)
+from tillerman_mysql.replica_status import (
+    APPLIER_ERRORS_THAT_PASS,
+    NOT_FROM_THE_SOURCE,
+    WRONG_PASSWORD,
+    describe_error,
+    is_filtered,
+    read_receiver,
     source_may_yet_send,
 )
 

@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError
-from tillerman_mysql.dialect import SERVERS_OWN, Dialect, Thread
+from tillerman_mysql.dialect import Dialect
+from tillerman_mysql.threads import SERVERS_OWN, Thread
 
 _WAITS_FOR_ACK = "semi-sync ACK"
 _ROUNDS = 200

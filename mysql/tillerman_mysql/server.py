@@ -36,10 +36,11 @@ from tillerman_mysql import (
     syncing,
 )
 from tillerman_mysql.connection import Connection, Login, quote
-from tillerman_mysql.dialect import WRONG_PASSWORD, Dialect, making_sense, read_facts
+from tillerman_mysql.dialect import Dialect, making_sense, read_facts
 from tillerman_mysql.mariadb import Mariadb
 from tillerman_mysql.mysql import Mysql
 from tillerman_mysql.preparedness import Examination
+from tillerman_mysql.replica_status import WRONG_PASSWORD
 from tillerman_mysql.rewind import compare, gtid_state, limits, undo, waiting
 from tillerman_mysql.rewind.plan import make_plan
 from tillerman_mysql.watch import Watch

@@ -9,8 +9,9 @@ from tillerman_core.observation import STOP_USER, ServerError, ServerStatus, Sou
 from tillerman_core.schedule import Schedule
 from tillerman_core.topology import BinlogReader, ForeignKind
 from tillerman_mysql import scheduler
-from tillerman_mysql.dialect import DISK_FULL, DISK_SLOW, NO_BINLOG, Dialect, making_sense
+from tillerman_mysql.dialect import NO_BINLOG, Dialect, making_sense
 from tillerman_mysql.mariadb import Mariadb
+from tillerman_mysql.threads import DISK_FULL, DISK_SLOW
 
 # In units of the timeout.
 _SURVEY_EVERY, _LIST_BINLOGS_AT_LEAST_EVERY = 3, 20

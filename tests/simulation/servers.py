@@ -11,7 +11,8 @@ from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import JournalRow, SemiSync, ServerError, ServerStatus, Source
 from tillerman_core.rewind import CannotRewind
 from tillerman_core.schedule import Schedule, ScheduledEvent
-from tillerman_mysql.dialect import Dialect, Thread
+from tillerman_mysql.dialect import Dialect
+from tillerman_mysql.threads import Thread
 from tillerman_service.tasks import now as clock
 
 parse = cache(GtidSet.parse)

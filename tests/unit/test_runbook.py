@@ -15,7 +15,7 @@ import yaml
 from tests.support import one_message, tillerman
 from tillerman_cli.main import create_app
 from tillerman_core import advice
-from tillerman_core.advice import Condition
+from tillerman_core.conditions import Condition
 from tillerman_core.refusals import Refusal
 from tillerman_service import runbook
 

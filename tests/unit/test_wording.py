@@ -4,7 +4,7 @@ import ast
 from pathlib import Path
 from string import Formatter
 
-from tillerman_core.advice import Condition
+from tillerman_core.conditions import Condition
 from tillerman_core.refusals import Refusal
 
 NODES = [

@@ -9,7 +9,7 @@ from tillerman_controller.model.events import Event
 from tillerman_controller.model.snapshot import AgentContact, Snapshot, Track
 from tillerman_controller.model.state import ClusterState, Part
 from tillerman_controller.model.topology import Rules
-from tillerman_core.advice import Condition
+from tillerman_core.conditions import Condition
 from tillerman_core.gtid import EMPTY, GtidSet
 from tillerman_core.observation import ServerError, ServerStatus, Source
 from tillerman_core.recognition import member_at

@@ -7,7 +7,8 @@ from tillerman_controller.model.events import Event
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.snapshot import AgentContact
 from tillerman_controller.model.state import ClusterState
-from tillerman_core.advice import PAGES_OF_AN_AGENT, Condition
+from tillerman_core.advice import PAGES_OF_AN_AGENT
+from tillerman_core.conditions import Condition
 from tillerman_core.refusals import Refusal
 from tillerman_core.route import Report
 from tillerman_core.settings.values import Severity

@@ -6,7 +6,7 @@ from tillerman_controller.model.events import Event
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.topology import NoPromotion
 from tillerman_core import expiry
-from tillerman_core.advice import Condition
+from tillerman_core.conditions import Condition
 from tillerman_core.errors import Refused
 
 _TLS_FIX = "check the certificates, and tls in [clusters.{}]. To trust a new one, run `tillerman tls init` on each host"

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tillerman_controller.model.events import Event
 from tillerman_controller.model.situation import Situation
-from tillerman_core.advice import Condition
+from tillerman_core.conditions import Condition
 
 # In seconds. A restart takes less than the first. After the second, the controller counts as retired.
 _DOWN_AFTER, _FORGOTTEN_AFTER = 60, 86400

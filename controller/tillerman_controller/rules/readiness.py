@@ -7,7 +7,7 @@ from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.topology import Forecast
 from tillerman_controller.routing import hosts
 from tillerman_controller.rules import membership, permission
-from tillerman_core.advice import Condition
+from tillerman_core.conditions import Condition
 from tillerman_core.errors import Refused
 
 # In units of failure_timeout. This is longer than a barrier or the restart of a receiver takes.

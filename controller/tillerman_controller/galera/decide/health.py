@@ -11,7 +11,7 @@ from tillerman_controller.model.state import ClusterState
 from tillerman_controller.model.topology import Forecast
 from tillerman_controller.rules import announce
 from tillerman_controller.rules.conditions import of_server
-from tillerman_core.advice import Condition
+from tillerman_core.conditions import Condition
 from tillerman_core.errors import Refused
 
 _UNFIT = {"non-primary": Condition.MEMBER_CUT_OFF, "no member of Galera": Condition.NO_MEMBER}

@@ -26,7 +26,7 @@ from tillerman_controller.replication.decide.assessment import how_to_start_appl
 from tillerman_controller.routing import reach
 from tillerman_controller.rules import membership, permission
 from tillerman_controller.rules.conditions import of_server
-from tillerman_core.advice import Condition
+from tillerman_core.conditions import Condition
 from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerStatus
 

@@ -28,7 +28,7 @@ from tillerman_controller.replication.decide.primary import promoted_by_hand
 from tillerman_controller.routing import routes
 from tillerman_controller.rules import outcomes, permission
 from tillerman_controller.rules.conditions import not_promoted
-from tillerman_core.advice import Condition
+from tillerman_core.conditions import Condition
 from tillerman_core.errors import Refused
 from tillerman_core.refusals import Refusal
 

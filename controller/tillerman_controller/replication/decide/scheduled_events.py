@@ -12,7 +12,7 @@ from tillerman_controller.model.changes import SwitchEvents
 from tillerman_controller.model.events import Event
 from tillerman_controller.model.primary import Schedule
 from tillerman_controller.model.situation import Situation
-from tillerman_core.advice import Condition
+from tillerman_core.conditions import Condition
 from tillerman_core.observation import ServerStatus
 from tillerman_core.schedule import ScheduledEvent
 
