@@ -12,6 +12,7 @@ import psutil
 import pytest
 import tomlkit
 
+from tests.adoption.person import config_of, reload
 from tests.oncall.person import CHAT_URL, chat_of
 from tests.support import (
     HOSTS,
@@ -20,6 +21,7 @@ from tests.support import (
     events,
     outlast,
     post,
+    problem,
     run,
     stop,
     tillerman,
@@ -67,6 +69,24 @@ def make_leader(lab, strike):
 def first_choice(lab):
     members = {name: Member(url, ["lab"], 0) for name, url in zip(lab.names("controller"), lab.api, strict=True)}
     return leaders.first_choice(Standing(None, members), "lab")
+
+
+@pytest.mark.parametrize("dies", [False, pytest.param(True, marks=pytest.mark.soak)], ids=["reloads", "and dies"])
+def test_leader_tells_of_another_controller_that_fails(make_three, dies):
+    lab = make_three()
+    wait_for("the first choice to lead", lambda: access.leader(lab) == first_choice(lab))
+    follower = min(set(lab.names("controller")) - {first_choice(lab)})
+    [url], path = only(lab, follower).api, config_of(lab, follower)
+    settings = path.read_text()
+    path.write_text(f"no_such_key = 1\n{settings}")
+    reload(lab, follower, "controller")
+    assert url in problem(lab, "no_such_key")
+    path.write_text(settings)
+    reload(lab, follower, "controller")
+    until(lab, lambda cluster: not cluster["problems"])
+    if dies:
+        stop(lab, follower, "controller")
+        assert url in wait_for("the alert", lambda: events(lab, "controller_down"), 120, pause=1)[0]["message"]
 
 
 def test_leader_and_primary_die_together_and_any_controller_answers(make_three, database):

@@ -180,9 +180,9 @@ class Leadership:
 
     def _controllers(self, cluster: str) -> Controllers:
         members = self.elections.standing.members.values() if self.settings.store.etcd else ()
-        running = frozenset(member.url for member in members if cluster in member.clusters)
-        error = self._reload_error()
-        return Controllers(running, error and f"the controller at {self.settings.api.url}: {error}")
+        errors = {member.url: member.reload_error for member in members if cluster in member.clusters}
+        running, errors = frozenset(errors), errors | {self.settings.api.url: self._reload_error()}
+        return Controllers(running, "; ".join(f"the controller at {url}: {why}" for url, why in errors.items() if why))
 
     @contextlib.asynccontextmanager
     async def glance(self, name: str) -> AsyncIterator[Cluster]:
@@ -203,6 +203,7 @@ class Leadership:
         while True:
             await asyncio.sleep(_LOOK_EVERY)
             self.alarm.review()
+            self.elections.reload_error = self._reload_error()
             self._turned_at = now()
             if now() - tidied_at >= _TIDY_EVERY:
                 tidied_at = now()

@@ -15,6 +15,8 @@ class Member:
     url: str
     clusters: list[str]
     first_seen_at: float
+    # Why it still has its old settings.
+    reload_error: str = ""
 
 
 @dataclass(frozen=True)

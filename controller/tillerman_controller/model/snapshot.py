@@ -153,7 +153,7 @@ class Barrier:
 class Controllers:
     # The URLs of those that could lead this cluster. Empty unless they share an etcd.
     running: frozenset[str] = frozenset()
-    # Why this one still has its old settings.
+    # Why any of them still has its old settings.
     reload_error: str = ""
 
 

@@ -23,6 +23,8 @@ _LAST_WORDS = 1.0
 class Elections(Protocol):
     # Empty while there is no session.
     standing: Standing
+    # This controller's. The others are told, since only a cluster's leader raises its alerts.
+    reload_error: str
 
     async def session(self, on_change: Callable[[], None], on_event: Callable[[], None]) -> None:
         """Take part in the elections until cancelled, or until a `StoreError` is raised."""
@@ -39,6 +41,7 @@ class Elections(Protocol):
 class NoElections:
     def __init__(self, url: str, clusters: Collection[str]) -> None:
         self.standing = Standing("self", {"self": Member(url, list(clusters), 0.0)}, {})
+        self.reload_error = ""
 
     async def session(self, on_change: Callable[[], None], on_event: Callable[[], None]) -> None:
         on_change()
@@ -84,7 +87,8 @@ class EtcdElections:
     def __init__(self, store: EtcdStore, url: str, clusters: Collection[str], seconds: int) -> None:
         self.standing = Standing()
         self._store, self._client = store, store.client
-        self._about_me = json.dumps({"url": url, "clusters": list(clusters)})
+        self.reload_error = ""
+        self._url, self._clusters = url, list(clusters)
         self._seconds = seconds
         self._lease = _Lease(0, 0.0)
         self._changed = WakeUp()
@@ -96,13 +100,19 @@ class EtcdElections:
         lease = self._lease = _Lease(wanted, 0.0)
         await self._client.call("lease/grant", {"ID": str(wanted), "TTL": str(self._seconds)})
         lease.ends_at = asked_at + self._seconds
-        await self._client.transact([etcd.put(self._store.key("controller", str(wanted)), self._about_me, wanted)])
+        await self._introduce_myself()
         watches = [self._watch(self._store.key(kind), self._changed.wake) for kind in ("leader", "controller")]
         watches.append(self._watch(self._store.event_counter, on_event))
         try:
             await first_of(self._renew(lease), self._until_lapsed(lease), self._follow(on_change), *watches)
         finally:
             self.standing, lease.ends_at = Standing(), 0.0
+
+    async def _introduce_myself(self) -> None:
+        about = json.dumps({"url": self._url, "clusters": self._clusters, "reload_error": self.reload_error})
+        await self._client.transact(
+            [etcd.put(self._store.key("controller", str(self._lease.id)), about, self._lease.id)]
+        )
 
     async def leave(self) -> None:
         self._store.terms = dict.fromkeys(self._store.terms, -1)
@@ -149,10 +159,12 @@ class EtcdElections:
                 raise Deposed("this controller's entry has gone from etcd")
             self.standing = Standing(
                 str(self._lease.id),
-                {name: known.get(name) or _member(text) for name, text in present.items()},
+                {name: _member(text, known.get(name)) for name, text in present.items()},
                 {entry.key.removeprefix(keys[1]): entry.value for entry in leaders},
             )
             on_change()
+            if self.standing.members[str(self._lease.id)].reload_error != self.reload_error:
+                await self._introduce_myself()
             await self._changed.wait(_READ_EVERY)
 
     async def _watch(self, prefix: str, tell: Callable[[], None]) -> None:
@@ -169,9 +181,10 @@ class EtcdElections:
             await asyncio.sleep(0.1)
 
 
-def _member(text: str) -> Member:
+def _member(text: str, known: Member | None) -> Member:
+    first_seen_at = known.first_seen_at if known else now()
     try:
         about = json.loads(text)
-        return Member(about["url"], about["clusters"], now())
+        return Member(about["url"], about["clusters"], first_seen_at, about.get("reload_error", ""))
     except (ValueError, LookupError, TypeError):
-        return Member("", [], now())
+        return Member("", [], first_seen_at)
