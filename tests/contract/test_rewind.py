@@ -141,6 +141,14 @@ async def test_plan_changes_nothing_and_can_be_stored(former):
     assert TypeAdapter(RewindPlan).validate_json(json.dumps(dataclasses.asdict(plan))) == plan == await former.plan()
 
 
+async def test_temporary_table_of_a_session_that_has_ended_is_no_obstacle(former):
+    only_on(former, "mariadb")
+    former.sql("SET binlog_format = MIXED", "CREATE TEMPORARY TABLE t (id INT)", "DROP TEMPORARY TABLE t")
+    former.sql("SET binlog_format = ROW", *THREE_CHANGES)
+    assert (await former.rewind()).transactions == 5
+    former.assert_rewound()
+
+
 async def test_reading_begins_at_the_first_transaction_to_undo(former):
     if former.is_mysql:
         former.sql("SET gtid_next = 'AUTOMATIC:tagged'", "DELETE FROM orders WHERE id = 3", "SET gtid_next = AUTOMATIC")

@@ -10,6 +10,7 @@ from tests.unit.test_healing import returned
 from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.model.controls import Hold
 from tillerman_controller.model.errant import Errant, FormerPrimary
+from tillerman_controller.model.members import Maintenance
 from tillerman_controller.model.operation import AUTOMATIC, Operation
 from tillerman_controller.replication.decide import conditions, errant_notes, former_primaries, rewinds
 from tillerman_core.observation import SemiSync
@@ -127,6 +128,16 @@ def test_page_waits_while_the_rewind_has_had_no_chance(quarantined_for, primary_
     track = replace(track, watched_since=NOW - primary_in_sight_for) if primary_in_sight_for else failing(track)
     snapshot = replace(situation.snapshot, servers=situation.snapshot.servers | {"db1": track})
     assert ("quarantined" in [event.kind for event in conditions.of(replace(situation, snapshot=snapshot))]) == is_paged
+
+
+@pytest.mark.parametrize("phase", ["away", "returning"])
+@pytest.mark.parametrize("doubt", ["", "it released commits"])
+def test_long_maintenance_of_a_former_primary_pages_only_if_no_rewind_will_follow(phase, doubt):
+    situation, long_ago = crashed(former=FormerPrimary(doubt=doubt)), WALL - timedelta(hours=1)
+    note = replace(situation.state.errant.notes["db3"], since=long_ago, changed_at=long_ago)
+    maintenance = Maintenance(by="dba", reason="", until=WALL, phase=phase)
+    situation = storing(situation, errant_notes={"db3": note}, opened_at=long_ago, maintenance={"db3": maintenance})
+    assert ("quarantined" in [event.kind for event in conditions.of(situation)]) == bool(doubt)
 
 
 @pytest.mark.parametrize(("fenced_with", "is_growing"), [(None, False), (f"{C}:1-2", False), (f"{C}:1", True)])

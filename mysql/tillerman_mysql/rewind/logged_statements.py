@@ -22,6 +22,10 @@ _SINGLE_TABLE_WRITES = [
         rf"CREATE\s+TABLE\s+IF\s+NOT\s+EXISTS\s+{_TABLE}",
     )
 ]
+# The table has gone with its session. A SELECT could call a function that writes.
+_CREATES_TEMPORARY_TABLE = re.compile(
+    r"CREATE\s+(?:OR\s+REPLACE\s+)?TEMPORARY\s+TABLE\s(?!.*\b(?:SELECT|VALUES)\b)", re.IGNORECASE | re.DOTALL
+)
 _OWN_SCHEMA = "tillerman"
 _CREATES_OWN_SCHEMA = f"CREATE DATABASE IF NOT EXISTS {_OWN_SCHEMA}"
 _KINDS_BY_VERB: dict[str, StatementKind] = {
@@ -49,7 +53,7 @@ def kind_of(statement: str, default_schema: str, heartbeat_table: str) -> Statem
     statement, verb = _without_leading_comments(statement), verb_of(statement)
     if verb in _KINDS_BY_VERB:
         return _KINDS_BY_VERB[verb]
-    if effect_of([], [statement], heartbeat_table) == "no_data":
+    if effect_of([], [statement], heartbeat_table) == "no_data" or _CREATES_TEMPORARY_TABLE.match(statement):
         return "no_data"
     table = _only_table_written(statement, default_schema)
     if statement == _CREATES_OWN_SCHEMA or (table and is_housekeeping(table, heartbeat_table)):

@@ -209,8 +209,11 @@ def _of_errant(situation: Situation) -> Iterator[Event]:
         patience = _HEALING_TAKES if will_heal and not errant_notes.is_growing(situation, name) else _READING_TAKES
         waited = situation.seconds_since(note.since)
         is_recent = waited < _PAGED_AT_LAST * situation.settings.failure_timeout
-        if is_quarantined and is_recent and _may_yet_rejoin(situation, name):
-            will_heal, patience, waited = True, _HEALING_TAKES, min(waited, _time_to_repair(situation, name))
+        # A maintenance puts the rewind off, for as long as a person likes.
+        is_put_off = name in situation.state.members.maintenance
+        if is_quarantined and (is_recent or is_put_off) and _may_yet_rejoin(situation, name):
+            will_heal, patience = True, _HEALING_TAKES
+            waited = 0.0 if is_put_off else min(waited, _time_to_repair(situation, name))
         overdue = waited >= patience * situation.settings.failure_timeout
         if errant_notes.is_growing(situation, name):
             due = overdue and situation.seconds_since(note.changed_at) < situation.settings.failure_timeout

@@ -299,8 +299,18 @@ def release_of_received(situation: Situation, primary: ServerStatus) -> ReleaseR
     if primary.flavor != "mariadb" or commits_have_waited(situation) < situation.settings.failure_timeout:
         return None
     # Require a live link. If it was cut while the acknowledgement was in transit, a release would only end protection.
-    holders = [name for name in _have_all_that_waits(situation) if _hears_the_primary(situation, name)]
+    holders = [
+        name
+        for name in _have_all_that_waits(situation)
+        if _hears_the_primary(situation, name) and not _may_be_about_to_acknowledge(situation, name)
+    ]
     return ReleaseReceived(situation.primary_name, primary.executed) if holders else None
+
+
+def _may_be_about_to_acknowledge(situation: Situation, name: str) -> bool:
+    """Whether it has only just received something, as at the end of a large transaction."""
+    received_at = situation.snapshot.servers[name].received_at
+    return received_at is not None and situation.snapshot.now - received_at < situation.settings.failure_timeout / 2
 
 
 def _hears_the_primary(situation: Situation, name: str) -> bool:
