@@ -143,8 +143,10 @@ async def test_plan_changes_nothing_and_can_be_stored(former):
 
 async def test_temporary_table_of_a_session_that_has_ended_is_no_obstacle(former):
     only_on(former, "mariadb")
-    former.sql("SET binlog_format = MIXED", "CREATE TEMPORARY TABLE t (id INT)", "DROP TEMPORARY TABLE t")
-    former.sql("SET binlog_format = ROW", *THREE_CHANGES)
+    # A read-only server logs no temporary table.
+    former.sql("SET GLOBAL read_only = 0", "SET binlog_format = MIXED")
+    former.sql("CREATE TEMPORARY TABLE t (id INT)", "DROP TEMPORARY TABLE t")
+    former.sql("SET binlog_format = ROW", *THREE_CHANGES, "SET GLOBAL read_only = 1")
     assert (await former.rewind()).transactions == 5
     former.assert_rewound()
 
