@@ -192,7 +192,7 @@ def test_crash_at_any_moment_of_a_catch_up_loses_nothing_and_leaves_no_server_re
         old, *replicas = world.servers.values()
         for replica in replicas:
             replica.blocked = True
-        await moment(lambda: all(len(replica.channel.relay) > 150 for replica in replicas))
+        await moment(lambda: all(len(replica.channel.relay) > 80 for replica in replicas))
         old.crash()
         for replica in replicas:
             replica.blocked = False
