@@ -99,19 +99,22 @@ def bench(
         list[str] | None,
         typer.Option("--contender", metavar="NAME", help="By default all but those with large GTID sets or data."),
     ] = None,
+    worn: Annotated[
+        bool, typer.Option("--worn", help="On clusters with data, full logs, a large GTID set, TLS and idle clients.")
+    ] = False,
     database: Database = None,
     mysql_home: MysqlHome = None,
     proxy: Proxy = None,
     as_json: AsJson = False,
 ) -> None:
     """Time each fault for tillerman, its peers and the floor, in turn and under the same load."""
-    from tillerman_lab.bench import results, run
+    from tillerman_lab.bench import ageing, results, run
 
     with reporting_errors(as_json), contextlib.redirect_stdout(sys.stderr):
         pairs = run.choose(scenarios or (), contenders or ())
         options = lab_options(database, mysql_home, proxy)
-        rows = run.bench(pairs, runs, rate, options, mysql_home, print)
-        found = results.on_this_machine(options, mysql_home, rate, rows)
+        rows = run.bench(pairs, runs, rate, options, mysql_home, print, ageing.Wear() if worn else None)
+        found = results.on_this_machine(options, mysql_home, rate, rows).model_copy(update={"worn": worn})
     print(found.model_dump_json(indent=2) if as_json else results.as_text(found))
     if any(row.lost or row.doubled for row in found.rows if row.contender.startswith("tillerman")):
         raise TillermanError("a write was lost or doubled")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tillerman_deploy.files import heartbeat, render
-from tillerman_lab import access, certificates, estate, groups
+from tillerman_lab import access, certificates, estate, groups, sysbench
 from tillerman_lab.model import Lab
 from tillerman_lab.programs import mysql_release, run
 from tillerman_mysql import accounts, statements
@@ -37,6 +37,8 @@ binlog_group_commit_sync_delay = 3000
 """,
     "mariadb": "innodb_log_file_size = 32M\n",
 }
+# A first data folder that is left half made is made again.
+_UNSYNCED = "innodb_doublewrite = OFF\ninnodb_flush_log_at_trx_commit = 0\n"
 LEDGER = (
     "CREATE TABLE app.ledger (id BIGINT UNSIGNED AUTO_INCREMENT PRIMARY KEY,"
     " run BIGINT NOT NULL, number BIGINT NOT NULL) ENGINE=InnoDB"
@@ -86,14 +88,15 @@ def _initialise(lab: Lab, seed: Path) -> None:
     shutil.rmtree(seed, ignore_errors=True)
     (seed / "tmp").mkdir(parents=True)
     (seed / "init.sql").write_text(_first_statements(lab))
-    (seed / "my.cnf").write_text("[mysqld]\n" + _own_options(lab, seed))
+    (seed / "my.cnf").write_text(f"[mysqld]\n{_own_options(lab, seed)}{_UNSYNCED}")
+    timeout = 120 + lab.options.megabytes
     if lab.options.database == "mysql":
         options = ["--initialize-insecure", "--skip-log-bin", f"--init-file={seed / 'init.sql'}"]
-        run(lab.programs["mysqld"], f"--defaults-file={seed / 'my.cnf'}", *options)
+        run(lab.programs["mysqld"], f"--defaults-file={seed / 'my.cnf'}", *options, timeout=timeout)
         (seed / "data" / "auto.cnf").unlink()
     else:
         options = ["--force", "--skip-name-resolve", "--skip-test-db", f"--extra-file={seed / 'init.sql'}"]
-        run(lab.programs["mariadb-install-db"], f"--defaults-file={seed / 'my.cnf'}", *options)
+        run(lab.programs["mariadb-install-db"], f"--defaults-file={seed / 'my.cnf'}", *options, timeout=timeout)
     (seed / "complete").touch()
 
 
@@ -129,7 +132,7 @@ CREATE USER app@'%' IDENTIFIED BY {quote(lab.app.password)};
 GRANT ALL ON app.* TO app@'%';
 CREATE USER admin@'%' IDENTIFIED BY {quote(lab.admin.password)};
 GRANT ALL ON *.* TO admin@'%' WITH GRANT OPTION;
-"""
+""" + "".join(f"{statement};\n" for statement in sysbench.table_statements(lab.options.megabytes))
 
 
 def server_command(lab: Lab, name: str) -> list[str | Path]:

@@ -67,6 +67,8 @@ class Options(BaseModel):
     acks: int = 1
     rejoin: Literal["rewind", "quarantine", "rebuild"] = "rewind"
     errant_repair: Literal["if_no_data_changed", "on_request"] = "if_no_data_changed"
+    # The size of sysbench's table, which the servers begin with.
+    megabytes: int = 0
     # The database servers are known by IPv6 addresses.
     ipv6: bool = False
     # An estate as it is found, with nothing of tillerman's running.

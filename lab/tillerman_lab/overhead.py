@@ -23,13 +23,14 @@ from typing import NamedTuple
 import psutil
 
 from tillerman_core.errors import TillermanError
-from tillerman_lab import access, network, processes, programs
+from tillerman_core.settings.values import Address
+from tillerman_lab import access, network, processes, programs, sysbench
 from tillerman_lab.bench.bare import semi_sync
 from tillerman_lab.measure import fresh_lab
 from tillerman_lab.model import Lab
 
 _PRIMARY = "db1"
-_THREADS = 16
+_ROWS = 50_000
 _SETTLE_FOR, _COUNT_FOR = 0.4, 1.0
 
 
@@ -40,8 +41,8 @@ class _Slice(NamedTuple):
 
 
 def measure(lab: Lab, runs: int, without_controller: bool) -> str:
-    if not programs.which("sysbench") or len(os.sched_getaffinity(0)) < 2:
-        raise TillermanError("this needs two cores, and sysbench; on Debian, run `apt-get install sysbench`")
+    if len(os.sched_getaffinity(0)) < 2:
+        raise TillermanError("this needs two cores")
 
     mysql_home = lab.programs["mysqld"].parents[1] if lab.options.database == "mysql" else None
     with fresh_lab(lab.options, mysql_home, print) as twin:
@@ -57,7 +58,7 @@ def _costs(lab: Lab, twin: Lab, rounds: int) -> Iterator[str]:
         access.sql(lab, _PRIMARY, f"SET GLOBAL {semi_sync(lab)[0]}_enabled = {on:d}")
 
     with network.inside(lab.client_netns):
-        programs.run(*_sysbench(lab, "oltp_read_write"), "prepare")
+        programs.run(*sysbench.command(lab, _primary(lab), _ROWS, "oltp_read_write", "prepare"))
     for workload in ("oltp_read_only", "oltp_read_write"):
         with _running(lab, twin, workload):
             watched, beside, alone = _slices(
@@ -78,27 +79,17 @@ def _watchers(lab: Lab) -> list[int]:
     return [pid for pid in pids if pid]
 
 
-def _sysbench(lab: Lab, workload: str) -> list[str | Path]:
-    login = lab.folder / "ctl1" / "sysbench.cnf"
-    host = lab.nodes[_PRIMARY].address
-    login.write_text(f"mysql-host={host}\nmysql-user={lab.app.user}\nmysql-password={lab.app.password}\nmysql-db=app\n")
-    options = ["--table-size=50000", "--rand-type=uniform", f"--threads={_THREADS}", "--time=0"]
-    return [programs.which("sysbench") or "sysbench", f"--config-file={login}", *options, workload]
+def _primary(lab: Lab) -> Address:
+    return Address(lab.nodes[_PRIMARY].address, 3306)
 
 
 @contextlib.contextmanager
 def _running(lab: Lab, twin: Lab, workload: str) -> Iterator[None]:
-    pidfile = lab.folder / "ctl1" / "sysbench.pid"
-    with network.inside(lab.client_netns):
-        processes.spawn(pidfile, [*_sysbench(lab, workload), "run"])
-    pid = int(pidfile.read_text())
-    try:
+    with sysbench.running(lab, _primary(lab), _ROWS, "--rand-type=uniform", workload) as pid:
         time.sleep(2)
         _give_the_primary_a_core(lab, twin)
         _put_first(pid)
         yield
-    finally:
-        processes.send([pid], signal.SIGKILL)
 
 
 def _put_first(pid: int) -> None:
@@ -138,7 +129,9 @@ def _slices(lab: Lab, rounds: int, conditions: Sequence[Callable[[], None]]) -> 
                 before, began, used = count()
                 time.sleep(_COUNT_FOR)
                 after, ended, in_all = count()
-                busiest = sorted(seconds - used.get(thread, 0) for thread, seconds in in_all.items())[-_THREADS:]
+                busiest = sorted(seconds - used.get(thread, 0) for thread, seconds in in_all.items())[
+                    -sysbench.THREADS :
+                ]
                 slices[index].append(_Slice((after - before) / (ended - began), sum(busiest) / (ended - began)))
     return slices
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import tillerman
 from tillerman_lab import faults, measure, network, programs
-from tillerman_lab.bench import run
+from tillerman_lab.bench import ageing, run
 from tillerman_lab.model import Options
 from tillerman_lab.processes import wait_for
 
@@ -54,6 +54,18 @@ def test_each_contender_gets_through_each_of_its_scenarios(as_root, forked_daemo
     )
     assert (row.median_ms is None) == never_recovers
     assert (row.runs, row.lost, row.doubled) == (1, 0, 0) and row.acknowledged > 0
+
+
+@pytest.mark.parametrize("name", ["tillerman", pytest.param("floor", marks=pytest.mark.whole_matrix)])
+@pytest.mark.one_database
+def test_worn_cluster_is_timed_too(as_root, forked_daemons, database, name):
+    if not programs.which("sysbench"):
+        pytest.skip("sysbench is not on PATH")
+    flavor, home = database
+    options = Options(database=flavor, proxy=programs.choose_proxy(None, print))
+    wear = ageing.Wear(megabytes=5, logged_megabytes=5, idle_connections=20)
+    [row] = run.bench(run.choose(["primary-killed"], [name]), 1, 200, options, home, print, wear)
+    assert (row.runs, row.lost, row.doubled) == (1, 0, 0) and row.median_ms is not None
 
 
 def client_sends_to(lab, host):

@@ -1,37 +1,16 @@
 """The primary of a large, busy cluster is killed again and again, and rejoins each time with no copy."""
 
-import contextlib
 import random
-import subprocess
 
 import pytest
 
 from tests.support import events, outlast, stop, until_replaced, until_whole
-from tillerman_lab import access, faults, lifecycle, programs
-from tillerman_lab.bench import rejoining
+from tillerman_core.settings.values import Address
+from tillerman_lab import access, programs, sysbench
 from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
 
 KILLS, MEGABYTES = 50, 2000
-
-
-def commits(lab, name):
-    return int(access.sql(lab, name, "SHOW GLOBAL STATUS LIKE 'Com_commit'")[0]["Value"])
-
-
-@contextlib.contextmanager
-def sysbench(lab, rows):
-    login = [f"--mysql-host={lab.vip}", f"--mysql-port={lab.write_port}", f"--mysql-user={lab.app.user}"]
-    (password := lab.folder / "sysbench.cnf").write_text(f"mysql-password={lab.app.password}\n")
-    load = ["--mysql-db=app", f"--table-size={rows}", "--threads=16", "--time=0", "--db-ps-mode=disable"]
-    with inside(lab.client_netns):
-        command = ["sysbench", f"--config-file={password}", *login, *load, "oltp_read_write", "run"]
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    with process:
-        try:
-            yield
-        finally:
-            process.kill()
 
 
 def chunks_that_differ(lab, primary):
@@ -50,16 +29,12 @@ def chunks_that_differ(lab, primary):
 
 @pytest.mark.soak
 @pytest.mark.timeout(5400)
-def test_killed_primary_is_a_replica_again_each_time_and_no_row_differs(lab):
-    faults.shut_down(lab, "ctl1")
-    rejoining.add_data(lab, MEGABYTES)
-    lifecycle.start(lab, "ctl1")
-    [[rows]] = (row.values() for row in access.sql(lab, "db1", "SELECT MAX(id) FROM app.sbtest1"))
+def test_killed_primary_is_a_replica_again_each_time_and_no_row_differs(make_lab, database):
+    lab, rows = make_lab(database, megabytes=MEGABYTES), MEGABYTES * sysbench.ROWS_IN_A_MEGABYTE
     dice, primary = random.Random(1), until_whole(lab)["primary"]
     for _ in range(KILLS):
-        with sysbench(lab, rows):
-            busy_at = commits(lab, primary) + 100
-            wait_for("sysbench to commit", lambda: commits(lab, primary) > busy_at)  # noqa: B023
+        with sysbench.writing(lab, Address(lab.vip, lab.write_port)):
+            sysbench.wait_for_commits(lab, primary, 100)
             outlast(dice.random() / 4)
             stop(lab, primary, "database")
             primary = until_replaced(lab, primary)["primary"]

@@ -24,6 +24,7 @@ def build_cluster(lab: Lab, seeds: Seeds, *first: str, **source_options: float) 
     source, replica = semi_sync(lab)
     wait_point = (Mysql if lab.options.database == "mysql" else Mariadb).wait_point
     waits = f"SET GLOBAL {source}_timeout = {NO_TIMEOUT}, GLOBAL {source}_wait_point = {wait_point}"
+    source_options |= {"ssl": 1} if lab.options.tls else {}
     primary, *replicas = lab.names("database")
     access.sql(lab, primary, *first, waits, f"SET GLOBAL {source}_enabled = 1")
     for name in replicas:

@@ -1,6 +1,7 @@
 """The scenarios, and what the benchmark asks of a contender."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,12 +48,15 @@ class Contender(ABC):
         return None
 
     def options(self, asked: Options) -> Options:
-        """Only tillerman pays for TLS, since only it has that by default."""
-        return asked.model_copy(update={"tls": False})
+        return asked
 
     @abstractmethod
     def build(self, scenario: str, lab: Lab, seeds: Seeds) -> None:
         """Returns when it is ready for the fault."""
+
+    def age(self, lab: Lab, past: Callable[[Lab], None]) -> None:
+        """Give the cluster a past."""
+        past(lab)
 
     def client(self, scenario: str, lab: Lab, rate: int) -> CheckingClient:
         return CheckingClient(lab, fixed_rate=rate)

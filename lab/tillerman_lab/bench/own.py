@@ -19,18 +19,23 @@ class Tillerman(Contender):
     # What the cluster has been through before the fault.
     past: Callable[[Lab], None] | None = None
     rejoin: Rejoin = "rewind"
+    megabytes: int = 0
 
     def options(self, asked: Options) -> Options:
-        return asked.model_copy(update={"timing": self.timing, "rejoin": self.rejoin})
+        own = {"timing": self.timing, "rejoin": self.rejoin, "megabytes": max(self.megabytes, asked.megabytes)}
+        return asked.model_copy(update=own | {"tls": True})
 
     def build(self, scenario: str, lab: Lab, seeds: Seeds) -> None:
         lifecycle.build_managed(lab, seeds)
         if self.past:
-            # It would take GTIDs that are put on one server after another for errant.
-            faults.shut_down(lab, "ctl1")
-            self.past(lab)
-            lifecycle.start(lab, "ctl1")
-            lifecycle.wait_until_ready(lab)
+            self.age(lab, self.past)
+
+    def age(self, lab: Lab, past: Callable[[Lab], None]) -> None:
+        # It would take GTIDs that are put on one server after another for errant.
+        faults.shut_down(lab, "ctl1")
+        past(lab)
+        lifecycle.start(lab, "ctl1")
+        lifecycle.wait_until_ready(lab)
 
     def switch_over(self, lab: Lab) -> None:
         access.ask_for(lab, "switchover")

@@ -10,25 +10,6 @@ from tillerman_lab.model import Lab
 from tillerman_lab.processes import wait_for
 
 _PATIENCE = 3600
-# A row of sysbench's shape takes about 230 bytes with its index.
-_ROWS_IN_A_MEGABYTE, _ROWS_AT_ONCE = 4500, 10_000
-_COLUMNS = "id INT AUTO_INCREMENT PRIMARY KEY, k INT NOT NULL, c CHAR(120) NOT NULL, pad CHAR(60) NOT NULL, KEY (k)"
-
-
-def add_data(lab: Lab, megabytes: int) -> None:
-    """Give each server the same table of sysbench's, unlogged, which is far quicker than replicating it."""
-    digits = " UNION ".join(f"SELECT {digit} AS n" for digit in range(10))
-    numbers = ", ".join(f"({digits}) AS {name}" for name in "abcd")
-    inserts = [
-        "INSERT INTO app.sbtest1 SELECT id, id, RPAD(id, 120, MD5(id)), RPAD(id, 60, SHA1(id)) FROM"
-        f" (SELECT {first} + a.n * 1000 + b.n * 100 + c.n * 10 + d.n AS id FROM {numbers}) AS numbers ORDER BY id"
-        for first in range(1, megabytes * _ROWS_IN_A_MEGABYTE, _ROWS_AT_ONCE)
-    ]
-    for name in lab.names("database"):
-        lift = ["SET GLOBAL super_read_only = 0"] * (lab.options.database == "mysql" and name != PRIMARY)
-        access.sql(lab, name, *lift, "SET sql_log_bin = 0", f"CREATE TABLE app.sbtest1 ({_COLUMNS})", *inserts)
-        if lift:
-            access.sql(lab, name, "SET GLOBAL super_read_only = 1")
 
 
 def crash_and_return(lab: Lab, client: CheckingClient) -> float:

@@ -64,6 +64,7 @@ class Results(BaseModel):
     hardware: str
     # The commits a second that the client tried for.
     rate: int
+    worn: bool = False
     rows: list[Row]
 
 
@@ -123,9 +124,8 @@ def shown(milliseconds: float | None) -> str:
 
 def as_text(results: Results) -> str:
     """In Markdown, which reads well at a terminal too."""
-    heading = (
-        f"{results.database} behind {results.proxy}, trying for {results.rate} commits a second, on {results.hardware}"
-    )
+    cluster = f"{'A worn ' * results.worn}{results.database} behind {results.proxy}"
+    heading = f"{cluster}, trying for {results.rate} commits a second, on {results.hardware}"
     columns = ("scenario", "contender", "median", "worst", "runs", "lost", "errors", "commits/s")
     absent = dict.fromkeys(f"{row.contender} is absent: {row.absent}." for row in results.rows if row.absent)
     failed = (f"A run of {row.scenario}, {row.contender} failed: {why}" for row in results.rows for why in row.failures)

@@ -1,6 +1,8 @@
 """Runs the contenders in turn, each on a fresh lab, so that a slow spell of the machine falls on them all."""
 
+import contextlib
 import itertools
+import os
 import sys
 import tempfile
 import time
@@ -43,9 +45,7 @@ ON_REQUEST: tuple[Contender, ...] = (
     Floor("floor-large-gtid-set", OF_THE_PRIMARY, 0, ageing.lengthen_gtid_set),
     Tillerman("tillerman-large-gtid-set", OF_THE_PRIMARY, 0.25, "fast", ageing.lengthen_gtid_set),
     *(
-        Tillerman(
-            f"tillerman-{rejoin}-{size}", OF_A_RETURN, 0, "fast", partial(rejoining.add_data, megabytes=many), rejoin
-        )
+        Tillerman(f"tillerman-{rejoin}-{size}", OF_A_RETURN, 0, "fast", rejoin=rejoin, megabytes=many)
         for rejoin in ("rewind", "rebuild")
         for size, many in (("200mb", 200), ("2gb", 2000))
     ),
@@ -79,7 +79,10 @@ def bench(
     options: Options,
     mysql_home: Path | None,
     say: Callable[[str], None],
+    wear: ageing.Wear | None = None,
 ) -> list[Row]:
+    # On a new cluster only tillerman pays for TLS, since only it has that by default.
+    options = options.model_copy(update={"tls": bool(wear), "megabytes": wear.megabytes if wear else 0})
     # The floor's script shares this interpreter with the client, and must not wait for it.
     sys.setswitchinterval(0.0002)
     home = programs.find_mysql_home(mysql_home, say) if options.database == "mysql" else None
@@ -96,7 +99,7 @@ def bench(
                 heading = f"run {number + 1}, {scenario}, {one.name}"
                 try:
                     with measure.fresh_lab(one.options(options), home, say, seeds, partial(one.build, scenario)) as lab:
-                        outcome = run_once(one, scenario, lab, rate, phase=(number + 0.5) / runs)
+                        outcome = run_once(one, scenario, lab, rate, (number + 0.5) / runs, wear)
                 except TillermanError as error:
                     # At the start it is the set-up that is wrong. Later, hours of other runs are worth keeping.
                     if not any(outcomes.values()):
@@ -111,10 +114,17 @@ def bench(
     return [row_of(*key, outcomes[key], absent[key], failures[key]) for key in absent]
 
 
-def run_once(contender: Contender, scenario: str, lab: Lab, rate: int, phase: float) -> Outcome:
-    if scenario == "large-logs":
-        ageing.fill_logs(lab)
-    with contender.client(scenario, lab, rate) as client:
+def run_once(
+    contender: Contender, scenario: str, lab: Lab, rate: int, phase: float, wear: ageing.Wear | None
+) -> Outcome:
+    if wear:
+        contender.age(lab, ageing.lengthen_gtid_set)
+    if wear or scenario == "large-logs":
+        ageing.fill_logs(lab, (wear or ageing.Wear()).logged_megabytes)
+    # The copies of the data folder must not compete with the servers' syncs.
+    os.sync()
+    client = contender.client(scenario, lab, rate)
+    with ageing.in_use(lab, client.target, wear) if wear else contextlib.nullcontext(), client:
         client.wait_for_writes(rate // 4)
         holder = _holder(lab) if client.target.host == lab.vip else ""
         before, began = len(client.acknowledged), time.monotonic()
