@@ -18,12 +18,12 @@ SEEDS, DEPOSING_SEEDS = range(800), range(-200, 0)
 RARE_SEEDS = [114, 127, 227, 511, 868, 938, 1197, 1227, 1358, 1532, 6580, 9697, 17743]
 # Where a search for a fault is likely to end. They only save time.
 LIKELY_SEEDS = {
-    "revocation": [5],
-    "barriers": [58],
-    "the errant check": [63],
-    "a true forecast": [18],
+    "revocation": [14],
+    "barriers": [181],
+    "the errant check": [20],
+    "a true forecast": [10],
     "the lease's check": [-153],
-    "ousting its connections": [-196],
+    "ousting its connections": [-189],
 }
 
 
