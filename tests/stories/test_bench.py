@@ -90,7 +90,8 @@ def test_peers_keepalived_keeps_its_clients_after_missed_adverts(as_root):
             wait_for("the other to draw the client", lambda: client_sends_to(lab, "proxy2"))
             faults.heal(lab)
             wait_for("the client to come back", lambda: client_sends_to(lab, "proxy1"), 20)
-        assert network.holders(lab) == ["proxy1"]
+        wait_for("the other to give the address up", lambda: network.holders(lab) == ["proxy1"])
+        assert client_sends_to(lab, "proxy1")
 
 
 def test_sysbench_gives_the_cost_of_watching_and_of_semi_sync(as_root):
