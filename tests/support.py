@@ -1,7 +1,10 @@
 """What the tests that run real programs share."""
 
+import contextlib
+import itertools
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -26,6 +29,7 @@ HOSTS = ("proxy1", "proxy2")
 TILLERMAN = [sys.executable, "-m", "tillerman_cli"]
 # By the folder of a shared lab, the id of the last event that belongs to an earlier test.
 EARLIER_EVENTS = {}
+PORTS = itertools.cycle(random.SystemRandom().sample(range(15_000, 32_000), 17_000))
 # The real proxies that the running test has used, for the summary.
 PROXIES_USED = set()
 
@@ -240,8 +244,10 @@ def http_check(lab, host, path, method="GET"):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return holder.getsockname()[1]
+    """From below those that the kernel gives out, so that no connection takes it before its program has started."""
+    while True:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port := next(PORTS))):
+            return port
 
 
 def write_that_reaches_no_replica(lab, statement="INSERT INTO app.ledger (run, number) VALUES (0, 424242)"):

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -16,7 +16,9 @@ from tillerman_service.tasks import BackgroundJobs
 
 MOST_SAVED_FILES = 1000
 # In units of failure_timeout.
-_RETRY_AFTER = 5
+_RETRY_AFTER, _RETRY_UNTOLD_AFTER = 5, 0.25
+# A former primary often comes and goes. A read that fails while it does so is no reason to page.
+_FAILURES_UNTOLD = 2
 
 
 class ErrantReader:
@@ -34,10 +36,12 @@ class ErrantReader:
         self._saving: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.jobs = BackgroundJobs(on_change)
         self.findings: dict[str, Finding] = {}
+        self._failures: Counter[str] = Counter()
 
     def start(self, inspections: list[Inspect]) -> None:
-        for name in self.findings.keys() - {inspection.server for inspection in inspections}:
-            del self.findings[name]  # The finding is stored by now, or is out of date.
+        for name in {*self.findings, *self._failures} - {inspection.server for inspection in inspections}:
+            self.findings.pop(name, None)  # The finding is stored by now, or is out of date.
+            del self._failures[name]
         for inspection in inspections:
             self.jobs.start(inspection.server, self._keep(inspection))
 
@@ -69,8 +73,10 @@ class ErrantReader:
         try:
             _, self.findings[name] = await self.read(inspection)
         except ServerError as error:
-            self.findings[name] = Finding(gtids=str(inspection.gtids), error=f"They could not be read: {error}")
-            await asyncio.sleep(_RETRY_AFTER * self._settings.failure_timeout)
+            self._failures[name] += 1
+            if is_told := self._failures[name] > _FAILURES_UNTOLD:
+                self.findings[name] = Finding(gtids=str(inspection.gtids), error=f"They could not be read: {error}")
+            await asyncio.sleep((_RETRY_AFTER if is_told else _RETRY_UNTOLD_AFTER) * self._settings.failure_timeout)
 
     def _new_file(self, inspection: Inspect) -> Path:
         """Return an unused file name. A saved file may be the only copy of a write, so none is replaced or deleted."""
