@@ -35,7 +35,8 @@ def _wait_until_in_service(api: "Api", cluster: str, server: str) -> Document:
         if entry is None or entry["role"] == "quarantined" or entry["needs_rebuild"]:
             raise TillermanError(f"{server} cannot return by itself; see `tillerman status {cluster}`")
         if entry["maintenance"] is None:
-            return None
+            # Until then no other acker could be spared.
+            return f"{server} is joining the ackers" if entry["joins_the_ackers"] and entry["reachable"] else None
         if entry["applier_error"]:
             raise TillermanError(f"{server} cannot catch up, since its applier has stopped: {entry['applier_error']}")
         return (

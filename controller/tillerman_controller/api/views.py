@@ -53,6 +53,8 @@ class ServerDocument(BaseModel):
     lag_seconds: float | None
     errant: str
     acker: bool
+    # It has been let in, and does not count as an acker yet.
+    joins_the_ackers: bool
     read_only: bool | None
     source: str | None
     version: str | None
@@ -286,6 +288,7 @@ def _describe_server(situation: Situation, name: str) -> ServerDocument:
         lag_seconds=situation.lag_seconds(name) if status and role in ("primary", "replica") else None,
         errant=situation.state.errant.sets.get(name, ""),
         acker=(acker := situation.state.protection.ackers.get(name)) is not None and not acker.is_newcomer,
+        joins_the_ackers=acker is not None and acker.standing == "joining",
         read_only=status.read_only if status else None,
         source=situation.source_of(status) if status else None,
         version=f"{status.flavor} {'.'.join(map(str, status.version))}" if status else None,
