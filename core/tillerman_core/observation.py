@@ -176,7 +176,7 @@ class ServerStatus:
     is_stopping: bool = False
     # The connection that read this has TLS.
     encrypted: bool = False
-    # MySQL's offline_mode: only administrators can connect.
+    # Only administrators can connect: by MySQL's offline_mode, or by what a fence puts in its place on MariaDB.
     offline: bool = False
     journal_primary: str = ""
     # The name of the channel that `source` describes.
@@ -192,6 +192,11 @@ class ServerStatus:
     group: GroupMember | None = None
     # What MySQL Shell's metadata says that it is part of.
     shell_topology: ForeignKind | None = None
+
+    @property
+    def is_in_offline_mode(self) -> bool:
+        """A person may have meant that. On MariaDB only a fence turns clients away."""
+        return self.offline and self.flavor == "mysql"
 
     @property
     def position(self) -> object:

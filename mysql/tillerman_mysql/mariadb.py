@@ -49,7 +49,7 @@ class Mariadb(Dialect):
             "SELECT @@gtid_binlog_state AS executed, @@server_id AS server_id, @@read_only AS read_only,"
             " @@max_connections AS max_connections, @@global.gtid_domain_id AS domain, @@log_bin AS has_binlog,"
             f" @@log_bin AND @@log_slave_updates AS logs_updates, {self.stop_lock_column},"
-            f" {self.semi_sync_columns('1')}",
+            f" {mariadb_commits.IS_OFFLINE} AS offline, {self.semi_sync_columns('1')}",
             f"SHOW GLOBAL STATUS WHERE {OUR_COUNTERS}",
             "SHOW SLAVE HOSTS",
         )
@@ -63,6 +63,7 @@ class Mariadb(Dialect):
             boot=self.facts.boot,
             encrypted=self.connection.is_encrypted,
             read_only=is_on(variables["read_only"]),
+            offline=is_on(variables["offline"]),
             executed=GtidSet.parse(variables["executed"], "mariadb"),
             source=_read_source(default[0], position) if default else None,
             restored_at=EMPTY if default or variables["executed"] else position,
@@ -227,7 +228,7 @@ class Mariadb(Dialect):
         return []  # READ_ONLY ADMIN already writes through `read_only`.
 
     async def make_writable(self) -> None:
-        await self.connection.query("SET GLOBAL read_only = 0")
+        await self.connection.batch(mariadb_commits.GO_ONLINE, "SET GLOBAL read_only = 0")
 
     async def make_read_only(self) -> None:
         # MariaDB has no super_read_only, so close the clients that could write in spite of read_only.
@@ -244,9 +245,10 @@ class Mariadb(Dialect):
         status = await self.status()
         if status.read_only and not status.semi_sync.waiting_commits:
             await self.stop_waiting_for_acks()
-            return
-        async with another_session() as killer:
-            await mariadb_commits.fence(self, killer)
+        else:
+            async with another_session() as killer:
+                await mariadb_commits.fence(self, killer)
+        await self.connection.query(mariadb_commits.GO_ONLINE)
 
     async def close_clients(self) -> None:
         doomed = {client.id for client in await self.others_clients()}

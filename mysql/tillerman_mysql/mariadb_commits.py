@@ -2,6 +2,9 @@
 
 MariaDB commits in groups. One connection leads each group, and waits for the acknowledgement on behalf of all.
 If that leader is killed, the others are told OK at once. So the others are always closed first.
+
+A killed connection that is held up at the disk goes on to lead its group, and then waits for no acknowledgement.
+So a fence kills none while the first commit is at the disk, and lets in no new client that could join such a group.
 """
 
 import asyncio
@@ -9,8 +12,9 @@ from collections.abc import Callable
 
 from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerError
+from tillerman_mysql.connection import quote
 from tillerman_mysql.dialect import Dialect
-from tillerman_mysql.threads import SERVERS_OWN, Thread
+from tillerman_mysql.threads import DISK_FULL, DISK_SLOW, SERVERS_OWN, Thread, commit_obstacle_among
 
 _WAITS_FOR_ACK = "semi-sync ACK"
 _ROUNDS = 200
@@ -19,6 +23,14 @@ _DRAIN = 0.02
 # In seconds: how long SET GLOBAL read_only waits for its lock, and how long before that timeout the killing stops.
 _PATIENCE, _MARGIN = 8, 1
 _NO_SUCH_QUERY = 1957
+_WRITE_DOES_NOT_END = "a write does not end, so read_only does not hold and semi-sync stays on"
+
+# MariaDB has no offline_mode. An init_connect that fails turns the same clients away, and needs no disk and no lock.
+_REFUSAL = "SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'tillerman is fencing this server'; "
+_OWN_INIT_CONNECT = f"TRIM(LEADING {quote(_REFUSAL)} FROM IFNULL(@@init_connect, ''))"
+_GO_OFFLINE = f"SET GLOBAL init_connect = CONCAT({quote(_REFUSAL)}, {_OWN_INIT_CONNECT})"
+GO_ONLINE = f"SET GLOBAL init_connect = {_OWN_INIT_CONNECT}"
+IS_OFFLINE = f"INSTR(IFNULL(@@init_connect, ''), {quote(_REFUSAL)}) = 1"
 
 
 async def close_in_order(
@@ -34,7 +46,7 @@ async def close_in_order(
             await session.kill(client.id)
         if not any(client.command != "Sleep" for client in doomed):
             return
-    raise ServerError("error", "a write does not end, so read_only does not hold and semi-sync stays on")
+    raise ServerError("error", _WRITE_DOES_NOT_END)
 
 
 async def fence(session: Dialect, killer: Dialect) -> None:
@@ -50,6 +62,7 @@ async def fence(session: Dialect, killer: Dialect) -> None:
     def writes_are_barred() -> bool:
         return closing.exception() is None if closing.done() else loop.time() < gives_up_at - _MARGIN
 
+    await session.connection.query(_GO_OFFLINE)
     loop = asyncio.get_running_loop()
     gives_up_at = loop.time() + _PATIENCE
     closing = asyncio.ensure_future(
@@ -64,6 +77,11 @@ async def fence(session: Dialect, killer: Dialect) -> None:
             is_closed = closing.done()
             if is_closed:
                 closing.result()
+            if _first_commit_is_at_the_disk(await killer.threads()):
+                if loop.time() > gives_up_at - _MARGIN:
+                    raise ServerError("error", _WRITE_DOES_NOT_END)
+                await asyncio.sleep(_DRAIN)
+                continue
             await close_in_order(killer, is_doomed, writes_are_barred)
             waiting = [thread for thread in await killer.threads() if _WAITS_FOR_ACK in thread.state]
             # Another channel's applier waits like a client, but reports its success to nobody, so it may be released.
@@ -75,6 +93,12 @@ async def fence(session: Dialect, killer: Dialect) -> None:
     finally:
         closing.cancel()
         await asyncio.gather(closing, return_exceptions=True)
+
+
+def _first_commit_is_at_the_disk(threads: list[Thread]) -> bool:
+    """One that waits for its acknowledgement holds up all the later ones."""
+    is_committing = any(commit_obstacle_among([thread]) in (DISK_FULL, DISK_SLOW) for thread in threads)
+    return is_committing and not any(_WAITS_FOR_ACK in thread.state for thread in threads)
 
 
 async def _waits_for_a_lock(session: Dialect, connection_id: int) -> bool:

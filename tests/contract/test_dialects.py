@@ -1,6 +1,7 @@
 """What the controller relies on, asked of each real server with no controller running."""
 
 import asyncio
+import contextlib
 from dataclasses import replace
 
 import pytest
@@ -109,6 +110,47 @@ async def test_fence_acknowledges_no_waiting_commit(lab, servers):
     assert [type(outcome) for outcome in await writes] == [ServerError] * len(clients)
     fenced = await servers["db1"].status()
     assert (fenced.read_only, fenced.semi_sync.source_on, fenced.semi_sync.waiting_commits) == (True, False, 0)
+
+
+async def committing(lab, outcomes):
+    """Begin a write, and return once it is held up or has been turned away."""
+
+    async def write():
+        with contextlib.closing(await Connection.open(login(lab, "db1", lab.app), 60)) as client:
+            await client.query(statement)
+
+    statement = f"INSERT INTO app.ledger (run, number) VALUES (1, {len(outcomes)})"
+    outcomes.append(writing := asyncio.ensure_future(write()))
+    is_held = f"INFO = {quote(statement)} AND STATE REGEXP 'commit|semi-sync'"
+    held = f"SELECT 1 FROM information_schema.PROCESSLIST WHERE {is_held}"
+    while not (writing.done() or await asyncio.to_thread(access.sql, lab, "db1", held)):
+        await asyncio.sleep(0.02)
+
+
+@pytest.mark.parametrize("waiting_for_an_ack", [0, 1])
+async def test_fence_that_a_hung_disk_breaks_off_lets_no_later_write_be_acknowledged(lab, servers, waiting_for_an_ack):
+    stop(lab, "db1", "heartbeat")
+    access.sql(lab, "db1", "SET GLOBAL init_connect = 'SET @greeted = 1'")
+    for name in ("db2", "db3"):
+        await servers[name].stop_receiver()
+    outcomes = []
+    for _ in range(waiting_for_an_ack):
+        await committing(lab, outcomes)
+    with faults.slow_disk(lab, "db1"):
+        # One is at the disk, and the other leads the next group.
+        await committing(lab, outcomes)
+        await committing(lab, outcomes)
+        with pytest.raises(ServerError):
+            await servers["db1"].fence()
+        barrier = "SELECT 1 FROM information_schema.PROCESSLIST WHERE INFO LIKE 'SET%read_only%'"
+        while lab.options.database == "mariadb" and access.sql(lab, "db1", barrier):
+            await asyncio.sleep(0.02)
+        await committing(lab, outcomes)
+    await servers["db1"].fence()
+    assert not (await servers["db1"].status()).offline
+    assert {type(outcome) for outcome in await asyncio.gather(*outcomes, return_exceptions=True)} == {ServerError}
+    with access.connect(lab, lab.nodes["db1"].address, 3306, lab.app) as client:
+        assert access.execute(client, "SELECT @greeted, @@read_only") == [{"@greeted": 1, "@@read_only": 1}]
 
 
 async def test_receiver_is_not_started_if_a_person_has_meanwhile_stopped_the_applier_too(lab, servers):

@@ -41,6 +41,8 @@ class Connection:
         name, _, value = statement.rpartition("SET GLOBAL ")[2].partition(" = ")
         if name == "offline_mode":
             self.server.offline = value == "1"
+        elif name == "init_connect":
+            self.server.offline = value.startswith("CONCAT")
         elif (name, value) == ("rpl_semi_sync_source_enabled", "0"):
             self.server.stop_waiting_for_acks()
         else:

@@ -44,7 +44,7 @@ def of_server(situation: Situation, name: str) -> Iterator[Event]:
     if error := situation.snapshot.repair_errors.get(name):
         yield situation.report(Condition.REPAIR_FAILED, name, error=error)
     is_being_fenced = name in situation.state.members.unfenced or (is_primary and situation.state.tenure.fence_begun)
-    if (status := situation.settled(name)) and status.offline and not is_being_fenced:
+    if (status := situation.settled(name)) and status.is_in_offline_mode and not is_being_fenced:
         yield situation.report(Condition.PRIMARY_OFFLINE if is_primary else Condition.OFFLINE, name)
 
 

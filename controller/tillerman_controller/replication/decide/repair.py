@@ -174,7 +174,9 @@ def _for_primary(situation: Situation, name: str, primary: ServerStatus) -> AnyC
     if situation.wants_semi_sync and situation.state.protection.semi_sync == "off" and primary.semi_sync.source_on:
         return Degrade(name)
     ready = situation.state.journal_epoch == situation.state.epoch and _replicas_were_compared(situation)
-    is_closed = primary.read_only or (primary.offline and situation.state.tenure.fence_begun)
+    is_closed = primary.read_only or (
+        primary.offline and (situation.state.tenure.fence_begun or not primary.is_in_offline_mode)
+    )
     return MakeWritable(name, primary.boot) if is_closed and ready else None
 
 
@@ -207,6 +209,8 @@ def _for_other(
     source = status.source
     if _is_unfenced(situation, name) and not (status.read_only and not status.semi_sync.source_on):
         return Fence(name)
+    if status.offline and not status.is_in_offline_mode:
+        return Fence(name)  # One was broken off.
     if status.read_only and (events := scheduled_events.next_change(situation, name, status)):
         return events
     if situation.is_left_alone(name):
