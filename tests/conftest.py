@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
+import structlog
 
 from tests import forks, reruns
 from tests.sharing import Shelf
@@ -76,6 +77,13 @@ def is_only_for_the_whole_matrix(item):
         or (item.get_closest_marker("one_database") and flavor != "mariadb")
         or (item.get_closest_marker("one_proxy") and proxy != usual_proxy())
     )
+
+
+@pytest.fixture(autouse=True)
+def logging_as_at_first():
+    """The simulation silences it."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture

@@ -278,13 +278,14 @@ class Dialect(ABC):
         rows = await self.connection.query(f"SHOW BINLOG EVENTS IN {quote(binlog)} LIMIT {within:d}")
         return next((row["Info"] for row in rows if row["Event_type"] == kind), "")
 
-    async def clients(self, whole_statements: bool = False) -> list[Thread]:
-        """The connections that could write: not the server's own, nor replicas', nor already killed."""
+    async def clients(self, whole_statements: bool = False, killed_too: bool = False) -> list[Thread]:
+        """The connections that could write: not the server's own, nor replicas'."""
         return [
             thread
             for thread in await self.threads(whole_statements)
             if thread.user not in (SERVERS_OWN, "event_scheduler")
-            and thread.command not in ("Killed", "Daemon", *_DUMPS)
+            and thread.command not in ("Daemon", *_DUMPS)
+            and (killed_too or thread.command != "Killed")
         ]
 
     async def kill(self, connection_id: int) -> None:

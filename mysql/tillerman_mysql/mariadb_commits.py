@@ -37,13 +37,17 @@ async def close_in_order(
     session: Dialect, is_doomed: Callable[[Thread], bool], writes_are_barred: Callable[[], bool] = lambda: True
 ) -> None:
     """Kill the clients that `is_doomed` picks, and a commit group's leader only when no other could be in it."""
+    closed: set[int] = set()
     for _ in range(_ROUNDS):
-        doomed = [client for client in await session.clients() if is_doomed(client)]
+        # After KILL QUERY a connection is listed as Killed too, although its client can still be told OK.
+        clients = await session.clients(killed_too=True)
+        doomed = [client for client in clients if is_doomed(client) and client.id not in closed]
         followers = [client for client in doomed if _WAITS_FOR_ACK not in client.state]
         if not writes_are_barred():
             break
         for client in followers or doomed:
             await session.kill(client.id)
+            closed.add(client.id)
         if not any(client.command != "Sleep" for client in doomed):
             return
     raise ServerError("error", _WRITE_DOES_NOT_END)
@@ -96,9 +100,9 @@ async def fence(session: Dialect, killer: Dialect) -> None:
 
 
 def _first_commit_is_at_the_disk(threads: list[Thread]) -> bool:
-    """One that waits for its acknowledgement holds up all the later ones."""
-    is_committing = any(commit_obstacle_among([thread]) in (DISK_FULL, DISK_SLOW) for thread in threads)
-    return is_committing and not any(_WAITS_FOR_ACK in thread.state for thread in threads)
+    """It will wait for its acknowledgement, and hold up all the later ones, unless someone has killed it."""
+    commands = {thread.command for thread in threads if commit_obstacle_among([thread]) in (DISK_FULL, DISK_SLOW)}
+    return bool(commands) and "Killed" not in commands and not any(_WAITS_FOR_ACK in one.state for one in threads)
 
 
 async def _waits_for_a_lock(session: Dialect, connection_id: int) -> bool:

@@ -16,7 +16,7 @@ from tillerman_core.settings.values import Address
 from tillerman_lab import access, faults, lifecycle
 from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
-from tillerman_mysql import binlog_events
+from tillerman_mysql import binlog_events, mariadb_commits
 from tillerman_mysql.connection import Connection, Login, quote
 from tillerman_mysql.dialect import Dialect
 from tillerman_mysql.heartbeat import HeartbeatReader
@@ -127,19 +127,24 @@ async def committing(lab, outcomes):
         await asyncio.sleep(0.02)
 
 
-@pytest.mark.parametrize("waiting_for_an_ack", [0, 1])
-async def test_fence_that_a_hung_disk_breaks_off_lets_no_later_write_be_acknowledged(lab, servers, waiting_for_an_ack):
+@pytest.mark.parametrize("first", ["is at the disk", "waits for an ack", "is cancelled"])
+async def test_fence_that_a_hung_disk_breaks_off_lets_no_write_be_acknowledged(lab, servers, first, monkeypatch):
+    monkeypatch.setattr(mariadb_commits, "_PATIENCE", 2)
     stop(lab, "db1", "heartbeat")
     access.sql(lab, "db1", "SET GLOBAL init_connect = 'SET @greeted = 1'")
     for name in ("db2", "db3"):
         await servers[name].stop_receiver()
     outcomes = []
-    for _ in range(waiting_for_an_ack):
+    if first == "waits for an ack":
         await committing(lab, outcomes)
     with faults.slow_disk(lab, "db1"):
         # One is at the disk, and the other leads the next group.
         await committing(lab, outcomes)
         await committing(lab, outcomes)
+        if first == "is cancelled":
+            writers = "information_schema.PROCESSLIST WHERE INFO LIKE 'INSERT INTO app%'"
+            [oldest] = access.sql(lab, "db1", f"SELECT MIN(ID) AS id FROM {writers}")
+            access.sql(lab, "db1", f"KILL QUERY {oldest['id']}")
         with pytest.raises(ServerError):
             await servers["db1"].fence()
         barrier = "SELECT 1 FROM information_schema.PROCESSLIST WHERE INFO LIKE 'SET%read_only%'"

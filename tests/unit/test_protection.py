@@ -160,6 +160,19 @@ def test_primary_that_a_person_made_read_only_is_paged_and_left():
     assert (verdict.changes, [event.kind for event in verdict.events]) == ([], ["primary_read_only"])
 
 
+@pytest.mark.parametrize("flavor", ["mariadb", "mysql"])
+def test_only_what_a_fence_has_left_behind_is_lifted_unasked(flavor):
+    sound = {"db1": primary(), "db2": replica("db2"), "db3": replica("db3")}
+    for change in (MakeWritable("db1", BOOT), Fence("db3")):
+        servers = {
+            name: track(replace(one.status, flavor=flavor, offline=name == change.server), at=one.last.asked_at)
+            for name, one in sound.items()
+        }
+        verdict = decide(cluster(**servers))
+        is_told = "offline_mode" in [event.kind for event in verdict.events]
+        assert (change in verdict.changes, is_told) == (flavor == "mariadb", flavor == "mysql")
+
+
 def test_second_writable_server_is_fenced_unless_the_primary_is_down():
     rival = track(status("db3", f"{A}:1-10", read_only=False, semi_sync=SemiSync(source_on=True)), at=NOW - 1)
     assert Fence("db3") in decide(cluster(db3=rival)).changes
