@@ -11,8 +11,10 @@ from pathlib import Path
 from tillerman_core.errors import UsageError
 from tillerman_core.settings.load import read_text
 
-_DEEPEST_INCLUDE = 10
-_TOKEN = re.compile(r"""[#!].*|"[^"]*"|[{}]|[^\s{}"#!]+""")
+_DEEPEST_INCLUDE, _LONGEST_LINE = 10, 4096
+_BARE_WORD = r'[^\s{}"#!]+'
+_TOKEN = re.compile(rf"""[#!].*|"[^"]*"|[{{}}]|{_BARE_WORD}""")
+_DEFINITION, _PARAMETER = re.compile(r"\s*\$(\w+)=(.*)"), re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 
 
 @dataclass
@@ -43,6 +45,13 @@ class Entry:
         """The first word of each line in these blocks."""
         return [line.words[0] for keyword in keywords for block in self.all(keyword) for line in block.children]
 
+    def lines(self) -> list[str]:
+        """As it would be written."""
+        head = " ".join(word if re.fullmatch(_BARE_WORD, word) else f'"{word}"' for word in self.words)
+        if self.last_line == self.first_line and not self.children:
+            return [head]
+        return [f"{head} {{", *(f"    {line}" for child in self.children for line in child.lines()), "}"]
+
     @property
     def addresses(self) -> list[str]:
         return self.items("virtual_ipaddress", "virtual_ipaddress_excluded")
@@ -51,7 +60,7 @@ class Entry:
 def read(path: Path, follow_includes: bool = True) -> Entry:
     root = Entry(["file"], path, 1, 1)
     open_blocks = [root]
-    for source, number, tokens in _lines(path, _DEEPEST_INCLUDE if follow_includes else None):
+    for source, number, tokens in _lines(path, _DEEPEST_INCLUDE if follow_includes else None, {}):
         entry = None
         for token in tokens:
             if token == "{" and open_blocks[-1].children:
@@ -79,14 +88,21 @@ def test(path: Path) -> list[str]:
     return (done.stderr.splitlines() or [f"status {done.returncode}"]) if done.returncode else []
 
 
-def _lines(path: Path, depth_left: int | None) -> Iterator[tuple[Path, int, list[str]]]:
+def _lines(path: Path, depth_left: int | None, parameters: dict[str, str]) -> Iterator[tuple[Path, int, list[str]]]:
     if depth_left == 0:
         raise UsageError(f"{path}: the includes go round in a circle; remove one")
     for number, line in enumerate(read_text(path, errors="replace").splitlines(), start=1):
-        tokens = [token for token in _TOKEN.findall(line) if token[0] not in "#!"]
+        if definition := _DEFINITION.fullmatch(line):
+            parameters[definition[1]] = _filled_in(definition[2], parameters).strip()
+            continue
+        tokens = [token for token in _TOKEN.findall(_filled_in(line, parameters)) if token[0] not in "#!"]
         if depth_left and len(tokens) > 1 and re.fullmatch("include[rmwba]?", tokens[0]):
             # `Path.glob` takes no absolute pattern.
             for name in sorted(glob.glob(str(path.parent / tokens[1].strip('"')))):  # noqa: PTH207
-                yield from _lines(Path(name), depth_left - 1) if Path(name).is_file() else ()
+                yield from _lines(Path(name), depth_left - 1, parameters) if Path(name).is_file() else ()
         else:
             yield path, number, tokens
+
+
+def _filled_in(line: str, parameters: dict[str, str]) -> str:
+    return _PARAMETER.sub(lambda use: parameters.get(use[1] or use[2], use[0]), line)[:_LONGEST_LINE]

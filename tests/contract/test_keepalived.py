@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import socket
 import subprocess
 import time
@@ -8,6 +10,7 @@ import pytest
 from tests.support import tillerman
 from tillerman_keepalived.track import TrackFile
 from tillerman_lab import programs
+from tillerman_lab.processes import wait_for
 
 
 @pytest.fixture
@@ -46,6 +49,32 @@ def test_keepalived_accepts_what_is_rendered(as_root, tmp_path, keepalived):
     done = subprocess.run(command, capture_output=True, text=True)
     # pytest's folders lie under one that anyone can write to, so script security cannot be turned on.
     assert [line for line in done.stderr.splitlines() if "script_security" not in line] == []
+
+
+def test_own_routes_and_scripts_come_with_the_address(as_root, tmp_path):
+    told = tmp_path / "told"
+    lines = [
+        f'notify_master "/usr/bin/touch {told}"',
+        "virtual_routes {",
+        "198.51.100.0/24 src 192.0.2.9 dev eth0",
+        "}",
+    ]
+    folder = render(tmp_path, 1, f'address = "192.0.2.9/24", own_lines = {json.dumps(lines)}')
+    TrackFile(tmp_path / "run dir").write(10)
+    (folder / "keepalived.conf").write_text("global_defs {\nscript_user root\n}\ninclude tillerman.conf\n")
+    script = (
+        "ip link add eth0 type veth && ip link set veth0 up && ip link set eth0 up && ip addr add 192.0.2.1/24 dev eth0"
+        ' && exec "$0" --dont-fork --vrrp -f "$1/keepalived.conf" -p "$1/main.pid" -r "$1/vrrp.pid"'
+    )
+    with subprocess.Popen(["unshare", "--net", "sh", "-c", script, programs.which("keepalived"), folder]) as keepalived:
+        try:
+            wait_for("the script to run", told.exists)
+            routes = subprocess.check_output(
+                ["nsenter", "--net", "--target", str(keepalived.pid), "ip", "route"], text=True
+            )
+        finally:
+            keepalived.terminate()
+    assert re.search(r"198\.51\.100\.0/24 .*src 192\.0\.2\.9", routes)
 
 
 def test_check_probes_the_proxy_only_once_the_agent_is_silent(tmp_path, proxy_port):

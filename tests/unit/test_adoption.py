@@ -15,6 +15,7 @@ from tillerman_deploy.boot import parse_options
 from tillerman_deploy.estate import Estate
 from tillerman_deploy.files import REBUILD_MARIADB
 from tillerman_deploy.init import proxies
+from tillerman_deploy.init.floating_ip import read_floating_ip
 from tillerman_lab import certificates
 from tillerman_mysql.inspection import SEMI_SYNC_ROLES, Channel, Inspection, Variable
 
@@ -79,8 +80,8 @@ def test_floating_ip_is_found_through_includes_and_with_its_peers(tmp_path):
     (tmp_path / "keepalived.conf").write_text(instance.format("web", "192.0.2.8", "") + "include *.inc\n")
     (tmp_path / "db.inc").write_text(instance.format("db", "192.0.2.9/24", peers))
     with pytest.raises(UsageError, match=r"web, db.*--vip"):
-        proxies.read_floating_ip(tmp_path / "keepalived.conf", None)
-    found = proxies.read_floating_ip(tmp_path / "keepalived.conf", "192.0.2.9")
+        read_floating_ip(tmp_path / "keepalived.conf", None)
+    found = read_floating_ip(tmp_path / "keepalived.conf", "192.0.2.9")
     assert (found.addresses, found.interface, found.router_id) == (["192.0.2.9/24"], "eth1", 9)
     hosts = {"a": {"a.example", "192.0.2.1"}, "b": {"192.0.2.2", "198.51.100.2"}}
     assert found.peers_by_host(hosts) == {"a": ["192.0.2.2"], "b": ["192.0.2.1"]}
@@ -88,7 +89,37 @@ def test_floating_ip_is_found_through_includes_and_with_its_peers(tmp_path):
         found.peers_by_host(hosts | {"b": {"198.51.100.2"}})
     (tmp_path / "keepalived.conf").write_text(instance.format("db", "192.0.2.9", "").replace("dev eth1", "dev eth0"))
     with pytest.raises(UsageError, match="the address is on eth0"):
-        proxies.read_floating_ip(tmp_path / "keepalived.conf", None)
+        read_floating_ip(tmp_path / "keepalived.conf", None)
+
+
+def keepalived_file(tmp_path, inside="", before="", address="192.0.2.9/24"):
+    path = tmp_path / "keepalived.conf"
+    head = "vrrp_instance db {\n interface $NIC\n virtual_router_id 9\n"
+    path.write_text(f"$NIC=eth1\n{before}\n{head} virtual_ipaddress {{\n {address}\n }}\n{inside}\n}}\n")
+    return path
+
+
+def test_each_line_of_an_instance_is_carried_over_or_named(tmp_path):
+    inside = 'nopreempt\nnotify_master "/bin/tell up #1" nobody\nvirtual_routes { 10.0.0.0/8 dev ${NIC} }\n'
+    inside += "authentication {\nauth_pass hunter2\n}\nunicast_peer {\n192.0.2.2/24\n}"
+    found = read_floating_ip(keepalived_file(tmp_path, inside, address="192.0.2.9/24 dev eth1 label eth1:db"), None)
+    assert (found.interface, found.peers) == ("eth1", ["192.0.2.2"])
+    assert found.own_lines == [
+        'notify_master "/bin/tell up #1" nobody',
+        "virtual_routes {",
+        "    10.0.0.0/8 dev eth1",
+        "}",
+    ]
+    kept, replaced, label = found.notes
+    assert "notify_master, virtual_routes" in kept
+    assert replaced.endswith("your nopreempt, authentication.")
+    assert label.endswith("192.0.2.9/24 will be used without label eth1:db.")
+
+
+def test_what_cannot_be_carried_over_stops_init_and_is_named_at_once(tmp_path):
+    group = "vrrp_sync_group both {\n group {\n web\n db\n }\n}"
+    with pytest.raises(UsageError, match=r"conf:14: .* use_vmac; .* @proxy1; .*conf:2: the vrrp_sync_group both"):
+        read_floating_ip(keepalived_file(tmp_path, "use_vmac\n@proxy1 notify /bin/tell", before=group), None)
 
 
 def test_lossless_keeps_a_files_comments_and_other_settings():

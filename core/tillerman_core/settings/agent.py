@@ -1,6 +1,8 @@
 """The agent's settings file."""
 
 import ipaddress
+import re
+from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -117,6 +119,14 @@ class AgentClusterSettings(Section):
         return Places(writer, {DEFAULT_GROUP: reader} | self.reader_groups)
 
 
+def _stay_in_the_instance(lines: list[str]) -> list[str]:
+    braces = (token for line in lines for token in re.findall(r'"[^"]*"|[#!].*|[{}]', line) if token in ("{", "}"))
+    depths = list(accumulate((1 if brace == "{" else -1 for brace in braces), initial=0))
+    if min(depths) < 0 or depths[-1]:
+        raise ValueError("has a brace with no partner")
+    return lines
+
+
 class KeepalivedSettings(Section):
     address: Annotated[
         list[Annotated[str, AfterValidator(_ip_with_prefix)]],
@@ -128,6 +138,11 @@ class KeepalivedSettings(Section):
     peers: list[Ip] = Field(default_factory=list)
     source: Ip | None = None
     preferred_holder: Name | None = None
+    own_lines: Annotated[
+        list[Annotated[str, matching(r"[^\x00-\x1f]{1,500}", "one line")]],
+        Field(max_length=100),
+        AfterValidator(_stay_in_the_instance),
+    ] = []
     run_dir: Annotated[FilePath, AfterValidator(_safe_for_keepalived)] = Path("/run/tillerman")
 
     @model_validator(mode="after")

@@ -11,7 +11,8 @@ from tillerman_core.settings.tls import TlsSettings
 from tillerman_core.settings.values import Address, TimingName
 from tillerman_deploy.admin import Administrator
 from tillerman_deploy.init import proxies, servers
-from tillerman_deploy.init.proxies import FoundAddress, FoundProxysql
+from tillerman_deploy.init.floating_ip import FoundAddress, read_floating_ip
+from tillerman_deploy.init.proxies import FoundProxysql
 from tillerman_deploy.init.servers import Member, Search
 from tillerman_deploy.tls.authority import Authority
 from tillerman_deploy.tls.servers import Trust, learn
@@ -82,12 +83,13 @@ class Discovery:
             yield f"{name}: {', '.join(f'{key} {value}' for key, value in host.places.items())}"
         if self.floating_ip:
             yield f"The floating IP is {', '.join(self.floating_ip.addresses)}, on {self.floating_ip.interface}."
+            yield from self.floating_ip.notes
         yield f"The heartbeat table is {self.heartbeat_table}, and the controller is to listen on {self.listen}."
         yield from self.notes
 
 
 async def discover(request: Request, admin: Administrator, ask: AskPassword) -> Discovery:
-    floating_ip = proxies.read_floating_ip(request.keepalived, request.vip) if request.keepalived else None
+    floating_ip = read_floating_ip(request.keepalived, request.vip) if request.keepalived else None
     ips = {name: await proxies.ips_of(address.host) for name, address in request.hosts.items()}
     peers = floating_ip.peers_by_host(ips) if floating_ip else {}
     search = Search(admin)

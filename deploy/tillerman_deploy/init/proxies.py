@@ -1,4 +1,4 @@
-"""What the agent of each proxy host has to be told: the hostgroups, a login to probe with, and the floating IP."""
+"""What the agent of each proxy host has to be told: the hostgroups, and a login to probe with."""
 
 import asyncio
 import contextlib
@@ -6,13 +6,11 @@ import re
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from tillerman_core.errors import ProxyError, UsageError
 from tillerman_core.settings.agent import ProxysqlSettings
 from tillerman_core.settings.values import Address
 from tillerman_deploy.init.servers import Member
-from tillerman_keepalived import conf
 from tillerman_proxysql import kills, rows
 from tillerman_proxysql.admin import Admin
 
@@ -102,51 +100,3 @@ def choose_hostgroups(named: Mapping[int, set[str]], pairs: Sequence[tuple[int, 
             f"ProxySQL's hostgroups are not plain ({found or 'none has these servers'}); give --writer and --reader"
         )
     return writers[0], readers[0]
-
-
-@dataclass(frozen=True)
-class FoundAddress:
-    addresses: list[str]
-    interface: str
-    router_id: int
-    # With unicast, those of the host whose file was read.
-    peers: list[str]
-
-    def peers_by_host(self, ips: Mapping[str, set[str]]) -> dict[str, list[str]]:
-        """`ips` has every address of each host. Peers that do not hear one another would each hold the address."""
-        if not self.peers:
-            return {}
-        is_ipv6 = ":" in self.peers[0]
-        own = {}
-        for name, all_of_it in ips.items():
-            usable = [ip for ip in sorted(all_of_it) if (":" in ip if is_ipv6 else re.fullmatch(r"[\d.]+", ip))]
-            own[name] = next((ip for ip in usable if ip in self.peers), None) or next(iter(usable), "")
-        if not all(own.values()) or not set(self.peers) <= set(own.values()):
-            raise UsageError(f"keepalived's peers are {', '.join(self.peers)}; give each --proxy by its VRRP address")
-        return {name: [ip for other, ip in own.items() if other != name] for name in own}
-
-
-def read_floating_ip(path: Path, wanted: str | None) -> FoundAddress:
-    instances = [
-        entry
-        for entry in conf.read(path).all("vrrp_instance")
-        if entry.addresses and (wanted is None or wanted in (address.split("/")[0] for address in entry.addresses))
-    ]
-    if len(instances) != 1:
-        found = (
-            f"has the instances {', '.join(entry.name for entry in instances)}" if instances else "has no such instance"
-        )
-        raise UsageError(f"{path} {found}; name the floating IP with --vip, and check that its includes are here too")
-    [instance] = instances
-    interface, router_id = instance.value("interface"), instance.value("virtual_router_id") or ""
-    if not interface or not router_id.isdecimal():
-        raise UsageError(f"{instance.place}: the instance needs an interface and a virtual_router_id")
-    for line in (
-        line for block in instance.children if "virtual_ipaddress" in block.words[0] for line in block.children
-    ):
-        if "dev" in line.words[:-1] and (device := line.words[line.words.index("dev") + 1]) != interface:
-            message = (
-                f"{line.place}: the address is on {device}, and tillerman keeps it where VRRP runs, on {interface}"
-            )
-            raise UsageError(f"{message}; leave --keepalived out, and write [keepalived] by hand")
-    return FoundAddress(instance.addresses, interface, int(router_id), instance.items("unicast_peer"))
