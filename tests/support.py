@@ -38,12 +38,10 @@ def recorded(name):
     return [json.loads(line) for line in (DATA / name).read_text().splitlines()]
 
 
-def tillerman(*arguments, timeout=200, **environment):
+def tillerman(*arguments, timeout=200, piped="", **environment):
     command = [*TILLERMAN, *map(str, arguments)]
     env = {key: value for key, value in os.environ.items() if key not in ("TILLERMAN_URL", "TILLERMAN_TOKEN")}
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=timeout, env=env | environment, stdin=subprocess.DEVNULL
-    )
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=env | environment, input=piped)
 
 
 def cli(lab, *arguments):

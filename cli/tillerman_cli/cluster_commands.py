@@ -165,7 +165,7 @@ def clear(cluster: ClusterName, dry_run: DryRun = False, yes: Yes = False) -> Do
 
 def _promote(cluster: str, kind: str, body: Document, dry_run: bool, yes: bool, patience: float = 0.0) -> Document:
     if body["accept_errant"] is not None:
-        body["accept_errant"] = talk.checked_gtids(body["accept_errant"])
+        body["accept_errant"] = str(talk.read_gtids(body["accept_errant"]))
         if body["to"] is None:
             raise UsageError("--accept-errant is for one server; name it with --to")
     api, route = talk.connect(), path("clusters", cluster, kind)

@@ -55,7 +55,7 @@ def repair(
     """Clear errant transactions that changed no data, or an exact set. No row is changed."""
     if gtids is not None and server is None:
         raise UsageError("--gtids is for one server; name it")
-    body = {"gtids": None if gtids is None else talk.checked_gtids(gtids)}
+    body = {"gtids": None if gtids is None else str(talk.read_gtids(gtids))}
     api, plans, refusals = talk.connect(), {}, []
     routes = {
         name: path("clusters", cluster, "servers", name, "errant", "repair")
@@ -90,7 +90,7 @@ def ack(
     from tillerman_core.gtid import GtidSet
 
     *named, text = arguments
-    gtids, api = GtidSet.parse(text), talk.connect()
+    gtids, api = talk.read_gtids(text), talk.connect()
 
     def is_on(cluster: Document) -> bool:
         found = [GtidSet.parse(server["errant"]) for server in cluster["servers"]]

@@ -13,6 +13,7 @@ from tillerman_core.errors import TillermanError, UsageError
 
 if TYPE_CHECKING:
     from tillerman_cli.api import Api
+    from tillerman_core.gtid import GtidSet
 
 _RESTART_PATIENCE = 30.0
 
@@ -75,10 +76,15 @@ def clusters(api: "Api", name: str | None) -> list[Document]:
     return [api.get(path("clusters", name))] if name else list(api.get(path("clusters"))["clusters"])
 
 
-def checked_gtids(text: str) -> str:
-    from tillerman_core.gtid import GtidSet
+def read_gtids(argument: str) -> "GtidSet":
+    """The set that a person gave, or for `-` the one on standard input."""
+    from tillerman_core.gtid import MAX_TEXT_LENGTH, GtidSet
 
-    return str(GtidSet.parse(text))
+    if argument == "-":
+        argument = sys.stdin.buffer.read(MAX_TEXT_LENGTH + 1).decode(errors="replace")
+        if len(argument) > MAX_TEXT_LENGTH or not argument:
+            raise UsageError(f"standard input must have a GTID set, of at most {MAX_TEXT_LENGTH:,} characters")
+    return GtidSet.parse_pasted(argument)
 
 
 def checked_duration(text: str, option: str = "--for") -> float:

@@ -66,6 +66,11 @@ class GtidSet:
             raise GtidError(f"a GTID set may have at most {MAX_TEXT_LENGTH:,} characters")
         return _parse(text, flavor or ("mariadb" if _MARIADB_START.match(text) else "mysql"))
 
+    @staticmethod
+    def parse_pasted(text: str) -> "GtidSet":
+        """A set as people copy it. `mysql -NBe` prints each line break as a backslash and an n."""
+        return GtidSet.parse(text.replace("\\n", "\n").strip(f"{_SPACE}\ufeff'\""))
+
     @cached_property
     def _by_stream(self) -> dict[Stream, Ranges]:
         return dict(self.streams)

@@ -107,3 +107,12 @@ def test_long_set_is_abridged_with_its_size():
     long = parse(f"{U}:" + ":".join(map(str, range(1, 4000, 2))))
     assert long.abridged().endswith("... (2,000 transactions)") and len(long.abridged()) < 600
     assert parse(f"{U}:1-3").abridged() == f"{U}:1-3"
+
+
+def test_set_is_read_as_people_paste_it():
+    as_printed = f"{U}:1-29,\\n{V}:1-9"
+    for typed, piped in ((as_printed, ""), (f"'{as_printed}'", ""), ("-", f'\ufeff"{U}:1-29,\r\n{V}:1-9"\r\n')):
+        assert tillerman("gtid", "subtract", typed, f"{U}:1-30,{V}:1-7", piped=piped).stdout == f"{V}:8-9\n"
+    assert "standard input must have a GTID set" in one_message(
+        tillerman("gtid", "subtract", "-", "-", piped="0-1-1"), 2
+    )

@@ -8,7 +8,7 @@ from tillerman_core.errors import UsageError
 from tillerman_core.settings.agent import AgentSettings
 from tillerman_core.settings.controller import ControllerSettings
 from tillerman_core.settings.load import load_settings
-from tillerman_core.settings.values import Address, Section
+from tillerman_core.settings.values import Address, Section, parse_duration
 
 CONTROLLER = """
 [[api.tokens]]
@@ -55,9 +55,23 @@ def test_timing_sets_defaults_that_a_key_overrides(load):
     assert (cluster.failure_timeout, cluster.degrade_after, cluster.max_lag) == (2, 5, 1)
 
 
-@pytest.mark.parametrize("spelling", ['"2 s"', '"2000ms"', '"2.0s"', "2"])
+@pytest.mark.parametrize("spelling", ['"2 s"', '"2000ms"', '"2.0s"', "2", '"2"', '"1s 1000ms"'])
 def test_durations(load, spelling):
     assert load(CONTROLLER.replace('"2s"', spelling)) == load(CONTROLLER)
+
+
+def test_durations_as_people_type_them():
+    assert [parse_duration(text) for text in ("1h30m", "7d", "90", "1min30s", ".5h")] == [5400, 604800, 90, 90, 1800]
+    for unclear in ("1h30", "", "h", "-5", "1e3", "1.2.3s", "31d", "9" * 100_000):
+        with pytest.raises(ValueError, match="must be"):
+            parse_duration(unclear)
+
+
+@pytest.mark.parametrize("content", ["", "\n", "\ufeff\r\n"])
+def test_empty_password_file_is_an_error(load, tmp_path, content):
+    (tmp_path / "password").write_text(content)
+    with pytest.raises(UsageError, match="password, which is empty"):
+        load(CONTROLLER.replace('"s3cret"', '{ file = "password" }'))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -92,6 +106,9 @@ def test_secret_from_a_file_or_the_environment(load, tmp_path, monkeypatch):
         ('"s3cret"', '"s3cret', "not valid TOML"),
         ("2001:db8::2", "192.0.2.1", "lists 192.0.2.1:3306 twice, as db1 and db2"),
         ("192.0.2.1", "db'; DROP", "must be a host name"),
+        ("192.0.2.1", "192.0.2.312", "db1.host is no IPv4 address"),
+        ("192.0.2.1", "192.0.2.011", "db1.host is no IPv4 address"),
+        ("192.0.2.1", "192.0.2", "db1.host is no IPv4 address"),
         ("servers.db1", 'servers."d b"', "clusters.main.servers.d b must be at most 63 letters"),
         ('user = "', 'mode = "auto"\nuser = "', "needs replication_user and replication_password in auto mode"),
     ],
@@ -108,6 +125,8 @@ def test_a_mistake_gets_one_line_with_the_file_and_no_secret(load, old, new, mes
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
+        ("192.0.2.9", "192.0.2.312", "is no IPv4 address"),
+        ("router_id", 'own_lines = ["}", "global_defs {"], router_id', "has a brace with no partner"),
         ("router_id", "routerid", "keepalived.routerid is not a setting; did you mean router_id?"),
         ('"r" }', '"w" }', "gives backend w to both"),
         ('"r" }', '"r; shutdown frontend x" }', "reader_backend must be at most 63 letters"),

@@ -17,7 +17,7 @@ def _printable(text: str) -> str:
     return text
 
 
-GtidText = Annotated[str, Field(examples=["0-3-1"]), AfterValidator(lambda text: str(GtidSet.parse(text)))]
+GtidText = Annotated[str, Field(examples=["0-3-1"]), AfterValidator(lambda text: str(GtidSet.parse_pasted(text)))]
 Line = Annotated[str, Field(max_length=200, description="One line of printable text"), AfterValidator(_printable)]
 
 

@@ -20,7 +20,9 @@ from pydantic import (
     WithJsonSchema,
 )
 
-_UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
+_NUMBER, _UNIT = r"[0-9]{1,12}(?:\.[0-9]{1,9})?|\.[0-9]{1,9}", "|".join(sorted(_UNITS, key=len, reverse=True))
+_DURATION = f"^ *(?:{_NUMBER}|(?:(?:{_NUMBER}) *(?:{_UNIT}) *){{1,5}}) *$"
 _LONGEST_DURATION = 30 * 86400
 _LONGEST_SECRET = 4096
 
@@ -68,17 +70,24 @@ TIMINGS: dict[TimingName, Timing] = {
 def parse_duration(value: object) -> float:
     if isinstance(value, int | float) and not isinstance(value, bool):
         seconds = value
-    elif isinstance(value, str) and (match := re.fullmatch(r"\s*(\d*\.?\d+)\s*(ms|s|min|m|h)\s*", value)):
-        seconds = float(match[1]) * _UNITS[match[2]]
+    elif isinstance(value, str) and re.fullmatch(_DURATION, value):
+        parts = re.findall(f"({_NUMBER}) *({_UNIT})?", value)
+        seconds = sum(float(number) * _UNITS[unit or "s"] for number, unit in parts)
     else:
-        raise ValueError('must be a duration, such as "500ms", "2s", "10m" or "1h"')
+        raise ValueError('must be a duration, such as "500ms", "90s", "1h30m" or "7d"')
     if not 0 <= seconds <= _LONGEST_DURATION:
-        raise ValueError("must be between 0 and 720h")
+        raise ValueError("must be between 0 and 30d")
     return float(seconds)
 
 
 def parse_host(host: str) -> str:
     bare = host.removeprefix("[").removesuffix("]")
+    # The resolver would read 192.0.2.011 as 192.0.2.9, and 192.0.2 as 192.0.0.2.
+    if re.fullmatch(r"[0-9.]+", bare):
+        try:
+            return str(ipaddress.IPv4Address(bare))
+        except ValueError:
+            raise ValueError("is no IPv4 address: that has four numbers from 0 to 255, with no leading 0") from None
     if re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,62}(\.[A-Za-z0-9_-]{1,63}){0,30}\.?", bare):
         return bare
     if re.fullmatch(r"[0-9A-Fa-f:.]+", bare):
@@ -139,17 +148,27 @@ def credential_path(name: object, info: ValidationInfo) -> Path:
 def _read_secret_file(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            return file.read(_LONGEST_SECRET + 3).rstrip("\r\n")
+            text = file.read(_LONGEST_SECRET + 3).rstrip("\r\n")
     except OSError as error:
         raise ValueError(f"names the file {path}, which cannot be read: {error.strerror}") from None
     except UnicodeError:
         raise ValueError(f"names the file {path}, which is not UTF-8 text") from None
+    if not text:
+        raise ValueError(f'names the file {path}, which is empty; fill it, or write "" for an account with no password')
+    return text
 
 
 def _check_token(token: SecretStr) -> SecretStr:
     if not re.fullmatch(r"[!-~]{16,}", token.get_secret_value()):
         raise ValueError("needs 16 or more ASCII characters and no spaces; `openssl rand -hex 24` makes one")
     return token
+
+
+def _check_url(url: str) -> str:
+    if not (match := re.fullmatch(r"https?://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[\w./-]*)?", url)):
+        raise ValueError('must be a URL such as "https://192.0.2.5:7480"')
+    parse_host(match[1])
+    return url
 
 
 def matching(pattern: str, description: str) -> AfterValidator:
@@ -171,10 +190,10 @@ def at_least(seconds: float) -> AfterValidator:
 
 
 _DURATION_SCHEMA = {
-    "description": 'Seconds, or text such as "500ms" or "2h"; at most 720 h',
+    "description": 'Seconds, or text such as "500ms" or "1h30m"; at most 30 days',
     "anyOf": [
         {"type": "number", "minimum": 0, "maximum": _LONGEST_DURATION},
-        {"type": "string", "pattern": "^[0-9]*[.]?[0-9]+ ?(ms|s|min|m|h)$"},
+        {"type": "string", "pattern": _DURATION},
     ],
 }
 Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema(_DURATION_SCHEMA)]
@@ -194,13 +213,7 @@ Command = Annotated[list[Annotated[str, matching(r"[^\x00]*", "text")]], Field(m
 TableName = Annotated[str, matching(r"[A-Za-z0-9_]{1,64}\.[A-Za-z0-9_]{1,64}", '"SCHEMA.TABLE"')]
 Severity = Literal["info", "notice", "warning", "page"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
-Url = Annotated[
-    str,
-    matching(
-        r"https?://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[\w./-]*)?",
-        'a URL such as "https://192.0.2.5:7480"',
-    ),
-]
+Url = Annotated[str, AfterValidator(_check_url)]
 WebUrl = Annotated[str, matching(r"https?://[^\s/@#?]+(/[^\s#?]*)?", "an http or https URL with no login in it")]
 
 
