@@ -1,7 +1,8 @@
 """What in ProxySQL's set-up fights the agent or doubles writes, and the variable behind the backstop."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tillerman_core.observation import ServerError
@@ -90,7 +91,24 @@ async def of_a_cluster(admin: Admin, hostgroups: Sequence[int]) -> list[Fault]:
         name = user["username"]
         change = published("USERS", f"UPDATE mysql_users SET fast_forward = 0 WHERE username = {quote(name)}")
         faults.append(Fault("fast_forward", f"the clients of {name!r} would hold up a switchover", statements=change))
+    for table in await admin.tables_with_rows(["mysql_hostgroup_attributes"]):
+        attributes = await admin.query(f"SELECT * FROM runtime_{table} WHERE hostgroup_id = {writer}")
+        for assignment, harm in _overrides(attributes[0]) if attributes else ():
+            update = f"UPDATE {table} SET {assignment} WHERE hostgroup_id = {writer}"
+            harm = f"in hostgroup {writer}, {harm}"
+            faults.append(Fault("hostgroup_attributes", harm, statements=published("SERVERS", update)))
     return faults
+
+
+def _overrides(attributes: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """The fix and the harm for each of a hostgroup's attributes that undoes a variable of NEEDED."""
+    if attributes["multiplex"] == "0":
+        yield "multiplex = 1", NEEDED["mysql-multiplexing"][1]
+    if re.search(r'"handle_warnings"\s*:\s*1', attributes.get("hostgroup_settings") or ""):
+        yield (
+            "hostgroup_settings = JSON_REMOVE(hostgroup_settings, '$.handle_warnings')",
+            NEEDED["mysql-handle_warnings"][1],
+        )
 
 
 def naming(hostgroups: Sequence[int]) -> str:

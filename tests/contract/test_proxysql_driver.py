@@ -8,7 +8,7 @@ import pytest
 from tests.contract import proxies
 from tests.contract.proxies import USUAL, routing, until_seen
 from tillerman_core.proxy import Places, Reader
-from tillerman_proxysql import handover
+from tillerman_proxysql import handover, setup
 from tillerman_proxysql.admin import Admin
 from tillerman_proxysql.driver import ProxysqlDriver
 
@@ -159,6 +159,19 @@ async def test_settings_that_double_writes_or_block_a_drain_are_named_with_their
     problems = (await driver.check([route], False))["main"]
     assert all(fix in problem for fix, problem in zip(fixes, problems, strict=True))
     assert (await driver.read(route)).lag_interval == 7.5
+
+
+@only_real
+async def test_hostgroup_that_overrides_a_needed_variable_is_named_with_its_fix(running):
+    program, _, _ = running
+    columns = "hostgroup_id, multiplex, hostgroup_settings"
+    await program.edit(
+        f"""INSERT INTO mysql_hostgroup_attributes ({columns}) VALUES (10, 0, '{{"handle_warnings": 1}}')"""
+    )
+    with closing(Admin(program.settings)) as admin:
+        multiplex, warnings = await setup.of_a_cluster(admin, [10, 20])
+        await program.by_hand(*multiplex.fix, *warnings.fix)
+        assert await setup.of_a_cluster(admin, [10, 20]) == []
 
 
 @only_real
