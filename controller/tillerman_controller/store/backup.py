@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tillerman_controller.model.state import ClusterState
 from tillerman_controller.store.interface import FORMAT_VERSION, Contents, Page, Store
@@ -21,11 +21,22 @@ _PAGE = 1000
 MAX_BYTES = 512 << 20
 
 
+@dataclass(frozen=True)
+class _AsStored(Contents):
+    # In the shape of the file's format.
+    states: dict[str, Any]
+
+
 @dataclass
 class _Backup:
     format_version: int
     made_at: datetime
     contents: Contents
+
+
+@dataclass
+class _StoredBackup(_Backup):
+    contents: _AsStored
 
 
 async def _every(read: Callable[[Page], Awaitable[list[Item]]], id_of: Callable[[Item], int]) -> list[Item]:
@@ -63,10 +74,9 @@ def from_file(path: Path, name: str) -> Contents:
 
 def parse(text: bytes, name: str) -> Contents:
     try:
-        version, stored = format_of(text, name, FORMAT_VERSION), json.loads(text)
-        states, stored["contents"]["states"] = stored["contents"]["states"], {}
-        contents = from_json(_Backup, json.dumps(stored)).contents
-        return replace(contents, states={key: read_state(json.dumps(state), version) for key, state in states.items()})
+        version, stored = format_of(text, name, FORMAT_VERSION), from_json(_StoredBackup, text).contents
+        states = {key: read_state(json.dumps(state), version) for key, state in stored.states.items()}
+        return Contents(states, stored.desks, stored.operations, stored.events, stored.incidents, stored.calls)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise UsageError(f"{name} is not a whole file of `tillerman store export`") from None
 

@@ -24,7 +24,8 @@ class Deposed(StoreError):
     """This controller does not lead that cluster any more."""
 
 
-@dataclass(frozen=True)
+# No repr: asyncio.run makes one of what it returns, which takes seconds for a full history.
+@dataclass(frozen=True, repr=False)
 class Contents:
     """All that is worth keeping. The lists are oldest first."""
 
