@@ -75,7 +75,7 @@ class Chaos:
                 self._recover()
                 self._audit(clients)
             except TillermanError as error:
-                report.broken_promises.append(f"the cluster did not recover: {error}")
+                report.broken_promises.append(f"the cluster did not recover: {error}{lifecycle.last_words(lab)}")
         self._tell()
         return report
 

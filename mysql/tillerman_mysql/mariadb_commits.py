@@ -77,26 +77,30 @@ async def fence(session: Dialect, killer: Dialect) -> None:
             await asyncio.wait([closing], timeout=_DRAIN / 10)
         await asyncio.wait([closing], timeout=_DRAIN)
         newest = max((client.id for client in await killer.clients()), default=0)
-        while True:
+        while loop.time() < gives_up_at - _MARGIN:
             is_closed = closing.done()
             if is_closed:
                 closing.result()
             if _first_commit_is_at_the_disk(await killer.threads()):
-                if loop.time() > gives_up_at - _MARGIN:
-                    raise ServerError("error", _WRITE_DOES_NOT_END)
                 await asyncio.sleep(_DRAIN)
                 continue
             await close_in_order(killer, is_doomed, writes_are_barred)
             waiting = [thread for thread in await killer.threads() if _WAITS_FOR_ACK in thread.state]
-            # Another channel's applier waits like a client, but reports its success to nobody, so it may be released.
-            if all(thread.user == SERVERS_OWN for thread in waiting) and (is_closed or waiting):
+            if all(map(_has_no_client, waiting)) and (is_closed or waiting):
                 await killer.stop_waiting_for_acks()
                 await closing
                 return
-            await asyncio.wait([closing], timeout=_DRAIN)
+            # Not a wait for `closing`, which would not pause once that is done.
+            await asyncio.sleep(_DRAIN / 4)
+        raise ServerError("error", _WRITE_DOES_NOT_END)
     finally:
         closing.cancel()
         await asyncio.gather(closing, return_exceptions=True)
+
+
+def _has_no_client(thread: Thread) -> bool:
+    """Another channel's applier, or a closed session that logs the DROP of its temporary tables. No KILL ends that."""
+    return thread.user == SERVERS_OWN or (thread.command == "Killed" and not thread.statement)
 
 
 def _first_commit_is_at_the_disk(threads: list[Thread]) -> bool:

@@ -158,6 +158,22 @@ async def test_fence_that_a_hung_disk_breaks_off_lets_no_write_be_acknowledged(l
         assert access.execute(client, "SELECT @greeted, @@read_only") == [{"@greeted": 1, "@@read_only": 1}]
 
 
+@pytest.mark.one_database
+async def test_fence_ends_although_a_closed_session_waits_to_log_the_drop_of_its_temporary_table(lab, servers):
+    stop(lab, "db1", "heartbeat")
+    with faults.temporary_table(lab, "db1"):
+        for name in ("db2", "db3"):
+            await servers[name].stop_receiver()
+    if lab.options.database == "mariadb":
+        await until(servers["db1"], lambda now: now.semi_sync.waiting_commits)
+    await committing(lab, outcomes := [])
+    await servers["db1"].fence()
+    fenced = await servers["db1"].status()
+    assert (fenced.read_only, fenced.semi_sync.source_on, fenced.semi_sync.waiting_commits) == (True, False, 0)
+    with pytest.raises(ServerError):
+        await outcomes[0]
+
+
 async def test_receiver_is_not_started_if_a_person_has_meanwhile_stopped_the_applier_too(lab, servers):
     for name, threads in (("db2", "IO_THREAD"), ("db3", "")):
         access.sql(lab, name, f"STOP REPLICA {threads}")
