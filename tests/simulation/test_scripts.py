@@ -237,3 +237,21 @@ def test_new_primary_that_a_backup_keeps_closed_hands_over_and_nobody_is_needed(
         await until_whole(world)
 
     played(script, "mysql")
+
+
+@pytest.mark.parametrize("step", ["read_only", "apply", "revoke"])
+def test_primary_that_goes_silent_for_good_in_a_switchover_is_failed_over(step):
+    async def script(world):
+        servers = {name: one.model_copy(update={"priority": 100}) for name, one in world.settings.servers.items()}
+        await start(world, servers=servers)
+        old = world.primary
+
+        async def unplug():
+            await moment(lambda: (running := world.cluster.state.operation) and running.has_begun(step))
+            cut(world, old.name)
+
+        await asyncio.gather(unplug(), requests.operate(world.cluster, "switchover", Request(by="dba"), False))
+        await moment(lambda: world.primary is not old and not world.primary.read_only)
+        assert any("switchover_rolled_back" in line for line in world.story)
+
+    played(script)

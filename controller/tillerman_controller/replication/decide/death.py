@@ -21,7 +21,7 @@ def evidence_of_death(situation: Situation) -> str | None:
         return f"{name} is still unreachable ({failure}), and an earlier failover has stopped the receivers"
     if failure.kind == "refused" and (evidence := _receivers_lost_it(situation)):
         return evidence
-    return _nobody_hears_it(situation)
+    return _nobody_hears_it(situation) or _silent_with_receivers_stopped(situation)
 
 
 def has_ended(situation: Situation) -> bool:
@@ -178,3 +178,11 @@ def _nobody_hears_it(situation: Situation) -> str | None:
         f"{' and '.join(witnesses)} heard nothing from it for {timeout:g} s, "
         "and no agent saw its heartbeat advance"
     )
+
+
+def _silent_with_receivers_stopped(situation: Situation) -> str | None:
+    """A switchover that broke off has left no witness, and no receiver is started while the primary is out of sight."""
+    stopped = [name for name, _ in situation.replicas() if name in situation.state.channels.interrupted]
+    if not stopped or listeners(situation) or not (silence := unconfirmed_silence(situation)):
+        return None
+    return f"{silence}; tillerman had stopped the receivers of {' and '.join(stopped)}"
