@@ -46,9 +46,11 @@ class Rest:
             raise ProxyError(f"{self._url} is not MaxScale's REST API; check maxscale.admin") from None
 
     async def send(self, call: Call) -> httpx.Response:
+        # Under config_sync_cluster, MaxScale would first store a change on the primary, which may be dead.
+        url = call.path if call.method == "GET" else httpx.URL(call.path).copy_set_param("sync", "false")
         try:
             async with asyncio.timeout(TIMEOUT):
-                response = await self._client.request(call.method, call.path, json=call.body)
+                response = await self._client.request(call.method, url, json=call.body)
         except (httpx.HTTPError, OSError) as error:
             raise ProxyError(f"MaxScale's REST API at {self._url}: {str(error) or 'no answer'}") from None
         if response.status_code == 401:

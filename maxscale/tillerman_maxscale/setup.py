@@ -39,8 +39,9 @@ def of_monitor(name: str, monitor: Document) -> list[str]:
     if monitor["module"] != "mariadbmon":
         return [f"the monitor {name} is a {monitor['module']}, and the agent needs a mariadbmon"]
     problems = []
-    if on := [key for key in _MUST_BE_OFF if monitor["parameters"].get(key) not in (None, False, "false")]:
-        settings = " ".join(f"{key}=false" for key in on)
+    off = [f"{key}=false" for key in _MUST_BE_OFF if monitor["parameters"].get(key) not in (None, False, "false")]
+    off += ["write_test_fail_action=log"] * (monitor["parameters"].get("write_test_fail_action") == "failover")
+    if settings := " ".join(off):
         problems.append(
             f"MaxScale would change the servers' roles itself, with no errant check; "
             f"run `maxctrl alter monitor {name} {settings}`"

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import re
 import shlex
+import ssl
 import subprocess
 
 import httpx
@@ -325,9 +326,13 @@ def test_maxscale(make_lab):
     def alter(kind, name, setting):
         """As maxctrl does."""
         key, value = setting.split("=")
-        with inside(lab.nodes["proxy1"].netns), httpx.Client(trust_env=False, auth=("admin", "mariadb")) as client:
+        trust = ssl.create_default_context(cafile=lab.ca)
+        with (
+            inside(lab.nodes["proxy1"].netns),
+            httpx.Client(trust_env=False, auth=("admin", "mariadb"), verify=trust) as client,
+        ):
             change = {"data": {"attributes": {"parameters": {key: value == "true"}}}}
-            client.patch(f"http://127.0.0.1:{PROXY_ADMIN_PORT}/v1/{kind}s/{name}", json=change).raise_for_status()
+            client.patch(f"https://127.0.0.1:{PROXY_ADMIN_PORT}/v1/{kind}s/{name}", json=change).raise_for_status()
 
     for fault in (("monitor", "monitor", "auto_rejoin=true"), ("service", "writer", "transaction_replay=false")):
         alter(*fault)

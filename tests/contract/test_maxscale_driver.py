@@ -81,6 +81,26 @@ async def test_its_own_failover_and_unsafe_replay_are_named_with_their_fix(runni
     assert "maxctrl alter service w transaction_replay_safe_commit=true" in replay
 
 
+def test_failover_after_a_write_test_is_named():
+    def problems(action):
+        return setup.of_monitor("mon", {"module": "mariadbmon", "parameters": {"write_test_fail_action": action}})
+
+    assert problems("log") == []
+    assert "maxctrl alter monitor mon write_test_fail_action=log" in problems("failover")[0]
+
+
+@pytest.mark.parametrize("running", ["Maxscale"], indirect=True)
+async def test_route_is_applied_while_the_synchronised_configuration_has_no_primary(running):
+    program, driver, route = running
+    syncing = changing(config_sync_cluster="mon", config_sync_user="root", config_sync_password="unchecked")
+    await program.by_hand("PATCH", "maxscale", syncing)
+    await driver.apply(route, routing(None, db2=Reader(), db3=Reader()))
+    await until_seen(driver, route, (), ("db2", "db3"))
+    await program.promote(route.servers["db2"])
+    await driver.apply(route, routing("db2", db3=Reader(backstop=3)))
+    await until_seen(driver, route, ("db2",), ("db3",))
+
+
 @pytest.mark.parametrize(
     ("version", "named"), [("24.02.3", True), ("24.02.4", False), ("22.08.9", True), ("25.01.0", False)]
 )
