@@ -4,7 +4,8 @@ A change is a generator that yields between its statements, so that it can be cu
 """
 
 import itertools
-from dataclasses import dataclass, field
+from collections import deque
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from tillerman_core.gtid import EMPTY, GtidSet
@@ -96,6 +97,8 @@ class Server:
         self.undone = None
         # While its syncing is relaxed: the rows that are on its disk.
         self.synced_rows = None
+        # The last writes that got an error, and that their clients will send again.
+        self.unanswered = deque(maxlen=4)
         self.start()
 
     def __repr__(self):
@@ -127,6 +130,7 @@ class Server:
         # The worst that a loss of power can do: its binlog names transactions that its tables have lost.
         if self.synced_rows is not None:
             self.rows, self.synced_rows = self.rows & self.synced_rows, None
+        self.unanswered += [one for one in self.waiting if one.tell]
         self.up, self.waiting, self.links, self.late = False, [], {}, []
 
     @property
@@ -234,6 +238,7 @@ class Server:
             self.drop_temporary_table()
         for one in self.waiting:
             if one.id == connection_id:
+                self.unanswered += [replace(one)] if one.tell else []
                 one.tell, one.killed = None, True
         if self.flavor == "mariadb" and self.waiting and self.waiting[0].id == connection_id:
             # It led the group, whose other clients are told OK.
@@ -261,6 +266,13 @@ class Server:
         """Its client has timed out, and repeats the write. If the row shows already, that changes nothing."""
         if Dialect.wait_point == "AFTER_COMMIT" and waiting.tell:
             waiting.tell()
+
+    def retry_unanswered(self):
+        """A write whose row shows already changes nothing, and is told OK at once."""
+        while self.unanswered:
+            write = self.unanswered.pop()
+            if write.transaction.row in self.rows and all(one.id != write.id for one in self.waiting):
+                write.tell()
 
     def close_binlog(self):
         """It cannot create its next one. Returns whether a replica has been told to expect that."""

@@ -34,7 +34,7 @@ from tillerman_core.gtid import EMPTY
 from tillerman_mysql import mariadb_commits
 from tillerman_mysql.dialect import Dialect
 from tillerman_mysql.mysql import Mysql
-from tillerman_service.tasks import now
+from tillerman_service.tasks import first_of, now
 
 STORIES = {}
 
@@ -195,6 +195,25 @@ async def client_retries_on_a_primary_that_is_cut_off(world):
     await moment(lambda: world.primary.name != "db1")
     await lasting(1)
     world.cuts.clear()
+    await until_whole(world)
+
+
+@story(None, protection, "needs_a_barrier_to_reopen", lambda _: False)
+async def client_retries_on_a_primary_that_has_restarted_with_its_write(world):
+    await start(world)
+    old = world.primary
+    cut(world, "db1", "db2", "db3")
+    await lasting(0.3)
+    world.kill_controller()
+    old.crash()
+    old.start()
+    world.start_controller()
+    await first_of(moment(lambda: not old.read_only), timeout=3 * FAILURE_TIMEOUT)
+    await lasting(0.1)
+    old.crash()
+    await moment(lambda: world.primary is not old)
+    world.cuts.clear()
+    old.start()
     await until_whole(world)
 
 

@@ -257,6 +257,7 @@ class World:
                     server.retry(server.waiting[0])
                 if server.read_only or server.closing or server.offline or server.disk_full or len(server.waiting) > 4:
                     continue
+                server.retry_unanswered()
                 if self.has_heartbeat and tick % 5 == 0:
                     server.commit("housekeeping")
                 # Some clients go through the proxy, and some straight to any server that takes them.

@@ -29,8 +29,8 @@ from tests.support import (
 )
 from tillerman_core.errors import TillermanError
 from tillerman_core.settings.values import Address
-from tillerman_lab import access, faults, lifecycle
-from tillerman_lab.client import CheckingClient
+from tillerman_lab import access, faults, lifecycle, styles
+from tillerman_lab.client import CheckingClient, RetryingClient
 from tillerman_lab.processes import wait_for
 
 SERVERS, REPLICAS = ["db1", "db2", "db3"], ["db2", "db3"]
@@ -328,3 +328,20 @@ def test_idle_primary_whose_commits_cannot_be_shown_to_be_logged_is_not_called_p
         access.execute(holder, "LOCK TABLES tillerman.barrier READ")
         assert "not even tillerman's own" in event(lab, "unprotected")["message"]
     until(lab, lambda cluster: cluster["protected"])
+
+
+def test_write_that_is_sent_again_to_a_restarted_primary_gets_no_ok_before_a_replica_has_it(lab):
+    access.sql(lab, "db1", styles.KEYED)
+    with RetryingClient(lab, target=Address(lab.nodes["db1"].address, 3306)) as client:
+        client.wait_for_writes(10)
+        faults.freeze(lab, "ctl1")
+        faults.cut(lab, "db1", ["db2", "db3"])
+        wait_for("a write to be sent again", lambda: client.retries)
+        faults.kill(lab, "db1")
+        wait_for("the primary to start", lambda: lifecycle.start(lab, "db1") or access.sql(lab, "db1", "SELECT 1"))
+        faults.thaw(lab, "ctl1")
+        wait_for("a commit to wait again", lambda: waiting_commits(lab, "db1"))
+        outlast(0.5)
+        faults.kill(lab, "db1")
+        until_replaced(lab, "db1")
+        assert_nothing_lost(client)

@@ -21,6 +21,7 @@ from tests.unit.clusters import (
 from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.model.changes import (
     Attach,
+    CommitRow,
     Degrade,
     Fence,
     Lead,
@@ -149,10 +150,21 @@ def test_block_keeps_commits_waiting():
     assert [event.kind for event in verdict.events] == ["writes_blocked"]
 
 
-def test_restarted_primary_gets_semi_sync_before_it_takes_writes():
+def test_restarted_primary_gets_semi_sync_and_passes_a_barrier_before_it_takes_writes():
     off = {"source_on": False, "source_lossless": False}
     assert decide(cluster(primary(read_only=True, boot=8, semi_sync=off))).changes == [Lead("db1", 1)]
-    assert decide(cluster(primary(read_only=True, boot=8))).changes == [MakeWritable("db1", boot=8)]
+    verdict = decide(cluster(primary(read_only=True, boot=8)))
+    assert (verdict.changes, verdict.row) == ([], CommitRow("db1", 1, 0, is_journal=False))
+    passed = cluster(primary(read_only=True, boot=8), snapshot=barrier())
+    assert decide(passed).changes == [MakeWritable("db1", boot=8)]
+
+
+def test_barrier_from_before_a_fence_does_not_reopen_the_primary():
+    off = {"source_on": False, "source_lossless": False}
+    verdict = decide(
+        cluster(primary(read_only=True, semi_sync=off), snapshot=barrier(), opened_boot=None, closed_boot=BOOT)
+    )
+    assert verdict.state.protection.barrier_round == 1
 
 
 def test_primary_that_a_person_made_read_only_is_paged_and_left():
@@ -168,7 +180,7 @@ def test_only_what_a_fence_has_left_behind_is_lifted_unasked(flavor):
             name: track(replace(one.status, flavor=flavor, offline=name == change.server), at=one.last.asked_at)
             for name, one in sound.items()
         }
-        verdict = decide(cluster(**servers))
+        verdict = decide(cluster(**servers, snapshot=barrier()))
         is_told = "offline_mode" in [event.kind for event in verdict.events]
         assert (change in verdict.changes, is_told) == (flavor == "mariadb", flavor == "mysql")
 

@@ -211,10 +211,12 @@ class Situation:
 
     @property
     def primary_can_be_copied(self) -> bool:
-        """Whether a rebuild may copy the primary. Under `block`, a new primary may need that before it can open."""
+        """Whether a rebuild may copy the primary. Under `block`, a primary may need that before it can open."""
         if self.primary is None or self.source_of(self.primary):
             return False
-        awaits_ackers = self.settings.without_ackers == "block" and self.state.journal_epoch < self.state.epoch
+        is_reopening = not self.primary_is_open and self.primary.semi_sync.source_on
+        is_opening = self.state.journal_epoch < self.state.epoch or is_reopening
+        awaits_ackers = self.settings.without_ackers == "block" and is_opening
         return (self.primary_is_open and not self.primary.read_only) or awaits_ackers
 
     def primary_last_seen_at_work(self) -> datetime | None:

@@ -220,11 +220,9 @@ def _review_semi_sync(situation: Situation, primary: ServerStatus) -> Situation:
     counter_moved = semi_sync.unacknowledged_commits != protection.unacknowledged_commits
     if primary.read_only and not situation.primary_is_open:
         # The primary has taken no client's write since it started, so the ackers still hold every write.
-        return (
-            situation.with_parts(protection.counting_from(semi_sync.unacknowledged_commits))
-            if counter_moved
-            else situation
-        )
+        is_outdated = counter_moved or (current_barrier(situation) and not semi_sync_is_strict(situation, primary))
+        recounted = protection.counting_from(semi_sync.unacknowledged_commits)
+        return situation.with_parts(recounted) if is_outdated else situation
     # A replica that reconnects is counted twice for a moment, so two polls must agree.
     before = situation.primary_track.previous
     stranger = all(
@@ -358,6 +356,18 @@ def current_barrier(situation: Situation) -> Barrier | None:
     return None
 
 
+def needs_a_barrier_to_reopen(situation: Situation) -> bool:
+    """Whether a closed primary may show rows that no acker has, since a crash or a fence ends the wait of commits.
+
+    A client that sends such a write again may change nothing. It would then be told OK, with no replica asked.
+    """
+    tenure, barrier = situation.state.tenure, current_barrier(situation)
+    has_been_open = tenure.opened_boot is not None or tenure.closed_boot is not None
+    if not (has_been_open and situation.wants_semi_sync) or situation.state.protection.degraded:
+        return False
+    return barrier is None or barrier.committed_at < situation.primary_track.watched_since
+
+
 def _pass_barrier(situation: Situation, primary: ServerStatus, barrier: Barrier) -> Situation:
     protection, settings, snapshot = situation.state.protection, situation.settings, situation.snapshot
     sample = situation.primary_track.last
@@ -399,10 +409,12 @@ def row_to_commit(situation: Situation) -> CommitRow | None:
     can_pass = not protection.degraded and len(connected_ackers(situation)) >= situation.settings.acks
     if can_pass and commits_have_waited(situation) >= _NUDGE_AFTER_POLLS * situation.settings.poll_interval:
         return row if len(_have_all_that_waits(situation)) >= situation.settings.acks else None
-    if situation.state.journal_epoch < situation.state.epoch:
+    is_new = situation.state.journal_epoch < situation.state.epoch
+    is_closed = (primary.read_only and not situation.primary_is_open) or primary.offline
+    if is_new or (is_closed and needs_a_barrier_to_reopen(situation)):
         if situation.settings.without_ackers == "block" and not (protection.degraded or can_pass):
             return None  # The commit would only wait for an acker, and block a clone meanwhile.
-        return replace(row, is_journal=True) if not (primary.read_only and situation.primary_is_open) else None
+        return replace(row, is_journal=is_new) if not (primary.read_only and situation.primary_is_open) else None
     unsettled = any(acker.standing != "proven" for acker in protection.ackers.values())
     wanted = (
         unsettled or not protection.protected or protection.protected_acks != situation.settings.acks

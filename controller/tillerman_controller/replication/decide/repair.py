@@ -177,7 +177,8 @@ def _for_primary(situation: Situation, name: str, primary: ServerStatus) -> AnyC
     is_closed = primary.read_only or (
         primary.offline and (situation.state.tenure.fence_begun or not primary.is_in_offline_mode)
     )
-    return MakeWritable(name, primary.boot) if is_closed and ready else None
+    may_open = is_closed and ready and not protection.needs_a_barrier_to_reopen(situation)
+    return MakeWritable(name, primary.boot) if may_open else None
 
 
 def _acks(situation: Situation) -> int:
