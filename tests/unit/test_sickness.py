@@ -11,7 +11,7 @@ from tillerman_controller.model.changes import ClearErrant
 from tillerman_controller.model.errant import ErrantNote, Finding
 from tillerman_controller.model.operation import AUTOMATIC
 from tillerman_controller.model.protection import Acker
-from tillerman_controller.model.snapshot import AgentContact
+from tillerman_controller.model.snapshot import AgentContact, Sample
 from tillerman_controller.replication.decide import healing, promotion, protection
 from tillerman_controller.rules import readiness
 from tillerman_core.errors import Refused
@@ -180,3 +180,13 @@ def test_plan_warns_of_each_server_that_would_be_older_than_its_source():
 @pytest.mark.parametrize(("seconds", "expected"), [(20, ("large_commit", "warning")), (61, ("stalled", "page"))])
 def test_commit_of_a_long_transaction_wakes_nobody_for_a_minute(seconds, expected):
     assert [(event.kind, event.severity) for event in decide(stalled(seconds, after=600)).wrong] == [expected]
+
+
+def test_time_behind_a_backups_lock_does_not_count_against_the_disk():
+    def after_waiting_for(cause):
+        earlier = replace(primary(**cause), stalled_since=NOW - 5)
+        at_the_disk = primary(commits_wait_for="its disk", waits_for_disk_after=0.0).status
+        return remedy(cluster(earlier.answered(Sample(NOW, NOW, at_the_disk), longest_gap=1)))
+
+    assert after_waiting_for({"commits_wait_for": "a global read lock"}) is None
+    assert after_waiting_for({"commits_wait_for": "its disk", "waits_for_disk_after": 0.0}) == ("failover", "db2")

@@ -78,6 +78,9 @@ class Track:
         acknowledged = status.semi_sync.acknowledged_commits
         still_waiting = before is not None and before.semi_sync.acknowledged_commits == acknowledged
         still_stuck = before is not None and before.position == status.position
+        # The commits that a lock has held up reach the disk together. The time behind the lock is not the disk's.
+        has_reached_disk = status.waits_for_disk_after is not None and before and before.waits_for_disk_after is None
+        is_the_same_stall = still_stuck and not has_reached_disk
         same_kind = self.last is not None and self.last.status.flavor == status.flavor
         lost_ground = self.last and same_kind and not status.has_received(self.last.status.received)
         marks = status.source.relay_log_marks if status.source else frozenset()
@@ -96,7 +99,7 @@ class Track:
             quiet_since=self.quiet_since if quiet else now,
             waiting_since=_since(self.waiting_since, now, status.semi_sync.waiting_commits > 0, still_waiting),
             stuck_since=_since(self.stuck_since, now, status.has_backlog, still_stuck),
-            stalled_since=_since(self.stalled_since, now, bool(status.commits_wait_for), still_stuck),
+            stalled_since=_since(self.stalled_since, now, bool(status.commits_wait_for), is_the_same_stall),
             unproven_since=_since(self.unproven_since, now, takes_commits, is_unproven),
             received_at=now if has_received else self.received_at,
             lost_ground_at=now if lost_ground else self.lost_ground_at,
