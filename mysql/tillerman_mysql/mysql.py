@@ -34,6 +34,7 @@ from tillerman_mysql.replica_status import (
 from tillerman_mysql.threads import SERVERS_OWN, commit_obstacle_among
 
 _SOURCE_CANNOT_SEND = {1236, 13114}
+_AN_EARLIER_WORKER_FAILED = 3030
 _CLOSE_ROUNDS = 50
 # A gtid_purged of more than this many characters is cached for this many seconds.
 _LARGE_SET, _LARGE_PURGED_SET_HOLDS = 10_000, 5.0
@@ -90,6 +91,8 @@ class Mysql(Dialect):
             self._purged_holds_until = time.monotonic() + _LARGE_PURGED_SET_HOLDS if is_large else 0.0
         default = [row for row in channels if row["Channel_Name"].lower() == self.channel.lower()]
         others = [row for row in channels if row not in default and row["Channel_Name"] not in groups.OWN_CHANNELS]
+        if default and default[0]["Last_SQL_Errno"]:
+            default[0].update(await self._first_workers_error())
         is_disarmed = bool(default) and default[0]["Source_User"] == _DISARMED
         # A restart starts a disarmed channel's applier again, and half a transaction would then look in flight.
         is_at_rest = is_disarmed and default[0]["Replica_SQL_Running"] == "No"
@@ -121,6 +124,15 @@ class Mysql(Dialect):
             offline=is_on(variables["offline"]),
             replicated_temporary_tables=replicated_temporary_tables(semi_sync),
         )
+
+    async def _first_workers_error(self) -> Row:
+        """SHOW REPLICA STATUS has only the last worker's number, which may just have stopped for an earlier one."""
+        rows = await self.connection.query(
+            "SELECT LAST_ERROR_NUMBER AS Last_SQL_Errno, LAST_ERROR_MESSAGE AS Last_SQL_Error"
+            f" FROM performance_schema.replication_applier_status_by_worker WHERE CHANNEL_NAME = {quote(self.channel)}"
+            f" AND LAST_ERROR_NUMBER NOT IN (0, {_AN_EARLIER_WORKER_FAILED}) ORDER BY LAST_ERROR_TIMESTAMP LIMIT 1"
+        )
+        return rows[0] if rows else {}
 
     async def shell_topology(self) -> ForeignKind | None:
         return await groups.shell_topology(self.connection)

@@ -147,7 +147,8 @@ def test_applier_that_a_backup_blocks_is_left_alone_and_is_the_last_choice(lab):
 def test_replication_error_is_reported_and_never_skipped(lab):
     write_on_replica(lab, "db3", "SET sql_log_bin = 0", "INSERT INTO app.ledger VALUES (7, 1, 1)")
     access.sql(lab, "db1", "INSERT INTO app.ledger VALUES (7, 2, 2)", INSERT)
-    assert "1062" in event(lab, "applier_error")["message"]
+    assert "Duplicate entry '7'" in (message := event(lab, "applier_error")["message"])
+    assert "(1062)" in message
     outlast(1)
     assert access.sql(lab, "db3", "SELECT run FROM app.ledger") == [{"run": 1}]
     assert replication(lab, "db3")["Replica_SQL_Running"] == "No"
