@@ -82,7 +82,8 @@ def test_unprotected_cluster_does_not_fail_over(lab):
     access.sql(lab, "db1", "INSERT INTO app.ledger (run, number) VALUES (0, 0)")
     faults.kill(lab, "db1")
     assert "unprotected" in event(lab, "promotion_refused")["message"]
-    assert post(lab, "failover").json()["code"] == "unprotected"
+    # An agent may still report a beat from just before the kill.
+    wait_for("the refusal", lambda: post(lab, "failover").json()["code"] == "unprotected")
     assert access.status(lab)["primary"] == "db1"
 
 

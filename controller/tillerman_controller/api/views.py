@@ -280,6 +280,8 @@ def _describe_server(situation: Situation, name: str) -> ServerDocument:
         role = "quarantined"
     elif assessment.is_replica():
         role = "replica"
+    has_ackers = situation.settings.managed and situation.wants_semi_sync
+    is_wanted_as_acker = has_ackers and role == "replica" and assessment.obstacle_to_acknowledging() is None
     return ServerDocument(
         name=name,
         address=str(situation.settings.servers[name].address),
@@ -288,7 +290,7 @@ def _describe_server(situation: Situation, name: str) -> ServerDocument:
         lag_seconds=situation.lag_seconds(name) if status and role in ("primary", "replica") else None,
         errant=situation.state.errant.sets.get(name, ""),
         acker=(acker := situation.state.protection.ackers.get(name)) is not None and not acker.is_newcomer,
-        joins_the_ackers=acker is not None and acker.standing == "joining",
+        joins_the_ackers=acker.standing == "joining" if acker else is_wanted_as_acker,
         read_only=status.read_only if status else None,
         source=situation.source_of(status) if status else None,
         version=f"{status.flavor} {'.'.join(map(str, status.version))}" if status else None,
