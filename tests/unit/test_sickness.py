@@ -6,12 +6,14 @@ from datetime import timedelta
 import pytest
 
 from tests.unit.clusters import NOW, WALL, A, bereaved, cluster, failing, gtids, primary, replica, storing
+from tillerman_controller.api.views import describe_cluster
 from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.model.changes import ClearErrant
 from tillerman_controller.model.errant import ErrantNote, Finding
-from tillerman_controller.model.operation import AUTOMATIC
+from tillerman_controller.model.operation import AUTOMATIC, Plan
 from tillerman_controller.model.protection import Acker
 from tillerman_controller.model.snapshot import AgentContact, Sample
+from tillerman_controller.operations.run import new_operation
 from tillerman_controller.replication.decide import healing, promotion, protection
 from tillerman_controller.rules import readiness
 from tillerman_core.errors import Refused
@@ -190,3 +192,15 @@ def test_time_behind_a_backups_lock_does_not_count_against_the_disk():
 
     assert after_waiting_for({"commits_wait_for": "a global read lock"}) is None
     assert after_waiting_for({"commits_wait_for": "its disk", "waits_for_disk_after": 0.0}) == ("failover", "db2")
+
+
+def test_advice_says_why_a_harmless_errant_transaction_waits_for_a_person():
+    assert "not repaired unasked" not in healing.advice(with_flush(), "db2")
+    assert "and it has binlogs that no other server has. To clear" in healing.advice(with_flush(purged="0-1-2"), "db2")
+
+
+@pytest.mark.parametrize(("kind", "health"), [("failover", "page"), ("switchover", "warning")])
+def test_health_is_not_ok_while_an_operation_stops_the_writes(kind, health):
+    closed = cluster(primary(read_only=True))
+    running = new_operation(closed, kind, AUTOMATIC, Plan("db2", []))
+    assert describe_cluster(storing(closed, operation=running), [], None).health == health

@@ -111,7 +111,9 @@ class ConditionDocument(BaseModel):
 class ClusterDocument(BaseModel):
     name: str
     leader: str | None = Field(description="The URL of the controller that leads it")
-    health: Literal["ok", "warning", "page"] = Field(description="The severity of the worst condition")
+    health: Literal["ok", "warning", "page"] = Field(
+        description="That of the worst condition; never ok while writes stop"
+    )
     age_seconds: float | None = Field(description="Since the controller last heard from a server, or failed to")
     primary: str | None
     epoch: int
@@ -183,12 +185,10 @@ def describe_cluster(situation: Situation, wrong: list[Event], leader: str | Non
     assessed = readiness.forecast(situation)
     worst_first = sorted(wrong, key=lambda event: -SEVERITIES.index(event.severity))
     asked = [track.asked_at for track in situation.snapshot.servers.values() if track.asked_at is not None]
-    has_no_writer = situation.has_looked and state.operation is None and _takes_no_writes(situation)
-    is_paged = has_no_writer or any(event.severity == "page" for event in wrong)
     return ClusterDocument(
         name=situation.name,
         leader=leader,
-        health="page" if is_paged else "warning" if wrong or not situation.has_looked else "ok",
+        health=_health(situation, wrong),
         age_seconds=round(situation.snapshot.now - max(asked), 3) if asked else None,
         primary=state.primary,
         epoch=state.epoch,
@@ -217,6 +217,16 @@ def describe_cluster(situation: Situation, wrong: list[Event], leader: str | Non
         problems=[event.message for event in wrong if event.kind != "not_ready"],
         conditions=[ConditionDocument(**vars(event), runbook=advice.entry_of(event.kind)) for event in worst_first],
     )
+
+
+def _health(situation: Situation, wrong: list[Event]) -> Literal["ok", "warning", "page"]:
+    operation, route = situation.state.operation, situation.state.route
+    is_closed = situation.has_looked and _takes_no_writes(situation)
+    is_unplanned = operation is None or operation.kind == "failover"
+    if (is_closed and is_unplanned) or any(event.severity == "page" for event in wrong):
+        return "page"
+    is_held = operation is not None and route is not None and (route.hold or route.writer is None)
+    return "warning" if wrong or is_closed or is_held or not situation.has_looked else "ok"
 
 
 def _takes_no_writes(situation: Situation) -> bool:

@@ -89,7 +89,8 @@ def advice(situation: Situation, name: str) -> str:
         return f"The set still grows: something writes to {name} in spite of read_only. Stop that first"
     when = "" if situation.primary_can_be_copied else ", once the cluster has a working primary"
     if found and found.effect == "no_data":
-        return f"No data changed ({found.summary}). To clear them, run `tillerman errant repair {situation.name}`{when}"
+        command = f"`tillerman errant repair {situation.name}`{when}"
+        return f"No data changed ({found.summary}). {_cost_of_clearing(situation, name)}To clear them, run {command}"
     known = f"{found.error or found.summary}. " if found else ""
     saved = f"They are saved in {found.saved_to}. " if found and found.saved_to else ""
     return (
@@ -97,6 +98,15 @@ def advice(situation: Situation, name: str) -> str:
         f"`tillerman rewind {situation.name} {name}` undoes them, and `tillerman rebuild {situation.name} {name}` "
         f"makes its data equal to the primary's{when}; `{repair_command(situation, name)}` only clears the GTIDs"
     )
+
+
+def _cost_of_clearing(situation: Situation, name: str) -> str:
+    """Why harmless errant transactions wait for a person on MariaDB."""
+    if (status := situation.status(name)) is None or status.flavor != "mariadb":
+        return ""
+    is_oldest = binlog_reset.has_the_only_copy(situation, name, status)
+    loss = binlog_reset.who_needs_them(situation, name) or "has binlogs that no other server has" * is_oldest
+    return loss and f"That is not repaired unasked, since a repair erases its binlogs, and it {loss}. "
 
 
 def plan_repair(situation: Situation, request: Request) -> Plan:
