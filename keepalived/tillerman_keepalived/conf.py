@@ -11,6 +11,7 @@ from pathlib import Path
 from tillerman_core.errors import UsageError
 from tillerman_core.settings.load import read_text
 
+ADDRESS_BLOCKS = ("virtual_ipaddress", "virtual_ipaddress_excluded")
 _DEEPEST_INCLUDE, _LONGEST_LINE = 10, 4096
 _BARE_WORD = r'[^\s{}"#!]+'
 _TOKEN = re.compile(rf"""[#!].*|"[^"]*"|[{{}}]|{_BARE_WORD}""")
@@ -41,9 +42,12 @@ class Entry:
     def value(self, keyword: str) -> str | None:
         return next((child.name for child in self.all(keyword)), None)
 
+    def lines_in(self, *keywords: str) -> list["Entry"]:
+        return [line for keyword in keywords for block in self.all(keyword) for line in block.children]
+
     def items(self, *keywords: str) -> list[str]:
         """The first word of each line in these blocks."""
-        return [line.words[0] for keyword in keywords for block in self.all(keyword) for line in block.children]
+        return [line.words[0] for line in self.lines_in(*keywords)]
 
     def lines(self) -> list[str]:
         """As it would be written."""
@@ -54,7 +58,7 @@ class Entry:
 
     @property
     def addresses(self) -> list[str]:
-        return self.items("virtual_ipaddress", "virtual_ipaddress_excluded")
+        return self.items(*ADDRESS_BLOCKS)
 
 
 def read(path: Path, follow_includes: bool = True) -> Entry:

@@ -8,8 +8,7 @@ from pathlib import Path
 from tillerman_core.errors import UsageError
 from tillerman_keepalived import conf
 
-_ADDRESSES = ("virtual_ipaddress", "virtual_ipaddress_excluded")
-_IN_THE_SETTINGS = (*_ADDRESSES, "interface", "virtual_router_id", "unicast_peer")
+_IN_THE_SETTINGS = (*conf.ADDRESS_BLOCKS, "interface", "virtual_router_id", "unicast_peer")
 # These do not decide which host holds the address, so they work beside the agent.
 _CARRIED_OVER = re.compile(r"notify\w*|virtual_routes|virtual_rules|garp_\w+|smtp_alert|promote_secondaries|debug")
 _REPLACED = re.compile(
@@ -79,11 +78,11 @@ def _obstacles(tree: conf.Entry, instance: conf.Entry, interface: str) -> Iterat
         keyword = entry.words[0]
         if not (keyword in _IN_THE_SETTINGS or _CARRIED_OVER.fullmatch(keyword) or _REPLACED.fullmatch(keyword)):
             yield f"{entry.place}: tillerman's instance cannot have {keyword}"
-    for line in _lines_in(instance, *_ADDRESSES):
+    for line in instance.lines_in(*conf.ADDRESS_BLOCKS):
         if (device := _options(line).get("dev", interface)) != interface:
             yield f"{line.place}: the address is on {device}, and tillerman keeps it where VRRP runs, on {interface}"
     for group in tree.all("vrrp_sync_group"):
-        if any(instance.name in line.words for line in _lines_in(group, "group")):
+        if any(instance.name in line.words for line in group.lines_in("group")):
             yield f"{group.place}: the vrrp_sync_group {group.name} would no longer move with the address"
 
 
@@ -93,13 +92,9 @@ def _notes(instance: conf.Entry) -> Iterator[str]:
         yield f"Each agent's keepalived.own_lines has keepalived's {', '.join(kept)}. Correct any that differ by host."
     if replaced := list(filter(_REPLACED.fullmatch, keywords)):
         yield f"The agents choose the holder, so tillerman's instance does without your {', '.join(replaced)}."
-    for line in _lines_in(instance, *_ADDRESSES, "unicast_peer"):
+    for line in instance.lines_in(*conf.ADDRESS_BLOCKS, "unicast_peer"):
         if dropped := [f"{option} {value}".strip() for option, value in _options(line).items() if option != "dev"]:
             yield f"{line.place}: {line.words[0]} will be used without {', '.join(dropped)}."
-
-
-def _lines_in(entry: conf.Entry, *blocks: str) -> list[conf.Entry]:
-    return [line for keyword in blocks for block in entry.all(keyword) for line in block.children]
 
 
 def _options(address: conf.Entry) -> dict[str, str]:
