@@ -24,7 +24,7 @@ from tillerman_core.route import Report, Route, RoutePush
 from tillerman_core.settings.agent import AgentSettings
 from tillerman_keepalived.track import LONG_SILENCE
 from tillerman_service.logs import warn_of_plain_links
-from tillerman_service.tasks import Lateness, WakeUp, first_of, now
+from tillerman_service.tasks import WakeUp, ask_fairly, first_of, now
 
 log = structlog.get_logger()
 
@@ -142,7 +142,7 @@ class Agent:
     async def _probe(self) -> None:
         while True:
             try:
-                await self._probe_fairly()
+                await ask_fairly(self._driver.probe, self._settings.probe_timeout)
                 if not self._proxy_healthy:
                     log.info("the proxy answers")
                     self._note_proxy(healthy=True)
@@ -151,16 +151,6 @@ class Agent:
                     log.warning(f"the proxy does not answer: {error}")
                     self._note_proxy(healthy=False)
             await first_of(self._driver.idle(), timeout=min(self._settings.probe_timeout / 4, 0.25))
-
-    async def _probe_fairly(self) -> None:
-        """Probe the proxy, and retry a failure once if the agent's own delay used up much of the timeout."""
-        try:
-            with Lateness() as own:
-                await self._driver.probe()
-        except ProxyError:
-            if own.seconds < self._settings.probe_timeout / 4:
-                raise
-            await self._driver.probe()
 
     def _note_proxy(self, healthy: bool) -> None:
         self._proxy_healthy = healthy

@@ -12,7 +12,7 @@ from tillerman_core.settings.tls import context_for_servers
 from tillerman_core.settings.values import Address
 from tillerman_mysql.connection import Login
 from tillerman_mysql.heartbeat import HeartbeatReader
-from tillerman_service.tasks import first_of, now
+from tillerman_service.tasks import ask_fairly, first_of, now
 
 _LONGEST_INTERVAL = 0.5
 # In units of failure_timeout.
@@ -40,12 +40,16 @@ async def watch(
     heartbeat_is_late: Callable[[], bool],
     on_reading: Callable[[], None],
 ) -> None:
-    interval = reading_interval(route)
+    interval, timeout = reading_interval(route), max(1.0, route.failure_timeout)
+
+    def silent_from(asked_at: float) -> float:
+        """A wait longer than the timeout was the agent's own pause, and is not held against the server."""
+        return max(asked_at, now() - timeout)
 
     async def watch_one(name: str) -> None:
         server = route.servers[name]
         login = login_to(settings, Address(server.host, server.port))
-        timeout, is_galera = max(1.0, route.failure_timeout), route.topology == "galera"
+        is_galera = route.topology == "galera"
         reader = HeartbeatReader(login, route.cluster, route.heartbeat_table, timeout, server.channel, is_galera)
         with contextlib.closing(reader):
             await first_of(read(name, reader), try_logins(name, reader))
@@ -54,10 +58,10 @@ async def watch(
         while True:
             asked_at = now()
             try:
-                reading = await reader.read(heartbeat_late=heartbeat_is_late())
+                reading = await ask_fairly(lambda: reader.read(heartbeat_late=heartbeat_is_late()), timeout)
                 readings[name] = readings[name].after(reading, now())
             except ServerError as error:
-                readings[name] = readings[name].failed(error, asked_at)
+                readings[name] = readings[name].failed(error, silent_from(asked_at))
             on_reading()
             # All servers are read on the same tick, so that their rows can be compared.
             await asyncio.sleep(interval - (now() + 0.002) % interval + 0.002)
@@ -69,10 +73,10 @@ async def watch(
             )
             asked_at, failure = now(), None
             try:
-                await reader.log_in_anew()
+                await ask_fairly(reader.log_in_anew, timeout)
             except ServerError as error:
                 failure = error
-            readings[name] = readings[name].after_login(failure, asked_at)
+            readings[name] = readings[name].after_login(failure, silent_from(asked_at))
 
     kept = {name: readings.get(name, ServerReading()) for name in route.servers}
     readings.clear()

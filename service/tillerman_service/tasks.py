@@ -3,9 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
+
+from tillerman_core.errors import TillermanError
 
 Job = Coroutine[Any, Any, Any]
+Answer = TypeVar("Answer")
 
 
 async def first_of(*jobs: Awaitable[Any], timeout: float | None = None) -> bool:
@@ -71,7 +74,7 @@ class BackgroundJobs:
         self.busy()
 
 
-class Lateness:
+class _Lateness:
     """Measures for how long this process was kept from running within a `with` block."""
 
     _TICK = 0.02
@@ -79,7 +82,7 @@ class Lateness:
     def __init__(self) -> None:
         self.seconds = 0.0
 
-    def __enter__(self) -> "Lateness":
+    def __enter__(self) -> "_Lateness":
         self._timer = asyncio.get_running_loop().call_later(self._TICK, self._tick)
         self._due = now() + self._TICK
         return self
@@ -91,6 +94,17 @@ class Lateness:
     def _tick(self) -> None:
         self.__exit__()
         self.__enter__()
+
+
+async def ask_fairly(ask: Callable[[], Awaitable[Answer]], timeout: float) -> Answer:
+    """Ask once more after a failure, if this process was kept from running for much of the other side's time."""
+    try:
+        with _Lateness() as own:
+            return await ask()
+    except TillermanError:
+        if own.seconds < timeout / 4:
+            raise
+    return await ask()
 
 
 def now() -> float:

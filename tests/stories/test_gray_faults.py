@@ -100,6 +100,18 @@ def test_server_that_no_proxy_reaches_is_not_promoted_and_does_not_stay_the_prim
     wait_until_equal(lab, EVERYONE)
 
 
+def test_pause_of_the_agents_is_not_held_against_the_servers(any_lab):
+    lab = any_lab
+    for paused in ([*HOSTS], [*HOSTS, "ctl1"]) * 2:
+        for name in paused:
+            faults.freeze(lab, name, "agent" if name in HOSTS else "controller")
+        outlast(4)
+        faults.heal(lab)
+        until_whole(lab)
+        outlast(1)
+    assert (events(lab, "hidden_from_proxy"), access.get(lab, "/v1/operations")["operations"]) == ([], [])
+
+
 def test_manual_mode_pages_for_a_primary_that_no_proxy_reaches(any_lab):
     configure(any_lab, mode="manual")
     faults.cut(any_lab, "db1", HOSTS)

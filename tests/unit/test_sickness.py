@@ -85,6 +85,7 @@ STAYS = {
     ),
     "one host reaches it": (cluster(snapshot=hosts(p1=["db1"], p2=[])), []),
     "the hosts reach nothing": (cluster(snapshot=hosts(p1=["db1", "db2", "db3"])), []),
+    "the controller was paused too": (cluster(snapshot=hosts(p1=["db1"], p2=["db1"]) | {"listening_since": NOW}), []),
     "no host reaches it in the cooldown": (cluster(snapshot=hosts(p1=["db1"]), last_move_at=WALL), ["primary_cut_off"]),
 }
 

@@ -10,7 +10,9 @@ _HIDDEN_AFTER = 2
 def hosts_cut_from(situation: Situation, server: str) -> list[str]:
     """The hosts that have not reached the server for a while, in which it has been answering the controller."""
     patience, track = _HIDDEN_AFTER * situation.settings.failure_timeout, situation.snapshot.servers[server]
-    if track.status is None or situation.snapshot.now - track.watched_since < patience:
+    # A controller that was paused has an old answer, which says nothing about the time since.
+    answering_since = max(track.watched_since, situation.snapshot.listening_since)
+    if track.status is None or situation.snapshot.now - answering_since < patience:
         return []
     views = {host: report.servers.get(server) for host, report in _witnesses(situation).items()}
     return sorted(host for host, view in views.items() if view and view.silent_for >= patience)
