@@ -102,9 +102,13 @@ def test_server_that_no_proxy_reaches_is_not_promoted_and_does_not_stay_the_prim
 
 def test_pause_of_the_agents_is_not_held_against_the_servers(any_lab):
     lab = any_lab
-    for paused in ([*HOSTS], [*HOSTS, "ctl1"]) * 2:
+    for paused in ([*HOSTS], [*HOSTS, "ctl1"]):
+        # The pause has to begin while the agents wait for an answer.
+        faults.freeze(lab, "db1")
+        outlast(0.4)
         for name in paused:
             faults.freeze(lab, name, "agent" if name in HOSTS else "controller")
+        faults.thaw(lab, "db1")
         outlast(4)
         faults.heal(lab)
         until_whole(lab)
