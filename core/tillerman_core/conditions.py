@@ -57,6 +57,11 @@ class Condition(Enum):
         "page",
         "{server} turns applications away. To undo that, run SET GLOBAL offline_mode = 0 on it",
     )
+    SESSIONS_READ_ONLY = (
+        "transaction_read_only",
+        "page",
+        "new sessions on {server} cannot write. To undo that, run SET GLOBAL TRANSACTION READ WRITE on it",
+    )
     WILL_NOT_OPEN = ("no_writer", "page", "{cause}. If that cannot be mended, run `tillerman failover {cluster}`")
     STALLED = ("stalled", "page", "{cause}. If that cannot be mended, run `tillerman failover {cluster}`")
     STALLED_AND_NOT_LEFT = (

@@ -135,6 +135,14 @@ class SemiSync:
 
 
 @dataclass(frozen=True)
+class DiskSyncs:
+    """Innodb_data_fsyncs and Innodb_data_pending_fsyncs."""
+
+    begun: int = 0
+    pending: int = 0
+
+
+@dataclass(frozen=True)
 class ServerStatus:
     flavor: Flavor
     version: tuple[int, ...]
@@ -168,8 +176,10 @@ class ServerStatus:
     schedule: Schedule = field(default_factory=Schedule)
     # What holds commits up. Looked for only once a writable server has committed nothing for a while.
     commits_wait_for: str = ""
-    # Set if that is its disk: how long the oldest committing transaction had run by then. A long one may be huge.
+    # Set if that is its disk: how long the work in hand may take. That is as long as the oldest committing transaction
+    # had run, which may be huge; or as long as a disk that was slow already needs to recycle the redo log.
     waits_for_disk_after: float | None = None
+    disk_syncs: DiskSyncs = field(default=DiskSyncs(), compare=False)
     connections_full: bool = False
     # The connection that holds `STOP_LOCK`; and whether its host has lately announced a shutdown in that way.
     stop_lock_holder: int | None = None
@@ -178,6 +188,8 @@ class ServerStatus:
     encrypted: bool = False
     # Only administrators can connect: by MySQL's offline_mode, or by what a fence puts in its place on MariaDB.
     offline: bool = False
+    # The global transaction_read_only: each new session refuses writes, whatever read_only says.
+    sessions_begin_read_only: bool = False
     journal_primary: str = ""
     # The name of the channel that `source` describes.
     channel: str = ""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from tillerman_core.database import Upstream
 from tillerman_core.gtid import GtidError, GtidSet
-from tillerman_core.observation import STOP_LOCK, JournalRow, SemiSync, ServerError, ServerStatus
+from tillerman_core.observation import STOP_LOCK, DiskSyncs, JournalRow, SemiSync, ServerError, ServerStatus
 from tillerman_core.topology import BinlogReader, ForeignKind
 from tillerman_mysql import galera, journal
 from tillerman_mysql.connection import Connection, Row, quote
@@ -26,6 +26,8 @@ _COUNTERS = [
     ),
     *(f"Rpl_semi_sync_{side}_status" for side in ("replica", "slave")),
     "Threads_connected",
+    "Innodb_data_fsyncs",
+    "Innodb_data_pending_fsyncs",
     "Slave_open_temp_tables",
     "Replica_open_temp_tables",
 ]
@@ -377,6 +379,11 @@ def is_full(variables: Row, status_rows: list[Row]) -> bool:
     return connected >= int(variables["max_connections"])
 
 
+def disk_syncs(status_rows: list[Row]) -> DiskSyncs:
+    values = {row["Variable_name"]: row["Value"] for row in status_rows}
+    return DiskSyncs(int(values["Innodb_data_fsyncs"]), int(values["Innodb_data_pending_fsyncs"]))
+
+
 def replicated_temporary_tables(status_rows: list[Row]) -> int:
     return max((int(row["Value"]) for row in status_rows if row["Variable_name"].endswith("_temp_tables")), default=0)
 
@@ -387,7 +394,8 @@ def is_on(value: object) -> bool:
 
 async def read_facts(connection: Connection, cluster: str) -> tuple[bool, Facts]:
     """Whether the server is MariaDB, and the facts about it."""
-    _, [server], variables = await connection.batch(
+    _, _, [server], variables = await connection.batch(
+        "SET SESSION TRANSACTION READ WRITE",
         "SET SESSION sql_mode = '', autocommit = 1, lock_wait_timeout = 1, innodb_lock_wait_timeout = 1,"
         " wait_timeout = 2147483",
         "SELECT VERSION() AS version",

@@ -16,6 +16,7 @@ from tillerman_mysql.dialect import (
     OUR_COUNTERS,
     AnotherSession,
     Dialect,
+    disk_syncs,
     is_full,
     is_on,
     replicated_temporary_tables,
@@ -42,6 +43,7 @@ class Mariadb(Dialect):
     is_mariadb = True
 
     async def read_status(self) -> ServerStatus:
+        access_mode = "transaction_read_only" if self.facts.version >= (11, 1) else "tx_read_only"
         channels, [applied], [variables], semi_sync, followers = await self.connection.batch(
             "SHOW ALL SLAVES STATUS",
             # Not the column Gtid_Slave_Pos: in spite of its name, a local write moves that.
@@ -49,6 +51,7 @@ class Mariadb(Dialect):
             "SELECT @@gtid_binlog_state AS executed, @@server_id AS server_id, @@read_only AS read_only,"
             " @@max_connections AS max_connections, @@global.gtid_domain_id AS domain, @@log_bin AS has_binlog,"
             f" @@log_bin AND @@log_slave_updates AS logs_updates, {self.stop_lock_column},"
+            f" @@global.{access_mode} AS begins_read_only,"
             f" {mariadb_commits.IS_OFFLINE} AS offline, {self.semi_sync_columns('1')}",
             f"SHOW GLOBAL STATUS WHERE {OUR_COUNTERS}",
             "SHOW SLAVE HOSTS",
@@ -76,6 +79,8 @@ class Mariadb(Dialect):
             has_binlog=is_on(variables["has_binlog"]),
             logs_updates=is_on(variables["logs_updates"]),
             followers=tuple(row["Server_id"] for row in followers),
+            disk_syncs=disk_syncs(semi_sync),
+            sessions_begin_read_only=is_on(variables["begins_read_only"]),
             connections_full=is_full(variables, semi_sync),
             stop_lock_holder=variables["stop_lock_holder"],
             replicated_temporary_tables=replicated_temporary_tables(semi_sync),

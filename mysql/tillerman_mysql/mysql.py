@@ -18,6 +18,7 @@ from tillerman_mysql.dialect import (
     OUR_COUNTERS,
     AnotherSession,
     Dialect,
+    disk_syncs,
     is_full,
     is_on,
     replicated_temporary_tables,
@@ -74,6 +75,7 @@ class Mysql(Dialect):
             f"SELECT {executed} AS executed, @@server_uuid AS uuid, @@server_id AS server_id,"
             f" {purged} AS purged, @@max_connections AS max_connections, @@gtid_mode AS gtid_mode,"
             f" @@offline_mode AS offline, @@read_only AS read_only, {self.stop_lock_column},"
+            " @@global.transaction_read_only AS begins_read_only,"
             " @@log_bin AS has_binlog, @@log_bin AND @@log_replica_updates AS logs_updates,"
             f" {self.semi_sync_columns('@@' + self._wait_count)}",
             # SHOW GLOBAL STATUS takes twice as long.
@@ -119,6 +121,8 @@ class Mysql(Dialect):
             logs_updates=is_on(variables["logs_updates"]),
             followers=tuple(row["Server_Id"] for row in followers),
             purged=self._purged,
+            disk_syncs=disk_syncs(semi_sync),
+            sessions_begin_read_only=is_on(variables["begins_read_only"]),
             connections_full=is_full(variables, semi_sync),
             stop_lock_holder=variables["stop_lock_holder"],
             offline=is_on(variables["offline"]),

@@ -227,7 +227,12 @@ class Server:
         return after
 
     async def make_writable(self, boot: int) -> None:
-        await (await self._changing_since(boot)).make_writable()
+        session = await self._changing_since(boot)
+        if self._watch.sessions_begin_read_only:
+            await session.connection.query("SET GLOBAL TRANSACTION READ WRITE")
+            # The sessions that the proxies keep in their pools would stay read-only.
+            await session.close_clients()
+        await session.make_writable()
 
     async def _changing_since(self, boot: int) -> Dialect:
         session = await self._session("change")

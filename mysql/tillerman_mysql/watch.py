@@ -10,6 +10,7 @@ from tillerman_core.schedule import Schedule
 from tillerman_core.topology import BinlogReader, ForeignKind
 from tillerman_mysql import scheduler
 from tillerman_mysql.dialect import NO_BINLOG, Dialect, making_sense
+from tillerman_mysql.disk import SyncTime
 from tillerman_mysql.mariadb import Mariadb
 from tillerman_mysql.threads import DISK_FULL, DISK_SLOW
 
@@ -18,6 +19,9 @@ _SURVEY_EVERY, _LIST_BINLOGS_AT_LEAST_EVERY = 3, 20
 _PUT_OFF_BY = 0.3
 # In seconds. The lock is let go now and then, and for good just before the shutdown.
 _STOPPING_FOR = 10.0
+# MySQL recycles up to this many redo log files in one go. It syncs their folder for each, and meanwhile commits nothing
+# and counts no sync.
+_REDO_FILES = 32
 
 
 class Watch:
@@ -27,13 +31,15 @@ class Watch:
         self.changed_at = -math.inf
         # The start time of the server process that has stopped writing its binlog.
         self.binlog_closed_in: int | None = None
+        self.sessions_begin_read_only = False
+        self._sync_time = SyncTime()
         self._looked_at = self._surveyed_at = self._schedule_read_at = -math.inf
         self._boot: int | None = None
         self._stop_announced_at = -math.inf
         self._stop_lock_holder: int | None = None
         self._applier_obstacle = ""
         self._clear_at = 0.0
-        self._oldest_commit_ran: float | None = None
+        self._work_in_hand: float | None = None
         self._position: object = None
         self._position_since = time.monotonic()
         self._readers: tuple[BinlogReader, ...] = ()
@@ -54,6 +60,8 @@ class Watch:
         moved = status.position != self._position
         if moved:
             self._position, self._position_since = status.position, now
+            self._sync_time.note_commit(status.disk_syncs, now)
+        self.sessions_begin_read_only = status.sessions_begin_read_only
         quiet = now - self._position_since >= self._timeout
         # Listing the threads is costly on a busy server, and a busy one is not stalled.
         obstacle = await self._commit_obstacle(session, now) if quiet and not status.read_only else ""
@@ -76,8 +84,8 @@ class Watch:
             session.connection.is_outdated |= await session.has_gained_semi_sync()
         if now - self._schedule_read_at >= self._timeout + put_off:
             await self.read_schedule(session)
-        self._oldest_commit_ran = await self._read_oldest_commit(session, obstacle)
-        return replace(self.completed(status), commits_wait_for=obstacle, waits_for_disk_after=self._oldest_commit_ran)
+        self._work_in_hand = await self._estimate_work_in_hand(session, obstacle)
+        return replace(self.completed(status), commits_wait_for=obstacle, waits_for_disk_after=self._work_in_hand)
 
     def completed(self, status: ServerStatus) -> ServerStatus:
         """Add the cached facts to a status."""
@@ -122,12 +130,12 @@ class Watch:
         self._clear_at = 0.0 if obstacle else now
         return obstacle
 
-    async def _read_oldest_commit(self, session: Dialect, obstacle: str) -> float | None:
-        """While commits wait for the disk: how long the oldest had run when they stopped. It is read once."""
+    async def _estimate_work_in_hand(self, session: Dialect, obstacle: str) -> float | None:
+        """While commits wait for the disk: for how long a disk that advances could hold them. It is read once."""
         if obstacle != DISK_SLOW:
             return 0.0 if obstacle == DISK_FULL else None
-        if self._oldest_commit_ran is not None:
-            return self._oldest_commit_ran
+        if self._work_in_hand is not None:
+            return self._work_in_hand
         try:
             age = await session.age_of_oldest_commit()
         except ServerError as error:
@@ -135,7 +143,9 @@ class Watch:
                 raise
             return 0.0  # The query needs a temporary table, which a full disk may refuse.
         # The server rounds to whole seconds.
-        return max(0.0, age - 1 - (time.monotonic() - self._position_since))
+        oldest_commit_ran = age - 1 - (time.monotonic() - self._position_since)
+        # Any stall is given a timeout, and that covers a disk that is not slow.
+        return max(0.0, oldest_commit_ran, _REDO_FILES * self._sync_time.seconds - self._timeout / 2)
 
     def _may_list_binlogs(self, status: ServerStatus, now: float) -> bool:
         """Whether SHOW BINARY LOGS is due and safe. It blocks while a binlog write waits behind a waiting commit."""

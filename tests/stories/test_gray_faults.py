@@ -22,6 +22,7 @@ from tests.support import (
     refusal,
     replication,
     server,
+    stop,
     tillerman,
     until,
     until_replaced,
@@ -174,6 +175,31 @@ def test_slow_disk_a_lock_and_the_commit_of_a_long_transaction_move_nothing(lab)
         commit.result()
         client.wait_for_writes()
     assert access.get(lab, "/v1/operations")["operations"] == []
+
+
+def test_slow_disk_on_which_the_redo_log_is_recycled_moves_nothing(lab):
+    access.sql(lab, "db1", "CREATE TABLE app.wide (id INT AUTO_INCREMENT PRIMARY KEY, words TEXT)")
+    hundred_kilobytes = "INSERT INTO app.wide (words) VALUES " + ", ".join(["(REPEAT('x', 10000))"] * 10)
+    with CheckingClient(lab, writers=2) as client, faults.slow_disk(lab, "db1", seconds_per_sync=0.1):
+        client.wait_for_writes(20)
+        with ThreadPoolExecutor(40) as pool:
+            # More than the redo log holds.
+            list(pool.map(lambda _: access.sql(lab, "db1", hundred_kilobytes), range(400)))
+    assert access.get(lab, "/v1/operations")["operations"] == []
+
+
+def test_sessions_that_begin_read_only_are_paged_on_the_primary_and_end_with_a_promotion(lab):
+    access.sql(lab, "db1", "SET GLOBAL TRANSACTION READ ONLY")
+    assert "cannot write" in event(lab, "transaction_read_only", severity="page")["message"]
+    assert access.status(lab)["health"] == "page"
+    access.sql(lab, "db1", "SET GLOBAL TRANSACTION READ WRITE")
+    access.sql(lab, "db2", "SET GLOBAL TRANSACTION READ ONLY")
+    stop(lab, "ctl1", "controller")
+    until_whole(lab)
+    access.operate(lab, "switchover", to="db2")
+    with CheckingClient(lab) as client:
+        client.wait_for_writes()
+        assert_nothing_lost(client)
 
 
 def test_primary_hands_over_before_its_host_stops_it_and_no_other_account_can_ask_for_that(lab, tmp_path):

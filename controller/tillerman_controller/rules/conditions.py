@@ -46,6 +46,8 @@ def of_server(situation: Situation, name: str) -> Iterator[Event]:
     is_being_fenced = name in situation.state.members.unfenced or (is_primary and situation.state.tenure.fence_begun)
     if (status := situation.settled(name)) and status.is_in_offline_mode and not is_being_fenced:
         yield situation.report(Condition.PRIMARY_OFFLINE if is_primary else Condition.OFFLINE, name)
+    elif status and status.sessions_begin_read_only and is_primary and not status.read_only:
+        yield situation.report(Condition.SESSIONS_READ_ONLY, name)
 
 
 def not_promoted(situation: Situation, refusal: Refused, evidence: str) -> NoPromotion:
