@@ -171,10 +171,11 @@ def test_lost_quorum_names_the_most_advanced_member_and_its_command_works(galera
 def test_long_state_transfer_is_no_fault_and_a_donor_serves_when_it_is_the_last(galera):
     lab = galera
 
-    def backup():
-        for pid in processes.pids_in([network.NETNS_FOLDER / lab.nodes["db2"].netns]):
+    def transfer_script():
+        """Not the backup that it starts: if that is held up in its login, the server hangs up on it."""
+        for pid in sorted(processes.pids_in([network.NETNS_FOLDER / lab.nodes["db2"].netns])):
             with suppress(psutil.Error):
-                if "--backup" in psutil.Process(pid).cmdline():
+                if "donor" in psutil.Process(pid).cmdline():
                     return pid
         return None
 
@@ -184,7 +185,7 @@ def test_long_state_transfer_is_no_fault_and_a_donor_serves_when_it_is_the_last(
     with CheckingClient(lab, writers=1) as client:
         command = [*lifecycle.command_of(lab, "db3", "database"), "--wsrep-sst-donor=db2"]
         processes.start(lab.nodes["db3"], "database", command)
-        processes.send([wait_for("the donor's backup", backup, pause=0.01)], signal.SIGSTOP)
+        processes.send([wait_for("the donor's script", transfer_script, pause=0.01)], signal.SIGSTOP)
         assert "from db2" in event(lab, "state_transfer", severity="notice")["message"]
         reads_go_to(lab, {"db1"})
         outlast(5)
