@@ -9,7 +9,7 @@ from tests.unit.clusters import BOOT, NOW, WALL, A, C, failing, status, storing
 from tests.unit.test_healing import returned
 from tillerman_controller.cluster.verdict import decide
 from tillerman_controller.model.controls import Hold
-from tillerman_controller.model.errant import Errant, FormerPrimary
+from tillerman_controller.model.errant import Errant, ErrantNote, FormerPrimary
 from tillerman_controller.model.members import Maintenance
 from tillerman_controller.model.operation import AUTOMATIC, Operation
 from tillerman_controller.replication.decide import conditions, errant_notes, former_primaries, rewinds
@@ -33,6 +33,17 @@ def answering(situation, **changes):
 
 def test_saved_commits_of_a_former_primary_are_undone():
     assert decide(crashed()).rewind.candidate == "db3"
+
+
+@pytest.mark.parametrize(
+    ("boot", "since", "is_read"),
+    [(BOOT - 60, WALL, True), (BOOT, WALL, False), (BOOT - 60, WALL - timedelta(seconds=1), False)],
+    ids=["restarted", "still the same process", "written to since"],
+)
+def test_commits_of_a_crashed_primary_are_saved_at_first_sight(boot, since, is_read):
+    note = ErrantNote(gtids=f"{C}:1", since=since, changed_at=WALL)
+    situation = crashed(former=FormerPrimary(boot=boot), state={"errant_notes": {"db3": note}})
+    assert bool(errant_notes.inspections(situation)) == is_read
 
 
 @pytest.mark.parametrize(

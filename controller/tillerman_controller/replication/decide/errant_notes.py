@@ -96,9 +96,18 @@ def inspections(situation: Situation) -> list[Inspect]:
         ):
             continue
         unread = note.finding is None or note.finding.error or (save and not note.finding.saved_to)
-        if unread and situation.seconds_since(note.changed_at) >= _READ_AFTER * situation.settings.failure_timeout:
+        if unread and _has_settled(situation, name, note, status):
             due.append(what_to_read(situation, name, save))
     return due
+
+
+def _has_settled(situation: Situation, name: str, note: ErrantNote, status: ServerStatus) -> bool:
+    """A set that grows would be read again and again. What a primary had committed when it crashed is complete."""
+    former = situation.state.errant.former.get(name)
+    has_restarted = former is not None and former.boot not in (None, status.boot)
+    if has_restarted and note.changed_at == note.since and note.finding is None:
+        return True
+    return situation.seconds_since(note.changed_at) >= _READ_AFTER * situation.settings.failure_timeout
 
 
 def _is_at_rest(situation: Situation, name: str, status: ServerStatus) -> bool:
