@@ -117,6 +117,8 @@ def test_primary_whose_fence_was_cut_short_takes_clients_again():
         await until_whole(world)
         assert (world.primary, primary.offline) == (primary, False)
 
+        # Until the controller has seen it online, offline_mode still looks like the fence.
+        await moment(lambda: not world.cluster.state.tenure.fence_begun)
         primary.offline = True
         await moment(lambda: "offline_mode:" in world.story[-1])
         await asyncio.sleep(10 * FAILURE_TIMEOUT)
