@@ -241,7 +241,10 @@ class ClusterAgent:
             heartbeat_age=self._heartbeat_age(),
             servers={
                 name: ServerView(
-                    reachable=reading.reachable, lag_seconds=lags[name], silent_for=reading.silent_for(now())
+                    reachable=reading.reachable,
+                    lag_seconds=lags[name],
+                    silent_for=reading.silent_for(now()),
+                    refusal=reading.refusal,
                 )
                 for name, reading in self._seen.items()
             },

@@ -68,9 +68,8 @@ async def watch(
 
     async def try_logins(name: str, reader: HeartbeatReader) -> None:
         while True:
-            await asyncio.sleep(
-                interval if readings[name].logins_silent_since else _LOG_IN_EVERY * route.failure_timeout
-            )
+            pause = route.failure_timeout * (1 if readings[name].refusals else _LOG_IN_EVERY)
+            await asyncio.sleep(interval if readings[name].logins_silent_since else pause)
             asked_at, failure = now(), None
             try:
                 await ask_fairly(reader.log_in_anew, timeout)

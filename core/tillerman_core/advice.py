@@ -129,6 +129,7 @@ ADVICE = {
     ),
     "server_error": Advice("{server} cannot be observed", "read the error log of {server}, and check with"),
     "too_many_connections": Advice("new clients of {server} fail", "find who holds its connections, and check with"),
+    "clients_refused": Advice("new clients of {server} fail", "check its init_connect and its error log, and then"),
     "offline_mode": Advice("clients of {server} fail", "unless it is meant, turn offline_mode off, and check with"),
     "transaction_read_only": Advice("writes to {server} fail", "unless it is meant, undo it, and check with"),
     "repair_failed": Advice(_NO_SPARE, "mend the cause, and check with", done="the repair is tried again and again"),

@@ -138,6 +138,7 @@ class Condition(Enum):
         "warning",
         "{server} is alive, but has too many connections and refuses new clients",
     )
+    CLIENTS_REFUSED = ("clients_refused", "warning", "{server} turns new connections from {hosts} away: {refusal}")
     REPAIR_FAILED = ("repair_failed", "warning", "{server} could not be put right: {error}")
     OFFLINE = ("offline_mode", "warning", PRIMARY_OFFLINE[2])
     EVENTS_NOT_STARTED = (

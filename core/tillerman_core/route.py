@@ -114,6 +114,8 @@ class ServerView(Message):
     lag_seconds: float | None = None
     # For how many seconds it has not answered this host, or no new connection. An error from it is an answer.
     silent_for: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    # The error with which it turns this host's new connections away.
+    refusal: _Sentence = ""
 
 
 class ClusterReport(Message):

@@ -71,8 +71,17 @@ class HeartbeatReader:
         )
 
     async def log_in_anew(self) -> None:
-        """Open another connection and close it. A firewall may let an old connection through, and no new one."""
-        (await Connection.open(self._login, self._timeout)).quit()
+        """Come as a new client. A firewall or the server may let an old connection through, and no new one."""
+        connection = await Connection.open(self._login, self._timeout)
+        try:
+            # A client learns only at its first statement that init_connect has failed.
+            await connection.query("DO 0")
+        except ServerError as error:
+            # The login was answered, so none of this may count as silence.
+            if error.kind != "silent":
+                raise ServerError("error", f"right after the login, {error}", error.number) from None
+        finally:
+            connection.quit()
 
     async def _gtids(self, connection: Connection, writable: bool) -> GtidSet:
         if self._flavor == "mysql":

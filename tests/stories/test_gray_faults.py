@@ -202,6 +202,15 @@ def test_sessions_that_begin_read_only_are_paged_on_the_primary_and_end_with_a_p
         assert_nothing_lost(client)
 
 
+def test_primary_whose_init_connect_fails_is_not_ok_and_stays(lab):
+    access.sql(lab, "db1", "SET GLOBAL init_connect = 'SELECT nothing'")
+    assert "db1 turns new connections from proxy" in event(lab, "clients_refused")["message"]
+    assert access.status(lab)["health"] != "ok"
+    access.sql(lab, "db1", "SET GLOBAL init_connect = ''")
+    wait_for("its health", lambda: access.status(lab)["health"] == "ok")
+    assert access.get(lab, "/v1/operations")["operations"] == []
+
+
 def test_primary_hands_over_before_its_host_stops_it_and_no_other_account_can_ask_for_that(lab, tmp_path):
     configure(lab, failover_cooldown="10m")
     access.sql(lab, "db1", "CREATE USER tillerman_stop@'127.0.0.1' IDENTIFIED BY 'secret'")

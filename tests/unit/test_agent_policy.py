@@ -8,7 +8,7 @@ from tillerman_agent.policy import lag, troubles
 from tillerman_agent.policy.fitness import Claim, Condition, next_claim
 from tillerman_agent.policy.readers import TRIAL_BACKSTOP, Choice, Evidence, choose, past_their_grace
 from tillerman_core.fitness import Fitness
-from tillerman_core.observation import HeartbeatReading
+from tillerman_core.observation import HeartbeatReading, ServerError
 from tillerman_core.proxy import LagReading, LiveRouting
 from tillerman_keepalived import track
 
@@ -301,3 +301,14 @@ def test_whose_sessions_are_closed(weight, seconds, parked, closed):
     live = LiveRouting(parked={"default": frozenset({"db1", "db3"} if parked else ())})
     choice = choose(route, Evidence(100, "db1", {"db2": 0, "db3": seconds}, False, False, live), Choice())
     assert past_their_grace(route, choice, 105) == {"default": {"db3"} if closed else set()}
+
+
+@pytest.mark.parametrize(
+    ("kinds", "is_told"),
+    [("error", False), ("error error error", True), ("error refused error", False), ("denied denied", False)],
+)
+def test_server_turns_clients_away_once_it_has_refused_two_logins_in_a_row(kinds, is_told):
+    seen = contact(0)
+    for kind in kinds.split():
+        seen = seen.after_login(ServerError(kind, "no"), 100.0).after(seen.reading, 100.1)
+    assert (seen.refusal, seen.after_login(None, 101.0).refusal) == ("no" * is_told, "")

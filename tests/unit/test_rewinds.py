@@ -12,7 +12,7 @@ from tillerman_controller.model.controls import Hold
 from tillerman_controller.model.errant import Errant, ErrantNote, FormerPrimary
 from tillerman_controller.model.members import Maintenance
 from tillerman_controller.model.operation import AUTOMATIC, Operation
-from tillerman_controller.replication.decide import conditions, errant_notes, former_primaries, rewinds
+from tillerman_controller.replication.decide import conditions, errant_notes, former_primaries, healing, rewinds
 from tillerman_core.observation import SemiSync
 from tillerman_core.topology import BinlogReader
 
@@ -110,6 +110,13 @@ def rewinding(step, since=WALL):
         id="x", cluster="main", kind="rewind", request=AUTOMATIC, old_primary="db1", target="db3", started_at=since
     )
     return operation.in_step(step, since)
+
+
+@pytest.mark.parametrize("cannot_be_undone", [False, True])
+def test_rewind_is_offered_again_unless_the_transactions_cannot_be_undone(cannot_be_undone):
+    failed = rewinding("plan").ended("failed", WALL, "a reason", "a_code")
+    advice = healing.advice(rewinds.ended(crashed(), failed, True, cannot_be_undone), "db3")
+    assert ("`tillerman rewind" in advice, "`tillerman rebuild" in advice) == (not cannot_be_undone, True)
 
 
 def test_each_consumer_of_the_failed_primary_is_paged_for():

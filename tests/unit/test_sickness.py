@@ -205,3 +205,11 @@ def test_health_is_not_ok_while_an_operation_stops_the_writes(kind, health):
     closed = cluster(primary(read_only=True))
     running = new_operation(closed, kind, AUTOMATIC, Plan("db2", []))
     assert describe_cluster(storing(closed, operation=running), [], None).health == health
+
+
+@pytest.mark.parametrize(("seconds_ago", "is_told"), [(1, True), (10, False)])
+def test_connection_storm_is_told_between_two_looks_that_find_the_server_full(seconds_ago, is_told):
+    at = NOW - seconds_ago
+    track = primary().answered(Sample(at, at, primary(connections_full=True).status), longest_gap=60)
+    track = track.answered(Sample(NOW, NOW, primary().status), longest_gap=60)
+    assert ("too_many_connections" in [event.kind for event in decide(cluster(track)).wrong]) == is_told

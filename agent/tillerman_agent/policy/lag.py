@@ -43,13 +43,25 @@ class ServerReading:
     # When the first unanswered reading of the present run began, and the first unanswered login.
     silent_since: float | None = None
     logins_silent_since: float | None = None
+    # The errors of the last two logins, while they fail for a reason that is not the agent's account.
+    refusals: tuple[str, ...] = ()
 
     def failed(self, error: ServerError, asked_at: float) -> "ServerReading":
         return replace(self, error=error, silent_since=None if error.answered else self.silent_since or asked_at)
 
     def after_login(self, error: ServerError | None, asked_at: float) -> "ServerReading":
         is_silent = error is not None and not error.answered
-        return replace(self, logins_silent_since=(self.logins_silent_since or asked_at) if is_silent else None)
+        is_refused = error is not None and error.kind == "error" and not error.rejects_queries
+        return replace(
+            self,
+            logins_silent_since=(self.logins_silent_since or asked_at) if is_silent else None,
+            refusals=(*self.refusals[-1:], str(error)) if is_refused else (),
+        )
+
+    @property
+    def refusal(self) -> str:
+        """Why it turns new clients away. A single refusal may only mean that it was starting or stopping."""
+        return "".join(self.refusals[1:])
 
     def silent_for(self, now: float) -> float:
         return now - min(filter(None, (self.silent_since, self.logins_silent_since, now)), default=now)
@@ -93,6 +105,7 @@ class ServerReading:
             current_at=None if any(step < 0 for step in steps) else self.current_at,
             # A reading that follows a failure has come over a new connection.
             logins_silent_since=None if self.silent_since else self.logins_silent_since,
+            refusals=() if self.error else self.refusals,
         )
 
     def _positions_after(self, reading: HeartbeatReading, now: float) -> tuple[Position, ...]:

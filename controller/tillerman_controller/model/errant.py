@@ -37,6 +37,8 @@ class FormerPrimary:
 
     # Why they are not undone unasked. Empty while no client can have been told OK for one.
     doubt: str = ""
+    # A rewind has read them, and found that they cannot be undone.
+    cannot_be_undone: bool = False
     # Its process's start time as the primary, and how many commits it had released with no acknowledgement by then.
     boot: int | None = None
     unacknowledged_commits: int = 0
@@ -68,8 +70,9 @@ class Errant:
     # The primaries that a promotion has replaced, and the replicas that may have more of them, until each has rejoined.
     former: dict[str, FormerPrimary] = field(default_factory=dict)
 
-    def doubting(self, name: str, doubt: str) -> Self:
-        return replace(self, former=self.former | {name: replace(self.former.get(name, FormerPrimary()), doubt=doubt)})
+    def doubting(self, name: str, doubt: str, cannot_be_undone: bool) -> Self:
+        known = replace(self.former.get(name, FormerPrimary()), doubt=doubt, cannot_be_undone=cannot_be_undone)
+        return replace(self, former=self.former | {name: known})
 
     def with_sets(self, sets: dict[str, str]) -> Self:
         """Replace the errant sets. A server that no longer has errant transactions leaves quarantine."""

@@ -49,6 +49,8 @@ class Track:
     received_at: float | None = None
     # When the server was last found to have lost, or possibly lost, transactions that it had received.
     lost_ground_at: float | None = None
+    # When it was last seen with every connection taken.
+    full_at: float | None = None
     # These identify the relay log as it was last seen, by this controller or by the one that stored them.
     relay_log_marks: frozenset[str] = frozenset()
     speed: ApplierSpeed = field(default_factory=ApplierSpeed)
@@ -97,6 +99,7 @@ class Track:
             asked_at=sample.asked_at,
             watched_since=self.watched_since if before else now,
             quiet_since=self.quiet_since if quiet else now,
+            full_at=now if status.connections_full else self.full_at,
             waiting_since=_since(self.waiting_since, now, status.semi_sync.waiting_commits > 0, still_waiting),
             stuck_since=_since(self.stuck_since, now, status.has_backlog, still_stuck),
             stalled_since=_since(self.stalled_since, now, bool(status.commits_wait_for), is_the_same_stall),

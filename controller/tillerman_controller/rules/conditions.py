@@ -12,6 +12,8 @@ from tillerman_core.errors import Refused
 _TLS_FIX = "check the certificates, and tls in [clusters.{}]. To trust a new one, run `tillerman tls init` on each host"
 # By MySQL's error number.
 _LOGIN_FIXES = {1045: "check user and password in [clusters.{}]", 2026: _TLS_FIX, 3159: _TLS_FIX}
+# In units of failure_timeout. In a storm of short connections, many looks find a place free.
+_FULL_FOR = 3
 
 
 def of_logins(situation: Situation) -> Iterator[Event]:
@@ -39,8 +41,11 @@ def of_server(situation: Situation, name: str) -> Iterator[Event]:
         yield situation.report(Condition.UNREACHABLE, name, failure=track.failure)
     elif track.failure and track.failure.kind == "error" and not track.failure.rejects_queries:
         yield situation.report(Condition.SERVER_ERROR, name, failure=track.failure)
-    elif track.status and track.status.connections_full:
+    elif track.status and _was_full_lately(situation, name):
         yield situation.report(Condition.TOO_MANY_CONNECTIONS, name)
+    elif refusals := _unexplained_refusals(situation, name):
+        hosts = sorted(refusals)
+        yield situation.report(Condition.CLIENTS_REFUSED, name, hosts=" and ".join(hosts), refusal=refusals[hosts[0]])
     if error := situation.snapshot.repair_errors.get(name):
         yield situation.report(Condition.REPAIR_FAILED, name, error=error)
     is_being_fenced = name in situation.state.members.unfenced or (is_primary and situation.state.tenure.fence_begun)
@@ -48,6 +53,20 @@ def of_server(situation: Situation, name: str) -> Iterator[Event]:
         yield situation.report(Condition.PRIMARY_OFFLINE if is_primary else Condition.OFFLINE, name)
     elif status and status.sessions_begin_read_only and is_primary and not status.read_only:
         yield situation.report(Condition.SESSIONS_READ_ONLY, name)
+
+
+def _was_full_lately(situation: Situation, name: str) -> bool:
+    full_at = situation.snapshot.servers[name].full_at
+    return full_at is not None and situation.snapshot.now - full_at < _FULL_FOR * situation.settings.failure_timeout
+
+
+def _unexplained_refusals(situation: Situation, name: str) -> dict[str, str]:
+    """By proxy host. A fence and offline_mode turn clients away too, and have been told already."""
+    status = situation.settled(name)
+    if status is None or status.offline or situation.is_left_alone(name):
+        return {}
+    views = {host: report.servers.get(name) for host, report in situation.serving_reports().items()}
+    return {host: view.refusal for host, view in views.items() if view and view.refusal}
 
 
 def not_promoted(situation: Situation, refusal: Refused, evidence: str) -> NoPromotion:

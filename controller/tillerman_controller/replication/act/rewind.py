@@ -39,7 +39,7 @@ class Rewind(ServerWork):
     def _after(self, situation: Situation, ended: Operation, error: TillermanError | None) -> Situation:
         # An undo that is refused has been rolled back.
         is_untouched = not ended.has_begun("undo") or (isinstance(error, CannotRewind) and not ended.has_begun("reset"))
-        return rewinds.ended(situation, ended, is_untouched)
+        return rewinds.ended(situation, ended, is_untouched, cannot_be_undone=isinstance(error, CannotRewind))
 
     @property
     def _found(self) -> RewindPlan:

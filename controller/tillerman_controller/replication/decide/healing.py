@@ -93,9 +93,11 @@ def advice(situation: Situation, name: str) -> str:
         return f"No data changed ({found.summary}). {_cost_of_clearing(situation, name)}To clear them, run {command}"
     known = f"{found.error or found.summary}. " if found else ""
     saved = f"They are saved in {found.saved_to}. " if found and found.saved_to else ""
+    former = situation.state.errant.former.get(name)
+    rewind = f"`tillerman rewind {situation.name} {name}` undoes them, and "
     return (
         f"{known}{saved}`tillerman errant show {situation.name} {name}` lists them. "
-        f"`tillerman rewind {situation.name} {name}` undoes them, and `tillerman rebuild {situation.name} {name}` "
+        f"{'' if former and former.cannot_be_undone else rewind}`tillerman rebuild {situation.name} {name}` "
         f"makes its data equal to the primary's{when}; `{repair_command(situation, name)}` only clears the GTIDs"
     )
 

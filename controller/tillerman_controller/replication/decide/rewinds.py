@@ -140,14 +140,15 @@ def check_can_catch_up(situation: Situation, name: str) -> None:
         raise Refusal.CANNOT_REWIND(situation, server=name, obstacle=obstacle)
 
 
-def ended(situation: Situation, rewind: Operation, is_untouched: bool) -> Situation:
+def ended(situation: Situation, rewind: Operation, is_untouched: bool, cannot_be_undone: bool) -> Situation:
     """After a failure the server needs a rebuild, unless its data is known to be untouched."""
     name = rewind.target or ""
     if rewind.state == "succeeded":
         return rebuilds.ended(situation, rewind)
     stored = situation.state.rebuilds.recording(rewind)
     stored = stored.not_half_done(name) if is_untouched else stored.erasing(name)
-    return situation.with_parts(stored, situation.state.errant.doubting(name, rewind.error or ""))
+    errant = situation.state.errant.doubting(name, rewind.error or "", cannot_be_undone)
+    return situation.with_parts(stored, errant)
 
 
 def page_for_consumers(situation: Situation, rewind: Operation, gtids: str) -> list[Event]:
