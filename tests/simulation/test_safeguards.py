@@ -19,7 +19,9 @@ from tillerman_controller.replication.act import steps
 from tillerman_controller.replication.act.failover import Failover
 from tillerman_controller.replication.act.switchover import Switchover
 from tillerman_controller.replication.decide import (
+    acknowledgements,
     adoption,
+    barriers,
     commit,
     history,
     passwords,
@@ -68,7 +70,7 @@ async def nothing(*_):
     return ""
 
 
-@story("mariadb", protection, "probe_to_commit", lambda _: None)
+@story("mariadb", barriers, "probe_to_commit", lambda _: None)
 async def primary_that_stops_logging_is_barred(world):
     await start(world)
     await moment(lambda: not world.primary.waiting)
@@ -198,7 +200,7 @@ async def client_retries_on_a_primary_that_is_cut_off(world):
     await until_whole(world)
 
 
-@story(None, protection, "needs_a_barrier_to_reopen", lambda _: False)
+@story(None, barriers, "needs_a_barrier_to_reopen", lambda _: False)
 async def client_retries_on_a_primary_that_has_restarted_with_its_write(world):
     await start(world)
     old = world.primary
@@ -247,7 +249,7 @@ async def fence_meets_a_commit_group(world):
     await until_whole(world)
 
 
-@story("mariadb", protection, "release_of_received", lambda *_: None, size=2)
+@story("mariadb", acknowledgements, "release_of_received", lambda *_: None, size=2)
 async def only_acker_restarts_under_block(world):
     await start(world, without_ackers="block")
     world.servers["db2"].crash()
@@ -366,7 +368,7 @@ async def replication_password_is_changed(world):
     assert not any("unprotected" in line for line in world.story)
 
 
-@story(None, protection, "ackers_are_receiving", lambda _: False)
+@story(None, acknowledgements, "ackers_are_receiving", lambda _: False)
 async def large_transaction_takes_longer_than_degrade_after(world):
     await start(world)
     world.story.clear()

@@ -7,7 +7,7 @@ from tests.simulation.run import simulate, until, what_is_not_whole
 from tillerman_agent import cluster as agent
 from tillerman_controller.model.snapshot import Barrier
 from tillerman_controller.replication.act import steps
-from tillerman_controller.replication.decide import errant, protection
+from tillerman_controller.replication.decide import barriers, errant
 from tillerman_controller.replication.topology import Replication
 from tillerman_controller.store import elections
 from tillerman_core.gtid import EMPTY
@@ -70,7 +70,7 @@ def barrier_that_everyone_has(s):
 
 TAKEN_OUT = {
     "revocation": ("lost", [(steps, "stop_receivers", leave_receivers_running)]),
-    "barriers": ("lost", [(protection, "current_barrier", barrier_that_everyone_has)]),
+    "barriers": ("lost", [(barriers, "current_barrier", barrier_that_everyone_has)]),
     "the errant check": (
         "errant",
         [(errant, f"against_{state}_primary", lambda *_: EMPTY) for state in ("live", "dead")],

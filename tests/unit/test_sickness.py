@@ -14,7 +14,7 @@ from tillerman_controller.model.operation import AUTOMATIC, Plan
 from tillerman_controller.model.protection import Acker
 from tillerman_controller.model.snapshot import AgentContact, Sample
 from tillerman_controller.operations.run import new_operation
-from tillerman_controller.replication.decide import healing, promotion, protection
+from tillerman_controller.replication.decide import acker_set, healing, promotion
 from tillerman_controller.rules import readiness
 from tillerman_core.errors import Refused
 from tillerman_core.route import ClusterReport, Report, ServerView
@@ -128,7 +128,7 @@ def test_forecast_and_failover_both_pass_over_a_replica_that_no_host_reaches():
 )
 def test_acker_that_applies_nothing_leaves_while_another_hears_the_primary(stuck, quiet, wanted):
     db3 = replace(replica("db3", f"{A}:1-5", f"{A}:1-10"), stuck_since=NOW - stuck)
-    assert protection.wanted_ackers(cluster(db2=replica("db2", quiet=quiet), db3=db3)) == wanted
+    assert acker_set.wanted_ackers(cluster(db2=replica("db2", quiet=quiet), db3=db3)) == wanted
 
 
 def with_flush(purged="0-1-5", effect="no_data", readers=(), **rest):

@@ -11,7 +11,7 @@ from tillerman_controller.model.events import Event
 from tillerman_controller.model.members import Maintenance
 from tillerman_controller.model.operation import Operation
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import death, errant_notes, feeds, protection, rebuilds
+from tillerman_controller.replication.decide import acknowledgements, death, errant_notes, feeds, rebuilds
 from tillerman_controller.routing import hosts, routes
 from tillerman_controller.rules import consumers, permission, readiness
 from tillerman_core import advice
@@ -195,7 +195,7 @@ def describe_cluster(situation: Situation, wrong: list[Event], leader: str | Non
         mode=situation.settings.mode,
         topology=_topology(situation),
         not_managed=permission.why_unmanaged(situation),
-        protected=state.protection.protected and not protection.is_unheard(situation),
+        protected=state.protection.protected and not acknowledgements.is_unheard(situation),
         failover_ready=Readiness(
             ready=not assessed.obstacles,
             reasons=assessed.obstacles,
@@ -230,7 +230,7 @@ def _health(situation: Situation, wrong: list[Event]) -> Literal["ok", "warning"
 
 
 def _takes_no_writes(situation: Situation) -> bool:
-    if situation.primary is None or situation.primary.read_only or protection.is_unheard(situation):
+    if situation.primary is None or situation.primary.read_only or acknowledgements.is_unheard(situation):
         return True
     return situation.topology.assess(situation, situation.primary_name).obstacle_to_commits() is not None
 

@@ -7,7 +7,7 @@ from tillerman_controller.model.events import Event, notice
 from tillerman_controller.model.members import AddedServer, FaultsAtRemoval, Maintenance
 from tillerman_controller.model.operation import Request
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import errant, history, primary, protection, rebuilds
+from tillerman_controller.replication.decide import acker_set, errant, history, primary, rebuilds
 from tillerman_controller.routing import routes
 from tillerman_controller.rules import membership, permission
 from tillerman_core.gtid import GtidSet
@@ -24,7 +24,7 @@ def _send_away(situation: Situation, request: Request, entry: Maintenance) -> Si
         raise Refusal.PROMOTED_BY_HAND(situation, writable=" and ".join(by_hand), server=by_hand[0])
     if situation.state.controls.pause and (name in situation.state.protection.ackers or entry.phase == "removing"):
         raise Refusal.LEAVING_DURING_PAUSE(situation, server=name)
-    protection.check_can_spare(situation, name, request)
+    acker_set.check_can_spare(situation, name, request)
     return situation.with_parts(situation.state.members.in_maintenance(name, entry))
 
 
@@ -135,7 +135,7 @@ def review(situation: Situation) -> tuple[Situation, list[Event]]:
             name in situation.state.members.maintenance
             and situation.state.members.maintenance[name].phase == "removing"
         )
-        if not (is_leaving or protection.rests_on(situation, name)):
+        if not (is_leaving or acker_set.rests_on(situation, name)):
             reason = "it is no longer in the settings file"
             entry = Maintenance(
                 by="tillerman", reason=reason, until=situation.snapshot.wall, phase="removing", struck=True

@@ -2,7 +2,7 @@
 
 from tillerman_controller.model.controls import Silence
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import protection
+from tillerman_controller.replication.decide import acker_set
 from tillerman_controller.rules import readiness
 
 PAUSE = "Nothing fails over unasked, and no server is repaired, until the pause ends. Routing and alerts go on"
@@ -39,9 +39,7 @@ def of_limits(after: Situation, group: str) -> str:
 
 def consequences(before: Situation, after: Situation) -> list[str]:
     found = []
-    if before.wants_semi_sync and len(protection.staying(after)) < after.settings.acks <= len(
-        protection.staying(before)
-    ):
+    if before.wants_semi_sync and len(acker_set.staying(after)) < after.settings.acks <= len(acker_set.staying(before)):
         found.append("Too few ackers stay, so the cluster is unprotected meanwhile")
     was, will = readiness.forecast(before), readiness.forecast(after)
     if will.obstacles and not was.obstacles:

@@ -3,7 +3,7 @@
 import asyncio
 
 from tillerman_controller.operations.run import Run
-from tillerman_controller.replication.decide import errant, protection
+from tillerman_controller.replication.decide import acker_set, errant
 from tillerman_controller.rules import announce
 from tillerman_core.gtid import GtidSet
 from tillerman_core.refusals import Refusal
@@ -22,7 +22,7 @@ class ErrantRepair(Run):
             await databases[situation.primary_name].commit_empty_transactions(gtids)
         else:
             self.change(
-                protection.without_proof(situation, [name]).state.protection,
+                acker_set.without_proof(situation, [name]).state.protection,
                 situation.state.channels.to_be_started(name),
             )
             await self.begin("reset_binlog_state", f"{gtids} on {name}")

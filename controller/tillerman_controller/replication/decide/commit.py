@@ -8,13 +8,14 @@ from tillerman_controller.model.primary import PrimaryRecord, Tenure
 from tillerman_controller.model.protection import Protection
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import (
+    acker_set,
+    acknowledgements,
     candidates,
     errant,
     feeds,
     former_primaries,
     history,
     promotion,
-    protection,
 )
 from tillerman_controller.replication.decide.assessment import accepts
 from tillerman_controller.replication.decide.errant import ErrantVerdict
@@ -79,12 +80,12 @@ def _noting_unacknowledged(before: Errant, after: Errant, nothing_is_lost: bool)
 
 
 def _first_ackers(situation: Situation, primary: ServerStatus) -> Protection:
-    wanted, stored = protection.wanted_ackers(situation), situation.state.protection
+    wanted, stored = acker_set.wanted_ackers(situation), situation.state.protection
     too_few = len(wanted) < situation.settings.acks and situation.settings.without_ackers == "degrade"
     # An unreachable, locked-out replica may still have semi-sync on, and point at this server from an earlier epoch.
     unsure = {name for name in situation.locked_out if name in situation.others and not situation.status(name)}
     ackers = (wanted | unsure | stored.ackers.keys()) - {situation.primary_name} if situation.wants_semi_sync else set()
-    can_wait = situation.wants_semi_sync and not too_few and protection.can_wait_for_acks(situation, primary)
+    can_wait = situation.wants_semi_sync and not too_few and acknowledgements.can_wait_for_acks(situation, primary)
     return stored.starting_over(sorted(ackers), "strict" if can_wait else "off")
 
 
@@ -116,9 +117,7 @@ def _check_all_is_applied(situation: Situation, request: Request, status: Server
     """
     for name in situation.state.protection.ackers:
         counts = (
-            protection.is_proven(situation, name)
-            and not situation.is_quarantined(name)
-            and not request.accept_data_loss
+            acker_set.is_proven(situation, name) and not situation.is_quarantined(name) and not request.accept_data_loss
         )
         if counts and not status.has_applied(candidates.received(situation, name)):
             missing = candidates.received(situation, name) - status.executed

@@ -6,6 +6,8 @@ from tillerman_controller.model.events import Event
 from tillerman_controller.model.operation import Plan
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import (
+    acker_set,
+    acknowledgements,
     backlog,
     death,
     errant_notes,
@@ -15,7 +17,6 @@ from tillerman_controller.replication.decide import (
     passwords,
     preparedness,
     primary,
-    protection,
     rebuilds,
     repair,
     rewinds,
@@ -81,15 +82,15 @@ def _of_managed_primary(situation: Situation, name: str) -> Iterator[Event]:
         yield situation.report(Condition.READ_ONLY_DURING_PAUSE, name)
     elif cause := death.will_not_open(situation):
         yield situation.report(Condition.WILL_NOT_OPEN, name, cause=cause)
-    for struck in sorted(server for server in situation.struck if protection.rests_on(situation, server)):
+    for struck in sorted(server for server in situation.struck if acker_set.rests_on(situation, server)):
         yield situation.report(Condition.LAST_ACKER, struck)
-    if status and situation.wants_semi_sync and not protection.can_wait_for_acks(situation, status):
+    if status and situation.wants_semi_sync and not acknowledgements.can_wait_for_acks(situation, status):
         condition = Condition.TOO_MANY_ACKS if status.semi_sync.installed else Condition.NO_SEMI_SYNC_PLUGINS
         yield situation.report(condition, name)
 
 
 def _of_writes(situation: Situation, name: str) -> Iterator[Event]:
-    settings, waited = situation.settings, protection.commits_have_waited(situation)
+    settings, waited = situation.settings, acknowledgements.commits_have_waited(situation)
     if not (situation.primary and waited):
         if (sick := sickness.of_disk(situation)) and isinstance(
             why := sickness.plan_or_refusal(situation, sick), Refused
@@ -102,7 +103,7 @@ def _of_writes(situation: Situation, name: str) -> Iterator[Event]:
             yield situation.report(
                 Condition.STALLED if settings.managed else Condition.STALLED_UNMANAGED, name, cause=cause
             )
-    elif waited >= settings.degrade_after and not protection.ackers_are_receiving(situation):
+    elif waited >= settings.degrade_after and not acknowledgements.ackers_are_receiving(situation):
         if not (settings.managed and situation.wants_semi_sync):
             switch = situation.primary.semi_sync.source_switch
             yield situation.report(Condition.COMMITS_WAIT_UNMANAGED, name, switch=switch)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tillerman_controller.model.changes import SetLock
 from tillerman_controller.model.protection import Acker
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import chains, protection
+from tillerman_controller.replication.decide import acknowledgements, chains
 from tillerman_controller.rules import consumers
 
 
@@ -81,7 +81,9 @@ def _is_due(situation: Situation, name: str) -> bool:
     if track is None or track.failure is None or situation.state.protection.ackers[name].standing == "leaving":
         return False
     unanswered = situation.snapshot.now - track.failing_since >= situation.settings.evict_after
-    enough_others = situation.primary_is_open and len(protection.connected_ackers(situation)) >= situation.settings.acks
+    enough_others = (
+        situation.primary_is_open and len(acknowledgements.connected_ackers(situation)) >= situation.settings.acks
+    )
     return unanswered and enough_others and not shares_account(situation, name)
 
 

@@ -8,6 +8,7 @@ from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.snapshot import Track
 from tillerman_controller.model.topology import Forecast, NoPromotion
 from tillerman_controller.replication.decide import (
+    acknowledgements,
     backlog,
     candidates,
     eviction,
@@ -15,7 +16,6 @@ from tillerman_controller.replication.decide import (
     passwords,
     preparedness,
     promotion,
-    protection,
     review,
 )
 from tillerman_controller.replication.decide.assessment import ReplicaAssessment
@@ -46,7 +46,7 @@ def _every_fault(situation: Situation) -> Iterator[str]:
         yield f"{effect}; to allow that, set strand_feeds"
     if (doubt := promotion.doubt_about_data(situation) if situation.wants_semi_sync else None) is not None:
         yield doubt.cause
-    elif protection.is_unheard(situation):
+    elif acknowledgements.is_unheard(situation):
         yield f"commits on {situation.state.primary} wait, and too few ackers hear it"
     for name in sorted(situation.state.protection.ackers.keys() & set(situation.others)):
         if situation.status(name) is None:

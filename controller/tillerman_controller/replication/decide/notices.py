@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tillerman_controller.model.events import DEGRADED, Event
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.model.state import ClusterState
-from tillerman_controller.replication.decide import protection
+from tillerman_controller.replication.decide import barriers, protection
 from tillerman_controller.rules import announce
 from tillerman_core.settings.values import Severity
 
@@ -42,7 +42,7 @@ def _protection_changes(old: ClusterState, situation: Situation) -> Iterator[Eve
         cause = (
             "semi-sync was found off, a commit was released unacknowledged, or a replica outside the set acknowledges"
         )
-        cause = protection.why_unprotected(situation) if protection.evidence_has_run_out(situation) else cause
+        cause = protection.why_unprotected(situation) if barriers.evidence_has_run_out(situation) else cause
         message = f"unprotected until the next barrier: {cause}"
         yield Event(kind="unprotected", severity="warning", message=message)
     if new.protection.protected and (

@@ -5,6 +5,8 @@ from dataclasses import replace
 from tillerman_controller.model.operation import AUTOMATIC, OperationKind, Plan, Request
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import (
+    acker_set,
+    acknowledgements,
     backlog,
     candidates,
     errant,
@@ -118,7 +120,7 @@ def doubt_about_data(situation: Situation) -> Refused | None:
     if situation.state.history.silent_between_binlogs is not None or history.died_between_binlogs(situation):
         return Refusal.DIED_BETWEEN_BINLOGS(situation)
     needed = len(ackers) - situation.state.protection.protected_acks + 1
-    missing = [name for name in ackers if situation.is_quarantined(name) or not protection.is_proven(situation, name)]
+    missing = [name for name in ackers if situation.is_quarantined(name) or not acker_set.is_proven(situation, name)]
     if len(ackers) - len(missing) >= needed:
         return None
     states = [f"{name} {_why_it_proves_nothing(situation, name)}" for name in missing]
@@ -137,7 +139,7 @@ def _prove_nothing_is_lost(situation: Situation, request: Request) -> str:
     if doubt is None and not situation.wants_semi_sync:
         return "replication is asynchronous, and allow_data_loss is set"
     if doubt is None:
-        holders = [name for name in situation.state.protection.ackers if protection.is_proven(situation, name)]
+        holders = [name for name in situation.state.protection.ackers if acker_set.is_proven(situation, name)]
         return f"every acknowledged write has reached {' or '.join(holders)}"
     if request.accept_data_loss:
         return f"{request.by} accepted a loss of data: {doubt}"
@@ -172,7 +174,7 @@ def plan_switchover(situation: Situation, request: Request) -> Plan:
     permission.check_may_operate(situation)
     if situation.primary is None or not situation.primary_is_open:
         raise Refusal.NO_PRIMARY_TO_SWITCH_FROM(situation)
-    if stall(situation) or protection.commits_have_waited(situation) >= situation.settings.failure_timeout:
+    if stall(situation) or acknowledgements.commits_have_waited(situation) >= situation.settings.failure_timeout:
         cause = stall(situation) or f"commits on {situation.state.primary} are waiting for an acknowledgement"
         raise Refusal.PRIMARY_STALLED(situation, cause=cause)
     for name, rebuild in situation.state.rebuilds.running.items():

@@ -6,6 +6,7 @@ from tillerman_controller.model.members import Maintenance, without
 from tillerman_controller.model.operation import Operation, Plan, Request
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import (
+    acker_set,
     chains,
     donors,
     errant,
@@ -13,7 +14,6 @@ from tillerman_controller.replication.decide import (
     feeds,
     healing,
     history,
-    protection,
 )
 from tillerman_controller.rules import permission
 from tillerman_core.errors import Refused
@@ -68,7 +68,7 @@ def check_rebuild(situation: Situation, name: str, request: Request) -> None:
         raise Refusal.SERVER_IS_NOT_STARTED(server=name)
     history.check_may_erase(situation, name, request)
     check_can_copy(situation, name, status, primary)
-    protection.check_can_spare(situation, name, request)
+    acker_set.check_can_spare(situation, name, request)
 
 
 def check_can_copy(situation: Situation, name: str, status: ServerStatus, primary: ServerStatus) -> None:

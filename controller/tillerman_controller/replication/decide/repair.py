@@ -20,7 +20,10 @@ from tillerman_controller.model.changes import (
 )
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import (
+    acker_set,
+    acknowledgements,
     assessment,
+    barriers,
     chains,
     channel_tls,
     eviction,
@@ -28,7 +31,6 @@ from tillerman_controller.replication.decide import (
     healing,
     history,
     passwords,
-    protection,
     scheduled_events,
 )
 from tillerman_controller.replication.decide.primary import is_zombie, promoted_by_hand
@@ -61,10 +63,10 @@ def plan(situation: Situation) -> tuple[Situation, list[AnyChange]]:
             _for_primary(situation, name, primary)
             or eviction.next_change(situation, name)
             or _late_reset(situation, name, primary)
-            or protection.release_of_received(situation, primary)
+            or acknowledgements.release_of_received(situation, primary)
             or scheduled_events.next_change(situation, name, primary)
         )
-    ackers = protection.wanted_ackers(situation)
+    ackers = acker_set.wanted_ackers(situation)
     others = [other for other in situation.others if not _can_wait_for_the_opening(situation, other, ackers)]
     changes += [
         _for_other(situation, other, status, primary, ackers)
@@ -85,7 +87,7 @@ def plan(situation: Situation) -> tuple[Situation, list[AnyChange]]:
             interrupted[change.server] = True
         elif isinstance(change, _STOP_THREADS) and status and status.source and status.source.applier_running:
             interrupted.setdefault(change.server, True)
-    situation = protection.without_proof(
+    situation = acker_set.without_proof(
         situation, [change.server for change in wanted if _may_discard_relay_log(situation, change)]
     )
     # A former primary may still be detached: it waits for a newer poll of the primary, or missed one while fenced.
@@ -164,12 +166,12 @@ def _is_replicating_again(situation: Situation, name: str) -> bool:
 def _for_primary(situation: Situation, name: str, primary: ServerStatus) -> AnyChange | None:
     acks = _acks(situation)
     # Remove the old channel before any write, or after a restart it would replicate from the old primary again.
-    if protection.has_old_source(situation, primary):
+    if barriers.has_old_source(situation, primary):
         later = _reset_can_wait(situation, primary)
         return Lead(name, acks, forget_source=not later, disarm_channel=later)
     if primary.semi_sync.replica_on:
         return Lead(name, acks)
-    if acks and not protection.semi_sync_is_strict(situation, primary):
+    if acks and not acknowledgements.semi_sync_is_strict(situation, primary):
         return Lead(name, acks)
     if situation.wants_semi_sync and situation.state.protection.semi_sync == "off" and primary.semi_sync.source_on:
         return Degrade(name)
@@ -177,7 +179,7 @@ def _for_primary(situation: Situation, name: str, primary: ServerStatus) -> AnyC
     is_closed = primary.read_only or (
         primary.offline and (situation.state.tenure.fence_begun or not primary.is_in_offline_mode)
     )
-    may_open = is_closed and ready and not protection.needs_a_barrier_to_reopen(situation)
+    may_open = is_closed and ready and not barriers.needs_a_barrier_to_reopen(situation)
     return MakeWritable(name, primary.boot) if may_open else None
 
 

@@ -8,6 +8,7 @@ from tillerman_controller.model.topology import NoPromotion
 from tillerman_controller.model.verdict import Verdict
 from tillerman_controller.replication.decide import (
     backlog,
+    barriers,
     channel_tls,
     death,
     errant,
@@ -81,12 +82,12 @@ def _sign_of_loss(situation: Situation) -> str | None:
 def _repair(situation: Situation, verdict: Verdict) -> Situation:
     if situation.may_repair:
         situation, verdict.changes = repair.plan(situation)
-        verdict.row = None if promoted_by_hand(situation) else protection.row_to_commit(situation)
+        verdict.row = None if promoted_by_hand(situation) else barriers.row_to_commit(situation)
         if due := rebuilds.next_rebuild(situation, AUTOMATIC):
             verdict.rebuild = Plan(due[0], [f"{due[1]}, and rejoin is rebuild"])
         verdict.rewind = rewinds.next_rewind(situation)
         verdict.switchover, verdict.move = promotion.replace_closed_primary(situation), sickness.move(situation)
-    verdict.row = verdict.row or protection.probe_to_commit(situation)
+    verdict.row = verdict.row or barriers.probe_to_commit(situation)
     return situation
 
 

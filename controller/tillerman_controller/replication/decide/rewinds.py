@@ -7,6 +7,7 @@ from tillerman_controller.model.members import without
 from tillerman_controller.model.operation import Operation, Plan, Request
 from tillerman_controller.model.situation import Situation
 from tillerman_controller.replication.decide import (
+    acker_set,
     binlog_reset,
     donors,
     errant,
@@ -14,7 +15,6 @@ from tillerman_controller.replication.decide import (
     feeds,
     former_primaries,
     healing,
-    protection,
     rebuilds,
 )
 from tillerman_controller.rules import permission
@@ -37,7 +37,7 @@ def plan(situation: Situation, request: Request) -> Plan:
     healing.check_can_be_mended(situation, name)
     if obstacle := _obstacle(situation, name):
         raise Refusal.CANNOT_REWIND(situation, server=name, obstacle=obstacle)
-    protection.check_can_spare(situation, name, request)
+    acker_set.check_can_spare(situation, name, request)
     return Plan(name, [f"{situation.errant(name)} is saved to a file, and undone on {name}, whose binlogs are erased"])
 
 

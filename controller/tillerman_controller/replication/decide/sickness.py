@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 from tillerman_controller.model.operation import HAND_OVER, MOVE, OperationKind, Plan, Request
 from tillerman_controller.model.situation import Situation
-from tillerman_controller.replication.decide import death, preparedness, primary, promotion, protection
+from tillerman_controller.replication.decide import (
+    acker_set,
+    acknowledgements,
+    death,
+    preparedness,
+    primary,
+    promotion,
+)
 from tillerman_controller.replication.decide.assessment import ReplicaAssessment
 from tillerman_controller.routing import reach
 from tillerman_controller.rules import permission
@@ -51,7 +58,7 @@ def may_be_a_large_commit(situation: Situation) -> bool:
 
 def of_replication(situation: Situation) -> Sickness | None:
     """Its commits wait, because the network lets no replica receive them. This is due no later than a degrade."""
-    settings, waited = situation.settings, protection.commits_have_waited(situation)
+    settings, waited = situation.settings, acknowledgements.commits_have_waited(situation)
     patience = min(_WAITING_FOR * settings.failure_timeout, settings.degrade_after)
     if situation.primary is None or situation.primary.connections_full or not waited or waited < patience:
         return None
@@ -109,6 +116,6 @@ def plan_or_refusal(situation: Situation, sickness: Sickness) -> Plan | Refused 
 
 def _can_be_protected(situation: Situation, candidate: str) -> bool:
     """Whether enough ackers would be left. A successor that had to degrade at once would be no better a place."""
-    others = protection.wanted_ackers(situation) - {candidate}
+    others = acker_set.wanted_ackers(situation) - {candidate}
     sound = [name for name in others if not ReplicaAssessment(situation, name).shortcoming_as_acker()]
     return len(sound) >= situation.settings.acks and not preparedness.refused_followers(situation, candidate)
