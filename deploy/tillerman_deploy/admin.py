@@ -17,7 +17,7 @@ from tillerman_mysql.connection import Login
 from tillerman_mysql.dialect import Dialect
 from tillerman_mysql.inspection import Inspection
 from tillerman_mysql.mysql import Mysql
-from tillerman_mysql.server import open_session
+from tillerman_mysql.sessions import open_session
 
 # Listing the tables of a large server is slow.
 TIMEOUT, CONNECT_TIMEOUT = 60.0, 5.0

@@ -1,19 +1,11 @@
-"""One database server, as the controller drives it.
-
-It keeps three connections. One watches. One makes changes, and holds a named lock, so that a change
-which timed out is known to be over before the next begins. One commits rows, because a commit that
-waits for an acknowledgement cannot always be killed, and must not stand in the way of a change.
-Whatever may run beside those opens a connection of its own.
-"""
+"""One database server, as the controller drives it."""
 
 import asyncio
 import contextlib
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from tillerman_core.database import Housekeeping, LeaderLease, LoginResult, Relaxed, Upstream
 from tillerman_core.gtid import EMPTY, GtidSet
@@ -35,21 +27,18 @@ from tillerman_mysql import (
     schema_changes,
     syncing,
 )
-from tillerman_mysql.connection import Connection, Login, quote
-from tillerman_mysql.dialect import Dialect, making_sense, read_facts
+from tillerman_mysql.connection import Connection, Login
+from tillerman_mysql.dialect import Dialect, making_sense
 from tillerman_mysql.mariadb import Mariadb
 from tillerman_mysql.mysql import Mysql
 from tillerman_mysql.preparedness import Examination
 from tillerman_mysql.replica_status import WRONG_PASSWORD
 from tillerman_mysql.rewind import compare, gtid_state, limits, undo, waiting
 from tillerman_mysql.rewind.plan import make_plan
+from tillerman_mysql.sessions import Purpose, Sessions, take_lock
 from tillerman_mysql.watch import Watch
 
-Purpose = Literal["watch", "change", "commit"]
-
-CHANGE_TIMEOUT = 10.0
 COMMIT_TIMEOUT = 2.0
-_OUST_ROUNDS, _OUST_PAUSE = 200, 0.005
 _READ_ONLY = 1290
 _FIRST_CATCH_UP = 0.5
 
@@ -63,16 +52,9 @@ class Server:
         leader_lease: LeaderLease | None = None,
         channel: str = "",
     ) -> None:
-        self._cluster = cluster
-        self._channel = channel
         self._login = login
         self._watch_timeout = watch_timeout
-        self._sessions: dict[Purpose, Dialect] = {}
-        self._opening: defaultdict[Purpose, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._leader_lease = leader_lease
-        self._first_contact = asyncio.Lock()
-        self._has_ousted_others = False
-        self._boot_and_plugins: object = None
+        self._sessions = Sessions(cluster, login, watch_timeout, leader_lease, channel)
         self._barriers = 0
         self._watch = Watch(watch_timeout)
         self._examination = Examination(self.try_login)
@@ -81,7 +63,7 @@ class Server:
         return await self._watch.look(await self._session("watch"))
 
     async def idle(self) -> None:
-        session = self._sessions.get("watch")
+        session = self._sessions.watcher
         if session is None or session.connection.closed:
             await asyncio.Event().wait()
         else:
@@ -162,7 +144,7 @@ class Server:
 
     async def obstacle_to_leading(self, *, beside_changes: bool) -> str:
         if beside_changes:
-            async with self._own_session() as session:
+            async with self._sessions.of_its_own() as session:
                 return await session.obstacle_to_leading()
         return await (await self._session("change")).obstacle_to_leading()
 
@@ -175,12 +157,12 @@ class Server:
                 raise
             if error.number != WRONG_PASSWORD:
                 return "unknown"
-            async with self._own_session(self._watch_timeout) as session:
+            async with self._sessions.of_its_own(self._watch_timeout) as session:
                 return "refused" if await session.hosts_of(upstream.user) == ["%"] else "unknown"
         return "accepted"
 
     async def preparedness(self, followers: Collection[Upstream], heartbeat_table: str) -> Preparedness:
-        async with self._own_session(self._watch_timeout) as session:
+        async with self._sessions.of_its_own(self._watch_timeout) as session:
             return await self._examination.run(session, followers, heartbeat_table)
 
     async def release_received(self, received: GtidSet) -> None:
@@ -251,10 +233,10 @@ class Server:
 
     async def has_closed_its_binlog(self) -> bool:
         # Only MariaDB runs on without one.
-        if (watcher := self._sessions.get("watch")) and not watcher.is_mariadb:
+        if (watcher := self._sessions.watcher) and not watcher.is_mariadb:
             return False
         try:
-            async with self._own_session(self._watch_timeout) as session:
+            async with self._sessions.of_its_own(self._watch_timeout) as session:
                 if await session.is_binlog_closed():
                     self._watch.binlog_closed_in = session.facts.boot
                     return True
@@ -263,7 +245,7 @@ class Server:
         return False
 
     async def fence(self) -> None:
-        await (await self._session("change")).fence(self._own_session)
+        await (await self._session("change")).fence(self._sessions.of_its_own)
 
     async def close_clients(self) -> ServerStatus:
         session = await self._session("change")
@@ -285,22 +267,22 @@ class Server:
         return self._watch.completed(await session.status())
 
     async def switchover_blockers(self, longer_than: float) -> list[str]:
-        async with self._own_session(self._watch_timeout) as session:
+        async with self._sessions.of_its_own(self._watch_timeout) as session:
             return await blockers.before_the_hold(session, longer_than)
 
     async def online_schema_changes(self) -> list[OnlineSchemaChange]:
-        async with self._own_session() as session:
+        async with self._sessions.of_its_own() as session:
             return await schema_changes.find(session)
 
     async def certificates(self) -> list[str]:
-        async with self._own_session() as session:
+        async with self._sessions.of_its_own() as session:
             return await session.connection.certificates()
 
     async def rotate_binlog(self) -> None:
         await (await self._session("change")).connection.query("FLUSH LOCAL BINARY LOGS")
 
     async def rotate_large_logs(self, source: Source, limit: int) -> bool:
-        async with self._own_session() as session:
+        async with self._sessions.of_its_own() as session:
             return await log_files.rotate_large_ones(session, source, limit)
 
     async def syncing_to_restore(self) -> Relaxed:
@@ -318,7 +300,7 @@ class Server:
         return await blockers.open_transactions(await self._session("change"))
 
     async def commit_empty_transactions(self, gtids: GtidSet) -> None:
-        async with self._own_session() as session:
+        async with self._sessions.of_its_own() as session:
             assert isinstance(session, Mysql)
             await session.commit_empty_transactions(gtids)
 
@@ -332,15 +314,15 @@ class Server:
     async def read_transactions(
         self, gtids: GtidSet, known: GtidSet, heartbeat_table: str, save_to: Path | None = None
     ) -> Extract:
-        async with self._own_session() as session:
+        async with self._sessions.of_its_own() as session:
             return await binlog.read(session, gtids, known, heartbeat_table, save_to)
 
     async def first_overtaken_write(self, status: ServerStatus, known: GtidSet, heartbeat_table: str) -> str | None:
-        async with self._own_session() as session:
+        async with self._sessions.of_its_own() as session:
             return await binlog.first_overtaken_write(session, status, known, heartbeat_table)
 
     async def read_housekeeping(self, heartbeat_table: str, server_id: int) -> Housekeeping:
-        async with self._own_session() as session:
+        async with self._sessions.of_its_own() as session:
             return await housekeeping.read(session.connection, heartbeat_table, server_id)
 
     async def write_housekeeping(self, heartbeat_table: str, server_id: int, rows: Housekeeping) -> None:
@@ -376,7 +358,7 @@ class Server:
             await gtid_state.set_back(session, plan)
 
     async def compare_rewound_rows(self, plan: RewindPlan, primary: "Server") -> RowComparison:
-        async with self._rewind_step() as session, primary._own_session() as on_primary:
+        async with self._rewind_step() as session, primary._sessions.of_its_own() as on_primary:
             return await compare.with_primary(session, on_primary, plan)
 
     async def forget_rewind(self) -> None:
@@ -384,18 +366,18 @@ class Server:
             await undo.forget(session)
 
     async def clone_from(self, donor: Upstream, seconds: float, rate: int) -> None:
-        async with self._own_session() as session:
+        async with self._sessions.of_its_own() as session:
             assert isinstance(session, Mysql)
-            await _take_lock(session, "tillerman.clone")
+            await take_lock(session, "tillerman.clone")
             await session.clone_from(donor, seconds, rate)
 
     async def clone_progress(self) -> str:
-        async with self._own_session() as session:
+        async with self._sessions.of_its_own() as session:
             assert isinstance(session, Mysql)
             return await session.clone_progress()
 
     async def start_afresh(self) -> None:
-        async with self._own_session() as session:
+        async with self._sessions.of_its_own() as session:
             # The clone of a replica boots with that replica's channel running.
             await session.stop_receiver()
             await session.stop_replication("RESET REPLICA ALL")
@@ -404,41 +386,15 @@ class Server:
             await session.connection.batch(*last)
 
     def close(self) -> None:
-        for session in self._sessions.values():
-            session.connection.quit()
+        self._sessions.close()
 
     async def _session(self, purpose: Purpose) -> Dialect:
         if purpose == "change":
             self._watch.changed_at = time.monotonic()
-        async with self._opening[purpose]:
-            return await self._open_if_need_be(purpose)
-
-    async def _open_if_need_be(self, purpose: Purpose) -> Dialect:
-        session = self._sessions.get(purpose)
-        # A host that lost power has closed no connection, so one from before a restart may look open.
-        is_current = session and (session.facts.boot, session.facts.role_words) == self._boot_and_plugins
-        if session is None or session.connection.closed or session.connection.is_outdated or not is_current:
-            if session:
-                session.connection.quit()
-            if purpose == "watch":
-                session = await self._open_watcher()
-            else:
-                session = await self._open(CHANGE_TIMEOUT, "tillerman.change" if purpose == "change" else None)
-                session.reads_purged = False
-            self._sessions[purpose], self._boot_and_plugins = session, (session.facts.boot, session.facts.role_words)
-        return session
-
-    @contextlib.asynccontextmanager
-    async def _own_session(self, timeout: float = CHANGE_TIMEOUT) -> AsyncIterator[Dialect]:
-        session = await self._open(timeout)
-        try:
-            with making_sense():
-                yield session
-        finally:
-            session.connection.quit()
+        return await self._sessions.kept_for(purpose)
 
     def _patient_session(self) -> contextlib.AbstractAsyncContextManager[Dialect]:
-        return self._own_session(limits.STATEMENT_SECONDS)
+        return self._sessions.of_its_own(limits.STATEMENT_SECONDS)
 
     @contextlib.asynccontextmanager
     async def _rewind_step(self, *, changes_the_server: bool = False) -> AsyncIterator[Dialect]:
@@ -446,79 +402,7 @@ class Server:
             async with asyncio.timeout(limits.STEP_SECONDS), self._patient_session() as session:
                 if changes_the_server:
                     # An attempt that was given up may still be running on the server.
-                    await _take_lock(session, "tillerman.rewind")
+                    await take_lock(session, "tillerman.rewind")
                 yield session
         except TimeoutError:
             raise ServerError("error", f"a step of the rewind did not end within {limits.STEP_SECONDS} s") from None
-
-    async def _open_watcher(self) -> Dialect:
-        """Open the read-only watch connection, with no lease. The lock keeps `_oust_others` from killing it."""
-        async with self._first_contact:
-            session = await open_session(
-                self._login, self._cluster, self._watch_timeout, self._watch_timeout, self._channel
-            )
-            self._sessions["watch"] = session
-            return session
-
-    async def _open(self, timeout: float, lock: str | None = None) -> Dialect:
-        if self._leader_lease is None or self._has_ousted_others:
-            return await self._open_confirmed(timeout, lock)
-        async with self._first_contact:
-            return await self._open_confirmed(timeout, lock)
-
-    async def _open_confirmed(self, timeout: float, lock: str | None) -> Dialect:
-        """Connect, and only then confirm the lease, so that any later leader finds this connection and kills it."""
-        session = await open_session(self._login, self._cluster, timeout, self._watch_timeout, self._channel)
-        try:
-            if self._leader_lease:
-                await self._leader_lease.confirm()
-                session.connection.guard = self._leader_lease.check
-                if not self._has_ousted_others:
-                    await self._oust_others(session)
-            # Galera may refuse the lock, and no member is ever changed.
-            if lock and not session.facts.is_galera:
-                await _take_lock(session, lock)
-        except BaseException:
-            session.connection.close()
-            raise
-        return session
-
-    async def _oust_others(self, session: Dialect) -> None:
-        """Kill earlier controllers' connections. One that stays listed as Killed can send nothing more."""
-        own = {dialect.connection.id for dialect in self._sessions.values() if not dialect.connection.closed}
-        threads = [thread for thread in await session.threads() if thread.user == self._login.user]
-        # Spare commits on MariaDB: killing a waiting commit acknowledges the rest of its commit group. Its controller
-        # is waiting for the answer, and checks its lease before it sends anything more.
-        others = {thread.id for thread in threads if not (session.is_mariadb and thread.is_committing)} - own
-        for _ in range(_OUST_ROUNDS):
-            if not others:
-                self._has_ousted_others = True
-                return
-            for other in others:
-                await session.kill(other)
-            await asyncio.sleep(_OUST_PAUSE)
-            others &= {thread.id for thread in await session.threads() if thread.command != "Killed"}
-        raise ServerError("error", f"connection {min(others)} of an earlier controller does not end")
-
-
-async def open_session(
-    login: Login, cluster: str, timeout: float, connect_timeout: float, channel: str = ""
-) -> Dialect:
-    connection = await Connection.open(login, timeout, connect_timeout)
-    try:
-        with making_sense():
-            is_mariadb, facts = await read_facts(connection, cluster)
-    except BaseException:
-        connection.close()
-        raise
-    # An account that may not read the journal would otherwise connect anew for each look.
-    connection.is_outdated = False
-    return (Mariadb if is_mariadb else Mysql)(connection, facts, channel)
-
-
-async def _take_lock(session: Dialect, name: str) -> None:
-    holder = await session.connection.value(f"SELECT IS_USED_LOCK({quote(name)})")
-    if holder:
-        await session.kill(holder)
-    if not await session.connection.value(f"SELECT GET_LOCK({quote(name)}, 5)"):
-        raise ServerError("error", f"an earlier change, in connection {holder}, has not ended yet")

@@ -607,9 +607,10 @@ class PrimaryInAnotherSchema(Server):
     def __init__(self, former):
         super().__init__("lab", former.lone.login, watch_timeout=10)
         self.locking_reads = 0
+        self._open_plainly, self._sessions._open = self._sessions._open, self._open
 
     async def _open(self, timeout, lock=None):
-        session = await super()._open(timeout, lock)
+        session = await self._open_plainly(timeout, lock)
         real = session.connection.batch
 
         async def batch(*statements, timeout=None):

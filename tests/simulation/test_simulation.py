@@ -11,7 +11,7 @@ from tillerman_controller.replication.decide import barriers, errant
 from tillerman_controller.replication.topology import Replication
 from tillerman_controller.store import elections
 from tillerman_core.gtid import EMPTY
-from tillerman_mysql.server import Server
+from tillerman_mysql.sessions import Sessions
 
 SEEDS, DEPOSING_SEEDS = range(800), range(-200, 0)
 # Each of these has shown a fault that the others miss.
@@ -95,7 +95,7 @@ async def oust_nobody(*_):
 
 AGAINST_A_FORMER_LEADER = {
     "the lease's check": (elections._Term, "check", lambda _: None),
-    "ousting its connections": (Server, "_oust_others", oust_nobody),
+    "ousting its connections": (Sessions, "_oust_others", oust_nobody),
 }
 
 

@@ -15,7 +15,7 @@ from tillerman_core.rewind import CannotRewind, RewindPlan, RowComparison
 from tillerman_core.topology import Preparedness
 from tillerman_core.transactions import Extract
 from tillerman_mysql.connection import Login
-from tillerman_mysql.server import Server
+from tillerman_mysql.sessions import Sessions
 from tillerman_service.tasks import now
 
 CHANGE_TIMEOUT, COMMIT_TIMEOUT = 2.0, 0.8
@@ -32,7 +32,7 @@ class Wire:
         self.world, self.server, self.term = world, server, term
         self.watched_boot, self.journal, self.binlog_closed_in = None, None, None
         # The product's own, for the way in which it opens a connection. Its login leads back here.
-        self.product = Server("main", Login(self, "tillerman", ""), world.watch_timeout, term.leader_lease)
+        self.product = Sessions("main", Login(self, "tillerman", ""), world.watch_timeout, term.leader_lease, "")
         self.guard, self.connecting = lambda: None, asyncio.Lock()
 
     async def arrive(self, deadline):

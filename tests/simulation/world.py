@@ -26,7 +26,7 @@ from tillerman_core.proxy import LiveRouting
 from tillerman_core.route import Report
 from tillerman_core.settings.agent import AgentClusterSettings
 from tillerman_core.settings.controller import ClusterSettings
-from tillerman_mysql import server as real_server
+from tillerman_mysql import sessions as real_sessions
 from tillerman_service.commands import CommandError
 from tillerman_service.tasks import first_of, now
 
@@ -238,7 +238,7 @@ class World:
     async def run(self):
         with (
             patch.object(agent_servers, "HeartbeatReader", self._heartbeat_reader),
-            patch.object(real_server, "open_session", open_session),
+            patch.object(real_sessions, "open_session", open_session),
         ):
             await first_of(self._tick(), self._run_agent(), self.agent.watch_servers())
 
