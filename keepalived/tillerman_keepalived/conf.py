@@ -96,10 +96,11 @@ def _lines(path: Path, depth_left: int | None, parameters: dict[str, str]) -> It
     if depth_left == 0:
         raise UsageError(f"{path}: the includes go round in a circle; remove one")
     for number, line in enumerate(read_text(path, errors="replace").splitlines(), start=1):
+        place = f"{path}:{number}"
         if definition := _DEFINITION.fullmatch(line):
-            parameters[definition[1]] = _filled_in(definition[2], parameters).strip()
+            parameters[definition[1]] = _filled_in(definition[2], parameters, place).strip()
             continue
-        tokens = [token for token in _TOKEN.findall(_filled_in(line, parameters)) if token[0] not in "#!"]
+        tokens = [token for token in _TOKEN.findall(_filled_in(line, parameters, place)) if token[0] not in "#!"]
         if depth_left and len(tokens) > 1 and re.fullmatch("include[rmwba]?", tokens[0]):
             # `Path.glob` takes no absolute pattern.
             for name in sorted(glob.glob(str(path.parent / tokens[1].strip('"')))):  # noqa: PTH207
@@ -108,5 +109,8 @@ def _lines(path: Path, depth_left: int | None, parameters: dict[str, str]) -> It
             yield path, number, tokens
 
 
-def _filled_in(line: str, parameters: dict[str, str]) -> str:
-    return _PARAMETER.sub(lambda use: parameters.get(use[1] or use[2], use[0]), line)[:_LONGEST_LINE]
+def _filled_in(line: str, parameters: dict[str, str], place: str) -> str:
+    line = _PARAMETER.sub(lambda use: parameters.get(use[1] or use[2], use[0]), line)
+    if len(line) > _LONGEST_LINE:
+        raise UsageError(f"{place}: the line has more than {_LONGEST_LINE} characters, with its parameters; shorten it")
+    return line

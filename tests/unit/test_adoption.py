@@ -159,6 +159,11 @@ def checked(folder, kind, text):
     return tillerman("config", "check", folder / f"{kind}.toml")
 
 
+def test_keepalived_line_that_its_parameters_make_too_long_is_refused_and_not_cut(tmp_path):
+    with pytest.raises(UsageError, match=r"keepalived.conf:\d+: the line has more than 4096"):
+        read_floating_ip(keepalived_file(tmp_path, before="$A=ab\n" + "$A=$A$A\n" * 40), None)
+
+
 def test_doctor_names_the_option_for_a_missing_keepalived_file_and_a_skip_that_does_nothing(tmp_path):
     example = tomlkit.parse((EXAMPLES / "agent.toml").read_text())
     example["state_dir"], example["proxysql"]["admin"] = str(tmp_path), f"127.0.0.1:{free_port()}"
