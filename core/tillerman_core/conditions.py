@@ -183,7 +183,7 @@ class Condition(Enum):
     APPLIER_STOPPED = (
         "applier_stopped",
         "warning",
-        "someone has stopped the applier of {server}, and it has a backlog; {fix}",
+        "{server} has a backlog, and its applier was stopped by someone, or by an error before a promotion; {fix}",
     )
     RECEIVER_ERROR = ("receiver_error", "warning", "{server} cannot receive: {error}")
     QUARANTINED = ("quarantined", "warning", "{server} is quarantined: it has {gtids}, which {primary} lacks. {advice}")

@@ -95,6 +95,10 @@ class Source:
     by_file_position: bool = False
 
     @property
+    def applier_waits_for_lock(self) -> bool:
+        return " lock" in self.applier_state
+
+    @property
     def unapplied_bytes(self) -> int:
         exactly = bytes_between(self.applied_to, self.read_to)
         return max(0, self.relay_log_bytes - self.applying_at[1] if exactly is None else exactly)

@@ -255,10 +255,20 @@ class Dialect(ABC):
 
     async def applier_obstacle(self) -> str:
         """The state of a replication thread that waits for a lock. Replica status shows only the coordinator's."""
-        return next(
-            (thread.state for thread in await self.threads() if thread.user == SERVERS_OWN and " lock" in thread.state),
-            "",
-        )
+        own = [thread for thread in await self.threads() if thread.user == SERVERS_OWN]
+        if state := next((thread.state for thread in own if " lock" in thread.state), ""):
+            return state
+        try:
+            # No state tells of a row lock.
+            waits = await self.connection.value(
+                "SELECT COUNT(*) FROM information_schema.INNODB_TRX WHERE trx_state = 'LOCK WAIT'"
+                f" AND trx_mysql_thread_id IN ({', '.join(str(thread.id) for thread in own) or 'NULL'})"
+            )
+        except ServerError as error:
+            if not error.answered:
+                raise
+            return ""  # The query needs a temporary table, which a full disk may refuse.
+        return "Waiting for a row lock" if waits else ""
 
     async def binlog_starts(self) -> list[tuple[str, GtidSet]]:
         with making_sense():

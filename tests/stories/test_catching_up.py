@@ -54,6 +54,27 @@ def held_up_while_relaxed(lab, client, locks):
     return candidate
 
 
+def test_failover_turns_from_a_candidate_behind_a_row_lock_to_a_replica_that_has_applied_everything(lab):
+    access.sql(lab, "db1", "CREATE TABLE app.gates (id INT PRIMARY KEY, turn INT)", "INSERT app.gates VALUES (1, 0)")
+    with contextlib.ExitStack() as all_locks:
+        locks = {name: all_locks.enter_context(access.as_admin(lab, name, 120)) for name in REPLICAS}
+        for name, holder in locks.items():
+            wait_for("the row", partial(access.sql, lab, name, "SELECT * FROM app.gates"))
+            access.execute(holder, "BEGIN", "SELECT * FROM app.gates LOCK IN SHARE MODE")
+        access.sql(lab, "db1", "UPDATE app.gates SET turn = 1")
+        assert "row lock" in event(lab, "applier_blocked")["message"]
+        until(lab, lambda cluster: "a lock holds up" in str(cluster["failover_ready"]["reasons"]))
+        # So that both replicas have received the same.
+        stop(lab, "db1", "heartbeat")
+        stop(lab, "db1", "database")
+        [other] = set(REPLICAS) - {until(lab, is_applying)["operation"]["target"]}
+        access.execute(locks[other], "COMMIT")
+        until(lab, lambda cluster: cluster["primary"] == other)
+    assert access.sql(lab, other, "SELECT turn FROM app.gates") == [{"turn": 1}]
+    until_whole(lab)
+    wait_until_equal(lab, ["db1", *REPLICAS])
+
+
 def test_controller_that_dies_in_the_catch_up_loses_nothing_and_leaves_no_server_relaxed(lab):
     with CheckingClient(lab) as client:
         with contextlib.ExitStack() as locks:

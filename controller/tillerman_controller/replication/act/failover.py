@@ -16,6 +16,7 @@ from functools import partial
 from tillerman_controller.model.changes import Fence
 from tillerman_controller.model.operation import Plan
 from tillerman_controller.model.situation import Situation
+from tillerman_controller.operations import hooks
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.operations.promotion import Promoted, Promotion
 from tillerman_controller.replication.act import steps
@@ -121,6 +122,9 @@ class Failover(Promotion):
                 self, best, candidates.received(situation, best), meanwhile=lambda _: plan_for_a_free_one()
             )
             plan = await steps.plan_for_one_that_can_lead(self.cluster, situation, choose)
+        self._take_up(situation, plan)
+
+    def _take_up(self, situation: Situation, plan: Plan) -> None:
         self._received = {name: candidates.received(situation, name) for name in (plan.candidate, plan.donor) if name}
         reasons, self._donor = [self.operation.reasons[0], *plan.reasons], plan.donor
         self.state = self.state.recording(replace(self.operation, target=plan.candidate, reasons=reasons))
@@ -133,11 +137,31 @@ class Failover(Promotion):
         if self._donor or name in self.state.channels.relaxed or not self._has_just_shown_all_applied():
             self.stop_if_cancelled()
             await self.store()
-            status = await steps.apply_quickly(self, name, self._received[name])
+            status = await steps.apply_quickly(self, name, self._received[name], unless=self._choose_one_that_is_ready)
+            if self.target != name:
+                await hooks.before_promotion(self)
+                return await self.catch_up()
             if self._donor:
                 status = await self._fetch_the_rest_from(self._donor, self._received[self._donor])
             self._stopped[name] = status
         return self._stopped[name]
+
+    async def _choose_one_that_is_ready(self) -> bool:
+        """If the candidate's applier gets nowhere, turn to a replica that has applied all that it waits for."""
+        if not (ready := promotion.ready_in_place_of(self.look(), self.target, self._stopped, self.operation.request)):
+            return False
+        self._stopped |= ready
+        situation, blocked = self._look_at_the_stopped(), {self.target: "has an applier that gets nowhere"}
+
+        def choose(tried: Situation) -> Plan:
+            tried = tried.passing_over(tried.snapshot.obstacles_to_leading | blocked)
+            return promotion.choose_successor(tried, self.operation.request)
+
+        with contextlib.suppress(Refused):
+            if (plan := await steps.plan_for_one_that_can_lead(self.cluster, situation, choose)).candidate in ready:
+                self._take_up(situation, plan)
+                return True
+        return False
 
     def _has_just_shown_all_applied(self) -> bool:
         """Whether the candidate has just reported that it has applied all that it received.

@@ -57,11 +57,16 @@ async def stop_receivers(run: Run, names: Iterable[str]) -> dict[str, ServerStat
     return stopped
 
 
-async def apply_quickly(run: Run, server: str, gtids: GtidSet) -> ServerStatus:
-    """Wait until `server` has applied `gtids`, with its syncing relaxed if that is many. It returns durable."""
+async def apply_quickly(
+    run: Run, server: str, gtids: GtidSet, unless: Callable[[], Awaitable[object]] | None = None
+) -> ServerStatus:
+    """Wait until `server` has applied `gtids`, or `unless` returns something. It returns durable.
+
+    Its syncing is relaxed meanwhile, if it has many to apply.
+    """
     database, before = run.cluster.databases[server], run.look().status(server)
 
-    async def relax_if_worth_it(status: ServerStatus) -> None:
+    async def relax_if_worth_it(status: ServerStatus) -> object:
         nonlocal before
         if before and backlog.is_worth_relaxing(run.look(), server, before, status):
             before = None
@@ -69,6 +74,7 @@ async def apply_quickly(run: Run, server: str, gtids: GtidSet) -> ServerStatus:
             run.change(run.state.channels.with_relaxed(server, relaxed))
             await run.store()
             await _relax(run, server, relaxed)
+        return unless and await unless()
 
     status = await apply(run, server, gtids, meanwhile=relax_if_worth_it)
     if relaxed := run.state.channels.relaxed.get(server):

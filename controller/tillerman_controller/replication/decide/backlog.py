@@ -29,7 +29,7 @@ def seconds_left(situation: Situation, name: str) -> float:
     gain = 1 if name in situation.state.channels.relaxed else _RELAXED_SPEED
     rows = speed.seconds_for_rows(left, status.source.unapplied_bytes)
     # A large transaction shows no progress until it commits.
-    spent = 0 if " lock" in status.source.applier_state else situation.stuck_for(name)
+    spent = 0 if status.source.applier_waits_for_lock else situation.stuck_for(name)
     return speed.seconds_for_commits(left) / gain + max(rows / 4, rows - spent)
 
 

@@ -48,7 +48,10 @@ def _every_fault(situation: Situation) -> Iterator[str]:
         yield doubt.cause
     elif acknowledgements.is_unheard(situation):
         yield f"commits on {situation.state.primary} wait, and too few ackers hear it"
-    for name in sorted(situation.state.protection.ackers.keys() & set(situation.others)):
+    ackers = sorted(situation.state.protection.ackers.keys() & set(situation.others))
+    if ackers and all(_is_behind_a_lock(situation, name) for name in ackers):
+        yield f"it would wait for as long as a lock holds up the applier of {' and '.join(ackers)}"
+    for name in ackers:
         if situation.status(name) is None:
             if doubt and eviction.shares_account(situation, name):
                 yield f"{name} cannot be evicted, since it has no replication account of its own"
@@ -61,6 +64,11 @@ def _every_fault(situation: Situation) -> Iterator[str]:
             obstacle := preparedness.refused_followers(situation, name)
         ):
             yield f"{name} could have to pass an acknowledged write on, and it {obstacle}"
+
+
+def _is_behind_a_lock(situation: Situation, name: str) -> bool:
+    status = situation.status(name)
+    return bool(status and status.source and status.source.applier_waits_for_lock and situation.is_stuck(name))
 
 
 def is_lossless(situation: Situation) -> bool:

@@ -74,6 +74,23 @@ def choose_successor(situation: Situation, request: Request, by_received: bool =
     return replace(plan, proof=proof, donor=None if fullest == candidate else fullest)
 
 
+def ready_in_place_of(
+    situation: Situation, candidate: str, stopped: dict[str, ServerStatus], request: Request
+) -> dict[str, ServerStatus]:
+    """The replicas that have applied all that any had received, while the candidate's applier has got nowhere."""
+    if request.to or not situation.is_stuck(candidate):
+        return {}
+    received = [situation.clean_received(name, status) for name, status in stopped.items()]
+    return {
+        name: status
+        for name, status in situation.replicas()
+        if name in stopped.keys() - {candidate}
+        and status.boot == stopped[name].boot
+        and situation.snapshot.servers[name].receiver == "stopped"
+        and all(map(status.has_applied, received))
+    }
+
+
 def _with_side_effects(situation: Situation, request: Request, kind: OperationKind, plan: Plan) -> Plan:
     effects = feeds.check_may_strand(situation, request, kind) + scheduled_events.for_the_plan(
         situation, plan.candidate
@@ -220,7 +237,7 @@ def progress_of_applier(situation: Situation, name: str, status: ServerStatus, g
     if source.receiver == "stopped" and not status.has_received(gtids):
         raise Refusal.CATCH_UP_FAILED(server=name, error=source.receiver_error or "it is stopped")
     left = max(1, gtids.size() - (status.executed - situation.errant(name)).size())
-    if " lock" in source.applier_state:
+    if source.applier_waits_for_lock:
         return f"{name} has {left} transaction(s) to apply, and its applier is blocked ({source.applier_state})"
     seconds = max(1, round(backlog.seconds_left(situation, name)))
     return f"{name} has {left} transaction(s) to apply, in about {seconds} s"
