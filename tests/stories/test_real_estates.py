@@ -262,7 +262,8 @@ def test_last_acker_that_is_struck_from_the_file_stays_until_it_is_given_up_and_
 
 def test_replicas_are_brought_over_to_a_new_password_once_the_primary_takes_it(lab):
     def dump_threads():
-        return {row["Id"] for row in access.sql(lab, "db1", "SHOW PROCESSLIST") if row["User"].startswith("repl_")}
+        # The controller logs in with the replicas' accounts too, to try them.
+        return {row["Id"] for row in access.sql(lab, "db1", "SHOW PROCESSLIST") if "Binlog Dump" in row["Command"]}
 
     with CheckingClient(lab, writers=4) as client:
         before = dump_threads()
