@@ -61,7 +61,7 @@ class ServerReading:
     @property
     def refusal(self) -> str:
         """Why it turns new clients away. A single refusal may only mean that it was starting or stopping."""
-        return "".join(self.refusals[1:])
+        return self.refusals[-1] if len(self.refusals) > 1 else ""
 
     def silent_for(self, now: float) -> float:
         return now - min(filter(None, (self.silent_since, self.logins_silent_since, now)), default=now)

@@ -66,7 +66,7 @@ async def apply_quickly(
     """
     database, before = run.cluster.databases[server], run.look().status(server)
 
-    async def relax_if_worth_it(status: ServerStatus) -> object:
+    async def between_waits(status: ServerStatus) -> object:
         nonlocal before
         if before and backlog.is_worth_relaxing(run.look(), server, before, status):
             before = None
@@ -76,7 +76,7 @@ async def apply_quickly(
             await _relax(run, server, relaxed)
         return unless and await unless()
 
-    status = await apply(run, server, gtids, meanwhile=relax_if_worth_it)
+    status = await apply(run, server, gtids, meanwhile=between_waits)
     if relaxed := run.state.channels.relaxed.get(server):
         status = await run.ask(server, database.restore_syncing(relaxed))
         run.change(run.state.channels.with_relaxed(server, None))
