@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tillerman_core.errors import TillermanError
 from tillerman_core.observation import ServerError
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_core.settings.tls import ServerTls, context_for_servers
 from tillerman_core.settings.values import Address
+from tillerman_deploy import appliers
 from tillerman_deploy.estate import OLDEST, Estate, TooOld
 from tillerman_deploy.steps import Step
 from tillerman_mysql import inspection
@@ -98,8 +100,12 @@ class Administrator:
 
     async def run(self, settings: ClusterSettings, steps: Iterable[Step]) -> None:
         for step in (planned for planned in steps if planned.kind == "sql"):
-            async with self.session(settings.servers[step.where].address) as session:
-                await _run_to_the_end(session, step)
+            server = settings.servers[step.where]
+            if step.restarts_applier:
+                await appliers.restart(partial(self.session, server.address, server.channel), step)
+            else:
+                async with self.session(server.address) as session:
+                    await _run_to_the_end(session, step)
 
 
 async def _until_receiving(session: Dialect, name: str) -> None:

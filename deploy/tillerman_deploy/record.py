@@ -1,5 +1,6 @@
 """What `init` found in a cluster, and what has been changed since. `release` works from it, and it holds no secret."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
@@ -49,6 +50,18 @@ class Record(Versioned):
     fixed: dict[str, list[str]] = {}
     # The median seconds of a commit before `lossless`.
     async_commit: float | None = None
+
+    def a_replica(self) -> FoundServer:
+        return next(server for name, server in self.servers.items() if name != self.primary and server.channel)
+
+    def note_fix(self, name: str, variables: Sequence[str], server: Inspection | None) -> None:
+        """An earlier `init` read fewer variables. For one that it left out, today's value counts as found."""
+        self.fixed[name] = sorted({*self.fixed.get(name, ()), *variables})
+        # A server that was added later is taken to have been like a replica.
+        found = self.servers.get(name) or self.a_replica().model_copy(deep=True)
+        if server and (unread := (set(variables) & server.variables.keys()) - found.variables.keys()):
+            found.variables |= {key: server.variables[key] for key in sorted(unread)}
+            self.servers[name] = found
 
 
 def shared_password_of(cluster: str) -> str:

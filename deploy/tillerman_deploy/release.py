@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from tillerman_core.errors import Refused
 from tillerman_core.observation import STOP_USER
 from tillerman_core.settings.agent import AgentSettings
-from tillerman_deploy import files
+from tillerman_deploy import appliers, files
 from tillerman_deploy.estate import Estate
 from tillerman_deploy.record import FoundServer, Record
 from tillerman_deploy.steps import HIDDEN, Step, step
@@ -19,6 +19,8 @@ _ADVISED = (
     "log_replica_updates",
     "binlog_expire_logs_seconds",
     "replica_net_timeout",
+    appliers.MODE,
+    appliers.THREADS,
 )
 
 
@@ -51,6 +53,7 @@ def plan(estate: Estate, kept: Record, replication_password: str) -> list[Step]:
     assert estate.primary is not None
     names = sorted(estate.servers, key=lambda name: name != estate.primary)
     steps = [step("sql", name, *_variables(estate, kept, name)) for name in names]
+    steps += [planned for name in names for planned in _appliers(estate, kept, name)]
     steps += [_channel(estate, kept, name, replication_password) for name in estate.replicas]
     for name, server in estate.servers.items():
         if server.status.has_disarmed_channel:
@@ -63,12 +66,8 @@ def plan(estate: Estate, kept: Record, replication_password: str) -> list[Step]:
     return [planned for planned in [*steps, *_by_hand(estate, kept)] if planned.lines]
 
 
-def _a_replica(kept: Record) -> FoundServer:
-    return next(server for name, server in kept.servers.items() if name != kept.primary and server.channel)
-
-
 def _own(kept: Record, name: str) -> FoundServer:
-    return kept.servers.get(name) or _a_replica(kept)
+    return kept.servers.get(name) or kept.a_replica()
 
 
 def _in_this_role(estate: Estate, kept: Record, name: str) -> FoundServer:
@@ -81,7 +80,7 @@ def _in_this_role(estate: Estate, kept: Record, name: str) -> FoundServer:
 def _variables(estate: Estate, kept: Record, name: str) -> Iterator[str]:
     server, own, role = estate.servers[name], _own(kept, name), _in_this_role(estate, kept, name)
     wanted = {key: role.variables[key].value if key in role.variables else "OFF" for key in SEMI_SYNC_ROLES}
-    fixed = [key for key in kept.fixed.get(name, ()) if key not in (*SEMI_SYNC_ROLES, *READ_ONLY)]
+    fixed = [key for key in kept.fixed.get(name, ()) if key not in (*SEMI_SYNC_ROLES, *READ_ONLY, *appliers.VARIABLES)]
     wanted |= {key: own.variables[key].value for key in (*SEMI_SYNC_TERMS, *fixed) if key in own.variables}
     for key, value in wanted.items():
         if server.value(key) not in (value, None):
@@ -92,13 +91,25 @@ def _variables(estate: Estate, kept: Record, name: str) -> Iterator[str]:
         found = (role if key in READ_ONLY and name == estate.primary else own).variables.get(key)
         before = found.persisted if found else None
         if before != server.variables[key].persisted:
-            restore = statements.set_variable(server, key, before or "", "PERSIST_ONLY")
+            assign = appliers.assignment if key in appliers.VARIABLES else statements.set_variable
+            restore = assign(server, key, before or "", "PERSIST_ONLY")
             yield restore if before else statements.forget_persisted(server, key)
+
+
+def _appliers(estate: Estate, kept: Record, name: str) -> Iterator[Step]:
+    server, own = estate.servers[name], _own(kept, name).variables
+    fixed = [key for key in reversed(appliers.VARIABLES) if key in kept.fixed.get(name, ()) and key in own]
+    values = {key: own[key].value for key in fixed if server.value(key) not in (own[key].value, None)}
+    if values and (obstacle := appliers.obstacle(estate, name, values)):
+        names = " and ".join(server.variables[key].name for key in values)
+        yield step("by_hand", name, f"to put {names} back, {obstacle}; then run release again")
+    elif values:
+        yield appliers.change(name, server, values)
 
 
 def _channel(estate: Estate, kept: Record, name: str, password: str) -> Step:
     server, role = estate.servers[name], _in_this_role(estate, kept, name)
-    now, before = server.channel, role.channel or _a_replica(kept).channel
+    now, before = server.channel, role.channel or kept.a_replica().channel
     assert now and before
     changes: dict[str, str | float] = {
         key: value

@@ -23,6 +23,8 @@ class Step:
     lines: tuple[str, ...] = ()
     # What is run, where `lines` hides a password.
     secret_lines: tuple[str, ...] = field(default=(), repr=False)
+    # Its first line stops the applier, and its last starts it. `appliers.restart` runs it.
+    restarts_applier: bool = False
 
     @property
     def can_be_run(self) -> bool:

@@ -31,6 +31,7 @@ _VARIABLES = (
     "binlog_expire_logs_seconds",
     "binlog_format",
     "binlog_row_image",
+    "binlog_transaction_dependency_tracking",
     "event_scheduler",
     "gtid_mode",
     "hostname",
@@ -38,7 +39,13 @@ _VARIABLES = (
     "log_bin",
     "log_replica_updates",
     "replica_net_timeout",
+    "replica_parallel_mode",
+    "replica_parallel_threads",
+    "replica_parallel_type",
+    "replica_parallel_workers",
+    "replica_preserve_commit_order",
     "sync_binlog",
+    "transaction_write_set_extraction",
     "wsrep_cluster_address",
     "wsrep_provider_options",
     "wsrep_sst_method",
@@ -99,6 +106,8 @@ class Inspection:
     certificates: tuple[str, ...] = ()
     # Looked for only in Galera.
     tables_without_a_key: tuple[str, ...] = ()
+    # How many threads MySQL's applier has, if it runs. It takes a new number only when it starts.
+    running_workers: int | None = None
 
     def value(self, name: str) -> str | None:
         return self.variables[name].value if name in self.variables else None
@@ -147,9 +156,13 @@ async def inspect(session: Dialect) -> Inspection:
         for row in columns:
             heartbeat_tables.setdefault(f"{row['db']}.{row['name']}", []).append(row["field"].lower())
         channel = next((row for row in channels if _name_of(row).lower() == status.channel.lower()), None)
+        variables = await _variables(connection, is_mysql)
+        # The global variable is the mode of MariaDB's default channel only.
+        if channel and (mode := channel.get("Parallel_Mode")):
+            variables["replica_parallel_mode"] = replace(variables["replica_parallel_mode"], value=mode)
         return Inspection(
             status=status,
-            variables=await _variables(connection, is_mysql),
+            variables=variables,
             channel=_read_channel(channel, status),
             filters={
                 option.lower(): str(row[option])
@@ -168,11 +181,19 @@ async def inspect(session: Dialect) -> Inspection:
             truncates_binlog=any("SLAVE" in row["Value"] for row in role),
             certificates=tuple(await connection.certificates()),
             tables_without_a_key=tuple(await _tables_without_a_key(connection) if status.galera else ()),
+            running_workers=await _running_workers(connection, status),
         )
 
 
 def _name_of(row: Row) -> str:
     return str(row.get("Channel_Name", row.get("Connection_name")))
+
+
+async def _running_workers(connection: Connection, status: ServerStatus) -> int | None:
+    if status.flavor != "mysql" or status.source is None or not status.source.applier_running:
+        return None
+    table = "performance_schema.replication_applier_status_by_worker"
+    return int(await connection.value(f"SELECT COUNT(*) FROM {table} WHERE CHANNEL_NAME = {quote(status.channel)}"))
 
 
 async def _tables_without_a_key(connection: Connection) -> list[str]:

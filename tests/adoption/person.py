@@ -45,6 +45,17 @@ def set_options(lab, name, *lines):
         file.write("".join(f"{line}\n" for line in lines))
 
 
+def apply_in_parallel(lab):
+    """The lab's MariaDB servers come without parallel appliers, which `doctor` warns of."""
+    for name in lab.names("database") if lab.options.database == "mariadb" else ():
+        set_options(lab, name, "slave_parallel_threads = 4")
+        channels = [row for row in access.sql(lab, name, "SHOW ALL SLAVES STATUS") if row["Slave_SQL_Running"] == "Yes"]
+        stops, starts = (
+            [f"{verb} SLAVE '{row['Connection_name']}' SQL_THREAD" for row in channels] for verb in ("STOP", "START")
+        )
+        access.sql(lab, name, *stops, "SET GLOBAL slave_parallel_threads = 4", *starts)
+
+
 def restart(lab, name):
     faults.shut_down(lab, name, "database")
     lifecycle.start(lab, name)

@@ -8,6 +8,7 @@ import re
 import shlex
 import ssl
 import subprocess
+from datetime import UTC, datetime
 
 import httpx
 import pytest
@@ -16,15 +17,29 @@ import tomlkit
 from tests import reruns
 from tests.adoption import person
 from tests.adoption.person import config_of, restart, set_options
-from tests.support import change_source, free_port, replication, run, stop, until, wait_until_equal, write_on_replica
+from tests.support import (
+    INSERT,
+    assert_nothing_lost,
+    change_source,
+    events,
+    free_port,
+    replication,
+    run,
+    stop,
+    until,
+    wait_until_equal,
+    write_on_replica,
+)
 from tillerman_core.errors import TillermanError
 from tillerman_core.settings.controller import ClusterSettings
 from tillerman_core.settings.load import load_either
+from tillerman_deploy import appliers, record, release
 from tillerman_deploy.admin import Administrator
 from tillerman_deploy.boot import parse_options
 from tillerman_deploy.doctor.host import HostDoctor
 from tillerman_deploy.doctor.servers import ServerDoctor
 from tillerman_lab import access, faults, lifecycle, processes, programs
+from tillerman_lab.client import CheckingClient
 from tillerman_lab.model import PROXY_ADMIN_PORT
 from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
@@ -37,18 +52,22 @@ class Patient:
         self.lab, self.node, self.with_options = lab, node, True
         self.is_mysql = lab.options.database == "mysql"
 
-    def findings(self):
+    def doctor(self):
         lab, path = self.lab, config_of(self.lab, self.node)
         if self.node == "ctl1":
             options = {
                 name: parse_options((lab.folder / name / "my.cnf").read_text()) for name in SERVERS if self.with_options
             }
             admin = Administrator(lab.admin.user, lab.admin.password)
-            doctor = ServerDoctor(path, lab.cluster, load_either(path).clusters[lab.cluster], admin, options)
-        else:
-            doctor = HostDoctor(path, load_either(path), path.with_name("keepalived.conf"))
-        with inside(lab.nodes[self.node].netns):
-            return asyncio.run(doctor.examine())
+            return ServerDoctor(path, lab.cluster, load_either(path).clusters[lab.cluster], admin, options)
+        return HostDoctor(path, load_either(path), path.with_name("keepalived.conf"))
+
+    def run(self, coroutine):
+        with inside(self.lab.nodes[self.node].netns):
+            return asyncio.run(coroutine)
+
+    def findings(self):
+        return self.run(self.doctor().examine())
 
     def cure(self, check, where, by_hand=lambda said: None):
         """`by_hand` gets the text of each step that is not SQL, an option or a restart."""
@@ -77,6 +96,7 @@ class Patient:
 def patient(lab, request):
     """With no controller to mend things first."""
     stop(lab, "ctl1", "controller")
+    person.apply_in_parallel(lab)
     patient = Patient(lab)
     patient.assert_well()
     yield patient
@@ -134,6 +154,154 @@ def test_variables_and_replication(patient):
             replication(lab, "db3")["Replica_IO_Running"] == replication(lab, "db3")["Replica_SQL_Running"] == "Yes"
         ),
     )
+
+
+def threads_of(lab, name):
+    status = replication(lab, name)
+    return status["Replica_IO_Running"], status["Replica_SQL_Running"]
+
+
+def workers_of(lab, name):
+    if lab.options.database == "mysql":
+        return len(access.sql(lab, name, "SELECT 1 FROM performance_schema.replication_applier_status_by_worker"))
+    return sum(row["Command"] == "Slave_worker" for row in access.sql(lab, name, "SHOW PROCESSLIST"))
+
+
+def receivers_of_the_primary(lab):
+    """Each is another after any restart of a receiver."""
+    return {row["Id"] for row in access.sql(lab, "db1", "SHOW PROCESSLIST") if "Binlog Dump" in row["Command"]}
+
+
+def adopt_as_an_earlier_init_did(patient):
+    """Its record has none of the appliers' variables."""
+    lab, path = patient.lab, record.path_of(config_of(patient.lab, "ctl1"), patient.lab.cluster)
+    estate = patient.run(patient.doctor().look())
+    servers = {name: record.FoundServer.of(server) for name, server in estate.servers.items()}
+    for found in servers.values():
+        found.variables = {key: value for key, value in found.variables.items() if key not in appliers.VARIABLES}
+    users = {f"{kind}_user": lab.accounts[kind].user for kind in ("agent", "heartbeat")}
+    rest = {"primary": "db1", "durability": "lossless", "users": [], "objects": [], "account_host": "%"}
+    rest |= {"replication_user": "repl_db1", **users}
+    record.save(path, record.Record(format_version=1, adopted_at=datetime.now(UTC), servers=servers, **rest))
+
+
+def test_parallel_appliers_are_set_under_load_and_released(lab):
+    patient, admin = Patient(lab), Administrator(lab.admin.user, lab.admin.password)
+
+    def set_on(name, assignments):
+        patient.sql(name, "STOP REPLICA SQL_THREAD", f"SET GLOBAL {assignments}")
+        if name != "db1":
+            patient.sql(name, "START REPLICA SQL_THREAD")
+
+    def variables():
+        query = "SHOW GLOBAL VARIABLES WHERE Variable_name REGEXP '_parallel_|commit_order'"
+        persisted = ["SELECT * FROM performance_schema.persisted_variables"] * patient.is_mysql
+        return [patient.sql(name, one) for name in SERVERS for one in (query, *persisted)]
+
+    if patient.is_mysql:
+        set_on("db2", "replica_preserve_commit_order = OFF")
+        patient.cure("commit_order", "db2")
+        if patient.sql("db2", "SHOW VARIABLES LIKE 'binlog_transaction_dependency_tracking'"):
+            patient.sql("db2", "SET GLOBAL binlog_transaction_dependency_tracking = COMMIT_ORDER")
+            patient.cure("dependency_tracking", "db2")
+        patient.sql("db2", "RESET PERSIST")
+        set_on("db2", "replica_parallel_workers = 0")
+        patient.sql("db2", "SET GLOBAL replica_parallel_workers = 4")
+        patient.cure("parallel_appliers", "db2")
+        for name in SERVERS:
+            set_on(name, "replica_parallel_workers = 1, replica_preserve_commit_order = OFF")
+        if patient.sql("db2", "SHOW VARIABLES LIKE 'replica_parallel_type'"):
+            set_on("db2", "replica_parallel_type = 'DATABASE'")
+            patient.sql("db2", "SET PERSIST_ONLY replica_parallel_type = 'DATABASE'")
+    else:
+        set_on("db2", "slave_parallel_mode = none")
+    adopt_as_an_earlier_init_did(patient)
+    before, receivers, earlier = variables(), receivers_of_the_primary(lab), events(lab)
+
+    with CheckingClient(lab, writers=2) as client:
+        client.wait_for_writes(50)
+        assert [(one.check, one.where, one.safe) for one in patient.findings()] == [
+            ("parallel_appliers", name, True) for name in SERVERS
+        ]
+        said = person.on(lab, "ctl1", *person.doctor_arguments(lab, "ctl1"), "--fix", "--yes")
+        assert f"{lab.cluster}: nothing found" in said
+        assert [workers_of(lab, name) for name in SERVERS[1:]] == [8, 8]
+        client.wait_for_writes(50)
+
+        estate = patient.run(patient.doctor().look())
+        patient.run(admin.of(estate.settings).run(estate.settings, release.plan(estate, estate.record, "")))
+        assert variables() == before
+        assert [workers_of(lab, name) for name in SERVERS[1:]] == [int(patient.is_mysql)] * 2
+        client.wait_for_writes(50)
+        assert_nothing_lost(client)
+    wait_until_equal(lab, SERVERS)
+    assert (client.failed_writes, receivers_of_the_primary(lab)) == (0, receivers)
+    assert [one for one in events(lab) if one not in earlier and one["severity"] in ("warning", "page")] == []
+    until(lab, lambda now: now["protected"] and now["failover_ready"]["ready"] and now["epoch"] == 1)
+
+
+def test_fix_of_the_appliers_keeps_the_relay_log_and_what_a_person_has_stopped(make_lab, monkeypatch):
+    patient = Patient(lab := make_lab())
+    stop(lab, "ctl1", "controller")
+    monkeypatch.setattr(appliers, "_PATIENCE", 0.5)
+
+    def finding(name):
+        [found] = [one for one in patient.findings() if (one.check, one.where) == ("parallel_appliers", name)]
+        return found
+
+    def treat(found, instead_of_the_set=None):
+        if instead_of_the_set:
+            first, *_, last = found.fix[0].lines
+            found = dataclasses.replace(
+                found, fix=[dataclasses.replace(found.fix[0], lines=(first, instead_of_the_set, last))]
+            )
+        patient.run(patient.doctor().treat([found]))
+
+    planned = finding("db2")
+    with pytest.raises(TillermanError, match="nonsense"):
+        treat(planned, "SET GLOBAL nonsense = 1")
+    assert threads_of(lab, "db2") == ("Yes", "Yes")
+
+    with access.as_admin(lab, "db2") as backup:
+        access.execute(backup, "FLUSH TABLES WITH READ LOCK")
+        patient.sql("db1", INSERT)
+        with pytest.raises(TillermanError, match="held up by a lock"):
+            treat(planned)
+
+    # As a failover does: after the plan was made, and then in the middle of the fix.
+    patient.sql("db2", "STOP REPLICA IO_THREAD")
+    assert not finding("db2").safe
+    with pytest.raises(TillermanError, match="its receiver does not run"):
+        treat(planned)
+    assert threads_of(lab, "db2") == ("No", "Yes")
+    patient.sql("db2", "START REPLICA IO_THREAD")
+    wait_for("the receiver", lambda: threads_of(lab, "db2") == ("Yes", "Yes"))
+    with pytest.raises(TillermanError, match="would discard its relay log"):
+        treat(planned, "STOP REPLICA IO_THREAD")
+    assert threads_of(lab, "db2") == ("No", "No")
+
+    patient.sql("db2", "START REPLICA IO_THREAD")
+    with pytest.raises(TillermanError, match="has stopped since"):
+        treat(planned)
+    treat(finding("db2"))
+    assert patient.sql("db2", "SELECT @@slave_parallel_threads AS threads") == [{"threads": 8}]
+    assert threads_of(lab, "db2")[1] == "No"
+    patient.sql("db2", "START REPLICA SQL_THREAD")
+
+    source = f"MASTER_HOST = '{lab.nodes['db1'].address}', MASTER_USE_GTID = slave_pos, MASTER_SSL = 1"
+    login = f"MASTER_USER = 'repl_db3', MASTER_PASSWORD = '{lab.accounts['repl_db3'].password}'"
+    patient.sql("db3", "STOP SLAVE", "RESET SLAVE ALL", f"CHANGE MASTER 'shop' TO {source}, {login}")
+    patient.sql("db3", "SET GLOBAL shop.slave_parallel_mode = minimal", "START SLAVE 'shop'")
+    edit_cluster(lab, lambda cluster: cluster["servers"]["db3"].update(channel="shop"))
+    patient.sql("db3", "CHANGE MASTER 'feed' TO MASTER_HOST = '127.0.0.1', MASTER_PORT = 1")
+    patient.sql("db3", "START SLAVE 'feed' SQL_THREAD")
+    assert "'feed'" in (barred := finding("db3")).fix[0].lines[0] and not barred.safe
+    patient.sql("db3", "STOP SLAVE 'feed'")
+    treat(wait_for("the receiver", lambda: (found := finding("db3")).safe and found))
+    channels = patient.sql("db3", "SHOW ALL SLAVES STATUS")
+    running = [(one["Connection_name"], one["Parallel_Mode"]) for one in channels if one["Slave_SQL_Running"] == "Yes"]
+    assert (running, workers_of(lab, "db3")) == ([("shop", "optimistic")], 8)
+    wait_until_equal(lab, SERVERS)
 
 
 def test_accounts_tables_and_events(patient):
@@ -262,6 +430,7 @@ def test_what_only_mysql_has(make_lab, mysql):
 
 def test_what_the_settings_or_the_controller_mend(make_lab):
     patient = Patient(lab := make_lab(errant_repair="on_request"))
+    person.apply_in_parallel(lab)
     faults.plant_errant(lab, "db3")
     until(lab, lambda now: access.server(now, "db3")["errant"])
     patient.cure(

@@ -95,6 +95,8 @@ def observe(lab):
         on(lab, node, *person.doctor_arguments(lab, node), "--fix", "--yes", status=(0, 1)) for node in ("ctl1", *HOSTS)
     )
     changed = {key for (_, key), _ in variables(lab).items() - before.items()}
+    # MariaDB has two names for this one.
+    shown = shown.replace("slave_parallel_threads", "slave_parallel_threads slave_parallel_workers")
     # A plugin brings its variables along.
     assert {key for key in changed if key not in shown and not re.match("rpl_semi_sync|clone_", key)} == set()
     assert "mysql-query_retries_on_failure" in changed
@@ -158,6 +160,7 @@ def test_estate_is_adopted_under_load_survives_a_killed_primary_and_is_released(
     ]
     found = of_proxies(lab, *proxies_tables), inventory(lab, "db1"), channel(lab, "db2")
     proxies_variables = {key: value for key, value in variables(lab).items() if key[0] in HOSTS}
+    appliers = {key: value for key, value in variables(lab).items() if "_parallel_" in key[1]}
 
     with watching_the_address(lab) as holder_counts, CheckingClient(lab) as client:
         observe(lab)
@@ -191,7 +194,7 @@ def test_estate_is_adopted_under_load_survives_a_killed_primary_and_is_released(
 
     replicas = [name for name in SERVERS if name != primary]
     assert (of_proxies(lab, *proxies_tables), inventory(lab, primary), channel(lab, replicas[0])) == found
-    assert proxies_variables.items() <= variables(lab).items()
+    assert (proxies_variables | appliers).items() <= variables(lab).items()
     wait_for("the replicas", lambda: access.have_equal_rows(lab, list(SERVERS)))
     for name in replicas:
         faults.shut_down(lab, name, "database")

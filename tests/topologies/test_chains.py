@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.adoption.person import apply_in_parallel
 from tests.support import (
     ackers,
     assert_nothing_lost,
@@ -34,6 +35,7 @@ def until_it_follows(lab, name, source):
 @pytest.mark.one_database
 def test_chained_replica_is_adopted_while_its_source_is_dead_and_goes_back(make_lab, database):
     lab = make_lab(database, servers=4, rejoin="rebuild")
+    apply_in_parallel(lab)
     with CheckingClient(lab, writers=4) as client:
         configure(lab, servers={"db4": {"source": "db3"}})
         until_it_follows(lab, "db4", "db3")

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.adoption.person import apply_in_parallel
 from tests.support import (
     assert_nothing_lost,
     configure,
@@ -99,6 +100,7 @@ def assert_never_errant(lab):
 
 def test_fed_primary_dies_and_no_verdict_is_false(make_lab, database):
     lab = with_an_outsider(make_lab, database)
+    apply_in_parallel(lab)
     add_channel(lab, "db1", "ext")
     with writing_outside(lab), CheckingClient(lab, writers=2) as client:
         reasons = until(lab, lambda now: not now["failover_ready"]["ready"] and now["protected"])["failover_ready"]

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.adoption.person import apply_in_parallel
 from tests.support import (
     assert_nothing_lost,
     configure,
@@ -44,6 +45,7 @@ def writable(lab):
 
 def test_reads_stay_local_a_switchover_crosses_and_a_split_leaves_one_writer(two_sites):
     lab = two_sites
+    apply_in_parallel(lab)
     reads(lab, "proxy1", {"db2"})
     reads(lab, "proxy2", {"db3", "db4"})
     assert re.search(r"db3 .* west", run(lab, "status"))

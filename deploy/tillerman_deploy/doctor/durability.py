@@ -25,7 +25,7 @@ def syncs(estate: Estate) -> Iterator[Finding]:
                 problem = f"{state}, so a loss of power can take commits out of its {log}. Syncing makes commits slower"
                 fix = set_for_good(name, server, variable, "1")
                 yield Finding(
-                    variable, _as_grave_as_the_promise(estate), name, problem, fix, fix[0].can_be_run, variable
+                    variable, _as_grave_as_the_promise(estate), name, problem, fix, fix[0].can_be_run, (variable,)
                 )
 
 
@@ -38,7 +38,7 @@ def binlog_error_action(estate: Estate) -> Iterator[Finding]:
             state = f"{variable} is IGNORE_ERROR" if is_so else f"{variable} will be IGNORE_ERROR after a restart"
             problem = f"{state}, so once its binlog cannot be written, commits go on unlogged and reach no replica"
             fix = set_for_good(name, server, variable, "ABORT_SERVER")
-            yield Finding(variable, "error", name, problem, fix, safe=True, variable=variable)
+            yield Finding(variable, "error", name, problem, fix, safe=True, variables=(variable,))
 
 
 def init_rpl_role(estate: Estate) -> Iterator[Finding]:
@@ -98,7 +98,7 @@ def persisted(estate: Estate) -> Iterator[Finding]:
                 fix = set_for_good(name, server, key, "1") if key in _SYNCS else fix
                 opens_the_primary = key in READ_ONLY and not estate.settings.managed and name not in estate.replicas
                 severity = _as_grave_as_the_promise(estate)
-                yield Finding("persisted", severity, name, problem, fix, safe=not opens_the_primary, variable=key)
+                yield Finding("persisted", severity, name, problem, fix, safe=not opens_the_primary, variables=(key,))
 
 
 def boot_unseen(estate: Estate) -> Iterator[Finding]:

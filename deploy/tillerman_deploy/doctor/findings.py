@@ -22,7 +22,7 @@ class Finding:
     # `--fix` runs its statements: they cut no client, lock no table and change no data.
     safe: bool = False
     # For `release` to put back.
-    variable: str | None = None
+    variables: tuple[str, ...] = ()
 
 
 def set_for_good(name: str, server: Inspection, variable: str, value: str) -> list[Step]:

@@ -83,7 +83,7 @@ class HostDoctor:
             fault.harm + (". Fix this once the mode is follow" if has_to_wait else ""),
             [fix],
             safe=fault.variable is not None and fault.check not in _FOR_A_PERSON,
-            variable=fault.variable[0] if fault.variable else None,
+            variables=fault.variable[:1] if fault.variable else (),
         )
 
     async def _of_another(self, routes: Sequence[Route]) -> list[Finding]:
@@ -139,7 +139,7 @@ class HostDoctor:
     async def treat(self, findings: Sequence[Finding]) -> None:
         """Not by the statements that are shown: those would publish anyone's unloaded edits too."""
         assert self._settings.proxysql is not None
-        names = [finding.variable for finding in findings if finding.variable]
+        names = [variable for finding in findings for variable in finding.variables]
         with contextlib.closing(Admin(self._settings.proxysql)) as admin:
             await note_variables(self._settings, admin, names)
             for name in names:

@@ -106,7 +106,7 @@ def net_timeout(estate: Estate) -> Iterator[Finding]:
         if (seconds := int(server.value(variable) or 0)) < least:
             problem = f"it gives a silent source up after {seconds} s, and a failover then takes 2 s longer"
             fix = set_for_good(name, server, variable, str(max(60, round(least + 1))))
-            yield Finding("net_timeout", "warning", name, problem, fix, safe=True, variable=variable)
+            yield Finding("net_timeout", "warning", name, problem, fix, safe=True, variables=(variable,))
 
 
 def filters(estate: Estate) -> Iterator[Finding]:

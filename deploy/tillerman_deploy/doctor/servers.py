@@ -8,7 +8,17 @@ from tillerman_core.settings.controller import ClusterSettings, ControllerSettin
 from tillerman_deploy import record
 from tillerman_deploy.admin import Administrator
 from tillerman_deploy.boot import Options
-from tillerman_deploy.doctor import channels, durability, encryption, galera, heartbeat, replication, topology, writers
+from tillerman_deploy.doctor import (
+    channels,
+    durability,
+    encryption,
+    galera,
+    heartbeat,
+    parallel,
+    replication,
+    topology,
+    writers,
+)
 from tillerman_deploy.doctor.findings import Finding
 from tillerman_deploy.estate import Estate
 
@@ -20,6 +30,8 @@ CHECKS = (
     *writers.CHECKS,
     *heartbeat.CHECKS,
     *encryption.CHECKS,
+    # Last, because a fix that finds an applier held up ends the run.
+    *parallel.CHECKS,
 )
 # All that routing rests on. The other fixes could damage what another tool has set up.
 _OF_ANY = (topology.reachable, writers.grants, writers.requires_tls, *heartbeat.CHECKS, *encryption.CHECKS)
@@ -60,9 +72,9 @@ class ServerDoctor:
     async def treat(self, findings: Sequence[Finding]) -> None:
         """What is about to change is recorded first."""
         if kept := record.load(self._record_path):
-            for finding in findings:
-                if finding.variable:
-                    kept.fixed[finding.where] = sorted({*kept.fixed.get(finding.where, ()), finding.variable})
+            servers = (await self._admin.survey(self.subject, self._settings)).servers
+            for finding in (found for found in findings if found.variables):
+                kept.note_fix(finding.where, finding.variables, servers.get(finding.where))
             record.save(self._record_path, kept)
         await self._admin.run(self._settings, [step for finding in findings for step in finding.fix])
 
