@@ -6,12 +6,14 @@ import os
 import shutil
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tillerman_core.gtid import GtidSet
+from tillerman_core.gtid import GtidSet, Stream
 from tillerman_core.observation import ServerError, ServerStatus
 from tillerman_core.transactions import WORST_LAST, Effect, Extract, Transaction
 from tillerman_mysql import binlog_events as events
+from tillerman_mysql.connection import quote
 from tillerman_mysql.dialect import Dialect
 
 MOST_LISTED = 1000
@@ -23,6 +25,42 @@ _COM_BINLOG_DUMP = 0x12
 # End at the last event rather than wait for more; and, on MariaDB, include the statements behind row events.
 _NON_BLOCKING, _WITH_ANNOTATIONS = 1, 2
 _EVENTS_BETWEEN_PAUSES = 100
+_FIRST_EVENT = len(events.FILE_MAGIC)
+# So short a way is quickly read again.
+_WORTH_A_BOOKMARK = 16 << 20
+
+
+@dataclass
+class _Bookmark:
+    """How far a read has passed over one file. A binlog has no index, so this spares the next read that way."""
+
+    file: str
+    # The GTIDs before the file. They tell it from one that had the same name before a reset.
+    before_file: GtidSet | None = None
+    # The GTID event of the last transaction that was passed over, and the highest number of each stream up to there.
+    last_passed: bytes = b""
+    highest: dict[Stream, int] = field(default_factory=dict)
+
+    @property
+    def offset(self) -> int:
+        return events.offset_of(self.last_passed) if self.last_passed else _FIRST_EVENT
+
+    def pass_over(self, gtid_event: bytes, stream: Stream, number: int) -> None:
+        self.last_passed = gtid_event
+        if number > self.highest.get(stream, 0):
+            self.highest[stream] = number
+
+    def precedes(self, gtids: GtidSet, known: GtidSet) -> bool:
+        """Whether it is certain that none of the wanted transactions was passed over."""
+        for stream, ranges in gtids.streams:
+            highest = self.highest.get(stream, 0)
+            if highest >= ranges[0][0] and not (gtids.flavor == "mariadb" and known.holds(stream, highest)):
+                return False
+        return True
+
+
+# One for each server, by its host's name and the path of its binlogs.
+_bookmarks: dict[str, _Bookmark] = {}
 
 
 async def read(session: Dialect, gtids: GtidSet, known: GtidSet, heartbeat_table: str, save_to: Path | None) -> Extract:
@@ -30,11 +68,13 @@ async def read(session: Dialect, gtids: GtidSet, known: GtidSet, heartbeat_table
     listed: list[Transaction] = []
     effects: set[Effect] = {"no_data"}
     count, left = 0, gtids - purged
+    # A saved file may become the only copy of a write, so it does not rest on an earlier read.
+    start = _Bookmark(first_file) if save_to else await _resume(session, first_file, left, known)
     try:
         with _file(save_to) as save:
             async with (
                 _deadline(),
-                contextlib.aclosing(_drafts(session, first_file, left, known, save)) as drafts,
+                contextlib.aclosing(_drafts(session, start, left, known, save)) as drafts,
             ):
                 async for draft in drafts:
                     transaction = draft.finish(heartbeat_table)
@@ -67,7 +107,9 @@ async def first_overtaken_write(
     found, is_first = None, True
     async with (
         _deadline(),
-        contextlib.aclosing(_drafts(session, first_file, own | last, known | all_before, lambda _: None)) as drafts,
+        contextlib.aclosing(
+            _drafts(session, _Bookmark(first_file), own | last, known | all_before, lambda _: None)
+        ) as drafts,
     ):
         async for draft in drafts:
             # A server numbers its own write above all that it has, so a higher number was logged after `last`.
@@ -98,9 +140,36 @@ async def where_to_begin(session: Dialect, gtids: GtidSet, known: GtidSet) -> tu
     return [name for name, before in starts if part_in(before) == purged][-1], purged
 
 
+async def _resume(session: Dialect, file: str, gtids: GtidSet, known: GtidSet) -> _Bookmark:
+    """Return the bookmark to read from: a copy of the server's last one if that holds, and otherwise a new one."""
+    server = await session.connection.value("SELECT CONCAT(@@hostname, ':', @@log_bin_basename)")
+    start, last = _Bookmark(file, await session.start_of(file)), _bookmarks.get(server)
+    if last and (last.file, last.before_file) == (file, start.before_file) and last.precedes(gtids, known):
+        # Another read may still be moving it.
+        copy = replace(last, highest=dict(last.highest))
+        if copy.offset >= _WORTH_A_BOOKMARK and await _is_in_place(session, copy):
+            start = copy
+    _bookmarks[server] = start
+    return start
+
+
+async def _is_in_place(session: Dialect, bookmark: _Bookmark) -> bool:
+    try:
+        rows = await session.connection.query(
+            f"SHOW BINLOG EVENTS IN {quote(bookmark.file)} FROM {bookmark.offset:d} LIMIT 1"
+        )
+    except ServerError as error:
+        if not error.answered:
+            raise
+        return False
+    gtid = events.text_of(*events.gtid_of(bookmark.last_passed))
+    return any(gtid in row["Info"].replace("'", " ").split() for row in rows)
+
+
 async def _drafts(
-    session: Dialect, file: str, gtids: GtidSet, known: GtidSet, save: Callable[[bytes], None]
+    session: Dialect, start: _Bookmark, gtids: GtidSet, known: GtidSet, save: Callable[[bytes], None]
 ) -> AsyncGenerator[events.Draft, None]:
+    """Yield the wanted transactions. `start` is moved on, as far as the first of them or the end of its file."""
     if not gtids:
         return
     await session.connection.query(
@@ -108,8 +177,9 @@ async def _drafts(
     )
     flags = _NON_BLOCKING | (_WITH_ANNOTATIONS if gtids.flavor == "mariadb" else 0)
     # Server id 0 is no replica's, so no replica is disconnected for it.
-    request = struct.pack("<IHI", len(events.FILE_MAGIC), flags, 0) + file.encode()
+    request = struct.pack("<IHI", start.offset, flags, 0) + start.file.encode()
     draft, unsaved_format, checksums, seen = None, b"", False, 0
+    is_passing = True
     async for raw in session.connection.stream(_COM_BINLOG_DUMP, request):
         if (seen := seen + 1) % _EVENTS_BETWEEN_PAUSES == 0:
             await asyncio.sleep(0)  # Buffered packets arrive without a pause, and the watchers must not starve.
@@ -121,7 +191,11 @@ async def _drafts(
             gtid = events.gtid_of(raw)
             wanted = gtids.holds(*gtid) and not (gtids.flavor == "mariadb" and known.holds(*gtid))
             draft = events.Draft(events.text_of(*gtid), events.decode(raw, checksums).time) if wanted else None
+            if is_passing := is_passing and not wanted:
+                start.pass_over(raw, *gtid)
         elif kind == events.FORMAT_DESCRIPTION:
+            # Each file begins with one, so a second one is the next file's.
+            is_passing = is_passing and not unsaved_format
             unsaved_format, checksums = raw, events.has_checksums(raw)
         if draft and kind not in events.BETWEEN_TRANSACTIONS:
             save(unsaved_format + raw)

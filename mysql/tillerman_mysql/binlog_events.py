@@ -44,6 +44,12 @@ def kind_of(raw: bytes) -> int:
     return raw[4]
 
 
+def offset_of(raw: bytes) -> int:
+    """Where in its file the event begins."""
+    _, _, _, size, end, _ = _HEADER.unpack_from(raw)
+    return int(end - size)
+
+
 def gtid_of(raw: bytes) -> tuple[Stream, int]:
     """Return the stream and the transaction number of a GTID event."""
     if kind_of(raw) == _GTID:

@@ -16,7 +16,7 @@ from tillerman_core.settings.values import Address
 from tillerman_lab import access, faults, lifecycle
 from tillerman_lab.network import inside
 from tillerman_lab.processes import wait_for
-from tillerman_mysql import binlog_events, mariadb_commits
+from tillerman_mysql import binlog, binlog_events, mariadb_commits
 from tillerman_mysql.connection import Connection, Login, quote
 from tillerman_mysql.dialect import Dialect
 from tillerman_mysql.heartbeat import HeartbeatReader
@@ -349,6 +349,42 @@ async def test_transaction_at_the_end_of_a_long_binlog_is_found_without_decoding
     extract = await servers["db3"].read_transactions(errant, known, "meta.heartbeat")
     assert ([one.tables for one in extract.transactions], bool(extract.gone)) == ([("app.large",)] * 2, False)
     assert len(decoded) < 20
+
+
+async def test_second_read_of_a_binlog_skips_only_what_it_does_not_want(lab, servers, monkeypatch, tmp_path):
+    async def write_errant():
+        """After 100 of the primary's. Returns the errant set, and all that came before it."""
+        access.sql(lab, "db1", *[INSERT] * 100)
+        written = (await servers["db1"].status()).executed
+        await until(servers["db3"], lambda now: now.has_applied(written))
+        known = (await servers["db3"].status()).executed
+        write_on_replica(lab, "db3", "FLUSH PRIVILEGES")
+        return (await servers["db3"].status()).executed - known, known
+
+    async def read(gtids, known, save_to=None):
+        """How many it finds, and how many hundreds it goes through."""
+        seen.clear()
+        extract = await servers["db3"].read_transactions(gtids, known, "meta.heartbeat", save_to)
+        assert not extract.gone
+        return extract.count, len(seen) // 100
+
+    stop(lab, "db1", "heartbeat")
+    access.sql(lab, "db3", "FLUSH LOCAL BINARY LOGS")
+    seen, gtid_of = [], binlog_events.gtid_of
+    monkeypatch.setattr(binlog_events, "gtid_of", lambda raw: seen.append(raw) or gtid_of(raw))
+    monkeypatch.setattr(binlog, "_WORTH_A_BOOKMARK", 0)
+    (first, before_first), (second, before_second) = await write_errant(), await write_errant()
+    assert [await read(second, before_second) for _ in range(2)] == [(1, 2), (1, 0)]
+    assert await read(second, before_second, tmp_path / "saved.binlog") == (1, 2)
+    # The last read has passed over the first of these two.
+    assert [await read(first | second, before_first) for _ in range(2)] == [(2, 2), (2, 1)]
+
+    # As if the file had been replaced: there is another transaction at that place, or none.
+    for mark in binlog._bookmarks.values():
+        mark.last_passed = mark.last_passed[:13] + seen[-1][13:17] + mark.last_passed[17:]
+    assert await read(first, before_first) == (1, 1)
+    monkeypatch.setattr(binlog_events, "offset_of", lambda _: 1 << 30)
+    assert await read(first, before_first) == (1, 1)
 
 
 @pytest.mark.one_database
