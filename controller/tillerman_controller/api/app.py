@@ -1,9 +1,11 @@
 """The application: the REST routes, the pages, and the agents' link."""
 
+import asyncio
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import FastAPI, Path, WebSocket
+from fastapi import FastAPI, Path, Request, Response, WebSocket
+from fastapi.responses import JSONResponse
 
 from tillerman_controller.api import (
     alert_routes,
@@ -37,6 +39,7 @@ def create_app(context: Context) -> FastAPI:
         title="tillerman",
         version=version("tillerman"),
         description=_DESCRIPTION,
+        openapi_url=None,
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
@@ -50,6 +53,14 @@ def create_app(context: Context) -> FastAPI:
     app.include_router(alert_routes.reading)
     app.include_router(alert_routes.changing)
     pages.install(app)
+    describing = asyncio.Lock()
+
+    async def describe_api(_request: Request) -> Response:
+        """FastAPI's own route would hold up the event loop while the document is first worked out."""
+        async with describing:
+            return await asyncio.to_thread(lambda: JSONResponse(app.openapi()))
+
+    app.add_route("/openapi.json", describe_api, include_in_schema=False)
 
     @app.websocket("/v1/agents/{name}/link")
     async def agent_link(socket: WebSocket, name: Annotated[str, Path(pattern=r"^[\w.-]{1,63}$")]) -> None:

@@ -1,9 +1,11 @@
 """The controller's metrics."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import get_args
 
 from tillerman_controller.api import views
+from tillerman_controller.api.pacing import in_turns
 from tillerman_controller.cluster.leadership import Leadership
 from tillerman_controller.model.operation import OperationKind
 from tillerman_controller.operations.cluster import Cluster
@@ -11,12 +13,12 @@ from tillerman_core.settings.values import SEVERITIES
 from tillerman_service.metrics import Scrape
 
 
-def scrape(clusters: Sequence[Cluster], leadership: Leadership) -> bytes:
+async def scrape(clusters: Sequence[Cluster], leadership: Leadership) -> bytes:
     found = Scrape("controller", leadership.chat)
     found.add("store_up", "Whether this controller can use its store", leadership.alarm.cause() is None)
     found.add("clusters_led", "How many clusters this controller leads", len(leadership.led))
     news = leadership.news
-    for cluster in (led for led in clusters if led.situation().has_looked):
+    async for cluster in in_turns(led for led in clusters if led.situation().has_looked):
         name, document = cluster.name, views.describe_cluster(cluster.situation(), cluster.wrong, None)
         _of_cluster(found, document)
         _of_members(found, document)
@@ -25,7 +27,7 @@ def scrape(clusters: Sequence[Cluster], leadership: Leadership) -> bytes:
             found.add(
                 "events_total", "Events in the history", news.counts[name, severity], cluster=name, severity=severity
             )
-    return found.text()
+    return await asyncio.to_thread(found.text)
 
 
 def _of_cluster(found: Scrape, document: views.ClusterDocument) -> None:

@@ -8,6 +8,7 @@ from fastapi import Request
 from tillerman_controller.alerts.store_alarm import KIND
 from tillerman_controller.api import views
 from tillerman_controller.api.context import Context
+from tillerman_controller.api.pacing import in_turns
 from tillerman_controller.api.peers import FORWARDED
 from tillerman_controller.api.views import ClusterDocument, ClusterList, Readiness
 from tillerman_controller.model.events import Event
@@ -37,7 +38,8 @@ async def documents(context: Context, request: Request, names: Sequence[str]) ->
     if FORWARDED in request.headers:
         names = [name for name in names if name in context.leadership.led]
     leaders = await asyncio.gather(*map(context.find_leader, names))
-    found = {leader.name: _describe(context, leader) for leader in leaders if isinstance(leader, Cluster)}
+    led = [leader for leader in leaders if isinstance(leader, Cluster)]
+    found = {cluster.name: _describe(context, cluster) async for cluster in in_turns(led)}
     if FORWARDED not in request.headers:
         for own in await asyncio.gather(
             *(_of_peer(context, request, url) for url in set(leaders) if isinstance(url, str))

@@ -101,6 +101,5 @@ async def get_runbook() -> RunbookDocument:
 async def get_metrics(context: TheContext, token: TheToken) -> Response:
     """In Prometheus's text format, for the clusters that this controller leads."""
     led = [led_cluster for name, led_cluster in context.leadership.led.items() if token.covers(name)]
-    return Response(
-        metrics.scrape([led_cluster.cluster for led_cluster in led], context.leadership), media_type=CONTENT_TYPE
-    )
+    text = await metrics.scrape([led_cluster.cluster for led_cluster in led], context.leadership)
+    return Response(text, media_type=CONTENT_TYPE)
