@@ -1,5 +1,8 @@
 """`tillerman store`. It needs no running controller."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -27,6 +30,16 @@ def _settings(config: Path) -> "ControllerSettings":
     return load_settings(config, ControllerSettings)
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A full history is half a million objects, none of them garbage. Searching them takes a third of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def _summary(contents: "Contents", what: str) -> Document:
     nouns = {"operations": "operation", "events": "event", "incidents": "incident", "calls": "request"}
     counts = {key: len(getattr(contents, key)) for key in nouns}
@@ -37,6 +50,7 @@ def _summary(contents: "Contents", what: str) -> Document:
 
 @store.command()
 @with_json
+@_without_garbage_collection()
 def export(file: Backup, config: Config = administrator.USUAL_FILES[0]) -> Document:
     """Write all that is stored into a file. The controllers may be running."""
     import asyncio
@@ -65,6 +79,7 @@ def export(file: Backup, config: Config = administrator.USUAL_FILES[0]) -> Docum
 
 @store.command("import")
 @with_json
+@_without_garbage_collection()
 def import_(
     file: Backup, config: Config = administrator.USUAL_FILES[0], dry_run: DryRun = False, yes: Yes = False
 ) -> Document:
