@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.unit.clusters import cluster
-from tillerman_controller.api import metrics, overview, views
+from tillerman_controller.api import metrics, overview, pacing, views
 from tillerman_controller.operations.cluster import Cluster, Dependencies
 from tillerman_core.settings.values import AlertSettings
 from tillerman_service.chat import Chat
@@ -46,7 +46,10 @@ def scrape():
 
 
 @pytest.mark.parametrize("ask", [list_clusters, scrape])
-async def test_other_work_runs_between_two_clusters(ask, monkeypatch):
+@pytest.mark.parametrize(
+    ("turn", "expected"), [(0, ["one", "other work", "two", "other work", "three"]), (float("inf"), NAMES)]
+)
+async def test_other_work_runs_after_each_turn_and_no_sooner(ask, turn, expected, monkeypatch):
     order, describe = [], views.describe_cluster
 
     def noting(situation, *rest):
@@ -55,5 +58,6 @@ async def test_other_work_runs_between_two_clusters(ask, monkeypatch):
         return describe(situation, *rest)
 
     monkeypatch.setattr(views, "describe_cluster", noting)
+    monkeypatch.setattr(pacing, "TURN", turn)
     await ask()
-    assert order[:5] == ["one", "other work", "two", "other work", "three"]
+    assert order[: len(expected)] == expected
