@@ -132,15 +132,27 @@ def chart(files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="F
 def fleet(
     clusters: Annotated[int, typer.Option(min=2, max=250)] = 100,
     minutes: Annotated[float, typer.Option(min=0.01, max=480, help="How long the controller is watched.")] = 30,
-    runs: Annotated[int, typer.Option(min=1, max=100, help="Failovers of the real cluster, in each setting.")] = 5,
+    runs: Annotated[int, typer.Option(min=1, max=100, help="Failovers, or timings, in each setting.")] = 5,
+    time_waits: Annotated[
+        bool, typer.Option("--waits", help="Time the commands, the page and the API instead, in a few minutes.")
+    ] = False,
+    megabytes: Annotated[int, typer.Option(min=1, max=1000, help="With --waits, the size of the binlog.")] = 1000,
+    database: Database = None,
+    mysql_home: MysqlHome = None,
     proxy: Proxy = None,
 ) -> None:
     """Measure one controller that watches many clusters: one real, and the others stand-ins."""
-    from tillerman_lab import fleet, measure
+    from tillerman_lab import fleet, measure, waits
 
-    options = lab_options(None, None, proxy).model_copy(update={"timing": "steady", "rejoin": "rebuild"})
-    with measure.fresh_lab(options, None, print) as started, measure.explained(started):
-        for line in fleet.measure(started, clusters, minutes, runs):
+    # A rebuild would take away the errant transaction that is to be shown.
+    settings = {"timing": "steady", "rejoin": "quarantine" if time_waits else "rebuild"}
+    options = lab_options(database, mysql_home, proxy).model_copy(update=settings)
+    with measure.fresh_lab(options, mysql_home, print) as started, measure.explained(started):
+        for line in (
+            waits.measure(started, clusters, runs, megabytes)
+            if time_waits
+            else fleet.measure(started, clusters, minutes, runs)
+        ):
             print(line, flush=True)
 
 

@@ -46,22 +46,40 @@ def start_stand_ins(lab: Lab, count: int, to_silence: int) -> int:
     return int(pidfile.read_text())
 
 
-def watch(lab: Lab, count: int) -> None:
+def name_of(cluster: int) -> str:
+    return f"stand-in-{cluster}"
+
+
+def watch(lab: Lab, count: int, servers_of_first: int | None = None) -> None:
     """So many clusters of stand-ins. They cannot be changed, so they are in follow mode."""
+    _restart_with(lab, count, servers_of_first)
+    lifecycle.wait_until_ready(lab)
+
+
+def record_at_rest(lab: Lab) -> None:
+    """Have every stand-in learn its answers now. One that learnt them later than its primary would seem errant."""
+    primary = access.status(lab)["primary"]
+    faults.freeze(lab, primary, "heartbeat")
+    _restart_with(lab, 1, stand_ins.MOST_SERVERS)
+    faults.thaw(lab, primary, "heartbeat")
+
+
+def _restart_with(lab: Lab, count: int, servers_of_first: int | None) -> None:
     path = lab.folder / "ctl1" / "controller.toml"
     settings = tomllib.loads(path.read_text())
+    settings["clusters"] = {lab.cluster: settings["clusters"][lab.cluster]}
     for cluster in range(count):
+        size = servers_of_first if servers_of_first and cluster == 0 else lab.options.servers
         servers = {
-            name: {"host": CLIENT_ADDRESS, "port": stand_ins.port_of(cluster, number)}
-            for number, name in enumerate(lab.names("database"))
+            f"db{number + 1}": {"host": CLIENT_ADDRESS, "port": stand_ins.port_of(cluster, number)}
+            for number in range(size)
         }
         login = lab.accounts["tillerman"].model_dump()
-        settings["clusters"][f"stand-in-{cluster}"] = {"mode": "follow", "servers": servers, "tls": False, **login}
+        settings["clusters"][name_of(cluster)] = {"mode": "follow", "servers": servers, "tls": False, **login}
     path.write_text(tomlkit.dumps(settings))
     faults.shut_down(lab, "ctl1")
     lifecycle.start(lab, "ctl1")
     wait_for("every cluster to be seen", lambda: _count(lab, reachable=True) == count + 1, pause=1)
-    lifecycle.wait_until_ready(lab)
 
 
 def _count(lab: Lab, reachable: bool) -> int:

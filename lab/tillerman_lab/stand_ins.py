@@ -7,11 +7,14 @@ import asyncio
 import contextlib
 import signal
 import sys
+import uuid
 from functools import partial
 
 import uvloop
 
 FIRST_PORT = 20000
+# Only the first cluster can have more servers than the real one.
+MOST_SERVERS = 30
 _ANSWER_ENDS_AFTER = 0.1
 _OK = b"\x07\x00\x00\x02\x00\x00\x00\x02\x00\x00\x00"
 
@@ -24,8 +27,10 @@ async def _packet(reader: asyncio.StreamReader) -> bytes:
 class Recording:
     """Of one real server. The first client logs in to that, and each new statement is put to it once."""
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, server_id: int | None = None) -> None:
+        """With `server_id`, it passes for another server than the one that it repeats."""
         self._host = host
+        self._server_id = server_id
         self._greeting = b""
         self._answers: dict[bytes, bytes] = {}
         self._real: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
@@ -46,8 +51,15 @@ class Recording:
     async def answer(self, statement: bytes) -> bytes:
         if statement not in self._answers:
             async with self._turn:
-                self._answers[statement] = self._answers.get(statement) or await self._ask(statement)
+                self._answers[statement] = self._answers.get(statement) or await self._ask(self._disguised(statement))
         return self._answers[statement]
+
+    def _disguised(self, packet: bytes) -> bytes:
+        if self._server_id is None:
+            return packet
+        text = packet[4:].replace(b"@@server_id", b"%d" % self._server_id)
+        text = text.replace(b"@@server_uuid", f"'{uuid.UUID(int=self._server_id << 64)}'".encode())
+        return len(text).to_bytes(3, "little") + packet[3:4] + text
 
     async def _ask(self, packet: bytes) -> bytes:
         assert self._real is not None
@@ -77,15 +89,16 @@ async def _serve(clusters: int, to_silence: int, hosts: list[str]) -> None:
                 if not is_silent():
                     writer.write(await recording.answer(statement))
 
+    further = [Recording(hosts[-1], server_id) for server_id in range(len(hosts) + 1, MOST_SERVERS + 1)]
     for cluster in range(clusters):
-        for number, recording in enumerate(recordings):
+        for number, recording in enumerate(recordings + further * (cluster == 0)):
             await asyncio.start_server(partial(talk, cluster, recording), "0.0.0.0", port_of(cluster, number))
     print("listening", flush=True)
     await asyncio.Event().wait()
 
 
 def port_of(cluster: int, server: int) -> int:
-    return FIRST_PORT + 10 * cluster + server
+    return FIRST_PORT + MOST_SERVERS * cluster + server
 
 
 if __name__ == "__main__":

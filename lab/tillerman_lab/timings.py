@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import psutil
@@ -51,7 +52,7 @@ def _switchovers(lab: Lab, runs: int, without_controller: bool) -> str:
         pauses = list(switch_over_repeatedly(lab, client, runs))
         account = client.account()
     errors = f"{client.failed_writes + client.failed_reads} client error(s) {client.last_error}".strip()
-    figures = f"pause {_spread(pauses)}; {account.acknowledged} acknowledged, {errors}"
+    figures = f"pause {spread(pauses)}; {account.acknowledged} acknowledged, {errors}"
     if not account.balances:
         raise TillermanError(f"a write was lost or doubled; {figures}")
     return f"{figures}, 0 lost, 0 doubled"
@@ -73,7 +74,7 @@ def _stall_replica(lab: Lab, runs: int, without_controller: bool) -> str:
         # At its full weight, so that the reads here would find it.
         time.sleep(4)
         times.append(stall_and_watch(lab, hosts, "db3"))
-    return f"last new read after {_spread(times)}"
+    return f"last new read after {spread(times)}"
 
 
 def stall_and_watch(lab: Lab, hosts: list[str], replica: str) -> float:
@@ -108,7 +109,7 @@ def _cut_off_agent(lab: Lab, runs: int, without_controller: bool) -> str:
         faults.heal(lab)
         lifecycle.start(lab, old)
         lifecycle.wait_until_ready(lab)
-    return f"later than the other host by {_spread(delays)}"
+    return f"later than the other host by {spread(delays)}"
 
 
 def _idle_agent(lab: Lab, runs: int, without_controller: bool) -> str:
@@ -125,22 +126,30 @@ def _idle_agent(lab: Lab, runs: int, without_controller: bool) -> str:
 
 
 def _commands(lab: Lab, runs: int, without_controller: bool) -> str:
-    environment = os.environ | access.variables(lab)
-
     def seconds(argument: str) -> float:
-        began = time.monotonic()
-        with inside(lab.client_netns):
-            subprocess.run(
-                [sys.executable, "-m", "tillerman_cli", argument], env=environment, capture_output=True, check=True
-            )
-        return time.monotonic() - began
+        return seconds_of(lambda: run_command(lab, argument))
 
     return "; ".join(
-        f"{argument} takes {_spread([seconds(argument) for _ in range(runs)])}" for argument in ("--help", "status")
+        f"{argument} takes {spread([seconds(argument) for _ in range(runs)])}" for argument in ("--help", "status")
     )
 
 
-def _spread(seconds: list[float]) -> str:
+def run_command(lab: Lab, *arguments: str | Path) -> None:
+    command, environment = [sys.executable, "-m", "tillerman_cli", *map(str, arguments)], access.variables(lab)
+    with inside(lab.client_netns):
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
+    # `doctor` also exits with 1 when it has run to its end and found errors, but then it does not complain.
+    if done.returncode and (done.stderr or arguments[0] != "doctor"):
+        raise TillermanError(f"`tillerman {arguments[0]}` failed: {done.stderr}")
+
+
+def seconds_of(act: Callable[[], object]) -> float:
+    began = time.monotonic()
+    act()
+    return time.monotonic() - began
+
+
+def spread(seconds: list[float]) -> str:
     times = [took * 1000 for took in seconds]
     return f"a median of {statistics.median(times):.0f} ms ({min(times):.0f} to {max(times):.0f})"
 
