@@ -19,7 +19,9 @@ def what_is_not_whole(world):
     if world.cluster is None:
         return "there is no controller"
     s = world.cluster.situation()
-    if reasons := readiness.forecast(s).obstacles:
+    # With one replica and `block`, a successor would have no acker, so that is never ready.
+    can_be_ready = len(s.others) > s.settings.acks or s.settings.without_ackers == "degrade"
+    if reasons := (readiness.forecast(s).obstacles if can_be_ready else readiness.forecast(s).faults):
         return "; ".join(reasons)
     if (
         s.state.errant.sets

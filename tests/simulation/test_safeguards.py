@@ -270,6 +270,8 @@ async def controller_takes_charge_of_a_laxer_semi_sync(world):
     world.kill_controller()
     world.stored, world.primary.is_lax = ClusterState(), True
     cut(world, "db1", "db2", "db3")
+    # So that the replicas are no longer connected.
+    await lasting(5)
     world.start_controller()
     await lasting(2)
     assert world.primary.waiting

@@ -298,7 +298,8 @@ def test_commits_that_a_restarted_replica_received_before_it_acknowledged_do_not
         wait_for("commits to wait", lambda: waiting_commits(lab, "db1"))
         lifecycle.start(lab, "db2")
         client.wait_for_writes(50)
-        until(lab, lambda cluster: cluster["failover_ready"]["ready"])
+        # All that is left to say is that db2 would have no acker of its own.
+        until(lab, lambda now: [why[:16] for why in now["failover_ready"]["reasons"]] == ["too few replicas"])
         faults.kill(lab, "db1")
         until_replaced(lab, "db1")
         client.abandon(1)

@@ -28,6 +28,9 @@ def of(situation: Situation, so_far: Forecast) -> Forecast:
     faults, choices = [*so_far.faults, *_every_fault(situation)], list(so_far.choices)
     if not situation.wants_semi_sync and (doubt := promotion.doubt_about_data(situation)):
         choices.append(doubt.cause)
+    if wait := _wait_for_an_acker(situation):
+        # With too few members, that is what the settings ask for.
+        (faults if len(situation.others) > situation.settings.acks else choices).append(wait)
     # The replicas were read at different moments, so which of them has received most says nothing yet.
     try:
         if faults or choices:
@@ -64,6 +67,20 @@ def _every_fault(situation: Situation) -> Iterator[str]:
             obstacle := preparedness.refused_followers(situation, name)
         ):
             yield f"{name} could have to pass an acknowledged write on, and it {obstacle}"
+
+
+def _wait_for_an_acker(situation: Situation) -> str | None:
+    """Why a successor would be promoted, and then take no write."""
+    settings = situation.settings
+    if not (situation.wants_semi_sync and settings.without_ackers == "block"):
+        return None
+    bars = {name: ReplicaAssessment(situation, name).bar_to_acknowledging() for name in situation.others}
+    # One that does not replicate yet may still turn out to have diverged.
+    able = [name for name, status in situation.replicas() if situation.follows_primary(status) and not bars[name]]
+    if len(able) > settings.acks:
+        return None
+    causes = "".join(f"; {name} {bar or 'does not replicate yet'}" for name, bar in bars.items() if name not in able)
+    return f"too few replicas would be left to acknowledge a new primary's commits, and without_ackers is block{causes}"
 
 
 def _is_behind_a_lock(situation: Situation, name: str) -> bool:
