@@ -47,7 +47,7 @@ def held_up_while_relaxed(lab, client, locks):
         for gate in (1, 2):
             access.sql(lab, "db1", f"UPDATE app.gates SET turn = 1 WHERE id = {gate}")
             client.wait_for_writes(300)
-        assert access.status(lab)["failover_ready"]["expected_outage_seconds"] > 0.1
+        assert access.status(lab)["failover_ready"]["expected_outage_seconds"] > 0.15
         stop(lab, "db1", "database")
         until(lab, is_applying)
     [candidate] = wait_for("a relaxed replica", lambda: [name for name in REPLICAS if syncing(lab, name) == RELAXED])

@@ -7,8 +7,9 @@ import pytest
 from tests.unit.clusters import BOOT, A, bereaved, cluster, orphan, primary, replica
 from tillerman_controller.api.views import describe_cluster
 from tillerman_controller.cluster.verdict import decide
-from tillerman_controller.model.applier_speed import ApplierSpeed
+from tillerman_controller.model.applier_speed import ApplierSpeed, Rate
 from tillerman_controller.model.changes import RestoreSyncing
+from tillerman_controller.model.protection import Acker
 from tillerman_controller.model.snapshot import Sample, Track
 from tillerman_controller.operations.log_rotation import replicas_to_keep_small
 from tillerman_core.database import Relaxed
@@ -16,7 +17,7 @@ from tillerman_core.observation import Source
 from tillerman_mysql.log_files import binlog_is_large, relay_log_is_large
 
 MB = 1 << 20
-THOUSAND_A_SECOND = ApplierSpeed(seconds=1, transactions=1000)
+THOUSAND_A_SECOND = ApplierSpeed(commits=Rate(1000, seconds=1))
 
 
 def behind(name, by, make=replica, **source):
@@ -30,8 +31,9 @@ def lagging(db2, db3=0, **rest):
 def speed_after(*answers):
     """Each answer, a tenth of a second after the last, is what it has applied and received, and its binlog offset."""
     track = Track()
-    for number, (applied, received, offset) in enumerate(answers):
-        status = replica("db2", f"{A}:1-{applied}", f"{A}:1-{received}", applied_to=("binlog.1", offset)).status
+    for number, (applied, received, offset, *state) in enumerate(answers):
+        source = {"applied_to": ("binlog.1", offset), "applier_state": "".join(state)}
+        status = replica("db2", f"{A}:1-{applied}", f"{A}:1-{received}", **source).status
         track = track.answered(Sample(number / 10, number / 10, status), longest_gap=0.5)
     return track.speed
 
@@ -49,7 +51,18 @@ def test_large_transaction_is_timed_by_its_bytes():
     assert speed.seconds_for_rows(11, 300 * MB) == pytest.approx(15, rel=0.05)
 
 
-@pytest.mark.parametrize(("db2", "db3", "seconds"), [(0, 0, 0.1), (4000, 4000, 2.1), (0, 4000, 2.1)])
+def test_time_behind_a_lock_is_not_held_against_the_rows():
+    speed = speed_after(*[(1, 2, 0, "Waiting for backup lock")] * 600, *[(1, 2, 0)] * 50, (2, 2, 100 * MB))
+    assert speed.seconds_for_rows(11, 300 * MB) == pytest.approx(15, rel=0.05)
+
+
+@pytest.mark.parametrize("size", [500, 8000, 80_000, 2_000_000])
+def test_time_is_not_counted_for_both_the_commits_and_their_rows(size):
+    speed = speed_after(*[(1 + 10 * turn, 9000, 10 * turn * size) for turn in range(200)])
+    assert speed.seconds_for_commits(1000) + speed.seconds_for_rows(1000, 1000 * size) == pytest.approx(10, rel=0.1)
+
+
+@pytest.mark.parametrize(("db2", "db3", "seconds"), [(0, 0, 0.15), (5000, 5000, 2.15), (0, 5000, 2.15)])
 def test_forecast_is_that_of_the_acker_that_is_furthest_behind(db2, db3, seconds):
     assert describe_cluster(lagging(db2, db3), [], None).failover_ready.expected_outage_seconds == seconds
 
@@ -93,3 +106,14 @@ def test_relay_log_is_not_rotated_for_what_is_still_to_be_applied(at, lag, is_la
 def test_only_a_replica_that_could_be_promoted_has_its_logs_rotated():
     assert list(replicas_to_keep_small(cluster(db3=replica("db3", delay=3600)))) == ["db2"]
     assert replicas_to_keep_small(cluster(settings={"mode": "follow"})) == replicas_to_keep_small(bereaved()) == {}
+
+
+@pytest.mark.parametrize(("without_ackers", "is_ready"), [("degrade", True), ("block", False)])
+def test_last_replica_is_not_ready_to_take_over_if_it_would_wait_for_an_acker(without_ackers, is_ready):
+    settings = {"without_ackers": without_ackers}
+    assert describe_cluster(cluster(settings=settings), [], None).failover_ready.ready
+    alone = cluster(
+        db3=replica("db3", delay=3600), ackers={"db2": Acker(standing="proven", boot=BOOT)}, settings=settings
+    )
+    readiness = describe_cluster(alone, [], None).failover_ready
+    assert (readiness.ready, "db3 is delayed" in str(readiness.reasons)) == (is_ready, not is_ready)

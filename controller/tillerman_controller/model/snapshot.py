@@ -112,9 +112,8 @@ class Track:
 
     def _speed_after(self, sample: Sample) -> ApplierSpeed:
         assert self.last is not None
-        stood_still_for = 0.0 if self.stuck_since is None else self.last.answered_at - self.stuck_since
         seconds = sample.answered_at - self.last.answered_at
-        return self.speed.after(self.last.status, sample.status, seconds, stood_still_for) if seconds else self.speed
+        return self.speed.after(self.last.status, sample.status, seconds) if seconds else self.speed
 
 
 def _may_have_received_unseen(before: ServerStatus | None, status: ServerStatus) -> bool:

@@ -9,10 +9,10 @@ from tillerman_core.observation import ServerStatus
 
 # With fewer transactions left, relaxing costs about as much as it saves.
 _WORTH_RELAXING = 20
-# How much faster commits are without their syncs. That depends on the disk, and is usually between 1 and 4.
-_RELAXED_SPEED = 2
+# How much faster commits are without their syncs. That depends on the disk, and is usually between 1.5 and 5.
+_RELAXED_SPEED = 2.5
 # What a failover takes apart from the backlog.
-_PROMOTION_SECONDS = 0.1
+_PROMOTION_SECONDS = 0.15
 
 
 def transactions_left(situation: Situation, name: str, status: ServerStatus) -> int:
@@ -28,9 +28,7 @@ def seconds_left(situation: Situation, name: str) -> float:
         return 0.0
     gain = 1 if name in situation.state.channels.relaxed else _RELAXED_SPEED
     rows = speed.seconds_for_rows(left, status.source.unapplied_bytes)
-    # A large transaction shows no progress until it commits.
-    spent = 0 if status.source.applier_waits_for_lock else situation.stuck_for(name)
-    return speed.seconds_for_commits(left) / gain + max(rows / 4, rows - spent)
+    return speed.seconds_for_commits(left) / gain + max(rows / 4, rows - speed.at_work_for)
 
 
 def expected_outage(situation: Situation, candidate: str) -> float:
