@@ -47,6 +47,9 @@ def check(
     return {"daemon": "controller", "clusters": list(settings.clusters)}
 
 
+_CLUSTERS_AT_ONCE = 25
+
+
 def doctor(
     cluster: AnyCluster = None,
     config: EitherConfig = None,
@@ -67,16 +70,23 @@ def doctor(
 
     unused = set(skip or ())
 
-    def examine(examiner: "Doctor") -> list["Finding"]:
-        findings = asyncio.run(examiner.examine())
-        unused.difference_update(item.check for item in findings)
-        return [item for item in findings if item.check not in (skip or ())]
+    async def examine(examiners: "Sequence[Doctor]") -> dict["Doctor", list["Finding"]]:
+        # Most of an examination is a wait for the heartbeat to advance.
+        turns = asyncio.Semaphore(_CLUSTERS_AT_ONCE)
+
+        async def in_turn(examiner: "Doctor") -> list["Finding"]:
+            async with turns:
+                findings = await examiner.examine()
+            unused.difference_update(item.check for item in findings)
+            return [item for item in findings if item.check not in (skip or ())]
+
+        return dict(zip(examiners, await asyncio.gather(*map(in_turn, examiners)), strict=True))
 
     with reporting_errors(as_json):
         if fix and as_json:
             raise UsageError("--fix shows its changes as text; leave --json out")
         doctors = _doctors(administrator.config_path(config), cluster, admin_user, options, keepalived)
-        found = {examiner: examine(examiner) for examiner in doctors}
+        found = asyncio.run(examine(doctors))
     for name in sorted(unused):
         print(f"--skip {name!r} left nothing out: no finding has that name.", file=sys.stderr)
     if as_json:
@@ -89,7 +99,7 @@ def doctor(
             talk.go_on(dry_run=False, yes=yes)
             asyncio.run(host_doctor.treat(safe))
             print("Done. What is left:\n")
-            found[host_doctor] = examine(host_doctor)
+            found |= asyncio.run(examine([host_doctor]))
         _show(host_doctor.subject, found[host_doctor])
     raise typer.Exit(any(item.severity == "error" for items in found.values() for item in items))
 

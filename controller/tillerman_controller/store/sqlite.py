@@ -40,9 +40,11 @@ CREATE TABLE IF NOT EXISTS events (
 CREATE INDEX IF NOT EXISTS events_by_cluster ON events (cluster, id);
 CREATE TABLE IF NOT EXISTS desks (cluster TEXT PRIMARY KEY, desk TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS incidents (id INTEGER PRIMARY KEY, cluster TEXT NOT NULL, incident TEXT NOT NULL);
+CREATE INDEX IF NOT EXISTS incidents_by_cluster ON incidents (cluster, id);
 CREATE TABLE IF NOT EXISTS calls (
     id INTEGER PRIMARY KEY AUTOINCREMENT, cluster TEXT, call TEXT NOT NULL, key TEXT UNIQUE, answer TEXT
 );
+CREATE INDEX IF NOT EXISTS calls_by_cluster ON calls (cluster, id);
 """
 _LOAD = """
 SELECT state, gtids, version, (SELECT user_version FROM pragma_user_version)

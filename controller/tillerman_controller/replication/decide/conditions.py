@@ -29,6 +29,7 @@ from tillerman_controller.rules import membership, permission
 from tillerman_controller.rules.conditions import of_server
 from tillerman_core.conditions import Condition
 from tillerman_core.errors import Refused
+from tillerman_core.gtid import GtidSet
 from tillerman_core.observation import ServerStatus
 
 # In units of failure_timeout: how long the alert about errant transactions waits for each, and at most.
@@ -203,7 +204,7 @@ def _of_errant(situation: Situation) -> Iterator[Event]:
         if is_quarantined:
             advice = f"It is not rewound unasked: {why_not}. " * bool(why_not) + _who_may_know(situation, name) + advice
         condition = Condition.QUARANTINED if is_quarantined else Condition.ERRANT
-        found = situation.report(condition, name, gtids=note.gtids, advice=advice)
+        found = situation.report(condition, name, gtids=GtidSet.parse(note.gtids).abridged(), advice=advice)
         # The alert waits briefly for the transactions to be read, because their content decides what to do.
         read = note.finding is not None and (not is_quarantined or note.finding.saved_to or note.finding.error)
         will_heal = why_not is None or healing.will_heal(situation, name)

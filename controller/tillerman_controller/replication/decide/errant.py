@@ -13,6 +13,9 @@ from tillerman_core.observation import ServerStatus
 # The primary's set is stored again once its own transactions have grown by this factor, so that a reset is noticed.
 _MARK_AGAIN_AT = 1.1
 
+# In characters. A set can take a megabyte, which no alert can hold.
+_LONGEST_IN_A_COMMAND = 2000
+
 
 @dataclass(frozen=True)
 class ErrantVerdict:
@@ -166,4 +169,6 @@ def _keep_record_current(situation: Situation, primary: ServerStatus) -> Situati
 
 
 def repair_command(situation: Situation, server: str) -> str:
-    return f"tillerman errant repair {situation.name} {server} --gtids '{situation.errant(server)}'"
+    gtids = str(situation.errant(server))
+    named = gtids if len(gtids) <= _LONGEST_IN_A_COMMAND else "THE SET THAT errant show PRINTS"
+    return f"tillerman errant repair {situation.name} {server} --gtids '{named}'"
