@@ -40,6 +40,7 @@ Scenario = Literal[
     "cut-off-agent",
     "idle-agent",
     "commands",
+    "forecast",
     "sysbench",
 ]
 _NEED_NO_CONTROLLER = ("kill-proxy", "freeze-proxy", "silence-proxy-host", "stall-replica")
@@ -59,11 +60,11 @@ def measure(
     chat: Annotated[Literal["down", "hanging"] | None, typer.Option(help="Alerts go to a service that is so.")] = None,
 ) -> None:
     """Time what a fault costs. An outage is taken under load, on a fresh lab for each run."""
-    from tillerman_lab import measure, timings
+    from tillerman_lab import forecasts, measure, timings
 
     if without_controller and scenario not in _NEED_NO_CONTROLLER:
         raise UsageError(f"--without-controller is for {', '.join(_NEED_NO_CONTROLLER)}")
-    if chat and scenario in timings.SERIES:
+    if chat and scenario not in measure.SCENARIOS:
         raise UsageError(f"--chat is for {', '.join(measure.SCENARIOS)}")
     options = lab_options(database, mysql_home, proxy, topology).model_copy(
         update={
@@ -79,6 +80,13 @@ def measure(
             measure.explained(lab),
         ):
             print(f"{heading}, {runs} runs: {timings.SERIES[scenario](lab, runs, without_controller)}")
+        return
+    if scenario == "forecast":
+        with_data = options.model_copy(update={"megabytes": forecasts.MEGABYTES})
+        with contextlib.closing(measure.fresh_labs(runs, with_data, mysql_home, print)) as labs:
+            trials = forecasts.try_each(labs, lambda line: print(line, flush=True))
+        if not all(trial.account.balances for trial in trials):
+            raise TillermanError("a write was lost or doubled")
         return
     results = []
     with contextlib.closing(measure.fresh_labs(runs, options, mysql_home, print)) as labs:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tillerman_core.errors import UsageError
 from tillerman_core.gtid import Flavor
 from tillerman_core.settings.agent import ProxyKind
-from tillerman_core.settings.values import TimingName
+from tillerman_core.settings.values import TIMINGS, TimingName
 
 NodeKind = Literal["database", "proxy", "controller", "store"]
 LabTopology = Literal["replication", "galera", "two-sites", "group-replication"]
@@ -63,6 +63,8 @@ class Options(BaseModel):
     controllers: int = 1
     tls: bool = True
     timing: TimingName = "fast"
+    # In place of the timing's own.
+    failure_timeout: float | None = None
     alert_url: str | None = None
     acks: int = 1
     rejoin: Literal["rewind", "quarantine", "rebuild"] = "rewind"
@@ -73,6 +75,10 @@ class Options(BaseModel):
     ipv6: bool = False
     # An estate as it is found, with nothing of tillerman's running.
     unmanaged: bool = False
+
+    @property
+    def seconds_to_detect(self) -> float:
+        return self.failure_timeout or TIMINGS[self.timing].failure_timeout
 
     @property
     def scheme(self) -> str:

@@ -37,6 +37,7 @@ def write_controller(lab: Lab, name: str) -> None:
                 "mode": "follow" if lab.options.topology == "group-replication" else "auto",
                 **({"topology": "galera"} if lab.options.topology == "galera" else {}),
                 "timing": lab.options.timing,
+                **({"failure_timeout": seconds} if (seconds := lab.options.failure_timeout) else {}),
                 "failover_cooldown": "0s",
                 **lab.accounts["tillerman"].model_dump(),
                 "replication_password": lab.accounts["repl_db1"].password,

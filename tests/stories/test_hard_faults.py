@@ -32,6 +32,7 @@ from tests.support import (
 )
 from tillerman_core.errors import TillermanError
 from tillerman_lab import access, faults, lifecycle, measure, processes
+from tillerman_lab.bench.run import TIGHTEST_TIMEOUT
 from tillerman_lab.client import CheckingClient
 from tillerman_lab.network import NETNS_FOLDER
 from tillerman_lab.processes import wait_for
@@ -78,13 +79,15 @@ def test_no_failover_when_the_controller_is_cut_off_or_frozen_under_load(lab):
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(2400)
-def test_no_failover_and_no_move_of_the_address_in_half_an_hour_with_every_core_saturated(lab):
+@pytest.mark.timeout(4200)
+def test_no_failover_and_no_move_of_the_address_in_an_hour_with_every_core_saturated(make_lab, database):
+    lab = make_lab(database, failure_timeout=TIGHTEST_TIMEOUT)
     with ExitStack() as stack, CheckingClient(lab) as client:
         for _ in range(os.cpu_count()):
             stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"])).kill)
-        outlast(1800)
-        assert_no_failover(lab)
+        for _ in range(120):
+            outlast(30)
+            assert_no_failover(lab)
         assert events(lab, "address_moved") + events(lab, "keepalived_down") == []
         assert_nothing_lost(client)
 

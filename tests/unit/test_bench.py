@@ -121,4 +121,4 @@ def test_large_set_is_as_large_as_it_is_said_to_be():
 
 
 def test_lab_measure_offers_every_scenario_that_the_lab_has():
-    assert set(get_args(trial_commands.Scenario)) == {*measure.SCENARIOS, *timings.SERIES}
+    assert set(get_args(trial_commands.Scenario)) == {*measure.SCENARIOS, *timings.SERIES, "forecast"}

@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -54,18 +54,25 @@ def fill_logs(lab: Lab, megabytes: int) -> None:
 
 
 def build_backlog(lab: Lab, transactions: int = BACKLOG) -> None:
-    """Put this many small transactions into each replica's relay log. It has just begun to apply them on return."""
     access.sql(lab, PRIMARY, "CREATE TABLE app.backlog (id INT PRIMARY KEY)")
+    leave_unapplied(lab, [f"INSERT INTO app.backlog VALUES ({number})" for number in range(transactions)])
+
+
+def leave_unapplied(lab: Lab, statements: Sequence[str]) -> None:
+    """Put each into the replicas' relay logs as a transaction. They have just begun to apply them on return."""
+    # Few statements are large ones, which would only wait for one another's locks.
+    writers = min(_WRITERS, len(statements) // 100 + 1)
 
     def write(writer: int) -> None:
-        inserts = (f"INSERT INTO app.backlog VALUES ({number})" for number in range(writer, transactions, _WRITERS))
-        access.sql(lab, PRIMARY, *inserts)
+        with access.as_admin(lab, PRIMARY) as connection:
+            for statement in statements[writer::writers]:
+                access.execute(connection, statement)
 
     with contextlib.ExitStack() as locks:
         for name in set(lab.names("database")) - {PRIMARY}:
             locks.enter_context(faults.lagging(lab, name))
-        with ThreadPoolExecutor(_WRITERS) as pool:
-            list(pool.map(write, range(_WRITERS)))
+        with ThreadPoolExecutor(writers) as pool:
+            list(pool.map(write, range(writers)))
 
 
 @contextlib.contextmanager

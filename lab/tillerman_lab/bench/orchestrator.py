@@ -66,6 +66,8 @@ class Orchestrator(Contender):
             "MySQLHostnameResolveMethod": "none",
             "RecoverMasterClusterFilters": ["*"],
             "DelayMasterPromotionIfSQLThreadNotUpToDate": True,
+            # After this long, by default 10 s, it stops an applier that has a backlog, and then waits for it in vain.
+            "InstanceBulkOperationsWaitTimeoutSeconds": 120,
         }
         (folder / "orchestrator.json").write_text(json.dumps(settings))
         # It looks here for the files of its web page.

@@ -20,10 +20,11 @@ class Tillerman(Contender):
     past: Callable[[Lab], None] | None = None
     rejoin: Rejoin = "rewind"
     megabytes: int = 0
+    failure_timeout: float | None = None
 
     def options(self, asked: Options) -> Options:
         own = {"timing": self.timing, "rejoin": self.rejoin, "megabytes": max(self.megabytes, asked.megabytes)}
-        return asked.model_copy(update=own | {"tls": True})
+        return asked.model_copy(update=own | {"tls": True, "failure_timeout": self.failure_timeout})
 
     def build(self, scenario: str, lab: Lab, seeds: Seeds) -> None:
         lifecycle.build_managed(lab, seeds)

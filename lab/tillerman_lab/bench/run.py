@@ -32,10 +32,13 @@ from tillerman_lab.databases import Seeds
 from tillerman_lab.model import Lab, Options
 from tillerman_lab.processes import wait_for
 
+# The shortest failure_timeout that has been seen to survive an hour on saturated cores.
+TIGHTEST_TIMEOUT = 0.35
 USUAL: tuple[Contender, ...] = (
     Floor("floor", OF_THE_PRIMARY + OF_THE_PROXY, cycle=0),
     Tillerman("tillerman", SCENARIOS, cycle=0.25, timing="fast"),
     Tillerman("tillerman-steady", SCENARIOS, cycle=1, timing="steady"),
+    Tillerman("tillerman-tightest", OF_THE_PRIMARY, cycle=0.1, timing="fast", failure_timeout=TIGHTEST_TIMEOUT),
     Tillerman("tillerman-rebuild", OF_A_RETURN, cycle=0, timing="fast", rejoin="rebuild"),
     *orchestrator.CONTENDERS,
     *maxscale.CONTENDERS,
