@@ -22,6 +22,7 @@ Stream = tuple[str, str]
 
 MAX_TEXT_LENGTH = 4_000_000
 _NEWS_IN_A_GENERATION, _CHARACTERS_IN_A_GENERATION = 2000, MAX_TEXT_LENGTH
+_MANY_STREAMS, _KEPT_DIFFERENCES = 50, 64
 _MYSQL_MAX_NUMBER = 2**63 - 2
 _SPACE = " \t\r\n"
 _UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
@@ -107,6 +108,15 @@ class GtidSet:
     def __sub__(self, other: "GtidSet") -> "GtidSet":
         if not (self.streams and other.streams):
             return self
+        if len(self.streams) < _MANY_STREAMS:
+            return self._minus(other)
+        if (known := _DIFFERENCES.get((id(self), id(other)))) is None:
+            if len(_DIFFERENCES) >= _KEPT_DIFFERENCES:
+                _DIFFERENCES.clear()
+            known = _DIFFERENCES[id(self), id(other)] = self._minus(other), self, other
+        return known[0]
+
+    def _minus(self, other: "GtidSet") -> "GtidSet":
         flavor = self._common_flavor(other)
         theirs = other._by_stream
         left = [
@@ -167,6 +177,10 @@ class GtidSet:
 
     def size(self) -> int:
         """How many transactions. For MariaDB, the sum of each domain's last number."""
+        return self._size
+
+    @cached_property
+    def _size(self) -> int:
         if self.flavor == "mariadb":
             return sum(self._last_by_domain.values())
         return sum(ranges.size for _, ranges in self.streams)
@@ -197,6 +211,8 @@ class GtidSet:
 
 
 EMPTY = GtidSet()
+# One decision subtracts the same large sets many times. Both are kept with the result, so that their ids stay theirs.
+_DIFFERENCES: dict[tuple[int, int], tuple[GtidSet, GtidSet, GtidSet]] = {}
 
 
 class _Elements:

@@ -193,13 +193,15 @@ class Dialect(ABC):
         if self.facts.role_words:
             await self.connection.query(f"SET GLOBAL {self.source}_enabled = 0")
 
-    async def run_unlogged(self, *statements: str) -> None:
-        undo = await self.allow_own_writes()
+    async def run_unlogged(self, *statements: str, afterwards: Iterable[str] = ()) -> None:
+        """The statements in `afterwards` are run even if one of the others fails."""
+        afterwards = ["ROLLBACK", "SET sql_log_bin = 1", *afterwards, *await self.allow_own_writes()]
         try:
-            await self.connection.batch("SET sql_log_bin = 0", *statements)
-        finally:
+            await self.connection.batch("SET sql_log_bin = 0", *statements, *afterwards)
+        except ServerError:
             if not self.connection.closed:
-                await self.connection.batch("ROLLBACK", "SET sql_log_bin = 1", *undo)
+                await self.connection.batch(*afterwards)
+            raise
 
     async def set_account_lock(self, account: str, locked: bool) -> None:
         hosts = await self.hosts_of(account)

@@ -186,15 +186,13 @@ class Mariadb(Dialect):
                 "REPLACE INTO tillerman.barrier VALUES (0, 0, UTC_TIMESTAMP(6))",
                 "DELETE FROM tillerman.barrier WHERE server_id = 0 AND slot = 0",
                 "COMMIT",
+                afterwards=["SET lock_wait_timeout = 1"],
             )
         except ServerError as error:
             if not error.answered:
                 raise
             if error.number not in journal.NO_SUCH_TABLE:
                 return journal.LOCKED if error.number == LOCK_WAIT_TIMEOUT else f"takes no write: {error}"
-        finally:
-            if not self.connection.closed:
-                await self.connection.query("SET lock_wait_timeout = 1")
         return ""
 
     async def purged(self) -> GtidSet:

@@ -85,7 +85,8 @@ class Server:
 
     async def wait_until_applied(self, gtids: GtidSet, seconds: float) -> ServerStatus:
         session = await self._session("change")
-        if missing := gtids - await session.executed():
+        # The wait ends at once if it has gone further since, and reading a large GTID set would take longer.
+        if missing := gtids - self._watch.last_executed:
             await session.wait_until_applied(missing, seconds)
         return self._watch.completed(await session.status())
 

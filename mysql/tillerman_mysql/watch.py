@@ -32,6 +32,7 @@ class Watch:
         # The start time of the server process that has stopped writing its binlog.
         self.binlog_closed_in: int | None = None
         self.sessions_begin_read_only = False
+        self.last_executed = EMPTY
         self._sync_time = SyncTime()
         self._looked_at = self._surveyed_at = self._schedule_read_at = -math.inf
         self._boot: int | None = None
@@ -66,8 +67,9 @@ class Watch:
         # Listing the threads is costly on a busy server, and a busy one is not stalled.
         obstacle = await self._commit_obstacle(session, now) if quiet and not status.read_only else ""
         self._applier_obstacle = await session.applier_obstacle() if quiet and status.has_backlog else ""
-        # Put costly queries off just after a change, because writes may be waiting for this status.
-        put_off = _PUT_OFF_BY * (now - self.changed_at < _PUT_OFF_BY and self._surveyed_at > -math.inf)
+        # Put costly queries off after a change or the loss of its source, because writes may wait for this status.
+        is_urgent = now - self.changed_at < _PUT_OFF_BY or bool(status.source and status.source.receiver != "running")
+        put_off = _PUT_OFF_BY * (is_urgent and self._surveyed_at > -math.inf)
         survey_is_due = now - self._surveyed_at >= _SURVEY_EVERY * self._timeout + put_off
         if isinstance(session, Mariadb):
             is_clear = moved or self._clear_at == now or (quiet and status.read_only)
@@ -89,6 +91,7 @@ class Watch:
 
     def completed(self, status: ServerStatus) -> ServerStatus:
         """Add the cached facts to a status."""
+        self.last_executed = status.executed
         if source := status.source:
             marks = self._relay_log_marks(source) if status.flavor == "mariadb" else source.relay_log_marks
             source = replace(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
@@ -26,6 +27,8 @@ PROBE = "select @@version_comment limit 1"
 _LAG_READINGS_KEPT_FOR = 60
 # ProxySQL lets go of a removed server's statements within milliseconds.
 _LET_GO_WITHIN, _LET_GO_PAUSE = 0.5, 0.005
+# Most holds have drained by then. Listing 1,000 sessions takes ProxySQL 50 ms, in which its threads serve no client.
+_ONLY_COUNT_FOR = 0.2
 
 
 class ProxysqlDriver:
@@ -57,6 +60,9 @@ class ProxysqlDriver:
         self._to_load: set[str] = set()
         # By cluster: why its rows are not on the disk, if that is a fault.
         self._unsaved: dict[str, str] = {}
+        # By cluster: when a hold was loaded, and what was first read after that.
+        self._held_at: dict[str, float] = {}
+        self._read_in_hold: dict[str, LiveRouting] = {}
 
     async def probe(self) -> None:
         if self._probed:
@@ -79,19 +85,29 @@ class ProxysqlDriver:
             await self._probed.until_closed()
 
     async def read(self, route: Route) -> LiveRouting:
+        if not route.hold:
+            return await self._read_servers(route)
+        writer = self._places[route.cluster].writer
+        is_young = time.monotonic() - self._held_at.get(route.cluster, -math.inf) < _ONLY_COUNT_FOR
+        if not (is_young and route.cluster in self._read_in_hold):
+            self._read_in_hold[route.cluster] = await self._read_servers(route)
+        busy = await self._connections_in_use(writer)
+        clients = await self._clients_of(writer) if busy and not is_young else []
+        return replace(
+            self._read_in_hold[route.cluster], writer_busy=busy, writer_clients=tuple(map(_describe_client, clients))
+        )
+
+    async def _read_servers(self, route: Route) -> LiveRouting:
         places = self._places[route.cluster]
         live = await self._runtime(self._admin, route)
         readers = {group: [row for row in live if row.hostgroup == places.readers[group]] for group in route.groups}
         # The writer's own row is nearly always drained, and its sessions may stay.
         replicas = {group: [row for row in own if row.name != route.writer] for group, own in readers.items()}
-        busy = await self._connections_in_use(places.writer) if route.hold else 0
         return LiveRouting(
             writers=tuple(row.name for row in rows.as_configured(live) if row.hostgroup == places.writer),
             readers={group: tuple(row.name for row in own if row.status == "ONLINE") for group, own in readers.items()},
             parked={group: frozenset(row.name for row in own if row.parked) for group, own in readers.items()},
             draining={group: await self._draining(own) for group, own in replicas.items()},
-            writer_busy=busy,
-            writer_clients=tuple(map(_describe_client, await self._clients_of(places.writer))) if busy else (),
             lag_readings=await self._lag_readings(route),
             lag_interval=self._lag_interval,
         )
@@ -187,7 +203,9 @@ class ProxysqlDriver:
         self._to_load.add(route.cluster)
         wanted = rows.wanted_rows(route, routing, places, await self._named(route, own.live + own.shelved))
         await self._admin.load_servers(rows.statements(own.memory, wanted), own)
+        self._read_in_hold.pop(route.cluster, None)
         if routing.hold:
+            self._held_at[route.cluster] = time.monotonic()
             # Do not save now: clients are waiting, and most holds end before the next comparison would save the rows.
             self._unsaved.setdefault(route.cluster, "")
         else:

@@ -1,6 +1,7 @@
 """A daemon's life: start, systemd's watchdog, reload on SIGHUP, and the end."""
 
 import asyncio
+import gc
 import resource
 import signal
 import sys
@@ -57,6 +58,9 @@ def run_daemon(load: Callable[[], Settings], create: Callable[[Settings], Daemon
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
     # A thread that stores something needs the GIL after each statement, and by default waits 5 ms for it.
     sys.setswitchinterval(0.0002)
+    # A collection of garbage stops the loop, and would search all the loaded code, in the middle of a failover too.
+    gc.freeze()
+    gc.set_threshold(10_000)
     uvloop.run(until_signalled())
 
 

@@ -1,10 +1,12 @@
 """One cluster's loop: observe, decide, act."""
 
+import asyncio
 import contextlib
 from dataclasses import replace
 
 from tillerman_controller.cluster import topologies
 from tillerman_controller.cluster.verdict import decide
+from tillerman_controller.observe.pace import HALF_A_PROMOTION
 from tillerman_controller.operations import hooks, log_rotation
 from tillerman_controller.operations.cluster import Cluster
 from tillerman_controller.operations.run import new_operation, undo
@@ -15,8 +17,7 @@ from tillerman_core.errors import Refused
 from tillerman_core.observation import ServerError
 from tillerman_service.tasks import BackgroundJobs, first_of, now
 
-# The usual time, in seconds, that a promotion takes to reach its commit point, and again from there to its end.
-_PUT_OFF_LOOKS_FOR = 0.15
+_TIME_TO_SEND = 0.001
 
 
 class Runner:
@@ -59,13 +60,17 @@ class Runner:
             cluster.repairs.claim_all()
         while True:
             await cluster.wake_up.wait(cluster.settings.calm_interval)
+            stored = cluster.state
             async with cluster.turn:
                 if cluster.state.phase != "before_commit":
                     await self._pass()
                 if cluster.state.phase == "before_commit":
                     self._operating = True
                     await self._operate()
-            self._turned_at, self._operating = now(), False
+            was_a_pass, self._turned_at, self._operating = not self._operating, now(), False
+            if was_a_pass and cluster.state is not stored:
+                # The write to the store calls for another pass. First let this one's statements and route go out.
+                await asyncio.sleep(_TIME_TO_SEND)
 
     async def _pass(self) -> None:
         cluster = self.cluster
@@ -100,7 +105,7 @@ class Runner:
         assert operation is not None
         run = topology.begin(cluster, operation.kind)
         writes_wait = operation.kind in ("failover", "switchover") and topology.replicates_binlogs
-        cluster.observer.put_off_routine_looks(_PUT_OFF_LOOKS_FOR * writes_wait)
+        cluster.observer.put_off_routine_looks(HALF_A_PROMOTION * writes_wait)
         try:
             await run.carry_out()
         except (Refused, ServerError) as error:
@@ -113,5 +118,5 @@ class Runner:
             ) and not operation.request.leaves_sick_primary:
                 self._no_failover_before = self._no_move_before
         cluster.repairs.claim_all(but_for=run.answered if writes_wait else ())
-        cluster.observer.put_off_routine_looks(_PUT_OFF_LOOKS_FOR * writes_wait)
+        cluster.observer.put_off_routine_looks(HALF_A_PROMOTION * writes_wait)
         cluster.observer.look_often(cluster.settings.poll_interval * 3)

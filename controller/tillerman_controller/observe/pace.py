@@ -16,6 +16,8 @@ SHORTEST_INTERVAL = 0.02
 # Pause longer after a slow poll: a large GTID set makes polls costly, and the server needs its time for a promotion.
 _REST_PER_LOOK, _LONGEST_REST = 3, 0.1
 _A_FAILOVER_LASTS = 0.6
+# The usual time, in seconds, that a promotion takes to reach its commit point, and again from there to its end.
+HALF_A_PROMOTION = 0.15
 
 
 class FailureElsewhere:

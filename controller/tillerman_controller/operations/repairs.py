@@ -36,7 +36,9 @@ class Repairs:
         self._settings_now = settings
         self._databases = databases
         self._observer = observer
-        self._jobs = BackgroundJobs(on_change)
+        self._on_change = on_change
+        # A change ends with a poll of its server, which wakes the loop. A pass before that could decide nothing.
+        self._jobs = BackgroundJobs(on_end=lambda: None)
         self._changed_at: dict[str, float] = {}
         self._last_change: dict[str, tuple[AnyChange, float]] = {}
         self.barrier: Barrier | None = None
@@ -124,6 +126,7 @@ class Repairs:
         if change == last and now() - at < self._settings.failure_timeout:
             # The same change was just made and is needed again. Wait, and let the next pass decide.
             await asyncio.sleep(self._settings.poll_interval)
+            self._on_change()
             return
         log.info("repair", cluster=self._cluster, change=change)
         try:
@@ -247,6 +250,10 @@ class Repairs:
         await self._observer.refresh([change.primary])
 
     async def _commit(self, row: CommitRow) -> None:
+        await self._write_row(row)
+        self._on_change()
+
+    async def _write_row(self, row: CommitRow) -> None:
         database = self._databases[row.server]
         try:
             if row.is_probe:

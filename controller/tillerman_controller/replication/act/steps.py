@@ -24,7 +24,7 @@ from tillerman_service.tasks import now
 
 log = structlog.get_logger()
 
-_FIRST_SLICE, _WAIT_SLICE = 0.03, 0.5
+_FIRST_SLICE, WAIT_SLICE = 0.03, 0.5
 
 
 async def revoke(run: Run, but_for: str | None = None) -> dict[str, ServerStatus]:
@@ -109,7 +109,7 @@ async def apply(
     boot, seconds = run.look().last_seen[server].boot, _FIRST_SLICE
     while True:
         status = await run.ask(server, run.cluster.databases[server].wait_until_applied(gtids, seconds))
-        seconds = _WAIT_SLICE
+        seconds = WAIT_SLICE
         # It may have lost its relay log, and would then be waited for in vain.
         if status.boot != boot:
             raise ServerError("closed", f"{server} has restarted")

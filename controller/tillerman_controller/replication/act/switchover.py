@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from tillerman_controller.observe.pace import HALF_A_PROMOTION
 from tillerman_controller.operations import writes
 from tillerman_controller.operations.promotion import Promoted, Promotion
 from tillerman_controller.replication.act import steps
@@ -13,6 +14,8 @@ from tillerman_core.refusals import Refusal
 from tillerman_service.tasks import now
 
 _DROP_PATIENCE = 0.1
+# A candidate is close behind if it applies all that the primary has within this many seconds.
+_CLOSE_BEHIND, _MOST_TRIES_TO_CLOSE_IN = 0.02, 10
 
 
 class Switchover(Promotion):
@@ -24,10 +27,30 @@ class Switchover(Promotion):
         await self.cluster.databases[self.target].rotate_binlog()
         await self._check_can_lead()
         await self._stop_scheduled_events()
+        await self._let_candidate_close_in()
+        self.cluster.observer.put_off_routine_looks(HALF_A_PROMOTION)
         await writes.hold(self)
         await self.begin("read_only", self.old_primary)
         self._closed = await self._make_read_only()
         self._check_has_logged_everything()
+
+    async def _let_candidate_close_in(self) -> None:
+        """Wait for a moment at which the candidate has little to apply, since held writes would wait for that."""
+        if self.operation.request.automatic:
+            return  # The primary is of no use, or is about to stop.
+        gives_up_at = now() + self.cluster.settings.drain_timeout
+        for _ in range(_MOST_TRIES_TO_CLOSE_IN):
+            self.stop_if_cancelled()
+            await self.cluster.observer.refresh([self.old_primary])
+            began, primary = now(), self.look().primary
+            if primary is None or began >= gives_up_at:
+                return
+            seconds = min(gives_up_at - began + _CLOSE_BEHIND, steps.WAIT_SLICE)
+            await self.ask(
+                self.target, self.cluster.databases[self.target].wait_until_applied(primary.executed, seconds)
+            )
+            if now() - began < _CLOSE_BEHIND:
+                return
 
     async def _check_can_lead(self) -> None:
         if obstacle := await steps.obstacle_to_leading(self.cluster, self.target):
@@ -56,7 +79,7 @@ class Switchover(Promotion):
             raise Refusal.BINLOG_CLOSED_BEFORE_SWITCHOVER(server=self.old_primary)
 
     async def catch_up(self) -> ServerStatus:
-        await self.begin("apply", self.target)
+        self.note_step("apply", self.target)
         deadline = now() + self.cluster.settings.drain_timeout
         applied = await steps.apply(self, self.target, self._closed.executed, deadline)
         # The clients of a primary that is cut off cannot hang up, and their row locks would block its applier.
