@@ -93,9 +93,9 @@ class Mysql(Dialect):
             self._purged_holds_until = time.monotonic() + _LARGE_PURGED_SET_HOLDS if is_large else 0.0
         default = [row for row in channels if row["Channel_Name"].lower() == self.channel.lower()]
         others = [row for row in channels if row not in default and row["Channel_Name"] not in groups.OWN_CHANNELS]
-        if default and default[0]["Last_SQL_Errno"]:
-            default[0].update(await self._first_workers_error())
         is_disarmed = bool(default) and default[0]["Source_User"] == _DISARMED
+        if default and default[0]["Last_SQL_Errno"] and not is_disarmed:
+            default[0].update(await self._first_workers_error())
         # A restart starts a disarmed channel's applier again, and half a transaction would then look in flight.
         is_at_rest = is_disarmed and default[0]["Replica_SQL_Running"] == "No"
         return ServerStatus(

@@ -163,7 +163,9 @@ def _keep_record_current(situation: Situation, primary: ServerStatus) -> Situati
         marked, reached = (
             gtids.of_origins([primary.origin]).size() for gtids in (GtidSet.parse(old.gtids), primary.executed)
         )
-        if reached <= marked * _MARK_AGAIN_AT:
+        # A large set takes long to store, so leave it to the next pass if this one publishes the new writer.
+        is_opening = (operation := situation.state.operation) is not None and operation.steps[-1].name == "open"
+        if reached <= marked * _MARK_AGAIN_AT or is_opening:
             return situation
     return situation.with_parts(situation.state.tenure.with_record(record_of(situation, primary)))
 

@@ -188,8 +188,15 @@ def _acks(situation: Situation) -> int:
 
 
 def _late_reset(situation: Situation, name: str, primary: ServerStatus) -> AnyChange | None:
-    is_due = primary.has_disarmed_channel and not primary.read_only and situation.state.operation is None
+    is_free = situation.state.operation is None and not _has_just_opened(situation)
+    is_due = primary.has_disarmed_channel and not primary.read_only and is_free
     return Lead(name, _acks(situation), forget_source=True) if is_due else None
+
+
+def _has_just_opened(situation: Situation) -> bool:
+    """Whether the proxies are probably still making their connections to a new primary."""
+    opened_at = situation.state.tenure.opened_at
+    return opened_at is not None and situation.seconds_since(opened_at) < _USUAL_STEP
 
 
 def _reset_can_wait(situation: Situation, primary: ServerStatus) -> bool:
