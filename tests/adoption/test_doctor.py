@@ -128,6 +128,12 @@ def test_variables_and_replication(patient):
         faults.thaw(lab, "db2", "heartbeat")
     patient.sql("db2", "STOP REPLICA SQL_THREAD", "SET GLOBAL binlog_format = MIXED", "START REPLICA SQL_THREAD")
     patient.cure("binlog_format", "db2")
+    change_source(lab, "db3", "SOURCE_HEARTBEAT_PERIOD = 30")
+    plan = wait_for("a safe fix", lambda: [one for one in patient.findings() if one.safe and one.where == "db3"])
+    patient.sql("db3", "STOP REPLICA")
+    with pytest.raises(TillermanError, match="would discard its relay log"):
+        patient.run(patient.doctor().treat(plan))
+    assert replication(lab, "db3")["Replica_IO_Running"] == "No"
     for check, option in (
         ("replication_heartbeat", "SOURCE_HEARTBEAT_PERIOD = 30"),
         ("replication_retries", "SOURCE_CONNECT_RETRY = 60"),

@@ -13,8 +13,10 @@ from tillerman_lab.bench import ageing, run
 from tillerman_lab.model import Options
 from tillerman_lab.processes import wait_for
 
-# test_catching_up.py has these, in small.
-IN_STORIES = ("large-logs", "backlog")
+# The stories strike these faults, and the benchmark times them as it does a killed primary or proxy.
+IN_STORIES = ("large-logs", "backlog", "primary-frozen", "primary-silent", "proxy-frozen", "proxy-silent")
+# These differ from another contender only by a setting.
+VARIANTS = ("tillerman-steady", "tillerman-rebuild", "floor-large-gtid-set")
 
 
 def test_bench_times_tillerman_and_the_floor_and_names_an_absent_peer(as_root):
@@ -32,7 +34,7 @@ def test_bench_times_tillerman_and_the_floor_and_names_an_absent_peer(as_root):
 
 def cells():
     """Without `--whole-matrix`, tillerman in each scenario, and each other contender in its first."""
-    seen, on_request = set(), [one.name for one in run.ON_REQUEST]
+    seen, on_request = set(VARIANTS), [one.name for one in run.ON_REQUEST]
     for scenario, contender in run.choose([], []) + run.choose(["primary-killed"], on_request):
         marks = [pytest.mark.whole_matrix] if contender.name in seen - {"tillerman"} or scenario in IN_STORIES else []
         seen.add(contender.name)
@@ -94,6 +96,7 @@ def test_peers_keepalived_keeps_its_clients_after_missed_adverts(as_root):
         assert client_sends_to(lab, "proxy1")
 
 
+@pytest.mark.whole_matrix
 def test_sysbench_gives_the_cost_of_watching_and_of_semi_sync(as_root):
     if not programs.which("sysbench"):
         pytest.skip("sysbench is not on PATH")

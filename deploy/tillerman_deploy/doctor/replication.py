@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tillerman_core.observation import ServerStatus
 from tillerman_deploy.doctor.findings import Finding, set_for_good
 from tillerman_deploy.estate import Estate
 from tillerman_deploy.steps import step
@@ -9,6 +10,7 @@ from tillerman_mysql import statements
 
 DAY = 86400
 _STAGES = ("OFF", "OFF_PERMISSIVE", "ON_PERMISSIVE", "ON")
+FIXES_THAT_DISCARD_THE_RELAY_LOG = ("replication_heartbeat", "replication_retries")
 _LONGEST_RETRY_PAUSE = 10
 
 
@@ -79,13 +81,17 @@ def full_row_events(estate: Estate) -> Iterator[Finding]:
                 yield Finding(variable, "warning", name, problem, fix)
 
 
+def can_fetch_again(status: ServerStatus) -> bool:
+    """Whether a fix may discard its relay log. With its source gone, that may hold the only copy of a write."""
+    source = status.source
+    return source is not None and source.receiver == "running" and source.applier_running and not source.delay
+
+
 def heartbeat_and_retries(estate: Estate) -> Iterator[Finding]:
     timeout = estate.settings.failure_timeout
     for name, server in estate.replicas.items():
-        channel, source = server.channel, server.status.source
-        assert channel and source
-        # With its source gone, the relay log may hold the only copy of a write.
-        safe = source.receiver == "running" and source.applier_running and not source.delay
+        channel, safe = server.channel, can_fetch_again(server.status)
+        assert channel
         beat = {} if 0 < channel.heartbeat_period <= timeout / 4 else {"HEARTBEAT_PERIOD": round(timeout / 5, 3)}
         if beat:
             change = statements.change_source(server, beat)

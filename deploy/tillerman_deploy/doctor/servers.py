@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tillerman_core.errors import TillermanError
 from tillerman_core.settings.controller import ClusterSettings, ControllerSettings
 from tillerman_deploy import record
 from tillerman_deploy.admin import Administrator
@@ -71,8 +72,16 @@ class ServerDoctor:
 
     async def treat(self, findings: Sequence[Finding]) -> None:
         """What is about to change is recorded first."""
+        estate = await self._admin.survey(self.subject, self._settings)
+        servers = estate.servers
+        # The plan may be minutes old, and the primary may have died meanwhile.
+        for name in (found.where for found in findings if found.check in replication.FIXES_THAT_DISCARD_THE_RELAY_LOG):
+            if not (estate.primary and name in servers and replication.can_fetch_again(servers[name].status)):
+                raise TillermanError(
+                    f"{name} no longer replicates from a primary, and the fix would discard its relay log. "
+                    "Nothing was changed; run this again when it does"
+                )
         if kept := record.load(self._record_path):
-            servers = (await self._admin.survey(self.subject, self._settings)).servers
             for finding in (found for found in findings if found.variables):
                 kept.note_fix(finding.where, finding.variables, servers.get(finding.where))
             record.save(self._record_path, kept)
