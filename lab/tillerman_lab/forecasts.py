@@ -1,6 +1,5 @@
 """Holds the forecast of an outage against the outage that follows, for backlogs of several sizes and kinds."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -26,30 +25,21 @@ class Backlog:
     rows_in_each: int
 
     def statements(self) -> list[str]:
-        firsts = (number * self.rows_in_each % (_ROWS - self.rows_in_each) for number in range(self.transactions))
+        # An UPDATE also locks the row after its last, so leave one out.
+        step = self.rows_in_each + 1
+        firsts = (number * step % (_ROWS - step) for number in range(self.transactions))
         return [
             f"UPDATE app.sbtest1 SET k = k + 1 WHERE id > {first} AND id <= {first + self.rows_in_each}"
             for first in firsts
         ]
 
 
-BACKLOGS = tuple(
-    itertools.starmap(
-        Backlog,
-        (
-            (0, 1),
-            (5_000, 1),
-            (20_000, 1),
-            (60_000, 1),
-            (10_000, 20),
-            (2_000, 200),
-            (500, 5_000),
-            (1, 250_000),
-            (4, 250_000),
-            (16, 250_000),
-        ),
-    )
-)
+_OF_COMMITS = ((0, 1), (5_000, 1), (20_000, 1), (60_000, 1), (10_000, 20), (2_000, 200))
+# MySQL applies rows less than half as fast. On either, the last takes about a minute on two cores.
+_OF_ROWS = {
+    "mariadb": ((500, 5_000), (1, 250_000), (4, 250_000), (20, 250_000)),
+    "mysql": ((200, 5_000), (1, 250_000), (3, 250_000), (8, 250_000)),
+}
 
 
 @dataclass(frozen=True)
@@ -83,8 +73,9 @@ def try_once(lab: Lab, backlog: Backlog) -> Trial:
 
 def try_each(labs: Iterable[Lab], say: Callable[[str], None]) -> list[Trial]:
     trials = []
-    for lab, backlog in zip(labs, itertools.cycle(BACKLOGS)):
-        trials.append(try_once(lab, backlog))
+    for number, lab in enumerate(labs):
+        sizes = _OF_COMMITS + _OF_ROWS[lab.options.database]
+        trials.append(try_once(lab, Backlog(*sizes[number % len(sizes)])))
         say(str(trials[-1]))
     say(f"{sum(trial.is_close for trial in trials)} of {len(trials)} were within a factor of 2, or 0.3 s")
     return trials

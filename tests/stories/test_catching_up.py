@@ -17,7 +17,7 @@ from tests.support import (
     until_whole,
     wait_until_equal,
 )
-from tillerman_lab import access, lifecycle
+from tillerman_lab import access, forecasts, lifecycle
 from tillerman_lab.bench import ageing
 from tillerman_lab.client import CheckingClient
 from tillerman_lab.processes import wait_for
@@ -120,3 +120,8 @@ def test_replicas_logs_are_kept_small_with_no_gtid_and_the_primarys_are_left_alo
     assert newest_binlog("db1") > 38_000_000
     access.sql(lab, "db1", "DROP TABLE app.filler")
     assert [one["errant"] for one in until_whole(lab)["servers"]] == ["", "", ""]
+
+
+def test_forecast_is_held_against_the_outage_that_follows(make_lab):
+    trial = forecasts.try_once(make_lab(megabytes=1), forecasts.Backlog(transactions=200, rows_in_each=5))
+    assert trial.account.balances and trial.forecast >= 0.15 and trial.outage > 0

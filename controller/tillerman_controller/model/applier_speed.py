@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from tillerman_core.gtid import Flavor
 from tillerman_core.observation import ServerStatus, bytes_between
 
 # The averages cover about this many seconds of work.
@@ -28,9 +29,13 @@ class Rate:
 class ApplierSpeed:
     # The first values are those of a usual server, and soon give way to measured ones.
     commits: Rate = Rate(100, seconds=0.1)
-    row_bytes: Rate = Rate(2e6, seconds=0.1)
+    row_bytes: Rate = Rate(1.5e6, seconds=0.1)
     # For how long it has worked with no commit and behind no lock. A large transaction shows no progress until its end.
     at_work_for: float = 0.0
+
+    @classmethod
+    def usual_for(cls, flavor: Flavor) -> Self:
+        return cls(row_bytes=Rate(3e6, seconds=0.1)) if flavor == "mariadb" else cls()
 
     def after(self, before: ServerStatus, status: ServerStatus, seconds: float) -> Self:
         """Take in two answers that are `seconds` apart."""

@@ -93,6 +93,7 @@ class Track:
         )
         takes_commits = not (status.read_only or status.semi_sync.waiting_commits or status.commits_wait_for)
         is_unproven = still_stuck or (still_waiting and status.semi_sync.source_on)
+        speed = self.speed if same_kind else ApplierSpeed.usual_for(status.flavor)
         return Track(
             last=sample,
             previous=self.last if same_kind else None,
@@ -107,7 +108,7 @@ class Track:
             received_at=now if has_received else self.received_at,
             lost_ground_at=now if lost_ground else self.lost_ground_at,
             relay_log_marks=marks,
-            speed=self._speed_after(sample) if before else self.speed,
+            speed=self._speed_after(sample) if before else speed,
         )
 
     def _speed_after(self, sample: Sample) -> ApplierSpeed:

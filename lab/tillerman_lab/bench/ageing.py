@@ -13,7 +13,7 @@ from tillerman_lab.model import Lab
 from tillerman_lab.processes import wait_for
 
 SOURCES, INTERVALS = 1000, 100_000
-BACKLOG, _WRITERS = 20_000, 32
+BACKLOG, _WRITERS, _LONGEST_STATEMENT = 20_000, 32, 300
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def leave_unapplied(lab: Lab, statements: Sequence[str]) -> None:
     writers = min(_WRITERS, len(statements) // 100 + 1)
 
     def write(writer: int) -> None:
-        with access.as_admin(lab, PRIMARY) as connection:
+        with access.as_admin(lab, PRIMARY, _LONGEST_STATEMENT) as connection:
             for statement in statements[writer::writers]:
                 access.execute(connection, statement)
 

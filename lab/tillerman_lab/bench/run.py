@@ -32,7 +32,7 @@ from tillerman_lab.databases import Seeds
 from tillerman_lab.model import Lab, Options
 from tillerman_lab.processes import wait_for
 
-# The shortest failure_timeout that has been seen to survive an hour on saturated cores.
+# With this failure_timeout, a frozen primary costs half a second. A soak test runs it on saturated cores.
 TIGHTEST_TIMEOUT = 0.35
 USUAL: tuple[Contender, ...] = (
     Floor("floor", OF_THE_PRIMARY + OF_THE_PROXY, cycle=0),
