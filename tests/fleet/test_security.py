@@ -1,5 +1,6 @@
 """Tokens, TLS, limits and secrets."""
 
+import asyncio
 import contextlib
 import functools
 import json
@@ -15,8 +16,8 @@ import httpx
 import psutil
 import pytest
 import tomlkit
+from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
 
 from tests.adoption.person import config_of, findings, reload
 from tests.oncall.person import CHAT_URL, chat_of
@@ -107,10 +108,8 @@ def test_every_route_asks_for_the_right_token_and_tokens_rotate_in_a_running_con
         assert access.call(lab, "POST", f"/v1/operations/{operation}/cancel", token=other["token"]).status_code == 404
 
         with pytest.raises(InvalidStatus):
-            link(lab, "proxy2", lab.agent_tokens["proxy1"])
-        with link(lab, "proxy1", lab.agent_tokens["proxy1"]) as own:
-            own.send(Report(proxy_healthy=True, holds_vip=False, clusters={"lab": ClusterReport()}).model_dump_json())
-            assert json.loads(own.recv(30))["leads"] == ["lab"]
+            asyncio.run(first_push(lab, "proxy2", lab.agent_tokens["proxy1"]))
+        assert asyncio.run(first_push(lab, "proxy1", lab.agent_tokens["proxy1"]))["leads"] == ["lab"]
 
     settings["api"]["tokens"].remove(viewer["entry"])
     path.write_text(tomlkit.dumps(settings))
@@ -145,9 +144,16 @@ def secured(lab):
     return client_context(lab.ca).wrap_socket(socket.create_connection((host, API_PORT), 30), server_hostname=host)
 
 
-def link(lab, name, token):
+async def first_push(lab, name, token):
+    """With the agent's kind of client. Over TLS, the threaded one now and then gets no answer to its handshake."""
     url = f"wss://{lab.nodes['ctl1'].address}:{API_PORT}/v1/agents/{name}/link"
-    return connect(url, additional_headers={"Authorization": f"Bearer {token}"}, proxy=None, ssl=client_context(lab.ca))
+    login = {"Authorization": f"Bearer {token}"}
+    async with (
+        asyncio.timeout(30),
+        connect(url, additional_headers=login, proxy=None, ssl=client_context(lab.ca)) as own,
+    ):
+        await own.send(Report(proxy_healthy=True, holds_vip=False, clusters={"lab": ClusterReport()}).model_dump_json())
+        return json.loads(await own.recv())
 
 
 def secrets_on_show(lab, *texts):
