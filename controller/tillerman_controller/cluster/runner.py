@@ -67,8 +67,9 @@ class Runner:
                 if cluster.state.phase == "before_commit":
                     self._operating = True
                     await self._operate()
-            was_a_pass, self._turned_at, self._operating = not self._operating, now(), False
-            if was_a_pass and cluster.state is not stored:
+            has_a_pass_stored = not self._operating and cluster.state is not stored
+            self._turned_at, self._operating = now(), False
+            if has_a_pass_stored:
                 # The write to the store calls for another pass. First let this one's statements and route go out.
                 await asyncio.sleep(_TIME_TO_SEND)
 
